@@ -1,0 +1,30 @@
+"""Neural networks as readable, schema-checked JSON, with a fast engine to run them."""
+
+from layerbook import layers, ops
+from layerbook.compiled import CompiledLayer, Gradients
+from layerbook.errors import DeviceError, FormatError, LayerbookError, ShapeError, WeightsError
+from layerbook.layers.base import Layer, register
+from layerbook.layers.fields import Shared, Weight
+from layerbook.layers.lowering import Scope
+from layerbook.tensor import Tensor
+
+from_json = Layer.from_json
+
+__all__ = [
+    "CompiledLayer",
+    "DeviceError",
+    "FormatError",
+    "Gradients",
+    "Layer",
+    "LayerbookError",
+    "Scope",
+    "ShapeError",
+    "Shared",
+    "Tensor",
+    "Weight",
+    "WeightsError",
+    "from_json",
+    "layers",
+    "ops",
+    "register",
+]

@@ -1,0 +1,3 @@
+from layerbook.cli import main
+
+main()

@@ -1,0 +1,41 @@
+"""Users' arrays on their way in and out. CuPy is recognised without being imported."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from layerbook.errors import LayerbookError
+from layerbook.ops.graph import FLOAT, Array, DType
+
+
+def on_gpu(array: object) -> bool:
+    cupy = sys.modules.get("cupy")
+    return isinstance(array, getattr(cupy, "ndarray", ()))
+
+
+def to_host(array: Any) -> Array:
+    return np.asarray(array.get() if on_gpu(array) else array)
+
+
+def like_inputs(array: Any, gpu: bool) -> Any:
+    """A result as a CuPy array if the inputs were, and otherwise as a NumPy array."""
+    return sys.modules["cupy"].asarray(array) if gpu else to_host(array)
+
+
+def numeric(array: Any, what: str) -> Any:
+    """Anything array-like as a NumPy or CuPy array of real numbers."""
+    if isinstance(array, np.ma.MaskedArray):
+        raise LayerbookError(f"{what} is a masked array; fill it first, or the mask would be lost")
+    try:
+        array = array if on_gpu(array) else np.asarray(array)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise LayerbookError(f"{what} is not an array of numbers: {error}") from error
+    if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
+        raise LayerbookError(f"{what} must hold integers or floats, got {array.dtype}")
+    return array
+
+
+def float_type(dtype: DType) -> DType:
+    """The native float type in which an array of this type enters a graph without loss."""
+    return np.dtype(dtype.char) if dtype.kind == "f" else np.result_type(dtype, FLOAT)

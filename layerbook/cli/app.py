@@ -1,0 +1,26 @@
+"""What every command shares: the application, and printing that keeps users' text as text."""
+
+import sys
+
+import typer
+
+app = typer.Typer(
+    help="Neural networks as readable JSON.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that a name cannot steer the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(text: str) -> None:
+    print("\n".join(map(printable, text.split("\n"))))
+
+
+def report(text: str) -> None:
+    """Like `say`, on standard error."""
+    print("\n".join(map(printable, text.split("\n"))), file=sys.stderr)

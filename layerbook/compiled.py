@@ -1,0 +1,186 @@
+"""CompiledLayer: where layers meet engines."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from layerbook import devices
+from layerbook.arrays import like_inputs, numeric, on_gpu
+from layerbook.engines import Engine, Plan
+from layerbook.errors import DeviceError, LayerbookError, ShapeError
+from layerbook.layers.base import Layer
+from layerbook.layers.fields import PRECISIONS
+from layerbook.layers.tree import Tree
+from layerbook.ops.graph import FLOAT, DType, Shape, Value
+from layerbook.program import Call, Program
+
+MOST_PLANS = 32  # kept for one compiled layer; the least recently used goes first
+
+
+class Prepared(NamedTuple):
+    """A program with its plans on one engine."""
+
+    program: Program
+    engine: Engine
+    forward: Plan
+    backward: Plan | None
+
+    def adopted(self, arrays: Sequence[Any], values: Sequence[Value]) -> list[Any]:
+        adopt = self.engine.adopt
+        return [adopt(x).astype(v.dtype, copy=False) for x, v in zip(arrays, values, strict=True)]
+
+
+def prepare(tree: Tree, precision: DType | None, engines: list[Engine], call: Call) -> Prepared:
+    """Plan on the first of the engines that can run the whole program."""
+    program = Program(tree, call, precision)
+    for engine in engines:
+        try:
+            forward = engine.prepare(program.graph)
+            backward = engine.prepare(program.backward, forward) if call.gradients else None
+            break
+        except DeviceError:
+            if engine is engines[-1]:
+                raise
+    return Prepared(program, engine, forward, backward)
+
+
+@dataclass(frozen=True)
+class Gradients:
+    inputs: tuple[Any, ...]
+    """One for each input, in order."""
+    parameters: dict[str, Any]
+    """By key, for every weight that training would change."""
+
+
+@dataclass(frozen=True)
+class Backward:
+    """Call it with each output's gradient, as often as you like. It keeps its own copies."""
+
+    prepared: Prepared
+    saved: Sequence[Any]
+    gpu: bool
+
+    def __call__(self, *output_gradients: Any) -> Gradients:
+        program, _, _, plan = self.prepared
+        assert plan is not None
+        count = len(program.outputs)
+        if (
+            count > 1
+            and len(output_gradients) == 1
+            and isinstance(output_gradients[0], tuple | list)
+        ):
+            output_gradients = tuple(output_gradients[0])
+        given = [numeric(dy, "a gradient") for dy in output_gradients]
+        if (got := [dy.shape for dy in given]) != (needed := [y.shape for y in program.outputs]):
+            raise ShapeError(f"needs gradients shaped like the outputs, {needed}, got {got}")
+        results = plan([*self.saved, *self.prepared.adopted(given, program.outputs)])
+        results = [like_inputs(result, self.gpu) for result in results]
+        inputs = len(results) - len(program.trained)
+        return Gradients(tuple(results[:inputs]), dict(zip(program.trained, results[inputs:])))
+
+
+class CompiledLayer:
+    """A layer on a device. Safe to call from many threads at once, and after a fork."""
+
+    def __init__(
+        self,
+        layer: Layer,
+        device: str | None = None,
+        threads: int | None = None,
+        precision: str | None = None,
+    ) -> None:
+        self.layer = layer
+        self._settings = device, threads, precision
+        self._engines = devices.engines(device, threads)
+        self._engine = self._engines[0] if len(self._engines) == 1 else None
+        planner = partial(prepare, Tree(layer), _precision(precision), self._engines)
+        self.prepared = lru_cache(MOST_PLANS)(planner)
+        self._direct = lru_cache(MOST_PLANS)(partial(_direct, planner))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.layer, *self._settings)
+
+    def __repr__(self) -> str:
+        return f"<CompiledLayer {self.layer.name or type(self.layer).__name__} on {self.device}>"
+
+    @property
+    def device(self) -> str:
+        """Where the latest call ran. Before any call, where a batch of images would run."""
+        if self._engine is None:
+            shapes = self.layer.input_shapes() or [(None, None, None)]
+            inputs = tuple(((1, *(n or 224 for n in shape)), FLOAT) for shape in shapes)
+            try:
+                return self.prepared(Call(inputs)).engine.name
+            except LayerbookError:
+                return self._engines[-1].name
+        return self._engine.name
+
+    def __call__(
+        self,
+        *inputs: Any,
+        training: bool = False,
+        seed: int | None = None,
+        draws: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """The output for these inputs, or a tuple if there are several."""
+        if len(inputs) == 1 and type(x := inputs[0]) is np.ndarray and not (training or draws):
+            prepared, direct = self._direct(x.shape, x.dtype)
+            if direct:
+                self._engine = prepared.engine
+                return prepared.forward(inputs)[0]
+            return self._run(inputs, False, seed, {}, prepared=prepared)[0]
+        return self._run(inputs, training, seed, draws or {})[0]
+
+    def vjp(
+        self,
+        *inputs: Any,
+        training: bool = False,
+        seed: int | None = None,
+        draws: Mapping[str, Any] | None = None,
+    ) -> tuple[Any, Backward]:
+        """The output, and a function from its gradient to those of the inputs and weights.
+
+        One `seed` gives the same random draws on every device; without one they are fresh.
+        `draws` supplies them instead, by layer name.
+        """
+        return self._run(inputs, training, seed, draws or {}, gradients=True)
+
+    def _run(
+        self,
+        inputs: Sequence[Any],
+        training: bool,
+        seed: int | None,
+        draws: Mapping[str, Any],
+        gradients: bool = False,
+        prepared: Prepared | None = None,
+    ) -> tuple[Any, Backward]:
+        arrays = [numeric(x, f"input {i}") for i, x in enumerate(inputs)]
+        kinds = tuple((x.shape, x.dtype) for x in arrays)
+        prepared = prepared or self.prepared(Call(kinds, training, frozenset(draws), gradients))
+        program, self._engine = prepared.program, prepared.engine
+        gpu = any(map(on_gpu, arrays))
+        arrays += program.random_inputs(seed, draws)
+        results = prepared.forward(prepared.adopted(arrays, program.graph.inputs))
+        outputs, _, saved = program.split(results)
+        y = tuple(like_inputs(output, gpu) for output in outputs)
+        return y[0] if len(y) == 1 else y, Backward(prepared, saved, gpu)
+
+
+def _direct(planner: "partial[Prepared]", shape: Shape, dtype: DType) -> tuple[Prepared, bool]:
+    """The plan for one NumPy array, and whether it can be called with nothing done around it."""
+    numeric(np.empty(0, dtype), "input 0")
+    prepared = planner(Call(((shape, dtype),)))
+    graph = prepared.program.graph
+    plain = len(graph.inputs) == len(graph.outputs) == 1 and graph.inputs[0].dtype == dtype
+    return prepared, plain and not prepared.engine.name.startswith("cuda")
+
+
+def _precision(name: str | None) -> DType | None:
+    if name is None or str(name).lower() == "auto":
+        return None
+    if str(name).capitalize() not in PRECISIONS:
+        raise LayerbookError(f"precision must be one of {', '.join(PRECISIONS)}, got {name!r:.40}")
+    return PRECISIONS[name.capitalize()]

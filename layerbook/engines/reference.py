@@ -1,0 +1,233 @@
+"""The reference engine: every op in plain NumPy. It defines what is right, at any speed."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, singledispatch
+from typing import Any
+
+import numpy as np
+
+from layerbook.arrays import to_host
+from layerbook.engines import Plan
+from layerbook.ops.elementwise import Broadcast, Cast, Function
+from layerbook.ops.graph import Array, Constant, Graph, Op, Scalar, Value, ordered
+from layerbook.ops.linear import (
+    Convolution,
+    ConvolutionWeightGradient,
+    MatMul,
+    TransposedConvolution,
+)
+from layerbook.ops.movement import Concat, Count, Reshape, Slice, Transpose
+from layerbook.ops.passes import expanded
+from layerbook.ops.pooling import DRAW_RANGE, Divisors, Pick, PickInRegions, Pool, Put, Take
+from layerbook.ops.reduction import Reduce
+from layerbook.ops.windows import Windows
+
+
+class ReferenceEngine:
+    name = "reference"
+
+    def adopt(self, array: Any) -> Array:
+        return to_host(array)
+
+    def prepare(self, graph: Graph, forward: Plan | None = None) -> Plan:
+        return partial(_run, expanded(graph))
+
+
+def _run(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
+    results = evaluate(graph.results, dict(zip(graph.inputs, arrays)))
+    return [np.array(result, order="C") for result in results]
+
+
+def evaluate(results: Sequence[Value], known: dict[Value, Array]) -> list[Array]:
+    """The arrays of `results`, which may be views of constants and of what is `known`."""
+    values = ordered(results, leaves=known)
+    last_reader = {x: value for value in values for x in value.inputs}
+    last_reader.update(dict.fromkeys(results))  # type: ignore[arg-type]
+    arrays = dict(known)
+    with np.errstate(all="ignore"):
+        for value in values:
+            if value not in known:
+                result = _compute(value.op, *(arrays[x] for x in value.inputs))
+                arrays[value] = np.asarray(result, value.dtype)
+                assert arrays[value].shape == value.shape, value
+                for x in set(value.inputs):
+                    if last_reader[x] is value:
+                        del arrays[x]
+    return [arrays[value] for value in results]
+
+
+@singledispatch
+def _compute(op: Op, *arrays: Array) -> Any:
+    return _ONE_LINERS[type(op)](op, *arrays)
+
+
+_ONE_LINERS: dict[type[Op], Callable[..., Any]] = {
+    Scalar: lambda op: op.number,
+    Constant: lambda op: op.array,
+    Count: lambda op: np.arange(op.length),
+    Divisors: lambda op: op.windows.divisors(),
+    Cast: lambda op, x: x.astype(op.dtype),
+    Broadcast: lambda op, x: np.broadcast_to(x, op.shape),
+    Reshape: lambda op, x: x.reshape(op.shape),
+    Transpose: lambda op, x: x.transpose(op.axes),
+    Slice: lambda op, x: x.take(np.array(op.positions, int), op.axis),
+    Concat: lambda op, *parts: np.concatenate(parts, op.axis),
+    MatMul: lambda op, a, b: a @ b,
+}
+
+
+@_compute.register
+def _function(op: Function, *arrays: Array) -> Any:
+    function = np.vectorize(math.erf, "d") if op.name == "erf" else getattr(np, op.name)
+    return function(*arrays)
+
+
+@_compute.register
+def _reduce(op: Reduce, x: Array) -> Any:
+    if op.mode == "Max":
+        return x.max(op.axes, keepdims=True, initial=-np.inf)
+    if op.mode == "Product":
+        return x.prod(op.axes, keepdims=True)
+    total = x.sum(op.axes, np.float64, keepdims=True)
+    return total if op.mode == "Sum" else total / math.prod(x.shape[axis] for axis in op.axes)
+
+
+def _planes(x: Array) -> Array:
+    return x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
+
+
+def _cells(windows: Sequence[Windows]) -> tuple[Array, Array, Array]:
+    """Tables of shape (*counts, cells): position in the plane, whether real, and weight."""
+    position, real, weight = np.zeros(1, int), np.ones(1, bool), np.ones(1)
+
+    def join(combine: np.ufunc, table: Array, axis: Array) -> Array:
+        both = combine(table[..., None, :, None], axis[:, None, :])
+        return np.reshape(both, (*both.shape[:-2], -1))
+
+    for axis in windows:
+        first, cells, step, weights = axis.runs()
+        t = np.arange(max(cells.max(), 1))
+        inside = t < cells[:, None]
+        cell = np.where(inside, first[:, None] + t * step, 0)
+        position = join(np.add, position * axis.length, cell)
+        real = join(np.logical_and, real, inside)
+        weight = join(np.multiply, weight, inside if weights is None else weights[:, t])
+    return position, real, weight
+
+
+def _chances(mode: str, cells: Array) -> Array:
+    return np.maximum(cells, 0) if mode == "Positive" else np.abs(cells)
+
+
+@_compute.register
+def _pool(op: Pool, x: Array) -> Any:
+    if op.mode == "Max" or op.mode == "MaxAbs":
+        return _take(Take(), x, _pick(Pick(op.mode, op.windows), x))
+    position, real, weight = _cells(op.windows)
+    cells = np.where(real, _planes(x)[:, :, position], 0)
+    total = (cells * weight).sum(-1)
+    if op.mode == "Sum":
+        return total
+    mean = total / math.prod(np.ix_(*(axis.divisors() for axis in op.windows)))
+    if op.mode == "Avg":
+        return mean
+    chance = _chances(op.mode, cells)
+    return np.where(chance.sum(-1) == 0, mean, (chance * cells).sum(-1) / chance.sum(-1))
+
+
+@_compute.register
+def _pick(op: Pick, x: Array, draws: Array | None = None) -> Any:
+    position, real, _ = _cells(op.windows)
+    cells = _planes(x)[:, :, position]
+    if draws is None:  # a window's first cell is always real, so it wins a tie with the others
+        score = np.where(real, cells if op.mode == "Max" else np.abs(cells), -np.inf)
+    else:
+        cells = np.where(real, cells, 0)
+        chance = _chances(op.mode, cells)
+        running = chance.cumsum(-1)
+        total = running[..., -1:]
+        # Never quite 0, so that an infinite or NaN total reaches the threshold as it is.
+        share = np.maximum(draws[..., None] / DRAW_RANGE, np.finfo(x.dtype).tiny)
+        by_chance = (chance > 0) & (running >= share * total) | np.isnan(cells)
+        evenly = real.cumsum(-1) > share * real.sum(-1, keepdims=True).astype(x.dtype)
+        score = np.where(total == 0, evenly, by_chance)
+    chosen = score.argmax(-1, keepdims=True)
+    return np.take_along_axis(position[None, None], chosen, -1)[..., 0]
+
+
+@_compute.register
+def _pick_in_regions(op: PickInRegions, x: Array, rows: Array, columns: Array) -> Any:
+    corner = rows[..., :, None] * x.shape[3] + columns[..., None, :]
+    corner = np.broadcast_to(corner, x.shape[:2] + corner.shape[2:])
+    offsets = np.array([u * x.shape[3] + v for u, v in np.ndindex(op.size)])
+    return corner + offsets[_take(Take(), x, corner[..., None] + offsets).argmax(-1)]
+
+
+@_compute.register
+def _take(op: Take, x: Array, positions: Array) -> Any:
+    return np.take_along_axis(_planes(x), _planes(positions), -1).reshape(positions.shape)
+
+
+@_compute.register
+def _put(op: Put, x: Array, positions: Array) -> Any:
+    result = np.zeros(op.shape, x.dtype)
+    for plane in np.ndindex(op.shape[:2]):
+        target, where, what = (array[plane].reshape(-1) for array in (result, positions, x))
+        if op.overwrite:
+            target[where] = what
+        else:
+            np.add.at(target, where, what)
+    return result
+
+
+def _padding(op: Convolution) -> list[tuple[int, int]]:
+    return [(0, 0), (0, 0), *((axis.before, axis.after) for axis in op.windows)]
+
+
+def _taps(op: Convolution) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...]]]:
+    """For each cell of the window: its index in the weight, and what it meets in the input."""
+    for tap in np.ndindex(*(axis.size for axis in op.windows)):
+        starts = (t * axis.dilation for t, axis in zip(tap, op.windows))
+        met = (slice(s, s + a.count * a.stride, a.stride) for s, a in zip(starts, op.windows))
+        yield (..., *tap), (..., *met)
+
+
+def _by_group(x: Array, groups: int) -> Array:
+    return x.reshape(len(x), groups, x.shape[1] // groups, math.prod(x.shape[2:]))
+
+
+def _matrices(weight: Array, groups: int) -> Array:
+    return weight.reshape(groups, -1, weight.shape[1])
+
+
+@_compute.register
+def _convolution(op: Convolution, x: Array, weight: Array) -> Any:
+    x = np.pad(x, _padding(op))
+    total = sum(
+        _matrices(weight[tap], op.groups) @ _by_group(x[met], op.groups) for tap, met in _taps(op)
+    )
+    return np.reshape(total, (len(x), len(weight), *(axis.count for axis in op.windows)))
+
+
+@_compute.register
+def _transposed_convolution(op: TransposedConvolution, x: Array, weight: Array) -> Any:
+    windows, groups = op.forward.windows, op.forward.groups
+    lengths = (axis.before + axis.length + axis.after for axis in windows)
+    result = np.zeros((len(x), weight.shape[1] * groups, *lengths), x.dtype)
+    for tap, met in _taps(op.forward):
+        part = _matrices(weight[tap], groups).mT @ _by_group(x, groups)
+        result[met] += part.reshape(result[met].shape)
+    inside = [slice(axis.before, axis.before + axis.length) for axis in windows]
+    return result[:, :, *inside]
+
+
+@_compute.register
+def _weight_gradient(op: ConvolutionWeightGradient, x: Array, dy: Array) -> Any:
+    windows, groups = op.forward.windows, op.forward.groups
+    result = np.zeros((dy.shape[1], x.shape[1] // groups, *(a.size for a in windows)), x.dtype)
+    x = np.pad(x, _padding(op.forward))
+    for tap, met in _taps(op.forward):
+        part = _by_group(dy, groups) @ _by_group(x[met], groups).mT
+        result[tap] = part.sum(0).reshape(result.shape[:2])
+    return result

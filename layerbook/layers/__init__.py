@@ -1,0 +1,91 @@
+"""Every layer: its fields, and how it lowers to ops."""
+
+from layerbook.layers.activation import ActivationLayer, SoftmaxLayer
+from layerbook.layers.arithmetic import (
+    BiasLayer,
+    BinaryLayer,
+    ConstantLayer,
+    ProductLayer,
+    ReductionLayer,
+    ScaleLayer,
+    SelectLayer,
+    SumLayer,
+)
+from layerbook.layers.base import Layer
+from layerbook.layers.cudnn import (
+    BandReducerLayer,
+    ConvolutionLayer,
+    PoolingLayer,
+    TransposedConvolutionLayer,
+)
+from layerbook.layers.fields import Shared
+from layerbook.layers.linear import FullyConnectedLayer, GramianLayer, MatMulLayer
+from layerbook.layers.loss import LossLayer
+from layerbook.layers.networks import DAGNetwork, PipelineNetwork, SharedLayer
+from layerbook.layers.normalization import (
+    BatchNormalizationLayer,
+    LayerNormalizationLayer,
+    LocalResponseNormalizationLayer,
+)
+from layerbook.layers.padding import CropLayer, PaddingLayer
+from layerbook.layers.pooling import (
+    AdaptivePoolingLayer,
+    DropoutLayer,
+    FractionalMaxPoolingLayer,
+    MeanPoolingLayer,
+    StochasticPoolingLayer,
+    UnpoolingLayer,
+)
+from layerbook.layers.preprocessing import Preprocessing
+from layerbook.layers.resizing import ResizeLayer
+from layerbook.layers.shaping import (
+    ConcatLayer,
+    FlattenLayer,
+    ReshapeLayer,
+    SliceLayer,
+    TransposeLayer,
+)
+
+__all__ = [
+    "ActivationLayer",
+    "AdaptivePoolingLayer",
+    "BandReducerLayer",
+    "BatchNormalizationLayer",
+    "BiasLayer",
+    "BinaryLayer",
+    "ConcatLayer",
+    "ConstantLayer",
+    "ConvolutionLayer",
+    "CropLayer",
+    "DAGNetwork",
+    "DropoutLayer",
+    "FlattenLayer",
+    "FractionalMaxPoolingLayer",
+    "FullyConnectedLayer",
+    "GramianLayer",
+    "Layer",
+    "LayerNormalizationLayer",
+    "LocalResponseNormalizationLayer",
+    "LossLayer",
+    "MatMulLayer",
+    "MeanPoolingLayer",
+    "PaddingLayer",
+    "PipelineNetwork",
+    "PoolingLayer",
+    "Preprocessing",
+    "ProductLayer",
+    "ReductionLayer",
+    "ReshapeLayer",
+    "ResizeLayer",
+    "ScaleLayer",
+    "SelectLayer",
+    "Shared",
+    "SharedLayer",
+    "SliceLayer",
+    "SoftmaxLayer",
+    "StochasticPoolingLayer",
+    "SumLayer",
+    "TransposeLayer",
+    "TransposedConvolutionLayer",
+    "UnpoolingLayer",
+]

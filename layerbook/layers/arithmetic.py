@@ -1,0 +1,133 @@
+"""Arithmetic between inputs, with weights, and along axes. Shapes broadcast as in NumPy."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Literal
+
+from layerbook import ops
+from layerbook.errors import ShapeError
+from layerbook.layers.base import Layer, register
+from layerbook.layers.fields import Axes, Values, Weight
+from layerbook.layers.lowering import Scope
+from layerbook.ops import Value
+from layerbook.ops.movement import axes_of, axis_of
+
+
+@register
+class SumLayer(Layer):
+    """The sum, or the mean, of its inputs."""
+
+    mode: Literal["Sum", "Avg"] = "Sum"
+    factors: tuple[float, ...] | None = None
+    """One for each input: [1, -1] subtracts."""
+
+    def lower(self, scope: Scope, first: Value, *rest: Value) -> Value:
+        inputs = first, *rest
+        factors = (1.0,) * len(inputs) if self.factors is None else self.factors
+        if len(factors) != len(inputs):
+            raise ShapeError(f"has {len(factors)} factors for {len(inputs)} inputs")
+        terms = (x if factor == 1 else x * factor for x, factor in zip(inputs, factors))
+        total: Value = functools.reduce(operator.add, terms)
+        return total if self.mode == "Sum" else total / len(inputs)
+
+
+@register
+class ProductLayer(Layer):
+    """The product of its inputs, or the first divided by the others."""
+
+    mode: Literal["Product", "Quotient"] = "Product"
+
+    def lower(self, scope: Scope, first: Value, *rest: Value) -> Value:
+        step = operator.mul if self.mode == "Product" else operator.truediv
+        return functools.reduce(step, rest, first)
+
+
+_BINARY: dict[str, Callable[[Value, Value], Value]] = {
+    "Max": ops.maximum,
+    "Min": ops.minimum,
+    "Power": operator.pow,
+    "Greater": operator.gt,
+    "Less": operator.lt,
+    "Equal": ops.equal,
+}
+
+
+@register
+class BinaryLayer(Layer):
+    """A function of two inputs. Comparisons give 1 or 0; on a tie, Max and Min take the first."""
+
+    mode: Literal["Max", "Min", "Power", "Greater", "Less", "Equal"] = "Max"
+
+    def lower(self, scope: Scope, a: Value, b: Value) -> Value:
+        return _BINARY[self.mode](a, b)
+
+
+@register
+class SelectLayer(Layer):
+    """The second input where the first is not 0, and the third elsewhere."""
+
+    def lower(self, scope: Scope, condition: Value, chosen: Value, otherwise: Value) -> Value:
+        return ops.where(condition, chosen, otherwise)
+
+
+class _WithOperand(Layer):
+    mode: Literal["Band", "Element"] = "Band"
+    """Band has one value for each band. Element has one for each element of a sample, or any
+    shape that broadcasts."""
+
+    def _operand(self, scope: Scope, field: str, x: Value, initial: float) -> Value:
+        if self.mode == "Band":
+            bands = scope.weight(field, (x.shape[axis_of(x, 1)],), initial)
+            return ops.along(bands, 1, x.ndim)
+        held = scope.held_shape(field)
+        return scope.weight(field, x.shape[1:] if held is None else held, initial)
+
+
+@register
+class BiasLayer(_WithOperand):
+    """x + bias."""
+
+    bias: Weight = None
+
+    def lower(self, scope: Scope, x: Value) -> Value:
+        return x + self._operand(scope, "bias", x, 0.0)
+
+
+@register
+class ScaleLayer(_WithOperand):
+    """x * weight."""
+
+    weight: Weight = None
+
+    def lower(self, scope: Scope, x: Value) -> Value:
+        return x * self._operand(scope, "weight", x, 1.0)
+
+
+@register
+class ConstantLayer(Layer):
+    """Takes no input, and gives an array that is never trained."""
+
+    value: Values
+
+    def lower(self, scope: Scope) -> Value:
+        return scope.cast(ops.constant(self.value.array))
+
+
+@register
+class ReductionLayer(Layer):
+    """Reduces along any axes. The gradient of Max and Min goes to the first of equal values."""
+
+    mode: Literal["Sum", "Avg", "Max", "Min", "Product"] = "Sum"
+    axis: Axes | None = None
+    """One axis or several. By default all but the batch."""
+    keep_axes: bool = True
+    """Whether the reduced axes stay, with length 1."""
+
+    def lower(self, scope: Scope, x: Value) -> Value:
+        axes = axes_of(x, range(1, x.ndim) if self.axis is None else self.axis)
+        if self.mode in ("Avg", "Max", "Min") and any(x.shape[axis] == 0 for axis in axes):
+            raise ShapeError(f"there is no {self.mode} of an empty axis, as in shape {x.shape}")
+        y = -ops.reduce("Max", -x, axes) if self.mode == "Min" else ops.reduce(self.mode, x, axes)
+        kept = [n for axis, n in enumerate(y.shape) if self.keep_axes or axis not in axes]
+        return ops.reshape(y, kept)

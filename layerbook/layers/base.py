@@ -1,0 +1,342 @@
+"""Layer, the base of every layer and network, and the registry that JSON names layers from."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar
+
+import numpy as np
+from pydantic import Field, ValidationError, model_serializer, model_validator
+
+from layerbook import jsontext
+from layerbook.errors import (
+    FormatError,
+    LayerbookError,
+    ShapeError,
+    WeightsError,
+    listing,
+    suggestion,
+)
+from layerbook.layers import lowering, shapes
+from layerbook.layers.fields import (
+    IS_WEIGHT,
+    InputShape,
+    Precision,
+    Record,
+    SampleShape,
+    Shared,
+    choices,
+)
+from layerbook.layers.problems import problems
+from layerbook.layers.tree import Tree, with_weights
+from layerbook.ops.graph import FLOAT, Shape, Value, placeholder
+from layerbook.tensor import Tensor
+
+if TYPE_CHECKING:
+    from layerbook.compiled import Backward, CompiledLayer
+
+    OnlyMode = str  # so that a subclass may have other modes
+else:
+    OnlyMode = Literal["Standard"]
+
+FORMAT = 1
+REGISTRY: dict[str, type[Layer]] = {}
+LayerClass = TypeVar("LayerClass", bound="type[Layer]")
+
+
+def register(kind: LayerClass) -> LayerClass:
+    """A class decorator that lets JSON name this layer. Loading imports nothing by itself."""
+    known = REGISTRY.get(kind.__name__, kind)
+    if known.__module__ != kind.__module__:  # the same module may define it anew, as notebooks do
+        raise LayerbookError(f"{known.__module__} has already registered a {kind.__name__}")
+    REGISTRY[kind.__name__] = kind
+    return kind
+
+
+class Layer(Record):
+    """An immutable step of a network. A subclass is its fields and its `lower`."""
+
+    # A slot is not compared, copied or pickled, so the cache in it can never go stale.
+    __slots__ = ("_compiled",)
+
+    name: Annotated[str, Field(min_length=1)] | None = None
+    """Names the layer in keys, links and errors. Without one, its position does."""
+    mode: OnlyMode = "Standard"
+    """Which variant of the layer this is."""
+    precision: Precision = "Auto"
+    """Auto is the enclosing network's, and at the top the widest float among the inputs."""
+    alpha: float = 1.0
+    """A factor on the output, applied last."""
+    frozen: bool = False
+    """Keeps the weights and statistics in this layer as they are in training."""
+    input_shape: InputShape | None = None
+    """The shape of one sample, or of one for each input. With it, shapes are checked on load."""
+
+    # Whether the layer only hands values to other layers, each of which has its own precision.
+    routes_only: ClassVar[bool] = False
+
+    if TYPE_CHECKING:  # each subclass has a signature of its own
+        lower: ClassVar[Callable[..., Value | Sequence[Value]]]
+    else:
+
+        def lower(self, scope, *inputs):
+            """The output, or a tuple of outputs, as ops on the inputs.
+
+            Inputs arrive in `scope.dtype`, and `alpha` is applied afterwards.
+            """
+            raise LayerbookError(f"{type(self).__name__} must define lower(self, scope, x)")
+
+    def takes_as_is(self, position: int) -> bool:
+        """Whether an input, such as lengths or class indices, is spared the layer's precision."""
+        return self.routes_only
+
+    def input_counts(self) -> range:
+        return lowering.input_counts(type(self))
+
+    def input_shapes(self) -> tuple[SampleShape, ...]:
+        """`input_shape`, with one shape for each input. Empty if it is not given."""
+        declared: Any = self.input_shape
+        if declared is None:
+            return ()
+        return tuple(declared) if declared and isinstance(declared[0], tuple) else (declared,)
+
+    def only_in_modes(self, **modes: Sequence[str]) -> Self:
+        """For validators: refuse a field that is set although this mode would ignore it."""
+        for field, using in modes.items():
+            if self.mode not in using and getattr(self, field) != _defaults(type(self))[field]:
+                raise ValueError(f"{field} is for mode {' or '.join(using)}, not {self.mode}")
+        return self
+
+    # Running
+
+    def compile(
+        self, device: str | None = None, threads: int | None = None, precision: str | None = None
+    ) -> CompiledLayer:
+        """This layer on a device: "auto", "cpu", "cuda", "cuda:1" or "reference"."""
+        from layerbook.compiled import CompiledLayer
+
+        return CompiledLayer(self, device, threads, precision)
+
+    def compatibility_layer(self) -> CompiledLayer:
+        """What "auto" falls back to without CUDA."""
+        return self.compile("cpu")
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        return self._on_default_device()(*inputs, **options)
+
+    def vjp(self, *inputs: Any, **options: Any) -> tuple[Any, Backward]:
+        """The output, and a function from its gradient to those of the inputs and weights."""
+        return self._on_default_device().vjp(*inputs, **options)
+
+    def _on_default_device(self) -> CompiledLayer:
+        device = os.environ.get("LAYERBOOK_DEVICE")
+        try:
+            cached: tuple[str | None, CompiledLayer] = self._compiled  # type: ignore[attr-defined]
+        except AttributeError:
+            pass
+        else:
+            if cached[0] == device:
+                return cached[1]
+        compiled = self.compile()
+        object.__setattr__(self, "_compiled", (device, compiled))
+        return compiled
+
+    def output_shape(self, *input_shapes: Sequence[int]) -> Shape | tuple[Shape, ...]:
+        """For inputs of these shapes, batch included. Needs neither data nor weights."""
+        inputs = [placeholder(tuple(shape), FLOAT) for shape in input_shapes]
+        outputs = lowering.Trace(Tree(self)).lower(inputs, FLOAT)
+        return outputs[0].shape if len(outputs) == 1 else tuple(y.shape for y in outputs)
+
+    # Layers inside, and weights
+
+    @property
+    def root_path(self) -> str:
+        """How keys begin when this layer is the whole model."""
+        return "" if self.routes_only else self.name or ""
+
+    def children(self) -> Iterator[tuple[str, Layer]]:
+        """The layers in this one's fields, each with its step in a path."""
+        for field, value in self.__dict__.items():
+            if isinstance(value, Layer):
+                yield value.name or field, value
+            elif _holds_layers(value):
+                yield from ((_step(field, i, child), child) for i, child in enumerate(value))
+
+    def mapped_children(self, change: Callable[[str, Layer], Layer]) -> dict[str, Any]:
+        """The fields that hold layers, with each of `children` changed."""
+        changed = iter([change(name, child) for name, child in self.children()])
+        return {
+            field: next(changed) if isinstance(value, Layer) else [next(changed) for _ in value]
+            for field, value in self.__dict__.items()
+            if isinstance(value, Layer) or _holds_layers(value)
+        }
+
+    def weight_fields(self) -> list[str]:
+        """The fields whose weights this layer needs."""
+        held, optional = self.__dict__, self.optional_fields()
+        lapsed = held.get("weight") is not None
+        return [
+            field
+            for field in _weight_fields(type(self))
+            if held[field] is not False
+            and not (lapsed and field in optional and held[field] is None)
+        ]
+
+    @classmethod
+    def optional_fields(cls) -> list[str]:
+        return [field for field, optional in _weight_fields(cls).items() if optional]
+
+    def check_references(self, tree: Tree, path: str) -> None:
+        for field in self.weight_fields():
+            tree.owner(path, field)
+
+    def parameters(self) -> dict[str, Tensor]:
+        """The weights that are present, by key. A shared weight appears once."""
+        return Tree(self).tensors()
+
+    def with_parameters(self, parameters: Mapping[str, Any]) -> Self:
+        """A copy with these weights, by key, in place of its own."""
+        return with_weights(self, parameters)
+
+    def initialized(self, seed: int = 0, input_shape: Sequence[Any] | None = None) -> Self:
+        """A copy with random values for the weights that are missing."""
+        tree = Tree(self)
+        if not tree.missing():
+            return self
+        sized = self if input_shape is None else self.replace(input_shape=input_shape)
+        if not sized.input_shapes():
+            raise ShapeError(
+                "the weights' shapes depend on the input's: give input_shape, without the batch, "
+                "to the model or to initialized()"
+            )
+        return self.with_parameters(shapes.first_weights(tree, sized.input_shapes(), seed))
+
+    def check(self) -> Self:
+        """Raise the errors that show without data: bad references and, given one, input shapes."""
+        tree = Tree(self)
+        tree.check_references()
+        if self.input_shapes():
+            shapes.check_shapes(tree, self.input_shapes())
+        return self
+
+    # JSON
+
+    def to_json(self, defaults: bool = False) -> str:
+        """The layer as self-contained JSON text. `defaults` also writes fields left at theirs."""
+        require_finite(self.parameters())
+        return jsontext.render({"format": FORMAT} | self.document(defaults))
+
+    def document(self, defaults: bool = False) -> dict[str, Any]:
+        """The layer as JSON data."""
+        kind = type(self)
+        if kind.__name__ not in REGISTRY or REGISTRY[kind.__name__].__module__ != kind.__module__:
+            raise FormatError(f"{kind.__name__} could not be loaded again: give it @lb.register")
+        return {"class": kind.__name__} | _fields(self, defaults)
+
+    @model_serializer(mode="plain")
+    def _dump(self) -> dict[str, Any]:
+        # Pydantic would write only the fields of a field's declared class, not a subclass's.
+        return self.document(defaults=True)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        """The layer in JSON text. Raises a FormatError that lists every mistake."""
+        return cls.from_document(*jsontext.parse(text)).check()
+
+    @classmethod
+    def from_document(cls, data: Any, found: Sequence[str] = ()) -> Self:
+        """The layer in parsed JSON. `found` has the problems already met in its text."""
+        if not isinstance(data, dict):
+            raise FormatError(f"a model is a JSON object with a class, got {data!r:.40}")
+        version = data.get("format", FORMAT)
+        if type(version) is not int or version < 1:
+            raise FormatError(f"format: needs a whole number from 1, got {version!r:.40}")
+        if version > FORMAT:
+            raise FormatError(
+                f"this is format {version}, and the highest that this layerbook reads is "
+                f"{FORMAT}; upgrade layerbook"
+            )
+        data = {key: value for key, value in data.items() if key not in ("format", "$schema")}
+        try:
+            layer = cls.model_validate(data)
+        except ValidationError as error:
+            raise FormatError(*found, *problems(error, data, cls, REGISTRY)) from None
+        if found:
+            raise FormatError(*found)
+        return layer
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _as_named_class(cls, data: Any, validate: Callable[[Any], Layer]) -> Layer:
+        if not isinstance(data, dict) or ("class" not in data and cls is not Layer):
+            return validate(data)
+        name = data.get("class")
+        if not isinstance(name, str):
+            raise ValueError('needs a "class", such as "PoolingLayer"')
+        if name not in REGISTRY:
+            raise ValueError(f"unknown layer class {name:.80}{suggestion(name, REGISTRY)}")
+        if not issubclass(REGISTRY[name], cls):
+            raise ValueError(f"needs a {cls.__name__}, got a {name}")
+        fields = {key: value for key, value in data.items() if key != "class"}
+        return validate(fields) if REGISTRY[name] is cls else REGISTRY[name].model_validate(fields)
+
+
+def require_finite(weights: Mapping[str, Tensor]) -> None:
+    if bad := [key for key, tensor in weights.items() if not np.isfinite(tensor.array).all()]:
+        raise WeightsError(f"these weights hold NaN or infinity, so are not saved: {listing(bad)}")
+
+
+def _holds_layers(value: Any) -> bool:
+    return isinstance(value, tuple) and bool(value) and isinstance(value[0], Layer)
+
+
+def _step(field: str, position: int, child: Layer) -> str:
+    return child.name or (str(position) if field == "layers" else f"{field}{position}")
+
+
+@cache
+def _weight_fields(kind: type[Layer]) -> dict[str, bool]:
+    """Each field of type Weight or OptionalWeight, and whether it is the second."""
+    return {
+        name: bool in getattr(field.annotation, "__args__", ())
+        for name, field in kind.model_fields.items()
+        if IS_WEIGHT in field.metadata
+    }
+
+
+@cache
+def _defaults(kind: type[Record]) -> dict[str, Any]:
+    fields = kind.model_fields.items()
+    return {name: field.get_default(call_default_factory=True) for name, field in fields}
+
+
+_WRITTEN_LAST = {"layers": 1, "links": 2, "labels": 3}
+
+
+def _fields(record: Record, defaults: bool) -> dict[str, Any]:
+    kind, fields = type(record), {}
+    for name in sorted(kind.model_fields, key=lambda name: _WRITTEN_LAST.get(name, 0)):
+        value = getattr(record, name)
+        always = defaults or (name == "mode" and len(choices(kind, name)) > 1)
+        if always or value != _defaults(kind)[name]:
+            fields[name] = _plain(value, defaults)
+    return fields
+
+
+def _plain(value: Any, defaults: bool) -> Any:
+    match value:
+        case Layer():
+            return value.document(defaults)
+        case Record():
+            return _fields(value, defaults)
+        case Tensor():
+            return value.document()
+        case Shared():
+            return {"shared": value.key}
+        case tuple() | list():
+            return [_plain(item, defaults) for item in value]
+        case Mapping():
+            return {key: _plain(item, defaults) for key, item in value.items()}
+    return value

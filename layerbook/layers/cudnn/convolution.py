@@ -1,0 +1,108 @@
+"""Convolution and transposed convolution, in one or two dimensions."""
+
+from math import prod
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from layerbook import ops
+from layerbook.errors import ShapeError
+from layerbook.layers.activation import Activation
+from layerbook.layers.base import register
+from layerbook.layers.fields import (
+    Count,
+    Offset,
+    OptionalWeight,
+    Padding,
+    Size,
+    Weight,
+    per_axis,
+    per_side,
+)
+from layerbook.layers.linear import AffineLayer, he_normal
+from layerbook.layers.lowering import Scope
+from layerbook.layers.spatial import plane_of, sliding
+from layerbook.ops import Value
+from layerbook.ops.graph import Shape
+from layerbook.ops.linear import Convolution, TransposedConvolution
+from layerbook.ops.windows import AxisPadding, Sliding, split
+
+
+class _Convolving(AffineLayer):
+    mode: Literal["CrossCorrelation", "Convolution"] = "CrossCorrelation"
+    """CrossCorrelation is what PyTorch and ONNX call convolution; Convolution flips the window."""
+    bands: Count
+    """How many bands the output has."""
+    window: Size
+    stride: Size = 1
+    padding: Padding = 0
+    dilation: Size = 1
+    groups: Count = 1
+    """Splits the bands of input and output into groups that do not meet."""
+    activation: Activation = None
+    weight: Weight = None
+    bias: OptionalWeight = None
+
+    @model_validator(mode="after")
+    def _check_groups(self) -> Self:
+        if self.bands % self.groups:
+            raise ValueError(f"{self.bands} bands do not divide into {self.groups} groups")
+        return self
+
+    def _bands_per_group(self, x: Value) -> int:
+        if x.shape[1] % self.groups or not x.shape[1]:
+            raise ShapeError(f"{x.shape[1]} input bands do not divide into {self.groups} groups")
+        return x.shape[1] // self.groups
+
+    def _weight(self, scope: Scope, x: Value, bands: Shape, windows: tuple[Sliding, ...]) -> Value:
+        sizes = tuple(axis.size for axis in windows)
+        initial = he_normal(self._bands_per_group(x) * prod(sizes))
+        weight = scope.weight("weight", (*bands, *sizes), initial)
+        if self.mode == "Convolution":
+            for axis in range(2, weight.ndim):
+                weight = ops.flip(weight, axis)
+        return weight
+
+
+@register
+class ConvolutionLayer(_Convolving):
+    """activation(convolution + bias), with a weight of shape (bands, inputs / groups, *window)."""
+
+    def lower(self, scope: Scope, x: Value) -> Value:
+        windows = sliding(plane_of(x), self.window, self.stride, self.dilation, self.padding)
+        weight = self._weight(scope, x, (self.bands, self._bands_per_group(x)), windows)
+        return self.finish(scope, Convolution(windows, self.groups)(x, weight), 1, self.activation)
+
+
+@register
+class TransposedConvolutionLayer(_Convolving):
+    """The transpose of a ConvolutionLayer. Its weight has shape (inputs, bands / groups, *window).
+
+    A length n becomes (n - 1) * stride + span - padding + output_padding, where the span is that
+    of the dilated window; "SameUpper" and "SameLower" make it n * stride.
+    """
+
+    output_padding: Offset = 0
+    """Cells added at the end of each axis of the output."""
+
+    def lower(self, scope: Scope, x: Value) -> Value:
+        plane = plane_of(x)
+        fields = ("window", "stride", "dilation", "output_padding")
+        settings = (per_axis(getattr(self, field), len(plane), field) for field in fields)
+        windows = tuple(map(_undone, plane, *settings, per_side(self.padding, len(plane))))
+        weight = self._weight(scope, x, (x.shape[1], self.bands // self.groups), windows)
+        y = TransposedConvolution(Convolution(windows, self.groups))(x, weight)
+        return self.finish(scope, y, 1, self.activation)
+
+
+def _undone(
+    count: int, size: int, stride: int, dilation: int, extra: int, padding: AxisPadding
+) -> Sliding:
+    """The windows of the convolution that gives `count` cells."""
+    reach = (count - 1) * stride + dilation * (size - 1) + 1 + extra
+    if isinstance(padding, str):
+        padding = split(max(reach - count * stride, 0), padding)
+        reach = max(reach, count * stride)
+    if reach <= sum(padding):
+        raise ShapeError(f"padding {padding[0]} + {padding[1]} leaves nothing of {reach} cells")
+    return Sliding(reach - sum(padding), count, size, stride, dilation, *padding)

@@ -1,0 +1,271 @@
+"""The types of layers' fields, each with its check, its message and its JSON Schema."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Annotated, Any, Literal, Self, TypeAlias, get_args, get_origin
+
+import numpy as np
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationInfo,
+    WithJsonSchema,
+    field_validator,
+)
+
+from layerbook.errors import ShapeError
+from layerbook.jsontext import INFINITIES
+from layerbook.ops.graph import DOUBLE, FLOAT, HALF, DType
+from layerbook.ops.windows import AxisPadding
+from layerbook.tensor import DTYPES, Tensor
+
+Precision: TypeAlias = Literal["Auto", "Double", "Float", "Half"]
+PRECISIONS: dict[str, DType] = {"Double": DOUBLE, "Float": FLOAT, "Half": HALF}
+LARGEST = 2**31 - 1  # of any whole number in a field
+
+
+class Record(BaseModel):
+    """A frozen, strictly typed JSON object. A choice among words may be in any letter case."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", strict=True, allow_inf_nan=False, defer_build=True
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _plain_value(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, str):
+            value.encode()  # half a surrogate pair could never be saved
+            return _spellings(cls, info.field_name).get(value.lower(), value)
+        return _tuples(value)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed, checked like a new one."""
+        return type(self)(**{**self.__dict__, **changes})
+
+    def model_copy(self, *, update: Any = None, deep: bool = False) -> Self:
+        return self.replace(**(update or {}))  # pydantic's own would skip the checks
+
+
+def choices(record: type[BaseModel], field: str) -> tuple[str, ...]:
+    """The words that a field allows, if it is a choice among words."""
+    annotation = record.model_fields[field].annotation
+    options = [annotation, *get_args(annotation)]
+    return tuple(word for o in options if get_origin(o) is Literal for word in get_args(o))
+
+
+@cache
+def _spellings(record: type[BaseModel], field: str) -> dict[str, str]:
+    return {word.lower(): word for word in choices(record, field) if isinstance(word, str)}
+
+
+def _tuples(value: Any, depth: int = 64) -> Any:
+    if isinstance(value, list | tuple) and depth:
+        return tuple(_tuples(item, depth - 1) for item in value)
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _custom(read: Callable[[Any], Any], *forms: dict[str, Any]) -> tuple[Any, Any]:
+    """Annotations for a field with several forms, whose mistakes get one message, not one each."""
+    return PlainValidator(read), WithJsonSchema({"anyOf": list(forms)})
+
+
+def _is_whole(value: Any, least: int) -> bool:
+    return type(value) is int and least <= value <= LARGEST
+
+
+def _is_list(value: Any, least: int, lengths: range) -> bool:
+    return (
+        isinstance(value, tuple)
+        and len(value) in lengths
+        and all(_is_whole(item, least) for item in value)
+    )
+
+
+def _shown(value: Any) -> str:
+    return f"{value!r:.60}".replace("(", "[").replace(",)", "]").replace(")", "]")
+
+
+def _whole_schema(least: int) -> dict[str, Any]:
+    return {"type": "integer", "minimum": least, "maximum": LARGEST}
+
+
+def _list_schema(item: dict[str, Any], lengths: range) -> dict[str, Any]:
+    return {"type": "array", "items": item, "minItems": lengths[0], "maxItems": lengths[-1]}
+
+
+def _one_or_list(least: int, lengths: range, needs: str) -> tuple[Any, Any]:
+    def read(value: Any) -> Any:
+        if not (_is_whole(value, least) or _is_list(value, least, lengths)):
+            raise ValueError(f"needs {needs}, got {_shown(value)}")
+        return value
+
+    return _custom(read, _whole_schema(least), _list_schema(_whole_schema(least), lengths))
+
+
+_PAIR, _SPATIAL, _ANY_RANK = range(2, 3), range(1, 3), range(1, 33)
+_SAME = {"sameupper": "SameUpper", "samelower": "SameLower"}
+
+
+def _amounts(least: int, lengths: range, words: dict[str, str]) -> tuple[Any, Any]:
+    def read(value: Any) -> Any:
+        if isinstance(value, str) and value.lower() in words:
+            return words[value.lower()]
+        parts = value if isinstance(value, tuple) and len(value) in lengths else ()
+        if _is_whole(value, least) or (
+            parts and all(_is_whole(p, least) or _is_list(p, least, _PAIR) for p in parts)
+        ):
+            return value
+        forms = ["a whole number", "one for each axis", "a [before, after] pair for each axis"]
+        sign = " (none negative)" if least == 0 else ""
+        raise ValueError(
+            f"needs {', or '.join([*forms, *words.values()])}{sign}, got {_shown(value)}"
+        )
+
+    whole = _whole_schema(least)
+    axis = {"anyOf": [whole, _list_schema(whole, _PAIR)]}
+    named = [{"enum": list(words.values())}] if words else []
+    return _custom(read, whole, _list_schema(axis, lengths), *named)
+
+
+def _infinity(value: Any) -> Any:
+    if isinstance(value, float) and math.isnan(value):
+        raise ValueError("needs a number, got NaN")
+    return INFINITIES.get(value, value) if isinstance(value, str) else value
+
+
+Ints: TypeAlias = int | tuple[int, ...]
+_Amounts: TypeAlias = int | tuple[int | tuple[int, int], ...]
+_Same: TypeAlias = Literal["SameUpper", "SameLower"]
+
+_SIZE = _one_or_list(1, _SPATIAL, "a whole number from 1, or [height, width]")
+_OFFSET = _one_or_list(0, _SPATIAL, "a whole number from 0, or [height, width]")
+_SIZES = _one_or_list(1, _ANY_RANK, "a whole number from 1, or one for each axis")
+_AXES = _one_or_list(-32, _ANY_RANK, "an axis or a list of axes")
+_PADDING = _amounts(0, _SPATIAL, _SAME)
+_AMOUNTS = _amounts(-LARGEST, _ANY_RANK, {})
+
+Count: TypeAlias = Annotated[int, Field(ge=1, le=LARGEST)]
+Whole: TypeAlias = Annotated[int, Field(ge=-LARGEST, le=LARGEST)]
+Axis: TypeAlias = Annotated[int, Field(ge=-32, lt=32)]
+Size: TypeAlias = Annotated[Ints, _SIZE[0], _SIZE[1]]
+Offset: TypeAlias = Annotated[Ints, _OFFSET[0], _OFFSET[1]]
+Sizes: TypeAlias = Annotated[Ints, _SIZES[0], _SIZES[1]]
+Axes: TypeAlias = Annotated[Ints, _AXES[0], _AXES[1]]
+Padding: TypeAlias = Annotated[_Amounts | _Same, _PADDING[0], _PADDING[1]]
+Amounts: TypeAlias = Annotated[_Amounts, _AMOUNTS[0], _AMOUNTS[1]]
+Bound: TypeAlias = Annotated[
+    float,
+    Field(allow_inf_nan=True),
+    BeforeValidator(_infinity),
+    WithJsonSchema({"anyOf": [{"type": "number"}, {"enum": list(INFINITIES)}]}),
+]
+
+
+def _read_factors(value: Any) -> Any:
+    parts = value if isinstance(value, tuple) and len(value) in _SPATIAL else (value,)
+    if not all(type(part) in (int, float) and 0 < part <= LARGEST for part in parts):
+        raise ValueError(f"needs a number above 0, or [height, width], got {_shown(value)}")
+    return tuple(map(float, value)) if isinstance(value, tuple) else float(value)
+
+
+_POSITIVE = {"type": "number", "exclusiveMinimum": 0}
+_FACTORS = _custom(_read_factors, _POSITIVE, _list_schema(_POSITIVE, _SPATIAL))
+Factors: TypeAlias = Annotated[float | tuple[float, ...], _FACTORS[0], _FACTORS[1]]
+
+SampleShape: TypeAlias = tuple[int | None, ...]
+
+
+def _read_input_shape(value: Any) -> Any:
+    def is_shape(shape: Any) -> bool:
+        short = isinstance(shape, tuple) and len(shape) < 32
+        return short and all(n is None or _is_whole(n, 1) for n in shape)
+
+    if not (is_shape(value) or (isinstance(value, tuple) and all(map(is_shape, value)))):
+        raise ValueError(
+            "needs a list of lengths without the batch (null for any length), or such a list "
+            f"for each input, got {_shown(value)}"
+        )
+    return value
+
+
+_SHAPE_SCHEMA = _list_schema({"anyOf": [_whole_schema(1), {"type": "null"}]}, range(32))
+_INPUT_SHAPE = _custom(_read_input_shape, _SHAPE_SCHEMA, {"type": "array", "items": _SHAPE_SCHEMA})
+InputShape: TypeAlias = Annotated[
+    SampleShape | tuple[SampleShape, ...], _INPUT_SHAPE[0], _INPUT_SHAPE[1]
+]
+
+
+@dataclass(frozen=True)
+class Shared:
+    """Stands for another layer's weight, by its key: `Shared("encoder.weight")`.
+
+    The key is looked up in the enclosing network first, then in the networks around that.
+    """
+
+    key: str
+
+
+def _read_weight(value: Any) -> Tensor | Shared | None:
+    if value is None or isinstance(value, Shared):
+        return value
+    if isinstance(value, dict) and set(value) == {"shared"} and isinstance(value["shared"], str):
+        return Shared(value["shared"])
+    return Tensor.read(value)
+
+
+def _read_optional_weight(value: Any) -> Tensor | Shared | bool | None:
+    if isinstance(value, str | int) and not isinstance(value, bool):
+        raise ValueError(f"needs true, false or an array of numbers, got {_shown(value)}")
+    return value if isinstance(value, bool) else _read_weight(value)
+
+
+def _object_schema(required: list[str], **properties: dict[str, Any]) -> dict[str, Any]:
+    closed = {"type": "object", "additionalProperties": False}
+    return closed | {"properties": properties, "required": required}
+
+
+_HEAD = {"dtype": {"enum": list(DTYPES)}, "shape": _list_schema(_whole_schema(0), range(33))}
+_TENSOR_FORMS = [
+    {"type": ["array", "number"]},
+    _object_schema(["shape", "data"], **_HEAD, data={"type": "array"}),
+    _object_schema(["shape", "base64"], **_HEAD, base64={"type": "string"}),
+]
+_WEIGHT_FORMS = [
+    *_TENSOR_FORMS,
+    _object_schema(["shared"], shared={"type": "string"}),
+    {"type": "null"},
+]
+_TENSOR = _custom(Tensor.read, *_TENSOR_FORMS)
+_WEIGHT = _custom(_read_weight, *_WEIGHT_FORMS)
+_OPTIONAL = _custom(_read_optional_weight, *_WEIGHT_FORMS, {"type": "boolean"})
+IS_WEIGHT = object()
+
+# Values that are part of a layer's definition, and are never trained.
+Values: TypeAlias = Annotated[Tensor, _TENSOR[0], _TENSOR[1]]
+# A parameter. None until it is given, loaded or initialized.
+Weight: TypeAlias = Annotated[Tensor | Shared | None, _WEIGHT[0], _WEIGHT[1], IS_WEIGHT]
+# A parameter that a layer can do without. True asks for one and False for none. Left out, it goes
+# with the layer's `weight`: a layer that is given only a weight has none, and one that is still to
+# be initialized gets one.
+OptionalWeight: TypeAlias = Annotated[
+    Tensor | Shared | bool | None, _OPTIONAL[0], _OPTIONAL[1], IS_WEIGHT
+]
+
+
+def per_axis(value: Any, rank: int, field: str) -> tuple[Any, ...]:
+    """A field's value for each of `rank` axes; one number stands for all."""
+    if not isinstance(value, tuple):
+        return (value,) * rank
+    if len(value) != rank:
+        raise ShapeError(f"{field} {_shown(value)} is for {len(value)} axes, the input has {rank}")
+    return value
+
+
+def per_side(padding: _Amounts | _Same, rank: int) -> list[AxisPadding]:
+    return [(p, p) if isinstance(p, int) else p for p in per_axis(padding, rank, "padding")]

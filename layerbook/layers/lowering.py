@@ -1,0 +1,268 @@
+"""Lowering: one walk over a model, for given input shapes, that builds its op graph."""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from layerbook.errors import FormatError, LayerbookError, ShapeError
+from layerbook.layers.fields import PRECISIONS, SampleShape
+from layerbook.layers.tree import Tree, join
+from layerbook.ops.elementwise import cast, where
+from layerbook.ops.graph import (
+    BITS,
+    DOUBLE,
+    FLOAT,
+    Array,
+    DType,
+    Shape,
+    Value,
+    constant,
+    made_by,
+    placeholder,
+)
+from layerbook.ops.random import uniform
+from layerbook.ops.reduction import reduce
+from layerbook.tensor import Tensor
+
+if TYPE_CHECKING:
+    from layerbook.layers.base import Layer
+
+# A weight's first values: one number for all, or a function of a generator and the shape.
+Initial: TypeAlias = float | Callable[[np.random.Generator, Shape], Array]
+
+MOST_LAYERS = 200_000  # counted as run: sharing lets a small file describe a vast network
+DEEPEST = 64  # layers inside layers
+
+
+@dataclass
+class Slot:
+    """A weight as the graph reads it."""
+
+    value: Value
+    initial: Initial
+    trainable: bool
+
+
+@dataclass
+class Trace:
+    """The settings of one lowering, and what it finds that the graph needs and gives."""
+
+    tree: Tree
+    training: bool = False
+    precision: DType | None = None  # overrides that of every layer
+    supplied: frozenset[str] = frozenset()  # paths of the layers whose draws the caller gives
+    variable: bool = False  # whether weights are inputs of the graph, not constants
+
+    slots: dict[str, Slot] = field(default_factory=dict)
+    streams: dict[str, Value] = field(default_factory=dict)
+    draws: dict[str, Value] = field(default_factory=dict)
+    updates: dict[str, Value] = field(default_factory=dict)
+    checks: list[tuple[str, Value]] = field(default_factory=list)
+    misfits: list[ShapeError] = field(default_factory=list)
+    results: dict[str, tuple[Value, ...]] = field(default_factory=dict)
+    uses: Counter[str] = field(default_factory=Counter)
+    layers_run: int = 0
+
+    def lower(self, inputs: Sequence[Value], precision: DType) -> tuple[Value, ...]:
+        """The model's outputs. `precision` is what Auto means at the top."""
+        root = self.tree.root
+        try:
+            outputs = Scope(self, root, root.root_path, precision).run(inputs)
+        except ShapeError as error:
+            self.misfits.append(error)
+        if self.misfits:
+            raise ShapeError("\n".join(map(str, self.misfits)))
+        return outputs
+
+
+class Scope:
+    """What a layer's `lower` can ask for: its weights, random draws, and other layers."""
+
+    def __init__(
+        self, trace: Trace, layer: Layer, path: str, enclosing: DType, outer: Scope | None = None
+    ) -> None:
+        self.trace, self.layer, self.path, self.outer = trace, layer, path, outer
+        self.depth: int = outer.depth + 1 if outer else 0
+        self.precision = PRECISIONS.get(layer.precision, enclosing)
+        if trace.precision is not None:
+            self.precision = trace.precision
+        self.dtype = np.result_type(self.precision, FLOAT)  # Half works in float32
+
+    @property
+    def training(self) -> bool:
+        return self.trace.training
+
+    @property
+    def frozen(self) -> bool:
+        return self._frozen(self.path)
+
+    def _frozen(self, path: str) -> bool:
+        tree = self.trace.tree
+        return any(tree.layers[at].frozen for at in tree.lineage(path))
+
+    def apply(self, layer: Layer, *inputs: Value) -> Value:
+        """The output of a layer that is a field of this one, or of one made on the spot."""
+        names = [name for name, child in self.layer.children() if child is layer]
+        path = join(self.path, names[0]) if names else self.path
+        (output,) = self.enter(layer, path, inputs)
+        return cast(output, self.dtype)
+
+    def enter(self, layer: Layer, path: str, inputs: Sequence[Value]) -> tuple[Value, ...]:
+        """The outputs of the layer at `path`, each in that layer's own precision."""
+        if self.depth >= DEEPEST:
+            raise FormatError(
+                f"{path}: layers are nested more than {DEEPEST} deep, or one shares its own network"
+            )
+        return Scope(self.trace, layer, path, self.precision, self).run(inputs)
+
+    def cast(self, x: Value) -> Value:
+        """Round to this layer's precision, giving the type in which the layer works."""
+        return cast(cast(x, self.precision), self.dtype)
+
+    def widened(self, x: Value) -> Value:
+        """An input that was taken as it is, in a type that ops work in, with nothing lost."""
+        return cast(x, np.result_type(x.dtype, FLOAT))
+
+    def weight(
+        self, field: str, shape: Shape, initial: Initial = 0.0, trainable: bool = True
+    ) -> Value:
+        """The weight in one of this layer's fields, which must have this shape."""
+        trace, tree = self.trace, self.trace.tree
+        if tree.layers[self.path] is not self.layer:
+            raise LayerbookError(
+                f"{self.where}: a layer with weights must be a field of the layer that uses it"
+            )
+        key = tree.owner(self.path, field)
+        held = tree.weights[key]
+        if key not in trace.slots:
+            value = placeholder(held.shape if isinstance(held, Tensor) else shape, self.dtype)
+            if isinstance(held, Tensor):
+                wide = np.result_type(held.dtype, self.dtype)
+                fixed = cast(constant(held.array), wide)
+                value = placeholder(held.shape, wide) if trace.variable else fixed
+            frozen = self._frozen(key.rpartition(".")[0])
+            trace.slots[key] = Slot(value, initial, trainable and not frozen)
+        value = trace.updates.get(key, trace.slots[key].value)
+        if value.shape != shape:  # carry on, so that every such weight is reported at once
+            conflict = (field, [(a, b) for a, b in zip(value.shape, shape) if a != b])
+            error = ShapeError(f"{key} has shape {value.shape}, but {shape} is needed", conflict)
+            trace.misfits.append(self._located(error))
+            value = placeholder(shape, self.dtype)
+        return self.cast(value)
+
+    def held_shape(self, field: str) -> Shape | None:
+        """The shape of a weight that is present, for a layer that takes more than one shape."""
+        tree = self.trace.tree
+        key = join(self.path, field)
+        held = tree.weights[tree.owner(self.path, field)] if key in tree.weights else None
+        return held.shape if isinstance(held, Tensor) else None
+
+    def update(self, field: str, value: Value) -> None:
+        """Have `fit` give a weight this value after each step, as for a running mean."""
+        self.trace.updates[self.trace.tree.owner(self.path, field)] = value
+
+    def uniform(self, shape: Shape) -> Value:
+        """Fresh random numbers in [0, 1), or the draws that the caller gave for this layer."""
+        draws = self.given_draws(shape, 1)
+        if draws is not None:
+            return draws
+        self.trace.uses[self.path] += 1
+        key = placeholder((2,), BITS)
+        self.trace.streams[f"{self.path}#{self.trace.uses[self.path]}"] = key
+        return uniform(key, shape)
+
+    def given_draws(self, shape: Shape, limit: int) -> Value | None:
+        if self.path not in self.trace.supplied:
+            return None
+        draws = self.trace.draws.setdefault(self.path, placeholder(shape, DOUBLE))
+        if draws.shape != shape:
+            raise ShapeError(f"one array of draws cannot have shapes {draws.shape} and {shape}")
+        self.require(where(draws >= 0, draws < limit, 0), f"draws must lie in [0, {limit})")
+        return draws
+
+    def require(self, condition: Value, message: str) -> None:
+        """Make each call fail with this message unless the condition holds everywhere."""
+        failures = reduce("Sum", where(condition, 0, 1), range(condition.ndim))
+        self.trace.checks.append((f"{self.where}: {message}", failures))
+
+    @property
+    def where(self) -> str:
+        if self.outer and self.outer.path == self.path:
+            return self.outer.where  # the user knows the layer that made this one
+        kind = type(self.layer).__name__
+        return f"{self.path} ({kind})" if self.path else kind
+
+    def run(self, inputs: Sequence[Value]) -> tuple[Value, ...]:
+        layer, self.inputs = self.layer, inputs
+        self.trace.layers_run += 1
+        if self.trace.layers_run > MOST_LAYERS:
+            raise FormatError(f"a model may run {MOST_LAYERS} layers at most")
+        with self._locating():
+            _check_count(layer, inputs)
+            _check_shapes(layer.input_shapes(), inputs)
+            data = (x if layer.takes_as_is(i) else self.cast(x) for i, x in enumerate(inputs))
+            with made_by(self.path):
+                result = layer.lower(self, *data)
+                outputs = tuple(map(self._finished, _as_tuple(result)))
+        self.trace.results[self.path] = outputs
+        return outputs
+
+    def _finished(self, y: Value) -> Value:
+        # A network leaves a value in the precision of the layer inside that made it.
+        dtype = y.dtype if self.layer.routes_only and y not in self.inputs else self.precision
+        if self.layer.alpha != 1:
+            y = self.widened(y) * self.layer.alpha
+        return cast(y, dtype)
+
+    @contextmanager
+    def _locating(self) -> Iterator[None]:
+        try:
+            yield
+        except ShapeError as error:
+            raise self._located(error) from None
+
+    def _located(self, error: ShapeError) -> ShapeError:
+        if not error.where:
+            sources = dict.fromkeys(
+                x.origin for x in self.inputs if x.origin not in ("", self.path)
+            )
+            error.where = self.where + (f" after {' and '.join(sources)}" if sources else "")
+        return error
+
+
+def _as_tuple(result: Value | Sequence[Value]) -> tuple[Value, ...]:
+    return (result,) if isinstance(result, Value) else tuple(result)
+
+
+@cache
+def input_counts(kind: Any) -> range:
+    """How many inputs a class of layer takes, from the signature of its `lower`."""
+    inputs = list(inspect.signature(kind.lower).parameters.values())[2:]
+    plain = [x for x in inputs if x.kind != x.VAR_POSITIONAL]
+    least = sum(x.default is x.empty for x in plain)
+    return range(least, MOST_LAYERS if len(plain) < len(inputs) else len(plain) + 1)
+
+
+def _check_count(layer: Layer, inputs: Sequence[Value]) -> None:
+    counts = layer.input_counts()
+    if len(inputs) not in counts:
+        needs = f"{counts[0]} or more" if len(counts) > 2 else " or ".join(map(str, counts))
+        raise ShapeError(f"takes {needs} input{'' if needs == '1' else 's'}, got {len(inputs)}")
+
+
+def _check_shapes(declared: Sequence[SampleShape], inputs: Sequence[Value]) -> None:
+    if declared and len(declared) != len(inputs):
+        raise ShapeError(f"input_shape is for {len(declared)} inputs, got {len(inputs)}")
+    for shape, x in zip(declared, inputs):
+        clashes = [(a, b) for a, b in zip(shape, x.shape[1:]) if a not in (None, b)]
+        if clashes or x.ndim != len(shape) + 1:
+            needs = ", ".join(["batch", *("any" if n is None else str(n) for n in shape)])
+            raise ShapeError(f"needs an input of shape ({needs}), got {x.shape}", (x.ndim, clashes))

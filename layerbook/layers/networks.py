@@ -1,0 +1,181 @@
+"""Networks: layers made of layers."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
+
+from layerbook.errors import FormatError, ShapeError, listing, suggestion
+from layerbook.layers.base import Layer, register
+from layerbook.layers.lowering import Scope
+from layerbook.layers.preprocessing import Preprocessing
+from layerbook.layers.tree import Tree, join
+from layerbook.ops import Value
+
+
+class Network(Layer):
+    """What both kinds of network have: layers, and what a user needs to know to run them."""
+
+    routes_only: ClassVar[bool] = True
+
+    description: str | None = None
+    source: str | None = None
+    """Where the network and its weights come from."""
+    licence: str | None = None
+    preprocessing: Preprocessing | None = None
+    scores: Literal["Logits", "Probabilities"] | None = None
+    """What the output is, so that no score is softmaxed twice."""
+    labels: tuple[str, ...] | None = None
+    """The name of each class, in the order of the output."""
+    layers: tuple[Layer, ...]
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        names = Counter(name for name, _ in self.children())
+        if repeated := [name for name, uses in names.items() if uses > 1]:
+            raise ValueError(f"more than one layer has the name or position {listing(repeated)}")
+        return self
+
+
+@register
+class PipelineNetwork(Network):
+    """Layers in a row: each takes the outputs of the one before."""
+
+    def input_counts(self) -> range:
+        return self.layers[0].input_counts() if self.layers else range(1, 2)
+
+    def lower(self, scope: Scope, *inputs: Value) -> tuple[Value, ...]:
+        for name, layer in self.children():
+            inputs = scope.enter(layer, join(scope.path, name), inputs)
+        return inputs
+
+
+class Links(Mapping[str, tuple[str, ...]]):
+    """A read-only mapping from a layer's name to the names of its inputs."""
+
+    def __init__(self, links: Any = None) -> None:
+        if not isinstance(links, Mapping | None):
+            raise ValueError("needs an object that gives layers' names the names of their inputs")
+        self._links: dict[str, tuple[str, ...]] = {}
+        for name, sources in (links or {}).items():
+            sources = [sources] if isinstance(sources, str) else sources
+            if not isinstance(sources, list | tuple) or any(type(s) is not str for s in sources):
+                raise ValueError(f"{name} needs a list of names, got {sources!r:.60}")
+            self._links[name] = tuple(sources)
+
+    def __getitem__(self, name: str) -> tuple[str, ...]:
+        return self._links[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self._links))  # equal links are written alike
+
+    def __len__(self) -> int:
+        return len(self._links)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._links)
+
+
+_NAMES = {"type": ["array", "string"], "items": {"type": "string"}}
+
+
+@register
+class DAGNetwork(Network):
+    """Layers wired by name, with any number of inputs and outputs.
+
+    A layer takes the outputs of the one before it, and the first takes the network's inputs,
+    unless `links` says otherwise. A name stands for all of a layer's outputs, and "name:1" for
+    its second. A layer may take only what comes before it, so there are no cycles.
+    """
+
+    inputs: tuple[str, ...] = ("input",)
+    """The names of the network's inputs, in the order of the arguments."""
+    outputs: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    """The names of the network's outputs. The last layer by default."""
+    links: Annotated[
+        Mapping[str, tuple[str, ...]],
+        PlainValidator(Links),
+        WithJsonSchema({"type": "object", "additionalProperties": _NAMES}),
+    ] = Links()
+
+    @model_validator(mode="after")
+    def _check_links(self) -> Self:
+        names = [name for name, _ in self.children()]
+        if repeated := [n for n, uses in Counter([*self.inputs, *names]).items() if uses > 1]:
+            raise ValueError(f"{listing(repeated)} names both an input and another input or layer")
+        order = {name: i for i, name in enumerate([*self.inputs, *names])}
+        layers = set(names)
+        problems = [f"links: there is no layer {n}" for n in self.links if n not in layers]
+        unknown = [name for name in self.links if name not in layers]
+        users = [(f"links.{n}", s, order[n]) for n, s in self.links.items() if n in layers]
+        for user, sources, position in [*users, ("outputs", self.outputs or (), len(order))]:
+            for source in sources:
+                name = _split(source, order)[0]
+                if name not in order:
+                    problems.append(f"{user}: there is no layer or input {source}")
+                    unknown.append(source)
+                elif order[name] >= position:
+                    problems.append(f"{user}: {source} must come earlier in the list of layers")
+        if problems:
+            hint = suggestion(unknown[0], order) if unknown else ""
+            raise ValueError(listing(problems) + hint)
+        return self
+
+    def input_counts(self) -> range:
+        return range(len(self.inputs), len(self.inputs) + 1)
+
+    def lower(self, scope: Scope, *inputs: Value) -> tuple[Value, ...]:
+        results: dict[str, tuple[Value, ...]] = {n: (x,) for n, x in zip(self.inputs, inputs)}
+        latest = inputs
+        for name, layer in self.children():
+            if name in self.links:
+                latest = _gathered(self.links[name], results)
+            elif layer.input_counts() == range(1):
+                latest = ()
+            latest = results[name] = scope.enter(layer, join(scope.path, name), latest)
+        return _gathered(self.outputs, results) if self.outputs else latest
+
+
+def _split(source: str, names: Mapping[str, Any]) -> tuple[str, int | None]:
+    name, _, position = source.rpartition(":")
+    if source in names or not (position.isdecimal() and len(position) < 10):
+        return source, None
+    return name, int(position)
+
+
+def _gathered(sources: tuple[str, ...], results: dict[str, tuple[Value, ...]]) -> tuple[Value, ...]:
+    values: list[Value] = []
+    for source in sources:
+        name, position = _split(source, results)
+        if position is not None and position >= len(results[name]):
+            raise ShapeError(f"there is no {source}: {name} has {len(results[name])} outputs")
+        values += results[name] if position is None else [results[name][position]]
+    return tuple(values)
+
+
+@register
+class SharedLayer(Layer):
+    """Runs another layer of the model again, with the same weights."""
+
+    routes_only: ClassVar[bool] = True
+
+    layer: str
+    """Its path, looked up in the enclosing network first, then in the networks around that."""
+
+    def _target(self, tree: Tree, path: str) -> str:
+        target = tree.find(path, self.layer, tree.layers, path)
+        if target in tree.lineage(path):
+            raise FormatError(f"{path}: cannot share {target}, which contains it")
+        return target
+
+    def check_references(self, tree: Tree, path: str) -> None:
+        self._target(tree, path)
+
+    def lower(self, scope: Scope, *inputs: Value) -> tuple[Value, ...]:
+        tree = scope.trace.tree
+        target = self._target(tree, scope.path)
+        return scope.enter(tree.layers[target], target, inputs)

@@ -1,0 +1,104 @@
+"""Batch, layer and local response normalisation."""
+
+from math import prod
+from typing import Annotated, TypeAlias
+
+from pydantic import Field
+
+from layerbook import ops
+from layerbook.errors import ShapeError
+from layerbook.layers.base import Layer, register
+from layerbook.layers.fields import Axes, Count, OptionalWeight, Weight
+from layerbook.layers.lowering import Scope
+from layerbook.ops import Value
+from layerbook.ops.movement import axes_of, axis_of
+from layerbook.ops.pooling import Pool
+from layerbook.ops.windows import Sliding
+
+Epsilon: TypeAlias = Annotated[float, Field(ge=0)]
+
+
+def _moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
+    """Mean and variance, in two passes: one would lose the variance of values far from 0."""
+    mean = ops.reduce("Avg", x, axes)
+    # The deviations sum to 0, so no gradient reaches the mean through the variance.
+    return mean, ops.reduce("Avg", (x - ops.detach(mean)) ** 2, axes)
+
+
+@register
+class BatchNormalizationLayer(Layer):
+    """weight * (x - mean) / sqrt(variance + epsilon) + bias, for each band.
+
+    Training uses the batch's mean and variance, unless the layer is frozen, and `fit` moves the
+    running ones towards them. Inference uses the running ones.
+    """
+
+    epsilon: Epsilon = 1e-5
+    momentum: Annotated[float, Field(ge=0, le=1)] = 0.1
+    """The share that each batch has in the running mean and variance."""
+    weight: Weight = None
+    bias: Weight = None
+    running_mean: Weight = None
+    running_var: Weight = None
+
+    def lower(self, scope: Scope, x: Value) -> Value:
+        bands = (x.shape[axis_of(x, 1)],)
+        weight, bias = scope.weight("weight", bands, 1.0), scope.weight("bias", bands)
+        mean = scope.weight("running_mean", bands, trainable=False)
+        variance = scope.weight("running_var", bands, 1.0, trainable=False)
+        if scope.training and not scope.frozen and x.size:
+            cells = x.size // bands[0]
+            moments = _moments(x, (0, *range(2, x.ndim)))
+            seen_mean, seen_variance = (ops.reshape(moment, bands) for moment in moments)
+            scope.update("running_mean", mean + self.momentum * (seen_mean - mean))
+            if cells > 1:
+                unbiased = seen_variance * (cells / (cells - 1))
+                scope.update("running_var", variance + self.momentum * (unbiased - variance))
+            mean, variance = seen_mean, seen_variance
+        scale = weight / ops.sqrt(variance + self.epsilon)
+        mean, scale, bias = (ops.along(each, 1, x.ndim) for each in (mean, scale, bias))
+        return (x - mean) * scale + bias
+
+
+@register
+class LayerNormalizationLayer(Layer):
+    """weight * (x - mean) / sqrt(variance + epsilon) + bias, the moments taken along `axis`."""
+
+    axis: Axes = -1
+    """One axis or several. The weight and the bias have their lengths."""
+    epsilon: Epsilon = 1e-5
+    weight: Weight = None
+    bias: OptionalWeight = None
+
+    def lower(self, scope: Scope, x: Value) -> Value:
+        axes = tuple(sorted(axes_of(x, self.axis)))
+        shape = tuple(x.shape[axis] for axis in axes)
+        spread = [n if axis in axes else 1 for axis, n in enumerate(x.shape)]
+        mean, variance = _moments(x, axes)
+        y = (x - mean) * (1 / ops.sqrt(variance + self.epsilon))
+        y = y * ops.reshape(scope.weight("weight", shape, 1.0), spread)
+        if "bias" in self.weight_fields():
+            y = y + ops.reshape(scope.weight("bias", shape), spread)
+        return y
+
+
+@register
+class LocalResponseNormalizationLayer(Layer):
+    """x / (offset + scale / window * S) ** exponent, where S sums x ** 2 over nearby bands.
+
+    Those are the bands from (window - 1) // 2 before to window // 2 after, as in ONNX and cuDNN.
+    """
+
+    window: Count = 5
+    scale: float = 1e-4
+    exponent: float = 0.75
+    offset: float = 1.0
+
+    def lower(self, scope: Scope, x: Value) -> Value:
+        bands, cells = x.shape[axis_of(x, 1)], prod(x.shape[2:])
+        if not bands * cells:
+            raise ShapeError(f"needs at least one value in each sample, got shape {x.shape}")
+        across = Sliding.fit(bands, self.window, 1, padding="SameUpper")
+        squares = ops.reshape(x * x, (x.shape[0], 1, bands, cells))
+        total = ops.reshape(Pool("Sum", (across, Sliding.fit(cells, 1, 1)))(squares), x.shape)
+        return x * (self.offset + self.scale / self.window * total) ** -self.exponent

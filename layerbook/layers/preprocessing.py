@@ -1,0 +1,36 @@
+"""How a model wants an image turned into its input."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from layerbook.layers.fields import Record, Size
+
+
+class Preprocessing(Record):
+    """Resize, crop the centre, divide by `divisor`, subtract `mean`, and divide by `std`."""
+
+    resize: Size | None = None
+    """The new length of the shorter side, or an exact [height, width]."""
+    filter: Literal["Bilinear", "Bicubic", "Nearest", "Box", "Lanczos"] = "Bilinear"
+    """Pillow's filter of that name, which antialiases when it shrinks (Nearest aside)."""
+    crop: Size | None = None
+    bands: Literal["RGB", "BGR", "Grey"] = "RGB"
+    divisor: Annotated[float, Field(gt=0)] = 255.0
+    mean: tuple[float, ...] = (0.0,)
+    """One number, or one for each band in the order of `bands`. So too `std`."""
+    std: tuple[Annotated[float, Field(gt=0)], ...] = (1.0,)
+
+    @property
+    def band_count(self) -> int:
+        return 1 if self.bands == "Grey" else 3
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for field in "mean", "std":
+            if (given := len(getattr(self, field))) not in (1, self.band_count):
+                raise ValueError(f"{field} has {given} numbers for {self.band_count} bands")
+        for field in "resize", "crop":
+            if isinstance(size := getattr(self, field), tuple) and len(size) != 2:
+                raise ValueError(f"{field} needs one number or [height, width]")
+        return self

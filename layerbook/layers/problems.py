@@ -1,0 +1,69 @@
+"""Pydantic's findings as lines that a person can act on: where, what, and the nearest spelling."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from layerbook.errors import suggestion
+from layerbook.jsontext import json_path
+from layerbook.layers.fields import choices
+
+_MOST_HINTS = 100  # looking for near spellings is slow, and nobody reads past this many
+_JSON_WORDS = {"tuple": "list", "dictionary or instance of": "JSON object for a"}
+
+
+def problems(
+    error: ValidationError,
+    data: Any,
+    top: type[BaseModel],
+    classes: Mapping[str, type[BaseModel]],
+) -> list[str]:
+    """A line for each mistake in `data`. An object that names its class is one of `classes`."""
+    lines: list[str] = []
+    for found in error.errors(include_url=False):
+        place, given = found["loc"], found["input"]
+        owner, name = _owner(data, place, top, classes)
+        field = str(place[-1]) if place else ""
+        hints = owner is not None and len(lines) < _MOST_HINTS
+        if found["type"] == "extra_forbidden":
+            known = owner.model_fields if hints and owner else ()
+            message = f"unknown field{suggestion(field, known)}"
+        elif found["type"] == "missing":
+            message = "this field is required"
+        elif found["type"] == "value_error":
+            message = str(found["ctx"]["error"])
+        else:
+            message = f"{found['msg'].replace('Input should', 'should')}, got {given!r:.60}"
+            for python, json in _JSON_WORDS.items():
+                message = message.replace(f"valid {python}", json, 1)
+            if found["type"] == "literal_error" and hints and owner:
+                message += suggestion(given, choices(owner, field))
+        layer = f" (layer {name})" if name else ""
+        lines.append(f"{json_path(place)}: {message}{layer}".removeprefix(": "))
+    return lines
+
+
+def _owner(
+    data: Any, place: tuple[Any, ...], top: type[BaseModel], classes: Mapping[str, type[BaseModel]]
+) -> tuple[type[BaseModel] | None, str | None]:
+    """The class that has the field at `place`, and the name of the nearest layer."""
+    owner: type[BaseModel] | None = top
+    name = None
+    for depth, step in enumerate((*place, None)):
+        if isinstance(data, dict) and isinstance(data.get("class"), str):
+            name = data["name"] if isinstance(data.get("name"), str) else None
+            if depth < len(place):
+                owner = classes.get(data["class"])
+        if depth < len(place) - 1 and owner and step in owner.model_fields:
+            owner = _record_in(owner.model_fields[step].annotation)
+        try:
+            data = data[step]
+        except (LookupError, TypeError):
+            break
+    return owner, name
+
+
+def _record_in(annotation: Any) -> type[BaseModel] | None:
+    options = (annotation, *getattr(annotation, "__args__", ()))
+    return next((o for o in options if isinstance(o, type) and issubclass(o, BaseModel)), None)

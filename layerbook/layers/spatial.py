@@ -1,0 +1,40 @@
+"""From a layer's window fields and its input to the windows on each axis."""
+
+from layerbook.errors import ShapeError
+from layerbook.layers.fields import Ints, Padding, per_axis, per_side
+from layerbook.ops import Value
+from layerbook.ops.graph import Shape
+from layerbook.ops.windows import Sliding
+
+
+def plane_of(x: Value) -> Shape:
+    """The lengths of the axes after batch and band."""
+    if x.ndim not in (3, 4):
+        raise ShapeError(
+            "needs an input of shape (batch, bands, height, width) or (batch, bands, length), "
+            f"got {x.shape}",
+            conflict=x.ndim,
+        )
+    if 0 in x.shape[2:]:
+        raise ShapeError(f"needs at least one cell in each band, got an input of shape {x.shape}")
+    return x.shape[2:]
+
+
+def sliding(
+    plane: Shape,
+    window: Ints,
+    stride: Ints,
+    dilation: Ints = 1,
+    padding: Padding = 0,
+    ceil: bool = False,
+    count_padding: bool = False,
+) -> tuple[Sliding, ...]:
+    rank = len(plane)
+    axes = zip(
+        plane,
+        per_axis(window, rank, "window"),
+        per_axis(stride, rank, "stride"),
+        per_axis(dilation, rank, "dilation"),
+        per_side(padding, rank),
+    )
+    return tuple(Sliding.fit(*axis, ceil, count_padding) for axis in axes)

@@ -1,0 +1,110 @@
+"""Layers inside layers: their paths, their weights' keys, and the references between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from layerbook.errors import FormatError, WeightsError, listing, suggestion
+from layerbook.layers.fields import Shared
+from layerbook.tensor import Tensor
+
+if TYPE_CHECKING:
+    from layerbook.layers.base import Layer
+
+AnyLayer = TypeVar("AnyLayer", bound="Layer")
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+class Tree:
+    """Every layer in a model by its path, and every weight by its key."""
+
+    def __init__(self, root: Layer) -> None:
+        self.root = root
+        self.layers: dict[str, Layer] = {}
+        self.parents: dict[str, str | None] = {}
+        self._add(root, root.root_path, None)
+        self.weights: dict[str, Any] = {
+            join(path, field): getattr(layer, field)
+            for path, layer in self.layers.items()
+            for field in layer.weight_fields()
+        }
+
+    def _add(self, layer: Layer, path: str, parent: str | None) -> None:
+        if path in self.layers:
+            raise FormatError(f"two layers have the path {path}; rename one")
+        self.layers[path], self.parents[path] = layer, parent
+        for name, child in layer.children():
+            self._add(child, join(path, name), path)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {key: held for key, held in self.weights.items() if isinstance(held, Tensor)}
+
+    def missing(self) -> list[str]:
+        return [key for key, held in self.weights.items() if not isinstance(held, Tensor | Shared)]
+
+    def lineage(self, path: str) -> Iterator[str]:
+        """A layer's path, then those of the layers around it, innermost first."""
+        at: str | None = path
+        while at is not None:
+            yield at
+            at = self.parents[at]
+
+    def find(self, path: str, reference: str, among: Mapping[str, Any], own: str) -> str:
+        """What a reference in the layer at `path` names: the nearest match other than `own`."""
+        for around in [*self.lineage(path)][1:]:
+            if (found := join(around, reference)) in among and found != own:
+                return found
+        hint = suggestion(reference, (key for key in among if key != own))
+        raise FormatError(f"{own or 'the layer'}: there is no {reference} to share{hint}")
+
+    def owner(self, path: str, field: str) -> str:
+        """The key under which a layer's weight is stored: its own, unless it is shared."""
+        key = join(path, field)
+        held = self.weights[key]
+        if not isinstance(held, Shared):
+            return key
+        owner = self.find(path, held.key, self.weights, key)
+        if isinstance(further := self.weights[owner], Shared):
+            raise FormatError(f"{key}: {owner} is itself shared; refer to {further.key} instead")
+        return owner
+
+    def check_references(self) -> None:
+        problems: list[str] = []
+        for path, layer in self.layers.items():
+            try:
+                layer.check_references(self, path)
+            except FormatError as error:
+                problems += error.problems
+        if problems:
+            raise FormatError(*problems)
+
+
+def transformed(root: AnyLayer, changes: Callable[[str, Layer], dict[str, Any]]) -> AnyLayer:
+    """A model in which each layer has the fields that `changes(path, layer)` gives."""
+
+    def visit(layer: Any, path: str) -> Any:
+        fields = changes(path, layer) | layer.mapped_children(lambda n, c: visit(c, join(path, n)))
+        return layer.replace(**fields) if fields else layer
+
+    result: AnyLayer = visit(root, root.root_path)
+    return result
+
+
+def with_weights(root: AnyLayer, weights: Mapping[str, Any]) -> AnyLayer:
+    known = Tree(root).weights
+    if unused := [key for key in weights if key not in known or isinstance(known[key], Shared)]:
+        hint = suggestion(unused[0], known) if len(unused) == 1 and unused[0] not in known else ""
+        raise WeightsError(f"the model has no place for these weights: {listing(unused)}{hint}")
+
+    def changes(path: str, layer: Layer) -> dict[str, Any]:
+        keys = {field: join(path, field) for field in layer.weight_fields()}
+        given = {field: weights[key] for field, key in keys.items() if key in weights}
+        # An optional weight that is still awaited must not lapse when `weight` arrives.
+        awaited = {f: True for f in layer.optional_fields() if f in keys and known[keys[f]] is None}
+        return awaited | given if given else {}
+
+    return transformed(root, changes)

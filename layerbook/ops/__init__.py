@@ -1,0 +1,34 @@
+"""The op graph that layers lower to and engines run. These names are for writing layers."""
+
+from layerbook.ops.activations import clip, relu, sigmoid, softplus
+from layerbook.ops.elementwise import (
+    broadcast,
+    cast,
+    cos,
+    equal,
+    erf,
+    exp,
+    expm1,
+    floor,
+    full,
+    log,
+    log1p,
+    maximum,
+    minimum,
+    sign,
+    sin,
+    sqrt,
+    tanh,
+    where,
+)
+from layerbook.ops.graph import Value, constant
+from layerbook.ops.linear import matmul
+from layerbook.ops.movement import along, concat, count, flip, pad, reshape, section, transpose
+from layerbook.ops.reduction import detach, log_softmax, reduce, softmax
+
+__all__ = [
+    "Value", "along", "broadcast", "cast", "clip", "concat", "constant", "cos", "count", "detach",
+    "equal", "erf", "exp", "expm1", "flip", "floor", "full", "log", "log1p", "log_softmax",
+    "matmul", "maximum", "minimum", "pad", "reduce", "relu", "reshape", "section", "sigmoid",
+    "sign", "sin", "softmax", "softplus", "sqrt", "tanh", "transpose", "where",
+]  # fmt: skip

@@ -1,0 +1,75 @@
+"""Activation functions, each written once for every engine. NaN always passes through."""
+
+import math
+
+from layerbook.ops.elementwise import Function, erf, exp, expm1, log1p, tanh, where
+from layerbook.ops.graph import Operand, Value
+
+
+def _at_least(x: Value, low: Value) -> Value:
+    # One comparison, where `maximum` needs a second in case its other operand is NaN.
+    return where(x < low, low, x)
+
+
+at_least = Function(
+    "at_least",
+    lambda dy, y, x, low: (where(y <= low, 0, dy), where(y <= low, dy, 0)),
+    _at_least,
+)
+at_most = Function(
+    "at_most",
+    lambda dy, y, x, high: (where(y >= high, 0, dy), where(y >= high, dy, 0)),
+    lambda x, high: where(x > high, high, x),
+)
+sigmoid = Function("sigmoid", lambda dy, y, x: [dy * y * (1 - y)], lambda x: 1 / (1 + exp(-x)))
+softplus = Function(
+    "softplus", lambda dy, y, x: [dy * sigmoid(x)], lambda x: relu(x) + log1p(exp(-abs(x)))
+)
+
+
+def relu(x: Value) -> Value:
+    return at_least(x, 0)
+
+
+def clip(x: Value, low: float, high: float) -> Value:
+    return at_most(at_least(x, low), high)
+
+
+def leaky_relu(x: Value, slope: Operand) -> Value:
+    return where(x > 0, x, x * slope)
+
+
+def elu(x: Value, scale: float) -> Value:
+    # Capped, or the branch not taken would overflow and put 0 * inf into the gradient.
+    return where(x > 0, x, scale * expm1(at_most(x, 1)))
+
+
+def selu(x: Value) -> Value:
+    return 1.0507009873554805 * elu(x, 1.6732632423543772)
+
+
+def silu(x: Value) -> Value:
+    return x * sigmoid(x)
+
+
+def mish(x: Value) -> Value:
+    # tanh(softplus(x)) with one exponential; past 20 it is 1 even in float64.
+    e = exp(at_most(x, 20))
+    n = e * (e + 2)
+    return x * (n / (n + 2))
+
+
+def gelu(x: Value) -> Value:
+    return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
+
+
+def gelu_tanh(x: Value) -> Value:
+    return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+def hard_sigmoid(x: Value, slope: float, offset: float) -> Value:
+    return clip(x * slope + offset, 0, 1)
+
+
+def hard_swish(x: Value) -> Value:
+    return x * hard_sigmoid(x, 1 / 6, 0.5)

@@ -1,0 +1,132 @@
+"""Elementwise ops. Each engine supplies the primitives here; all else is written in them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from layerbook.errors import ShapeError
+from layerbook.ops.graph import FUNCTIONS, DType, Gradients, Op, Operand, Shape, Value, scalar
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """NumPy's rule: shapes align at their last axis, and a length of 1 stretches."""
+    result = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, length in enumerate(shape, len(result) - len(shape)):
+            if length != 1 and result[axis] not in (1, length):
+                raise ShapeError(
+                    f"shapes {' and '.join(map(str, shapes))} do not broadcast: "
+                    f"axis {axis} is {result[axis]} in one and {length} in another",
+                    conflict=(result[axis], length),
+                )
+            if length != 1:
+                result[axis] = length
+    return tuple(result)
+
+
+class Elementwise(Op):
+    """An op that can be fused with its neighbours into one pass over memory."""
+
+
+@dataclass(frozen=True)
+class Function(Elementwise):
+    """A function of numbers, with broadcasting.
+
+    `derivative(dy, y, *inputs)` gives the inputs' gradients. A function with a `definition` is
+    replaced by it after differentiation, so engines never meet it. The others are primitives,
+    named and behaving as in NumPy.
+    """
+
+    name: str
+    derivative: Callable[..., Gradients] | None = field(default=None, compare=False, repr=False)
+    definition: Callable[..., Value] | None = field(default=None, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        FUNCTIONS[self.name] = self
+
+    def __call__(self, *inputs: Operand) -> Value:
+        dtype = np.result_type(*(x.dtype for x in inputs if isinstance(x, Value)))
+        values = (cast(x, dtype) if isinstance(x, Value) else scalar(x, dtype) for x in inputs)
+        return super().__call__(*values)
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        return broadcast_shapes(*(x.shape for x in inputs)), inputs[0].dtype
+
+    def gradient(self, dy: Value, y: Value) -> Gradients:
+        return self.derivative(dy, y, *y.inputs) if self.derivative else [None] * len(y.inputs)
+
+
+@dataclass(frozen=True)
+class Cast(Elementwise):
+    dtype: DType
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        return inputs[0].shape, self.dtype
+
+    def gradient(self, dy: Value, y: Value) -> Gradients:
+        return [dy]
+
+
+@dataclass(frozen=True)
+class Broadcast(Elementwise):
+    shape: Shape
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        return broadcast_shapes(inputs[0].shape, self.shape), inputs[0].dtype
+
+    def gradient(self, dy: Value, y: Value) -> Gradients:
+        return [dy]
+
+
+def cast(x: Value, dtype: DType) -> Value:
+    return x if x.dtype == dtype else Cast(dtype)(x)
+
+
+def broadcast(x: Value, shape: Shape) -> Value:
+    return x if x.shape == shape else Broadcast(shape)(x)
+
+
+def full(shape: Shape, number: float, dtype: DType) -> Value:
+    return broadcast(scalar(number, dtype), shape)
+
+
+def _choose(condition: Value, dy: Value) -> Gradients:
+    return where(condition, dy, 0), where(condition, 0, dy)
+
+
+def _power_derivative(dy: Value, y: Value, base: Value, exponent: Value) -> Gradients:
+    return (
+        where(equal(exponent, 0), 0, dy * exponent * power(base, exponent - 1)),
+        where(equal(base, 0), 0, dy * y * log(base)),
+    )
+
+
+add = Function("add", lambda dy, y, a, b: (dy, dy))
+subtract = Function("subtract", lambda dy, y, a, b: (dy, -dy))
+multiply = Function("multiply", lambda dy, y, a, b: (dy * b, dy * a))
+divide = Function("divide", lambda dy, y, a, b: (dy / b, -dy * y / b))
+power = Function("power", _power_derivative)
+maximum = Function("maximum", lambda dy, y, a, b: _choose(a >= b, dy))
+minimum = Function("minimum", lambda dy, y, a, b: _choose(a <= b, dy))
+negative = Function("negative", lambda dy, y, x: [-dy])
+absolute = Function("absolute", lambda dy, y, x: [dy * sign(x)])
+sqrt = Function("sqrt", lambda dy, y, x: [dy * 0.5 / y])
+exp = Function("exp", lambda dy, y, x: [dy * y])
+expm1 = Function("expm1", lambda dy, y, x: [dy * exp(x)])
+log = Function("log", lambda dy, y, x: [dy / x])
+log1p = Function("log1p", lambda dy, y, x: [dy / (1 + x)])
+sin = Function("sin", lambda dy, y, x: [dy * cos(x)])
+cos: Function = Function("cos", lambda dy, y, x: [-dy * sin(x)])
+tanh = Function("tanh", lambda dy, y, x: [dy * (1 - y * y)])
+erf = Function("erf", lambda dy, y, x: [dy * (2 / math.sqrt(math.pi)) * exp(-x * x)])
+where = Function("where", lambda dy, y, condition, a, b: (None, *_choose(condition, dy)))
+floor = Function("floor")
+less = Function("less")
+less_equal = Function("less_equal")
+equal = Function("equal")
+bitwise_xor = Function("bitwise_xor")
+right_shift = Function("right_shift")
+
+sign: Function = Function("sign", None, lambda x: where(x > 0, 1, where(x < 0, -1, x)))

@@ -1,0 +1,80 @@
+"""Reverse-mode differentiation: from a graph to a forward graph and a backward graph."""
+
+from collections.abc import Sequence
+
+from layerbook.ops.elementwise import Elementwise, cast, full
+from layerbook.ops.graph import (
+    FLOAT,
+    HALF,
+    DType,
+    Graph,
+    Value,
+    made_by,
+    ordered,
+    placeholder,
+    readers,
+    rebuilt,
+)
+from layerbook.ops.movement import View
+from layerbook.ops.reduction import sum_to
+
+
+def differentiate(graph: Graph, outputs: int, variables: Sequence[Value]) -> tuple[Graph, Graph]:
+    """Differentiate a graph's first `outputs` outputs with respect to inputs or constants.
+
+    The backward graph takes what the forward graph saved, then the outputs' gradients.
+    """
+    graph = graph.rewritten(lambda value: value.op.decomposed(*value.inputs))
+    ends = graph.outputs[:outputs]
+    seeds = tuple(placeholder(y.shape, y.dtype) for y in ends)
+    gradients = _gradients(ends, seeds, variables)
+
+    values = ordered(graph.outputs)
+    worth_saving = _worth_saving(values, graph.outputs)
+    needed = ordered(gradients, leaves=worth_saving)
+    saved = tuple(value for value in needed if value in worth_saving)
+    new = {value: placeholder(value.shape, value.dtype) for value in saved}
+    for value in needed:
+        if value not in worth_saving:
+            with made_by(value.origin):
+                new[value] = rebuilt(value, new)
+    backward = Graph((*(new[x] for x in saved), *seeds), tuple(new[x] for x in gradients))
+    return Graph(graph.inputs, graph.outputs, saved), backward
+
+
+def _gradients(
+    ends: Sequence[Value], seeds: Sequence[Value], variables: Sequence[Value]
+) -> list[Value]:
+    values, varying = ordered(ends), set(variables)
+    for value in values:
+        if value.dtype.kind == "f" and not varying.isdisjoint(value.inputs):
+            varying.add(value)
+    sums: dict[Value, Value] = {}
+
+    def accumulate(x: Value, dx: Value | None) -> None:
+        if dx is not None and x in varying:
+            dx = sum_to(cast(dx, _working_type(x)), x.shape)
+            sums[x] = sums[x] + dx if x in sums else dx
+
+    for y, seed in zip(ends, seeds):
+        accumulate(y, seed)
+    for y in reversed(values):
+        if y in sums and y.inputs:
+            with made_by(y.origin):
+                for x, dx in zip(y.inputs, y.op.gradient(sums[y], y), strict=True):
+                    accumulate(x, dx)
+    return [cast(sums[x], x.dtype) if x in sums else full(x.shape, 0, x.dtype) for x in variables]
+
+
+def _working_type(x: Value) -> DType:
+    return FLOAT if x.dtype == HALF else x.dtype
+
+
+def _worth_saving(values: list[Value], outputs: Sequence[Value]) -> set[Value]:
+    """What the forward pass writes to memory anyway. The rest is cheaper to work out again."""
+    written = set(outputs)
+    for value, users in readers(values).items():
+        fusable = isinstance(value.op, Elementwise)
+        if not fusable or not all(isinstance(user.op, Elementwise) for user in users):
+            written.add(value)
+    return {x for x in written if not x.constant and not isinstance(x.op, View)}

@@ -1,0 +1,217 @@
+"""The op graph: values, the contract of an op, and ways to walk and rewrite a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from math import prod
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
+Operand: TypeAlias = "Value | float"
+Gradients: TypeAlias = Sequence["Value | None"]
+
+HALF, FLOAT, DOUBLE = np.dtype("float16"), np.dtype("float32"), np.dtype("float64")
+INDEX, BITS = np.dtype("int32"), np.dtype("uint32")
+
+# The elementwise functions by name. They register here so that Value's operators can reach them.
+FUNCTIONS: dict[str, Callable[..., Value]] = {}
+
+_origin = ContextVar("origin", default="")
+
+
+@contextmanager
+def made_by(layer: str) -> Iterator[None]:
+    """Mark new values with the layer that they come from, for errors and for printed plans."""
+    token = _origin.set(layer)
+    try:
+        yield
+    finally:
+        _origin.reset(token)
+
+
+class Op:
+    """A primitive: a hashable record of settings, with one shape rule and one gradient rule.
+
+    Only casts and elementwise rounding see float16; every other op works in float32 or float64.
+    """
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        """The shape and type of the output. Raises ShapeError for inputs that do not fit."""
+        raise TypeError(f"{self} has no shape rule")
+
+    def gradient(self, dy: Value, y: Value) -> Gradients:
+        """The gradient of each of `y.inputs`, as ops. It may be left broadcast."""
+        raise TypeError(f"{self} has no gradient rule")
+
+    def decomposed(self, *inputs: Value) -> Value | None:
+        """The same result from simpler ops, where those are what should be differentiated."""
+        return None
+
+    def __call__(self, *inputs: Value) -> Value:
+        return Value(self, inputs, *self.result(*inputs))
+
+
+def _operator(name: str, swap: bool = False) -> Callable[[Value, Operand], Value]:
+    return lambda a, b: FUNCTIONS[name](b, a) if swap else FUNCTIONS[name](a, b)
+
+
+class Value:
+    """The array that an op will make. Arithmetic on values adds to the graph.
+
+    Comparisons give 1 or 0 in the type of their operands. `==` stays identity: use `equal`.
+    """
+
+    __slots__ = ("constant", "dtype", "inputs", "op", "origin", "shape")
+    __array_ufunc__ = None  # so that a NumPy scalar on the left defers to our operators
+
+    def __init__(self, op: Op, inputs: tuple[Value, ...], shape: Shape, dtype: DType) -> None:
+        self.op, self.inputs, self.shape, self.dtype = op, inputs, shape, dtype
+        self.origin = _origin.get()
+        self.constant: bool = not isinstance(op, Input) and all(x.constant for x in inputs)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    def __repr__(self) -> str:
+        return f"<{type(self.op).__name__} {self.dtype}{list(self.shape)}>"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a value has no contents until the graph runs; choose with ops.where")
+
+    __add__, __radd__ = _operator("add"), _operator("add", swap=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swap=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swap=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swap=True)
+    __lt__, __gt__ = _operator("less"), _operator("less", swap=True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swap=True)
+    __xor__, __rshift__ = _operator("bitwise_xor"), _operator("right_shift")
+
+    def __neg__(self) -> Value:
+        return FUNCTIONS["negative"](self)
+
+    def __abs__(self) -> Value:
+        return FUNCTIONS["absolute"](self)
+
+    def __pow__(self, exponent: Operand) -> Value:
+        if not isinstance(exponent, Value) and exponent in _CHEAP_POWERS:
+            return _CHEAP_POWERS[exponent](self)
+        return FUNCTIONS["power"](self, exponent)
+
+
+_CHEAP_POWERS: dict[float, Callable[[Value], Value]] = {
+    -1: lambda x: 1 / x,
+    0.5: lambda x: FUNCTIONS["sqrt"](x),
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+}
+
+
+class Input(Op):
+    """An array that arrives with each call."""
+
+
+class Scalar(Op):
+    """A number in a formula. Engines pass it at run time, so a new one compiles nothing."""
+
+    def __init__(self, number: float) -> None:
+        self.number = number
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Op):
+    """An array that never changes. Two are equal if they hold the very same array."""
+
+    array: Array
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Constant) and other.array is self.array
+
+    def __hash__(self) -> int:
+        return id(self.array)
+
+
+def placeholder(shape: Shape, dtype: DType) -> Value:
+    return Value(Input(), (), shape, dtype)
+
+
+def scalar(number: float, dtype: DType) -> Value:
+    return Value(Scalar(number), (), (), dtype)
+
+
+def constant(array: Array) -> Value:
+    return Value(Constant(array), (), array.shape, array.dtype)
+
+
+@dataclass(frozen=True)
+class Graph:
+    """What an engine runs.
+
+    `saved` values are returned after the outputs, in whatever form suits the engine, to become
+    the first inputs of a backward graph.
+    """
+
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    saved: tuple[Value, ...] = ()
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return self.outputs + self.saved
+
+    def rewritten(self, rule: Callable[[Value], Value | None]) -> Graph:
+        """The graph with `rule` applied to each value, inputs first. None keeps a value."""
+        new: dict[Value, Value] = {}
+        for old in ordered(self.results):
+            with made_by(old.origin):
+                value = rebuilt(old, new)
+                replacement = rule(value)
+            new[old] = value if replacement is None else replacement
+        return self.replaced(new)
+
+    def replaced(self, new: dict[Value, Value]) -> Graph:
+        outputs, saved = (tuple(new[x] for x in part) for part in (self.outputs, self.saved))
+        return Graph(self.inputs, outputs, saved)
+
+
+def rebuilt(value: Value, new: dict[Value, Value]) -> Value:
+    """`value` with its inputs replaced."""
+    inputs = tuple(new.get(x, x) for x in value.inputs)
+    return value if inputs == value.inputs else Value(value.op, inputs, value.shape, value.dtype)
+
+
+def ordered(results: Iterable[Value], leaves: Container[Value] = ()) -> list[Value]:
+    """Every value that `results` need, each after its inputs, looking no further than `leaves`."""
+    done: dict[Value, None] = {}
+    stack = [(value, False) for value in reversed(list(results))]
+    while stack:  # not recursive: networks are deeper than Python's stack
+        value, ready = stack.pop()
+        if ready or value in leaves:
+            done[value] = None
+        elif value not in done:
+            stack.append((value, True))
+            stack.extend((x, False) for x in reversed(value.inputs))
+    return list(done)
+
+
+def readers(values: Iterable[Value]) -> dict[Value, list[Value]]:
+    """For each of these ordered values, the ones among them that take it as an input."""
+    found: dict[Value, list[Value]] = {}
+    for value in values:
+        found[value] = []
+        for x in dict.fromkeys(value.inputs):
+            found[x].append(value)
+    return found

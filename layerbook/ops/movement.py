@@ -1,0 +1,169 @@
+"""Ops that only move values: views of an array, and joining arrays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from math import prod
+
+import numpy as np
+
+from layerbook.errors import ShapeError
+from layerbook.ops.elementwise import full
+from layerbook.ops.graph import DType, Gradients, Op, Shape, Value
+
+
+def axis_of(x: Value, axis: int) -> int:
+    """A NumPy axis, counted from the front."""
+    if not -x.ndim <= axis < x.ndim:
+        raise ShapeError(f"needs an input with an axis {axis}, got one of rank {x.ndim}")
+    return axis % x.ndim
+
+
+def axes_of(x: Value, axes: int | Sequence[int]) -> tuple[int, ...]:
+    found = tuple(axis_of(x, axis) for axis in ([axes] if isinstance(axes, int) else axes))
+    if len(set(found)) < len(found):
+        raise ShapeError(f"axes {axes} name one axis twice in an input of rank {x.ndim}")
+    return found
+
+
+def with_length(shape: Shape, axis: int, length: int) -> Shape:
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+class View(Op):
+    """An op whose result an engine can usually give without copying."""
+
+
+@dataclass(frozen=True)
+class Reshape(View):
+    shape: Shape
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        (x,) = inputs
+        if prod(self.shape) != x.size:
+            raise ShapeError(f"cannot give shape {self.shape} to an input of shape {x.shape}")
+        return self.shape, x.dtype
+
+    def gradient(self, dy: Value, y: Value) -> Gradients:
+        return [reshape(dy, y.inputs[0].shape)]
+
+
+@dataclass(frozen=True)
+class Transpose(View):
+    axes: tuple[int, ...]
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        (x,) = inputs
+        if len(self.axes) != x.ndim:
+            raise ShapeError(f"needs an input of rank {len(self.axes)}, got one of rank {x.ndim}")
+        return tuple(x.shape[axis] for axis in self.axes), x.dtype
+
+    def gradient(self, dy: Value, y: Value) -> Gradients:
+        return [transpose(dy, np.argsort(self.axes).tolist())]
+
+
+@dataclass(frozen=True)
+class Slice(View):
+    """The given positions of one axis."""
+
+    axis: int
+    positions: range
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        return with_length(inputs[0].shape, self.axis, len(self.positions)), inputs[0].dtype
+
+    def gradient(self, dy: Value, y: Value) -> Gradients:
+        axis, positions, length = self.axis, self.positions, y.inputs[0].shape[self.axis]
+        if not positions:
+            return [None]
+        if positions.step < 0:
+            dy, positions = flip(dy, axis), positions[::-1]
+        if len(positions) > 1:  # put the skipped positions back, as zeros
+            dy = reshape(dy, (*dy.shape[: axis + 1], 1, *dy.shape[axis + 1 :]))
+            dy = pad(dy, axis + 1, 0, positions.step - 1)
+            dy = reshape(dy, with_length(y.shape, axis, len(positions) * positions.step))
+        return [pad(dy, axis, positions.start, length - positions.start - dy.shape[axis])]
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    axis: int
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        first = inputs[0]
+        for x in inputs[1:]:
+            a, b = (with_length(each.shape, self.axis, 0) for each in (first, x))
+            if x.ndim != first.ndim or a != b:
+                raise ShapeError(
+                    f"shapes {first.shape} and {x.shape} may differ only on axis {self.axis}",
+                    conflict=(first.ndim, x.ndim, [(i, j) for i, j in zip(a, b) if i != j]),
+                )
+        length = sum(x.shape[self.axis] for x in inputs)
+        return with_length(first.shape, self.axis, length), first.dtype
+
+    def gradient(self, dy: Value, y: Value) -> Gradients:
+        stops = list(accumulate(x.shape[self.axis] for x in y.inputs))
+        return [section(dy, self.axis, start, stop) for start, stop in zip([0, *stops], stops)]
+
+
+def reshape(x: Value, shape: Sequence[int]) -> Value:
+    return x if x.shape == tuple(shape) else Reshape(tuple(shape))(x)
+
+
+def transpose(x: Value, axes: Sequence[int]) -> Value:
+    order = axes_of(x, axes)
+    return x if order == tuple(range(x.ndim)) else Transpose(order)(x)
+
+
+def swap_last(x: Value) -> Value:
+    return transpose(x, [*range(x.ndim - 2), -1, -2])
+
+
+def section(x: Value, axis: int, start: int | None, stop: int | None, step: int = 1) -> Value:
+    """`x[start:stop:step]` along one axis."""
+    axis = axis_of(x, axis)
+    whole = range(x.shape[axis])
+    positions = whole[start:stop:step]
+    if len(positions) < 2:
+        positions = range(positions[0], positions[0] + 1) if positions else range(0)
+    return x if positions == whole else Slice(axis, positions)(x)
+
+
+def flip(x: Value, axis: int) -> Value:
+    return section(x, axis, None, None, -1)
+
+
+def concat(parts: Sequence[Value], axis: int) -> Value:
+    return parts[0] if len(parts) == 1 else Concat(axis_of(parts[0], axis))(*parts)
+
+
+def pad(x: Value, axis: int, before: int, after: int, number: float = 0) -> Value:
+    """Add cells that hold `number` at the ends of an axis. A negative amount crops."""
+    axis = axis_of(x, axis)
+    start, stop = (
+        [full(with_length(x.shape, axis, amount), number, x.dtype)] if amount > 0 else []
+        for amount in (before, after)
+    )
+    x = concat([*start, x, *stop], axis)
+    return section(x, axis, max(-before, 0), min(after, 0) or None)
+
+
+def along(x: Value, axis: int, rank: int) -> Value:
+    """A vector, shaped to broadcast along one axis of an array of this rank."""
+    return reshape(x, with_length((1,) * rank, axis, x.size))
+
+
+@dataclass(frozen=True)
+class Count(Op):
+    """0, 1, 2 and so on. An op, not a constant, so that checking shapes allocates nothing."""
+
+    length: int
+    dtype: DType
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        return (self.length,), self.dtype
+
+
+def count(shape: Shape, dtype: DType) -> Value:
+    """Each cell's position in C order."""
+    return reshape(Count(prod(shape), dtype)(), shape)

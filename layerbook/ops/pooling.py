@@ -1,0 +1,161 @@
+"""Ops over windows of the axes after batch and band: pooling, picking a cell, and moving it."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Literal
+
+from layerbook.errors import ShapeError
+from layerbook.ops.activations import relu
+from layerbook.ops.elementwise import broadcast, equal, where
+from layerbook.ops.graph import DOUBLE, INDEX, DType, Gradients, Op, Shape, Value
+from layerbook.ops.movement import along, count
+from layerbook.ops.reduction import is_first, reduce
+from layerbook.ops.windows import Windows, transposed
+
+DRAW_RANGE = 65536  # a stochastic pick's draws are whole numbers below this
+LARGEST_PLANE = 2**31 - 1  # positions in a plane are 32-bit
+
+
+def _pooled_shape(x: Value, windows: tuple[Windows, ...]) -> Shape:
+    shape = (*x.shape[:2], *(axis.count for axis in windows))
+    cells = max(prod(x.shape[2:]), prod(shape[2:]))
+    if cells > LARGEST_PLANE:
+        raise ShapeError(f"a band may have {LARGEST_PLANE} cells at most, got {cells}")
+    return shape
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    """One value for each window. Padding never wins a maximum, and NaN always does.
+
+    "Positive" and "Abs" give the expected value of a Pick of that mode.
+    """
+
+    mode: Literal["Max", "MaxAbs", "Sum", "Avg", "Positive", "Abs"]
+    windows: tuple[Windows, ...]
+
+    @property
+    def whole(self) -> bool:
+        return all(axis.whole for axis in self.windows)
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        return _pooled_shape(inputs[0], self.windows), inputs[0].dtype
+
+    def gradient(self, dy: Value, y: Value) -> Gradients:
+        if self.mode == "Avg":
+            dy = dy / divisors(self.windows, dy.dtype)
+        return [spread(dy, self.windows)]
+
+    def decomposed(self, *inputs: Value) -> Value | None:
+        (x,), mode = inputs, self.mode
+        axes = tuple(range(2, x.ndim))
+        if mode == "Positive" or mode == "Abs":
+            weight, total = chances(mode, x), Pool("Sum", self.windows)
+            return weighted(total(weight * x), total(weight), Pool("Avg", self.windows)(x))
+        if self.whole and mode == "MaxAbs":
+            size = abs(x)
+            return reduce("Sum", where(is_first(size, reduce("Max", size, axes), axes), x, 0), axes)
+        if self.whole and mode != "MaxAbs":
+            return reduce(mode, x, axes)
+        if mode == "Max" or mode == "MaxAbs":
+            return take(x, Pick(mode, self.windows)(x))
+        return None
+
+
+def chances(mode: Literal["Positive", "Abs"], x: Value) -> Value:
+    """The weight that a stochastic pick gives each cell."""
+    return relu(x) if mode == "Positive" else abs(x)
+
+
+def weighted(amount: Value, total: Value, otherwise: Value) -> Value:
+    """`amount / total`, or `otherwise` where the total is 0, with a finite gradient there."""
+    nothing = equal(total, 0)
+    return where(nothing, otherwise, amount / where(nothing, 1, total))
+
+
+def spread(x: Value, windows: tuple[Windows, ...]) -> Value:
+    """Add each value to every cell of its window: the transpose of sum pooling."""
+    return Pool("Sum", tuple(map(transposed, windows)))(x)
+
+
+@dataclass(frozen=True)
+class Divisors(Op):
+    windows: Windows
+    dtype: DType
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        return (self.windows.count,), self.dtype
+
+
+def divisors(windows: tuple[Windows, ...], dtype: DType) -> Value:
+    """What an average divides each window's sum by, shaped to broadcast over batch and bands."""
+    first, *rest = (
+        along(Divisors(axis, dtype)(), i, len(windows)) for i, axis in enumerate(windows)
+    )
+    return first * rest[0] if rest else first
+
+
+@dataclass(frozen=True)
+class Pick(Op):
+    """The position in its plane of one cell of each window, scanned row by row.
+
+    "Max" and "MaxAbs" take the first largest. "Positive" and "Abs" have a second input of draws r
+    and take the first cell of weight w > 0 at which the running sum of w reaches r / 65536 of the
+    total; if all weights are 0, cell floor(r / 65536 * cells). The first NaN beats everything.
+    """
+
+    mode: Literal["Max", "MaxAbs", "Positive", "Abs"]
+    windows: tuple[Windows, ...]
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        return _pooled_shape(inputs[0], self.windows), INDEX
+
+
+@dataclass(frozen=True)
+class PickInRegions(Op):
+    """A "Max" Pick in windows of one size, which start at different places in each plane.
+
+    Inputs: x, then the rows' and the columns' starts, each (batch or 1, bands, windows).
+    """
+
+    size: tuple[int, ...]
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        x, rows, columns = inputs
+        return (*x.shape[:2], rows.shape[2], columns.shape[2]), INDEX
+
+
+@dataclass(frozen=True)
+class Take(Op):
+    """The cells of each plane at the given positions."""
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        x, positions = inputs
+        return positions.shape, x.dtype
+
+    def gradient(self, dy: Value, y: Value) -> Gradients:
+        x, positions = y.inputs
+        return [Put(x.shape)(dy, positions), None]
+
+
+take = Take()
+
+
+@dataclass(frozen=True)
+class Put(Op):
+    """Zeros with values added at positions in each plane, or written, the last winning."""
+
+    shape: Shape
+    overwrite: bool = False
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        return self.shape, inputs[0].dtype
+
+    def gradient(self, dy: Value, y: Value) -> Gradients:
+        x, positions = y.inputs
+        dx = take(dy, positions)
+        if self.overwrite:  # a value that was written over has no effect
+            order = count(x.shape[2:], DOUBLE)
+            last = take(self(broadcast(order, x.shape), positions), positions)
+            dx = where(equal(last, order), dx, 0)
+        return [dx, None]

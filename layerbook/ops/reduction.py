@@ -1,0 +1,88 @@
+"""Reductions along axes, and what is built straight on them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import inf, prod
+from typing import Literal
+
+from layerbook.ops.elementwise import broadcast, cast, equal, exp, log, maximum, where
+from layerbook.ops.graph import DOUBLE, DType, Gradients, Op, Shape, Value
+from layerbook.ops.movement import axes_of, count, reshape
+
+Reduction = Literal["Sum", "Avg", "Max", "Product"]
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """Reduced axes keep length 1. Max propagates NaN; its first winner gets the gradient."""
+
+    mode: Reduction
+    axes: tuple[int, ...]
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        (x,) = inputs
+        return tuple(1 if axis in self.axes else n for axis, n in enumerate(x.shape)), x.dtype
+
+    def gradient(self, dy: Value, y: Value) -> Gradients:
+        (x,) = y.inputs
+        match self.mode:
+            case "Sum":
+                return [broadcast(dy, x.shape)]
+            case "Avg":
+                return [broadcast(dy / prod(x.shape[axis] for axis in self.axes), x.shape)]
+            case "Max":
+                return [where(is_first(x, y, self.axes), dy, 0)]
+            case "Product":  # y / x, but right where x is 0 too
+                zero = equal(x, 0)
+                nonzero = where(zero, 1, x)
+                others = self(nonzero) / nonzero
+                return [where(equal(reduce("Sum", zero, self.axes), zero), dy * others, 0)]
+
+
+def reduce(mode: Reduction, x: Value, axes: int | Sequence[int]) -> Value:
+    found = tuple(sorted(axes_of(x, axes)))
+    return Reduce(mode, found)(x) if found else x
+
+
+def is_first(x: Value, largest: Value, axes: tuple[int, ...]) -> Value:
+    """1 at the first cell along `axes` that holds the maximum `largest`, and 0 elsewhere."""
+    shape = tuple(n if axis in axes else 1 for axis, n in enumerate(x.shape))
+    exact = x.dtype if prod(shape) <= 2**24 else DOUBLE
+    rank = -count(shape, exact)
+    winners = maximum(equal(x, largest), 1 - equal(x, x))
+    return cast(equal(rank, reduce("Max", where(winners, rank, -inf), axes)), x.dtype)
+
+
+def sum_to(x: Value, shape: Shape) -> Value:
+    """Undo a broadcast from `shape`."""
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    return reshape(reduce("Sum", x, [i for i, n in enumerate(padded) if n != x.shape[i]]), shape)
+
+
+@dataclass(frozen=True)
+class Detach(Op):
+    """Its input, with no gradient."""
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        return inputs[0].shape, inputs[0].dtype
+
+    def gradient(self, dy: Value, y: Value) -> Gradients:
+        return [None]
+
+
+detach = Detach()
+
+
+def softmax(x: Value, axes: int | Sequence[int]) -> Value:
+    e = exp(_shifted(x, axes))
+    return e / reduce("Sum", e, axes)
+
+
+def log_softmax(x: Value, axes: int | Sequence[int]) -> Value:
+    shifted = _shifted(x, axes)
+    return shifted - log(reduce("Sum", exp(shifted), axes))
+
+
+def _shifted(x: Value, axes: int | Sequence[int]) -> Value:
+    """Keeps exp from overflowing. The shift cancels out, so it needs no gradient."""
+    return x - detach(reduce("Max", x, axes))

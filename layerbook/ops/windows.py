@@ -1,0 +1,203 @@
+"""Where windows lie along one axis. All padding and rounding rules are settled here."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from math import gcd
+from typing import Literal, NamedTuple, Self
+
+import numpy as np
+
+from layerbook.errors import ShapeError
+from layerbook.ops.graph import Array
+
+AxisPadding = tuple[int, int] | Literal["SameUpper", "SameLower"]
+Alignment = Literal["HalfPixel", "Corners", "Asymmetric"]
+Rounding = Literal["Floor", "Ceil", "HalfDown", "HalfUp"]
+
+
+class Runs(NamedTuple):
+    """Window j holds the `cells[j]` real cells `first[j]`, `first[j] + step` and so on.
+
+    Where there are weights, cell t of window j counts `weights[j, t]` times.
+    """
+
+    first: Array
+    cells: Array
+    step: int = 1
+    weights: Array | None = None
+
+
+@dataclass(frozen=True)
+class Windows(ABC):
+    """`count` windows on an axis of `length` cells."""
+
+    length: int
+    count: int
+
+    @abstractmethod
+    def runs(self) -> Runs: ...
+
+    def divisors(self) -> Array:
+        """What an average divides each window's sum by."""
+        return self.runs().cells
+
+    @property
+    def whole(self) -> bool:
+        """Whether this is one window that is exactly the axis."""
+        return False
+
+    def covering(self) -> Runs:
+        """For each cell, the windows that hold it."""
+        first, cells, _, weights = self.runs()
+        cell = np.arange(self.length)
+        start = np.searchsorted(first + cells, cell, side="right")
+        found = np.searchsorted(first, cell, side="right") - start
+        if weights is not None:
+            window = np.minimum(start[:, None] + np.arange(found.max()), self.count - 1)
+            weights = weights[window, (cell[:, None] - first[window]) % weights.shape[1]]
+        return Runs(np.minimum(start, self.count - 1), found, 1, weights)
+
+
+@dataclass(frozen=True)
+class Sliding(Windows):
+    """Regular windows. The last may overhang even the padding; that part never counts."""
+
+    size: int
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+    count_padding: bool = False
+
+    @classmethod
+    def fit(
+        cls,
+        length: int,
+        size: int,
+        stride: int,
+        dilation: int = 1,
+        padding: AxisPadding = (0, 0),
+        ceil: bool = False,
+        count_padding: bool = False,
+    ) -> Self:
+        span = dilation * (size - 1) + 1
+        if isinstance(padding, str):
+            padding = split(max((-(-length // stride) - 1) * stride + span - length, 0), padding)
+        before, after = padding
+        count = (length + before + after - span + (stride - 1 if ceil else 0)) // stride + 1
+        if ceil and (count - 1) * stride >= length + before:
+            count -= 1  # that window would start past the data
+        if count < 1 or length < 1:
+            raise ShapeError(
+                f"a window that spans {span} does not fit an axis of length {length} with "
+                f"padding {before} + {after}; pad the input or shrink the window"
+            )
+        return cls(length, count, size, stride, dilation, before, after, count_padding)
+
+    @property
+    def span(self) -> int:
+        return self.dilation * (self.size - 1) + 1
+
+    @property
+    def whole(self) -> bool:
+        return (self.size, self.span, self.before, self.after) == (self.length, self.length, 0, 0)
+
+    @property
+    def has_empty_window(self) -> bool:
+        last = (self.count - 1) * self.stride - self.before
+        if self.before >= self.span or last >= self.length:
+            return True
+        return self.dilation > self.length and not self.runs().cells.all()
+
+    def runs(self) -> Runs:
+        return self._within(0, self.length)
+
+    def divisors(self) -> Array:
+        if self.count_padding:
+            return self._within(-self.before, self.length + self.after).cells
+        return super().divisors()
+
+    def _within(self, low: int, high: int) -> Runs:
+        start = np.arange(self.count) * self.stride - self.before
+        skipped = np.maximum(-((start - low) // self.dilation), 0)
+        reached = np.minimum(-((start - high) // self.dilation), self.size)
+        return Runs(start + skipped * self.dilation, reached - skipped, self.dilation)
+
+    def covering(self) -> Runs:
+        # Window j holds a cell if j * stride + t * dilation reaches it: a linear congruence in j.
+        cell = np.arange(self.length) + self.before
+        common = gcd(self.stride, self.dilation)
+        step = self.dilation // common
+        low = np.maximum(-((self.span - 1 - cell) // self.stride), 0)
+        high = np.minimum(cell // self.stride, self.count - 1)
+        first = low + (cell // common * pow(self.stride // common, -1, step) - low) % step
+        found = np.where(cell % common == 0, np.maximum((high - first) // step + 1, 0), 0)
+        return Runs(np.minimum(first, self.count - 1), found, step)
+
+
+def split(total: int, side: str) -> tuple[int, int]:
+    """Share padding between the ends; "SameUpper" puts an odd cell at the end."""
+    before = total // 2 if side == "SameUpper" else total - total // 2
+    return before, total - before
+
+
+@dataclass(frozen=True)
+class Bins(Windows):
+    """Adaptive windows: bin j is [floor(j n / m), ceil((j + 1) n / m))."""
+
+    @property
+    def whole(self) -> bool:
+        return self.count == 1
+
+    def runs(self) -> Runs:
+        edges = np.arange(self.count + 1) * self.length
+        first = edges[:-1] // self.count
+        return Runs(first, -(-edges[1:] // self.count) - first)
+
+
+@dataclass(frozen=True)
+class Interpolation(Windows):
+    """The cells that resizing reads: the nearest under `rounding`, or without it two, weighted.
+
+    `stretched` is the new length before it was rounded down to `count`.
+    """
+
+    stretched: float
+    alignment: Alignment
+    rounding: Rounding | None
+
+    def _positions(self) -> Array:
+        j = np.arange(self.count, dtype=np.float64)
+        match self.alignment:
+            case "HalfPixel":
+                return (j + 0.5) * self.length / self.stretched - 0.5
+            case "Corners":
+                return j * (self.length - 1) / (self.stretched - 1) if self.stretched > 1 else j
+            case "Asymmetric":
+                return j * self.length / self.stretched
+
+    def runs(self) -> Runs:
+        position = np.clip(self._positions(), 0, self.length - 1)
+        first = np.floor(position).astype(np.int64)
+        part = position - first
+        if self.rounding is None:
+            return Runs(first, 1 + (part > 0), 1, np.stack([1 - part, part], axis=1))
+        up = {"Floor": False, "Ceil": part > 0, "HalfDown": part > 0.5, "HalfUp": part >= 0.5}
+        return Runs(first + up[self.rounding], np.ones_like(first))
+
+
+@dataclass(frozen=True)
+class Covering(Windows):
+    """The transpose of other windows: summing over these spreads values back over those."""
+
+    windows: Windows
+
+    def runs(self) -> Runs:
+        return self.windows.covering()
+
+    def covering(self) -> Runs:
+        return self.windows.runs()
+
+
+def transposed(windows: Windows) -> Windows:
+    return Covering(windows.count, windows.length, windows)

@@ -1,0 +1,94 @@
+"""A model lowered for one kind of call, and the arrays that its graph takes and gives."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from layerbook.arrays import float_type, numeric, to_host
+from layerbook.errors import LayerbookError, ShapeError, WeightsError, listing, suggestion
+from layerbook.layers.lowering import Trace
+from layerbook.layers.tree import Tree
+from layerbook.ops.gradient import differentiate
+from layerbook.ops.graph import DOUBLE, FLOAT, Array, DType, Graph, Shape, placeholder
+from layerbook.ops.random import random_key
+
+
+class Call(NamedTuple):
+    """All about a call that its graph depends on."""
+
+    inputs: tuple[tuple[Shape, DType], ...]
+    training: bool = False
+    draws: frozenset[str] = frozenset()
+    gradients: bool = False
+    variable: bool = False  # weights arrive with each call, as in `fit`
+
+
+class Program:
+    """The graph takes data, random keys, draws and any variable weights, in that order.
+
+    It gives the outputs, the count of failures of each check, and any updated statistics.
+    """
+
+    def __init__(self, tree: Tree, call: Call, precision: DType | None) -> None:
+        if missing := tree.missing():
+            raise WeightsError(
+                f"these weights are missing: {listing(missing)}. Load a model with its weights, or "
+                "ask for random ones with initialized(seed=0) or `layerbook init`"
+            )
+        self.paths = {name: _path_of(name, tree) for name in call.draws}
+        supplied = frozenset(self.paths.values())
+        self.trace = trace = Trace(tree, call.training, precision, supplied, call.variable)
+        self.data = [placeholder(shape, float_type(dtype)) for shape, dtype in call.inputs]
+        floats = [float_type(dtype) for _, dtype in call.inputs if dtype.kind == "f"]
+        self.outputs = trace.lower(self.data, np.result_type(*floats) if floats else FLOAT)
+        if unused := [name for name, path in self.paths.items() if path not in trace.draws]:
+            when = "" if call.training else " unless training=True"
+            raise LayerbookError(f"draws were given for {listing(unused)}, which takes none{when}")
+
+        self.variables = {key: slot.value for key, slot in trace.slots.items() if call.variable}
+        self.updates = trace.updates if call.variable else {}
+        draws = [trace.draws[path] for path in self.paths.values()]
+        self.graph = Graph(
+            (*self.data, *trace.streams.values(), *draws, *self.variables.values()),
+            (*self.outputs, *(failures for _, failures in trace.checks), *self.updates.values()),
+        )
+        self.trained = {key: slot.value for key, slot in trace.slots.items() if slot.trainable}
+        if call.gradients:
+            wanted = [*([] if call.variable else self.data), *self.trained.values()]
+            self.graph, self.backward = differentiate(self.graph, len(self.outputs), wanted)
+
+    def random_inputs(self, seed: int | None, draws: Mapping[str, Any]) -> list[Array]:
+        if seed is None:
+            seed = secrets.randbits(64) if self.trace.streams else 0
+        elif isinstance(seed, bool) or not isinstance(seed, int | np.integer):
+            raise LayerbookError(f"seed must be a whole number, got {seed!r:.40}")
+        arrays = [random_key(seed, stream) for stream in self.trace.streams]
+        for name, path in self.paths.items():
+            array = to_host(numeric(draws[name], f"draws[{name!r}]")).astype(DOUBLE)
+            if array.shape != (needed := self.trace.draws[path].shape):
+                raise ShapeError(f"draws[{name!r}] needs shape {needed}, got {array.shape}")
+            arrays.append(array)
+        return arrays
+
+    def split(self, results: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any], Sequence[Any]]:
+        """Outputs, updated statistics and saved values. Raises if a check failed."""
+        outputs, saved = len(self.outputs), len(self.graph.outputs)
+        for (message, _), failures in zip(self.trace.checks, results[outputs:]):
+            if failures.any():
+                raise LayerbookError(message)
+        updates = dict(zip(self.updates, results[saved - len(self.updates) : saved]))
+        return results[:outputs], updates, results[saved:]
+
+
+def _path_of(name: str, tree: Tree) -> str:
+    """A layer's path from that path, or from a name that only one layer has."""
+    if name in tree.layers:
+        return name
+    paths = [path for path, layer in tree.layers.items() if layer.name == name]
+    if len(paths) > 1:
+        raise LayerbookError(f"draws: {name} could be {listing(paths)}; give the whole path")
+    if not paths:
+        raise LayerbookError(f"draws: there is no layer {name}{suggestion(name, tree.layers)}")
+    return paths[0]
