@@ -1,0 +1,1 @@
+"""`layerbook run`."""

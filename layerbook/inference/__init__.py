@@ -1,0 +1,1 @@
+"""Running a model on files: run configs, images and arrays in, rows of results out."""
