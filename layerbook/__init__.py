@@ -6,6 +6,7 @@ from layerbook.errors import DeviceError, FormatError, LayerbookError, ShapeErro
 from layerbook.layers.base import Layer, register
 from layerbook.layers.fields import Shared, Weight
 from layerbook.layers.lowering import Scope
+from layerbook.serialization import load, save
 from layerbook.tensor import Tensor
 
 from_json = Layer.from_json
@@ -25,6 +26,8 @@ __all__ = [
     "WeightsError",
     "from_json",
     "layers",
+    "load",
     "ops",
     "register",
+    "save",
 ]

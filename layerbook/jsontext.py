@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,43 +14,86 @@ from layerbook.errors import FormatError
 # JSON has no infinities, so they are written as these strings.
 INFINITIES = {"Infinity": math.inf, "-Infinity": -math.inf}
 
+MOST_LAYERS = 200_000  # in a file, and as run: sharing lets a small file describe a vast network
+DEEPEST = 64  # layers inside layers
+_DEEPEST_JSON = 4 * DEEPEST  # lists and objects inside each other
+_TOO_DEEP = f"the JSON is nested more than {_DEEPEST_JSON} deep"
+
 
 class _Object(dict[str, Any]):
     repeated: Sequence[str] = ()
 
 
+_CONTAINERS = frozenset({list, dict, _Object})
+
+
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = _Object(pairs)
+    found = dict(pairs)
     if len(found) < len(pairs):
+        found = _Object(found)
         found.repeated = [key for key, n in Counter(key for key, _ in pairs).items() if n > 1]
     return found
 
 
 def parse(text: str | bytes) -> tuple[Any, list[str]]:
     """The data in JSON text, and a problem for each key that an object repeats."""
+    if not isinstance(text, str | bytes | bytearray):
+        raise FormatError(f"needs JSON text, got a {type(text).__name__}")
     try:
         # orjson's reader would hide repeated keys and refuse byte-order marks and UTF-16.
         raw = text.encode() if isinstance(text, str) else text
         data = json.loads(raw, object_pairs_hook=_object)
     except json.JSONDecodeError as error:
-        where = f"line {error.lineno}, column {error.colno}"
-        raise FormatError(f"{where}: not valid JSON: {error.msg}") from None
-    except ValueError as error:
-        raise FormatError(f"not JSON text: {error}") from None
+        where = _line_and_column(error.doc, error.pos)
+        raise FormatError(f"{where}: not valid JSON: {_syntax_problem(error)}") from None
+    except UnicodeError as error:
+        raise FormatError(f"not JSON text in UTF-8 or UTF-16: {error}") from None
+    except ValueError:
+        raise FormatError("not valid JSON: a number has too many digits") from None
     except RecursionError:
-        raise FormatError("the JSON is nested too deeply") from None
-    return data, list(_repeats(data))
+        raise FormatError(_TOO_DEEP) from None
+    return data, check_structure(data)
 
 
-def _repeats(data: Any) -> Iterator[str]:
-    stack: list[tuple[tuple[int | str, ...], Any]] = [((), data)]
+def _line_and_column(text: str, position: int) -> str:
+    line, start = text.count("\n", 0, position) + 1, text.rfind("\n", 0, position)
+    return f"line {line}, column {position - start}"
+
+
+def _syntax_problem(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if after.startswith(("//", "/*", "#")):
+        return "JSON has no comments"
+    if before.endswith(",") and after.startswith(("]", "}")):
+        return f"remove the trailing comma at {_line_and_column(error.doc, len(before) - 1)}"
+    if after.startswith(("'", "\u201c", "\u201d")):
+        return 'text goes in plain double quotes, "like this"'
+    if not after or error.msg.startswith("Unterminated"):
+        return "the text ends too soon, so it may be truncated" if before else "there is no text"
+    return error.msg.removesuffix(" at")
+
+
+def check_structure(data: Any) -> list[str]:
+    """Refuse data past the limits, before anything recurses into it. Gives the repeated keys."""
+    repeats, layers = [], 0
+    stack: list[tuple[tuple[int | str, ...], int, Any]] = [((), 0, data)]
     while stack:
-        place, item = stack.pop()
-        for key in getattr(item, "repeated", ()):
-            yield f"{json_path((*place, key))}: this key is given more than once"
-        if isinstance(item, dict | list):
-            parts = item.items() if isinstance(item, dict) else enumerate(item)
-            stack += [((*place, k), part) for k, part in parts if isinstance(part, dict | list)]
+        place, around, item = stack.pop()
+        if len(place) > _DEEPEST_JSON:
+            raise FormatError(_TOO_DEEP)
+        if isinstance(item, list):
+            if not _CONTAINERS.isdisjoint(map(type, item)):  # most lists are numbers, and long
+                stack += [((*place, i), around, part) for i, part in enumerate(item)]
+        elif isinstance(item, dict):
+            if "class" in item:
+                layers, around = layers + 1, around + 1
+                if around > DEEPEST + 1:
+                    raise FormatError(f"layers are nested more than {DEEPEST} deep")
+                if layers > MOST_LAYERS:
+                    raise FormatError(f"a model may have {MOST_LAYERS} layers at most")
+            repeats += [json_path((*place, key)) for key in getattr(item, "repeated", ())]
+            stack += [((*place, k), around, v) for k, v in item.items() if type(v) in _CONTAINERS]
+    return [f"{path}: this key is given more than once" for path in reversed(repeats)]
 
 
 def json_path(place: Sequence[int | str]) -> str:

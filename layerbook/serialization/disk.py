@@ -1,0 +1,113 @@
+"""Reading only what belongs to a model, and replacing files so that no crash can spoil them."""
+
+import glob
+import io
+import os
+import stat
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from layerbook.errors import FormatError, LayerbookError
+from layerbook.serialization import hub
+from layerbook.serialization.limits import check_size
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def followed(path: Path) -> Path:
+    """The file that a link points to, unless it is in the hub cache, whose folders are links."""
+    if not path.is_symlink():
+        return path
+    real = Path(os.path.realpath(path))
+    return path if hub.holds(real) else real
+
+
+def beside(folder: Path, name: str) -> Path:
+    """The file of this name in a model's folder, refused if it is a link that leads elsewhere."""
+    real = Path(os.path.realpath(folder / name))
+    if not real.is_relative_to(os.path.realpath(folder)) and not hub.holds(real):
+        raise FormatError(f"{name} leads outside the model's folder; put the file itself there")
+    return folder / name
+
+
+@contextmanager
+def opened(
+    path: Path, what: str, most: int, error: type[LayerbookError] = FormatError
+) -> Iterator[io.BufferedReader]:
+    """A file of at most `most` bytes, to read. `what` names it in an `error`."""
+    try:
+        found = path.stat()
+    except FileNotFoundError:
+        raise error(f"{what} is missing: there is no {path}") from None
+    if not stat.S_ISREG(found.st_mode):  # a pipe or a device might never end
+        raise error(f"{what} is a {'folder' if path.is_dir() else 'pipe or device'}, not a file")
+    check_size(what, found.st_size, most)
+    with open(path, "rb") as file:
+        if file.peek(len(_LFS_POINTER)).startswith(_LFS_POINTER):
+            raise error(f"{what} is only a Git LFS pointer; fetch its content with `git lfs pull`")
+        yield file
+
+
+def replace(path: Path, content: bytes) -> None:
+    """Give a file new content, all of it or none."""
+    with saving_in(path.parent):
+        commit(path, content, {})
+
+
+@contextmanager
+def saving_in(folder: Path) -> Iterator[None]:
+    """Saves in one folder take turns, so that none removes what another is about to name."""
+    if not folder.is_dir():
+        raise FormatError(f"there is no folder {folder} to save in")
+    with ExitStack() as stack:
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):  # network file systems may have no locks
+                handle = stack.enter_context(_handle(folder))
+                fcntl.flock(handle, fcntl.LOCK_EX)
+                stack.callback(fcntl.flock, handle, fcntl.LOCK_UN)  # a forked child has it open too
+        yield
+
+
+def commit(path: Path, content: bytes, companions: Mapping[str, bytes]) -> None:
+    """Write a file, and beside it the files that it names, then rename them into place, it last."""
+    if path.exists() and not path.is_file():
+        raise FormatError("this is not a file, so a model cannot take its place")
+    folder, prefix = path.parent, f".{path.name}."
+    for abandoned in folder.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * 8}.partial"):
+        with suppress(OSError):
+            abandoned.unlink()
+    mode = stat.S_IMODE(path.stat().st_mode) if path.exists() else None
+    files = {**companions, path.name: content}
+    drafts = {name: folder / f"{prefix}{os.urandom(4).hex()}.partial" for name in files}
+    try:
+        for name, draft in drafts.items():
+            _write(draft, files[name], mode)
+        for name, draft in drafts.items():
+            os.replace(draft, folder / name)
+            with suppress(OSError), _handle(folder) as handle:  # not every system syncs folders
+                os.fsync(handle)
+    finally:
+        for draft in drafts.values():
+            draft.unlink(missing_ok=True)
+
+
+def _write(path: Path, content: bytes, mode: int | None) -> None:
+    with open(path, "xb") as file:
+        if mode is not None:
+            path.chmod(mode)  # a private model stays private
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def _handle(folder: Path) -> Iterator[int]:
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        yield handle
+    finally:
+        os.close(handle)

@@ -1,0 +1,112 @@
+"""`load` and `save`: which format a file is in, and errors that name the file."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from layerbook import jsontext, models
+from layerbook.errors import FormatError, LayerbookError, ShapeError, WeightsError, suggestion
+from layerbook.layers.base import Layer
+from layerbook.serialization import disk, native
+from layerbook.serialization.limits import MOST_FILE_BYTES
+
+
+def load(source: str | os.PathLike[str]) -> Layer:
+    """The model in a file (our JSON, MindsEye's JSON or zip, or ONNX), or a zoo model by name.
+
+    Loading runs no code, and reads nothing outside the model's folder and the hub cache.
+    """
+    path = locate(source)
+    with naming(source):
+        while True:
+            seen = path.stat()
+            try:
+                return _read(disk.followed(path))
+            except WeightsError:
+                # A save may have replaced the file, and removed its weights, since it was read.
+                if os.path.samestat(seen, path.stat()):
+                    raise
+
+
+def save(model: Layer, path: str | os.PathLike[str]) -> None:
+    """Write a model as our JSON or as ONNX, whichever the name ends in.
+
+    However a save ends, it leaves either the old model or the new one whole.
+    """
+    if not isinstance(model, Layer):
+        raise LayerbookError(f"save needs a layer and then a path, got a {type(model).__name__}")
+    given = _as_path(path)
+    with naming(path):
+        match given.suffix.lower():
+            case ".json":
+                native.write(model, disk.followed(given))
+            case ".onnx":
+                from layerbook.serialization import onnx
+
+                disk.replace(disk.followed(given), onnx.to_bytes(model))
+            case _:
+                raise FormatError("the name must end in .json or .onnx, to say which to write")
+
+
+def locate(source: str | os.PathLike[str]) -> Path:
+    """The file that `load` reads: the one at this path, or else the zoo's of this name."""
+    path, zoo = _as_path(source), models.files()
+    if not os.path.isfile(path) and os.fspath(source) in zoo:
+        return zoo[os.fspath(source)]
+    if not os.path.exists(path):
+        hint = suggestion(os.fspath(source), zoo) or f"; the zoo has {', '.join(zoo)}"
+        raise FormatError(f"{path}: there is no such file{'' if path.suffix else hint}")
+    return path
+
+
+@contextmanager
+def naming(source: str | os.PathLike[str]) -> Iterator[None]:
+    """Make whatever goes wrong with a file a LayerbookError, each line led by the file's name."""
+    name = os.fspath(source)
+    try:
+        yield
+    except FormatError as error:
+        raise FormatError(*(f"{name}: {problem}" for problem in error.problems)) from None
+    except (ShapeError, WeightsError) as error:
+        raise type(error)("\n".join(f"{name}: {line}" for line in str(error).split("\n"))) from None
+    except OSError as error:
+        raise LayerbookError(f"{name}: {error.strerror or error}") from error
+    except MemoryError:
+        raise LayerbookError(f"{name}: there is not enough memory for this model") from None
+
+
+def _as_path(source: object) -> Path:
+    text = os.fspath(source) if isinstance(source, os.PathLike) else source
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise LayerbookError(f"needs the path of a model file, got {source!r:.60}")
+    if text.lstrip().startswith("{") and '"class"' in text:
+        raise LayerbookError("needs the path of a model file; from_json is what reads JSON text")
+    return Path(os.path.expanduser(text))
+
+
+def _read(path: Path) -> Layer:
+    with disk.opened(path, "the file", MOST_FILE_BYTES) as file:
+        start = file.peek(16)
+        is_zip = start.startswith(b"PK")
+        is_onnx = path.suffix.lower() == ".onnx" or start.startswith(b"\x08")  # its IR version
+        if path.suffix == ".safetensors":
+            raise FormatError("this holds only weights; load the JSON file that names it")
+        text = b"" if is_zip or is_onnx else file.read()
+    if is_onnx and not is_zip:
+        from layerbook.serialization import onnx
+
+        return onnx.read(path)
+    if is_zip:
+        from layerbook.serialization import mindseye
+
+        return mindseye.read_zip(path)
+    data, found = jsontext.parse(text)
+    if not (isinstance(data, dict) and "format" in data):
+        from layerbook.serialization import mindseye
+
+        if mindseye.is_mindseye(data):
+            if found:
+                raise FormatError(*found)
+            return mindseye.read_document(data)
+    return native.read(data, found, path.parent)

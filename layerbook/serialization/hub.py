@@ -1,0 +1,45 @@
+"""Weights that live on the Hugging Face hub. Its client is slow to import, so that is put off."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from layerbook.errors import WeightsError
+
+
+def cache() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)
+
+
+def holds(real: Path) -> bool:
+    return real.is_relative_to(cache().resolve())
+
+
+def cached(repository: str, revision: str | None, file: str, sha256: str) -> Path | None:
+    """The file, if it has been downloaded. This never uses the network."""
+    folder = cache() / f"models--{repository.replace('/', '--')}"
+    # The cache names a large file by its SHA-256, except where the system has no links.
+    places = [folder / "blobs" / sha256]
+    commit = revision or "main"
+    with suppress(OSError):
+        commit = (folder / "refs" / commit).read_text()
+    if commit == revision or not places[0].exists():
+        places.append(folder / "snapshots" / commit / file)
+    return next((place for place in places if place.is_file()), None)
+
+
+def download(repository: str, revision: str | None, file: str) -> Path:
+    """Fetch the file into the cache, with a progress bar."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repository, file, revision=revision))
+    except Exception as error:  # the client passes on those of whichever transport it uses
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise WeightsError(
+            f"the weights are not in the cache, and {file} could not be downloaded from "
+            f"{repository} on the Hugging Face hub: {cause}\n"
+            "connect to the network (with HF_HUB_OFFLINE unset) and try again; or load the model "
+            f"on a machine that is online, and copy its hub cache to {cache()}"
+        ) from error
