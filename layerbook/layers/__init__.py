@@ -12,6 +12,7 @@ from layerbook.layers.arithmetic import (
     SumLayer,
 )
 from layerbook.layers.base import Layer
+from layerbook.layers.by_shape import EachLayer, ExpandLayer, FlatLayer, SwitchLayer
 from layerbook.layers.cudnn import (
     BandReducerLayer,
     ConvolutionLayer,
@@ -19,6 +20,7 @@ from layerbook.layers.cudnn import (
     TransposedConvolutionLayer,
 )
 from layerbook.layers.fields import Shared
+from layerbook.layers.filter_bank import FilterBankLayer
 from layerbook.layers.linear import FullyConnectedLayer, GramianLayer, MatMulLayer
 from layerbook.layers.loss import LossLayer
 from layerbook.layers.networks import DAGNetwork, PipelineNetwork, SharedLayer
@@ -59,6 +61,10 @@ __all__ = [
     "CropLayer",
     "DAGNetwork",
     "DropoutLayer",
+    "EachLayer",
+    "ExpandLayer",
+    "FilterBankLayer",
+    "FlatLayer",
     "FlattenLayer",
     "FractionalMaxPoolingLayer",
     "FullyConnectedLayer",
@@ -85,6 +91,7 @@ __all__ = [
     "SoftmaxLayer",
     "StochasticPoolingLayer",
     "SumLayer",
+    "SwitchLayer",
     "TransposeLayer",
     "TransposedConvolutionLayer",
     "UnpoolingLayer",

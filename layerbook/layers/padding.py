@@ -1,5 +1,6 @@
 """Padding and cropping."""
 
+from collections.abc import Iterator
 from typing import Literal, Self, TypeAlias
 
 from pydantic import model_validator
@@ -7,7 +8,7 @@ from pydantic import model_validator
 from layerbook import ops
 from layerbook.errors import ShapeError
 from layerbook.layers.base import Layer, register
-from layerbook.layers.fields import Amounts, Axes, Bound, Sizes, per_axis, per_side
+from layerbook.layers.fields import Amounts, Axes, Bound, Ints, Offset, Sizes, per_axis, per_side
 from layerbook.layers.lowering import Scope
 from layerbook.ops import Value
 from layerbook.ops.movement import axes_of, with_length
@@ -17,7 +18,8 @@ from layerbook.ops.movement import axes_of, with_length
 Placement: TypeAlias = Literal["Centre", "CentreUp", "Start", "End"]
 
 
-def _sides(change: int, align: Placement) -> tuple[int, int]:
+def sides(change: int, align: Placement) -> tuple[int, int]:
+    """How much of a change in length falls before the input, and how much after."""
     before = {"Centre": change // 2, "CentreUp": -(-change // 2), "Start": 0, "End": change}[align]
     return before, change - before
 
@@ -28,9 +30,19 @@ def _axes(x: Value, axis: Axes | None) -> tuple[int, ...]:
     return axes_of(x, range(2, x.ndim) if axis is None else axis)
 
 
+def _beside(lengths: list[int], layer: Layer, *fields: str) -> Iterator[tuple[int, ...]]:
+    """Each axis's length, with its value of each of these fields."""
+    return zip(lengths, *(per_axis(getattr(layer, name), len(lengths), name) for name in fields))
+
+
+def _check_remainder(multiple: Ints | None, remainder: Ints) -> None:
+    if multiple is None and remainder != 0:
+        raise ValueError("remainder needs a multiple")
+
+
 @register
 class PaddingLayer(Layer):
-    """Pads as NumPy's `pad` does: by given amounts, or as far as a size or a multiple."""
+    """Pads as NumPy's `pad` does: by given amounts, to a size or a multiple, or for windows."""
 
     mode: Literal["Constant", "Reflect", "Symmetric", "Edge", "Wrap"] = "Constant"
     padding: Amounts | None = None
@@ -38,42 +50,57 @@ class PaddingLayer(Layer):
     size: Sizes | None = None
     """The least length: a longer axis is left as it is."""
     multiple: Sizes | None = None
-    """Pads to the next multiple of this."""
+    """Pads to the next length that leaves `remainder` when divided by this."""
+    remainder: Offset = 0
+    window: Sizes | None = None
+    """Pads a length n until ceil(n / stride) windows of this size fit: "same" padding."""
+    stride: Sizes = 1
     align: Placement = "Centre"
-    """Where the input lies in the output, for `size` and `multiple`."""
+    """Where the input lies in the output, for `size`, `multiple` and `window`."""
     axis: Axes | None = None
     """The axes to pad. By default those after batch and band."""
+    repeat: bool = True
+    """Whether Reflect, Symmetric and Wrap go on past one copy of the input at each end."""
     value: Bound = 0.0
-    """What Constant fills with."""
+    """What Constant fills with, and what lies past that one copy."""
 
     @model_validator(mode="after")
     def _check_fields(self) -> Self:
-        if [self.padding, self.size, self.multiple].count(None) != 2:
-            raise ValueError("needs exactly one of padding, size and multiple")
+        if [self.padding, self.size, self.multiple, self.window].count(None) != 3:
+            raise ValueError("needs exactly one of padding, size, multiple and window")
         if self.padding is not None and self.align != "Centre":
-            raise ValueError("align is for size or multiple, not for padding")
-        return self.only_in_modes(value=["Constant"])
+            raise ValueError("align is for size, multiple or window, not for padding")
+        if self.window is None and self.stride != 1:
+            raise ValueError("stride needs a window")
+        _check_remainder(self.multiple, self.remainder)
+        self.only_in_modes(repeat=["Reflect", "Symmetric", "Wrap"])
+        return self.only_in_modes(value=["Constant"]) if self.repeat else self
 
     def lower(self, scope: Scope, x: Value) -> Value:
         axes = _axes(x, self.axis)
         for axis, (before, after) in zip(axes, self._amounts([x.shape[axis] for axis in axes])):
-            if x.shape[axis] + before + after < 0:
-                raise ShapeError(f"cannot crop {-before - after} cells from {x.shape[axis]}")
+            length = x.shape[axis]
+            if length + before + after < 0:
+                raise ShapeError(f"cannot crop {-before - after} cells from {length}")
             if self.mode != "Constant":
-                x = self._extended(x, axis, max(before, 0), max(after, 0))
-                before, after = min(before, 0), min(after, 0)
+                most = max(before, after) if self.repeat else length - (self.mode == "Reflect")
+                head, tail = (max(min(amount, most), 0) for amount in (before, after))
+                x = self._extended(x, axis, head, tail)
+                before, after = before - head, after - tail
             x = ops.pad(x, axis, before, after, self.value)
         return x
 
     def _amounts(self, lengths: list[int]) -> list[tuple[int, int]]:
-        rank = len(lengths)
         if self.padding is not None:
-            return [sides for sides in per_side(self.padding, rank) if not isinstance(sides, str)]
+            pairs = per_side(self.padding, len(lengths))
+            return [pair for pair in pairs if not isinstance(pair, str)]
         if self.size is not None:
-            changes = [max(m - n, 0) for n, m in zip(lengths, per_axis(self.size, rank, "size"))]
+            changes = [m - n for n, m in _beside(lengths, self, "size")]
+        elif self.window is not None:
+            changes = [-n % s + w - s for n, w, s in _beside(lengths, self, "window", "stride")]
         else:
-            changes = [-n % m for n, m in zip(lengths, per_axis(self.multiple, rank, "multiple"))]
-        return [_sides(change, self.align) for change in changes]
+            changes = [(r - n) % m for n, m, r in _beside(lengths, self, "multiple", "remainder")]
+        return [sides(max(change, 0), self.align) for change in changes]
 
     def _extended(self, x: Value, axis: int, before: int, after: int) -> Value:
         length = x.shape[axis]
@@ -110,24 +137,39 @@ def _cycled(nearest: Value, parts: list[Value], axis: int, least: int) -> Value:
 
 @register
 class CropLayer(Layer):
-    """Cuts axes down to a size: `size`, or else that of a second input."""
+    """Cuts axes down to a size, to a multiple, or else to the size of a second input."""
 
     size: Sizes | None = None
+    multiple: Sizes | None = None
+    """Crops to the greatest length that leaves `remainder` when divided by this."""
+    remainder: Offset = 0
     align: Placement = "Centre"
     """Where the input lies in the output: Start keeps the first cells."""
     axis: Axes | None = None
     """The axes to crop. By default those after batch and band."""
 
+    @model_validator(mode="after")
+    def _check_fields(self) -> Self:
+        if self.size and self.multiple:
+            raise ValueError("takes size or multiple, not both")
+        _check_remainder(self.multiple, self.remainder)
+        return self
+
     def input_counts(self) -> range:
-        return range(1, 2) if self.size else range(2, 3)
+        return range(1, 2) if self.size or self.multiple else range(2, 3)
 
     def lower(self, scope: Scope, x: Value, like: Value | None = None) -> Value:
         axes = _axes(x, self.axis)
-        size = self.size if like is None else tuple(like.shape[a] for a in axes_of(like, axes))
-        for axis, length in zip(axes, per_axis(size, len(axes), "size")):
-            if length > x.shape[axis]:
-                raise ShapeError(
-                    f"cannot crop an axis of {x.shape[axis]} to {length}; pad it first"
-                )
-            x = ops.pad(x, axis, *_sides(length - x.shape[axis], self.align))
+        lengths = [x.shape[axis] for axis in axes]
+        if like is not None:
+            sizes = [like.shape[axis] for axis in axes_of(like, axes)]
+        elif self.size:
+            sizes = list(per_axis(self.size, len(axes), "size"))
+        else:
+            rules = _beside(lengths, self, "multiple", "remainder")
+            sizes = [max(n - (n - r) % m, r % m or m) for n, m, r in rules]
+        for axis, length, size in zip(axes, lengths, sizes):
+            if size > length:
+                raise ShapeError(f"cannot crop an axis of {length} to {size}; pad it first")
+            x = ops.pad(x, axis, *sides(size - length, self.align))
         return x
