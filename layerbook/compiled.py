@@ -33,9 +33,11 @@ class Prepared(NamedTuple):
         return [adopt(x).astype(v.dtype, copy=False) for x, v in zip(arrays, values, strict=True)]
 
 
-def prepare(tree: Tree, precision: DType | None, engines: list[Engine], call: Call) -> Prepared:
+def prepare(
+    tree: Tree, precision: DType | None, taps: Sequence[str], engines: list[Engine], call: Call
+) -> Prepared:
     """Plan on the first of the engines that can run the whole program."""
-    program = Program(tree, call, precision)
+    program = Program(tree, call, precision, taps)
     for engine in engines:
         try:
             forward = engine.prepare(program.graph)
@@ -91,12 +93,15 @@ class CompiledLayer:
         device: str | None = None,
         threads: int | None = None,
         precision: str | None = None,
+        outputs: Sequence[str] | None = None,
     ) -> None:
         self.layer = layer
-        self._settings = device, threads, precision
+        self._settings = device, threads, precision, outputs
         self._engines = devices.engines(device, threads)
         self._engine = self._engines[0] if len(self._engines) == 1 else None
-        planner = partial(prepare, Tree(layer), _precision(precision), self._engines)
+        tree, names = Tree(layer), [outputs] if isinstance(outputs, str) else outputs or []
+        taps = [tree.path_of(name) for name in names]
+        planner = partial(prepare, tree, _precision(precision), taps, self._engines)
         self.prepared = lru_cache(MOST_PLANS)(planner)
         self._direct = lru_cache(MOST_PLANS)(partial(_direct, planner))
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layerbook.arrays import float_type, numeric, to_host
-from layerbook.errors import LayerbookError, ShapeError, WeightsError, listing, suggestion
+from layerbook.errors import LayerbookError, ShapeError, WeightsError, listing
 from layerbook.layers.lowering import Trace
 from layerbook.layers.tree import Tree
 from layerbook.ops.gradient import differentiate
@@ -31,18 +31,24 @@ class Program:
     It gives the outputs, the count of failures of each check, and any updated statistics.
     """
 
-    def __init__(self, tree: Tree, call: Call, precision: DType | None) -> None:
+    def __init__(
+        self, tree: Tree, call: Call, precision: DType | None, taps: Sequence[str] = ()
+    ) -> None:
         if missing := tree.missing():
             raise WeightsError(
                 f"these weights are missing: {listing(missing)}. Load a model with its weights, or "
                 "ask for random ones with initialized(seed=0) or `layerbook init`"
             )
-        self.paths = {name: _path_of(name, tree) for name in call.draws}
+        self.paths = {name: tree.path_of(name) for name in call.draws}
         supplied = frozenset(self.paths.values())
         self.trace = trace = Trace(tree, call.training, precision, supplied, call.variable)
         self.data = [placeholder(shape, float_type(dtype)) for shape, dtype in call.inputs]
         floats = [float_type(dtype) for _, dtype in call.inputs if dtype.kind == "f"]
         self.outputs = trace.lower(self.data, np.result_type(*floats) if floats else FLOAT)
+        if unlowered := [path for path in taps if path not in trace.results]:
+            raise LayerbookError(f"{listing(unlowered)} is never run, so it has no output")
+        if taps:
+            self.outputs = tuple(y for path in taps for y in trace.results[path])
         if unused := [name for name, path in self.paths.items() if path not in trace.draws]:
             when = "" if call.training else " unless training=True"
             raise LayerbookError(f"draws were given for {listing(unused)}, which takes none{when}")
@@ -80,15 +86,3 @@ class Program:
                 raise LayerbookError(message)
         updates = dict(zip(self.updates, results[saved - len(self.updates) : saved]))
         return results[:outputs], updates, results[saved:]
-
-
-def _path_of(name: str, tree: Tree) -> str:
-    """A layer's path from that path, or from a name that only one layer has."""
-    if name in tree.layers:
-        return name
-    paths = [path for path, layer in tree.layers.items() if layer.name == name]
-    if len(paths) > 1:
-        raise LayerbookError(f"draws: {name} could be {listing(paths)}; give the whole path")
-    if not paths:
-        raise LayerbookError(f"draws: there is no layer {name}{suggestion(name, tree.layers)}")
-    return paths[0]

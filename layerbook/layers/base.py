@@ -112,12 +112,20 @@ class Layer(Record):
     # Running
 
     def compile(
-        self, device: str | None = None, threads: int | None = None, precision: str | None = None
+        self,
+        device: str | None = None,
+        threads: int | None = None,
+        precision: str | None = None,
+        outputs: Sequence[str] | None = None,
     ) -> CompiledLayer:
-        """This layer on a device: "auto", "cpu", "cuda", "cuda:1" or "reference"."""
+        """This layer on a device: "auto", "cpu", "cuda", "cuda:1" or "reference".
+
+        `precision` overrides that of every layer inside. `outputs` names inner layers whose
+        outputs to give in place of the model's.
+        """
         from layerbook.compiled import CompiledLayer
 
-        return CompiledLayer(self, device, threads, precision)
+        return CompiledLayer(self, device, threads, precision, outputs)
 
     def compatibility_layer(self) -> CompiledLayer:
         """What "auto" falls back to without CUDA."""
@@ -175,14 +183,7 @@ class Layer(Record):
 
     def weight_fields(self) -> list[str]:
         """The fields whose weights this layer needs."""
-        held, optional = self.__dict__, self.optional_fields()
-        lapsed = held.get("weight") is not None
-        return [
-            field
-            for field in _weight_fields(type(self))
-            if held[field] is not False
-            and not (lapsed and field in optional and held[field] is None)
-        ]
+        return [field for field in _weight_fields(type(self)) if self.__dict__[field] is not False]
 
     @classmethod
     def optional_fields(cls) -> list[str]:
@@ -266,6 +267,14 @@ class Layer(Record):
         if found:
             raise FormatError(*found)
         return layer
+
+    @model_validator(mode="after")
+    def _settle_optional_weights(self) -> Self:
+        if self.__dict__.get("weight") is not None:
+            self.__dict__.update(
+                {f: False for f in self.optional_fields() if getattr(self, f) is None}
+            )
+        return self
 
     @model_validator(mode="wrap")
     @classmethod

@@ -212,7 +212,8 @@ class Scope:
             with made_by(self.path):
                 result = layer.lower(self, *data)
                 outputs = tuple(map(self._finished, _as_tuple(result)))
-        self.trace.results[self.path] = outputs
+        if self.trace.tree.layers[self.path] is layer:
+            self.trace.results.setdefault(self.path, outputs)  # a shared layer's own use is first
         return outputs
 
     def _finished(self, y: Value) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from layerbook.errors import FormatError, WeightsError, listing, suggestion
+from layerbook.errors import FormatError, LayerbookError, WeightsError, listing, suggestion
 from layerbook.layers.fields import Shared
 from layerbook.tensor import Tensor
 
@@ -45,6 +45,17 @@ class Tree:
 
     def missing(self) -> list[str]:
         return [key for key, held in self.weights.items() if not isinstance(held, Tensor | Shared)]
+
+    def path_of(self, name: str) -> str:
+        """A layer's path from that path, or from a name that only one layer has."""
+        if name in self.layers:
+            return name
+        paths = [path for path, layer in self.layers.items() if layer.name == name]
+        if len(paths) > 1:
+            raise LayerbookError(f"{name} could be {listing(paths)}; give the whole path")
+        if not paths:
+            raise LayerbookError(f"there is no layer {name}{suggestion(name, self.layers)}")
+        return paths[0]
 
     def lineage(self, path: str) -> Iterator[str]:
         """A layer's path, then those of the layers around it, innermost first."""
