@@ -15,12 +15,18 @@ def on_gpu(array: object) -> bool:
 
 
 def to_host(array: Any) -> Array:
-    return np.asarray(array.get() if on_gpu(array) else array)
+    if not on_gpu(array):
+        return np.asarray(array)
+    with array.device:  # so that the copy waits for the current stream of the array's own GPU
+        return np.asarray(array.get())
 
 
 def like_inputs(array: Any, gpu: bool) -> Any:
     """A result as a CuPy array if the inputs were, and otherwise as a NumPy array."""
-    return sys.modules["cupy"].asarray(array) if gpu else to_host(array)
+    if not gpu:
+        return to_host(array)
+    # CuPy's `asarray` would move a result that is on another GPU to the current one.
+    return array if on_gpu(array) else sys.modules["cupy"].asarray(array)
 
 
 def numeric(array: Any, what: str) -> Any:

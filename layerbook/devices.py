@@ -1,23 +1,64 @@
 """From a device's name to its engines."""
 
 import os
+import re
+from contextlib import suppress
 
 from layerbook.engines import Engine
 from layerbook.engines.reference import ReferenceEngine
 from layerbook.errors import DeviceError, LayerbookError, suggestion
 
-NAMES = ("auto", "cpu", "cuda", "reference")
+NAMES = ("auto", "cpu", "cuda", "opencl", "reference")
+NO_OPENCL = "this version has no OpenCL engine"
 
 
 def engines(device: str | None, threads: int | None) -> list[Engine]:
     """The engines to try, in order. A named device has one, or raises with the reason."""
     if threads is not None and (type(threads) is not int or not 1 <= threads <= 1024):
         raise LayerbookError(f"threads must be a whole number from 1 to 1024, got {threads!r:.40}")
-    name = str(device or os.environ.get("LAYERBOOK_DEVICE") or "auto").lower()
+    name = chosen(device)
     if name == "reference":
         return [ReferenceEngine()]
-    if name in ("auto", "cpu"):
-        from layerbook.engines.cpu import CpuEngine
+    if name == "cpu":
+        return [_cpu(threads)]
+    if name == "auto":
+        return [*_cuda_if_it_works(), _cpu(threads)]
+    if name == "opencl":
+        raise DeviceError(f"opencl is not available: {NO_OPENCL}")
+    if cuda := re.fullmatch("cuda(?::([0-9]{1,9}))?", name):
+        return [_cuda(name, int(cuda[1]) if cuda[1] else None)]
+    source = "" if device else " in LAYERBOOK_DEVICE"
+    hint = suggestion(name, NAMES) or f"; choose from {', '.join(NAMES)} and cuda:N"
+    raise DeviceError(f"unknown device {name!r:.40}{source}{hint}")
 
-        return [CpuEngine(threads)]
-    raise DeviceError(f"unknown device {name:.40}{suggestion(name, NAMES)}")
+
+def chosen(device: str | None) -> str:
+    """The name that a `device` argument stands for."""
+    return str(device or os.environ.get("LAYERBOOK_DEVICE") or "auto").strip().lower()
+
+
+# Engines are imported on first use, so that reading and writing models stays quick.
+
+
+def _cpu(threads: int | None) -> Engine:
+    from layerbook.engines.cpu import CpuEngine
+
+    return CpuEngine(threads)
+
+
+def _cuda(name: str, number: int | None) -> Engine:
+    from layerbook.engines.gpu.probe import cuda_engine
+
+    try:
+        return cuda_engine(number)
+    except DeviceError as error:
+        raise DeviceError(f"{name} is not available: {error}") from None
+
+
+def _cuda_if_it_works() -> list[Engine]:
+    from layerbook.engines.gpu.probe import cuda_engine, has_driver
+
+    with suppress(DeviceError):
+        if has_driver():
+            return [cuda_engine()]
+    return []
