@@ -1,9 +1,11 @@
 """CompiledLayer: where layers meet engines."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 
@@ -33,11 +35,9 @@ class Prepared(NamedTuple):
         return [adopt(x).astype(v.dtype, copy=False) for x, v in zip(arrays, values, strict=True)]
 
 
-def prepare(
-    tree: Tree, precision: DType | None, taps: Sequence[str], engines: list[Engine], call: Call
-) -> Prepared:
+def prepare(lower: Callable[[Call], Program], engines: list[Engine], call: Call) -> Prepared:
     """Plan on the first of the engines that can run the whole program."""
-    program = Program(tree, call, precision, taps)
+    program = lower(call)
     for engine in engines:
         try:
             forward = engine.prepare(program.graph)
@@ -98,10 +98,17 @@ class CompiledLayer:
         self.layer = layer
         self._settings = device, threads, precision, outputs
         self._engines = devices.engines(device, threads)
-        self._engine = self._engines[0] if len(self._engines) == 1 else None
         tree, names = Tree(layer), [outputs] if isinstance(outputs, str) else outputs or []
         taps = [tree.path_of(name) for name in names]
-        planner = partial(prepare, tree, _precision(precision), taps, self._engines)
+        # From a Call to its Program, which checks shapes and weights and plans nothing.
+        self.program = partial(Program, tree, precision=_precision(precision), taps=taps)
+        self._forget_plans()
+        if len(self._engines) > 1:
+            _CHOOSING.add(self)
+
+    def _forget_plans(self) -> None:
+        self._engine = self._engines[0] if len(self._engines) == 1 else None
+        planner = partial(prepare, self.program, self._engines)
         self.prepared = lru_cache(MOST_PLANS)(planner)
         self._direct = lru_cache(MOST_PLANS)(partial(_direct, planner))
 
@@ -174,7 +181,22 @@ class CompiledLayer:
         return y[0] if len(y) == 1 else y, Backward(prepared, saved, gpu)
 
 
-def _direct(planner: "partial[Prepared]", shape: Shape, dtype: DType) -> tuple[Prepared, bool]:
+# CUDA does not survive a fork, so in a child, what had the choice of device must choose again.
+_CHOOSING: WeakSet[CompiledLayer] = WeakSet()
+
+
+def _choose_again() -> None:
+    for compiled in _CHOOSING:
+        compiled._forget_plans()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_choose_again)
+
+
+def _direct(
+    planner: Callable[[Call], Prepared], shape: Shape, dtype: DType
+) -> tuple[Prepared, bool]:
     """The plan for one NumPy array, and whether it can be called with nothing done around it."""
     numeric(np.empty(0, dtype), "input 0")
     prepared = planner(Call(((shape, dtype),)))

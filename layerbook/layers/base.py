@@ -36,6 +36,7 @@ from layerbook.tensor import Tensor
 
 if TYPE_CHECKING:
     from layerbook.compiled import Backward, CompiledLayer
+    from layerbook.inference import Prediction
 
     OnlyMode = str  # so that a subclass may have other modes
 else:
@@ -137,6 +138,12 @@ class Layer(Record):
     def vjp(self, *inputs: Any, **options: Any) -> tuple[Any, Backward]:
         """The output, and a function from its gradient to those of the inputs and weights."""
         return self._on_default_device().vjp(*inputs, **options)
+
+    def predict(self, image: Any, top_k: int = 5) -> tuple[Prediction, ...]:
+        """The likeliest classes of an image or an image file, after the model's preprocessing."""
+        from layerbook.inference import predict
+
+        return predict(self, image, top_k)
 
     def _on_default_device(self) -> CompiledLayer:
         device = os.environ.get("LAYERBOOK_DEVICE")

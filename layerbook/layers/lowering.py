@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from layerbook.errors import FormatError, LayerbookError, ShapeError
+from layerbook.jsontext import DEEPEST, MOST_LAYERS
 from layerbook.layers.fields import PRECISIONS, SampleShape
 from layerbook.layers.tree import Tree, join
 from layerbook.ops.elementwise import cast, where
@@ -37,9 +38,6 @@ if TYPE_CHECKING:
 
 # A weight's first values: one number for all, or a function of a generator and the shape.
 Initial: TypeAlias = float | Callable[[np.random.Generator, Shape], Array]
-
-MOST_LAYERS = 200_000  # counted as run: sharing lets a small file describe a vast network
-DEEPEST = 64  # layers inside layers
 
 
 @dataclass
@@ -203,7 +201,7 @@ class Scope:
     def run(self, inputs: Sequence[Value]) -> tuple[Value, ...]:
         layer, self.inputs = self.layer, inputs
         self.trace.layers_run += 1
-        if self.trace.layers_run > MOST_LAYERS:
+        if self.trace.layers_run > MOST_LAYERS:  # sharing lets a small file describe a vast network
             raise FormatError(f"a model may run {MOST_LAYERS} layers at most")
         with self._locating():
             _check_count(layer, inputs)

@@ -1,5 +1,6 @@
 """Layers that rearrange values: joining, slicing, reshaping and transposing."""
 
+from fractions import Fraction
 from math import prod
 from typing import Annotated, Self
 
@@ -56,7 +57,7 @@ class FlattenLayer(Layer):
 
 @register
 class ReshapeLayer(Layer):
-    """The same values in another shape."""
+    """The same values in another shape. A second input gives the lengths that 0 keeps."""
 
     shape: Annotated[tuple[Annotated[int, Field(ge=-1, le=LARGEST)], ...], Field(max_length=32)]
     """With the batch. 0 keeps the input's length on that axis, and -1 takes what is left."""
@@ -67,17 +68,22 @@ class ReshapeLayer(Layer):
             raise ValueError("shape may have -1 only once")
         return self
 
-    def lower(self, scope: Scope, x: Value) -> Value:
-        kept = {axis_of(x, axis) for axis, n in enumerate(self.shape) if n == 0}
-        # Leaving the kept axes out of the division lets -1 work in an empty batch.
-        have = prod(n for axis, n in enumerate(x.shape) if axis not in kept)
-        rest, remainder = divmod(have, prod(n for n in self.shape if n > 0))
-        if remainder or (rest != 1 and -1 not in self.shape):
+    def takes_as_is(self, position: int) -> bool:
+        return position == 1
+
+    def lower(self, scope: Scope, x: Value, like: Value | None = None) -> Value:
+        source = x if like is None else like
+        lengths = [n or source.shape[axis_of(source, i)] for i, n in enumerate(self.shape)]
+        have, given = x.size, prod(n for n in lengths if n >= 0)
+        if not have and lengths and lengths[0] == x.shape[0] == 0:  # -1 works in an empty batch too
+            have, given = prod(x.shape[1:]), prod(n for n in lengths[1:] if n >= 0)
+        rest, remainder = divmod(have, given or 1)
+        if remainder or (have != given and -1 not in lengths):
             raise ShapeError(
-                f"cannot give shape {list(self.shape)} to an input of shape {x.shape}", have
+                f"cannot give shape {list(self.shape)} to an input of shape {x.shape}",
+                conflict=Fraction(have, given or 1),
             )
-        lengths = [x.shape[i] if n == 0 else rest if n < 0 else n for i, n in enumerate(self.shape)]
-        return ops.reshape(x, lengths)
+        return ops.reshape(x, [rest if n < 0 else n for n in lengths])
 
 
 @register
