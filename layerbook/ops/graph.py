@@ -16,6 +16,7 @@ Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 Operand: TypeAlias = "Value | float"
+Rule: TypeAlias = Callable[["Value"], "Value | None"]  # a replacement, or None to keep a value
 Gradients: TypeAlias = Sequence["Value | None"]
 
 HALF, FLOAT, DOUBLE = np.dtype("float16"), np.dtype("float32"), np.dtype("float64")
@@ -172,8 +173,8 @@ class Graph:
     def results(self) -> tuple[Value, ...]:
         return self.outputs + self.saved
 
-    def rewritten(self, rule: Callable[[Value], Value | None]) -> Graph:
-        """The graph with `rule` applied to each value, inputs first. None keeps a value."""
+    def rewritten(self, rule: Rule) -> Graph:
+        """The graph with `rule` applied to each value, inputs first."""
         new: dict[Value, Value] = {}
         for old in ordered(self.results):
             with made_by(old.origin):

@@ -1,7 +1,9 @@
 """Rewrites that make a graph ready for an engine and leave its results as they are."""
 
+from collections.abc import Sequence
+
 from layerbook.ops.elementwise import Function
-from layerbook.ops.graph import Graph, Op, Value, ordered, rebuilt
+from layerbook.ops.graph import Graph, Op, Rule, Value, ordered, rebuilt
 from layerbook.ops.reduction import Detach
 
 
@@ -10,18 +12,24 @@ def expanded(graph: Graph) -> Graph:
     return graph.rewritten(_expand)
 
 
-def _expand(value: Value) -> Value:
+def _expand(value: Value) -> Value | None:
     op = value.op
     if isinstance(op, Detach):
         return value.inputs[0]
-    if not isinstance(op, Function) or op.definition is None:
-        return value
-    definition = op.definition(*value.inputs)
-    new = {x: x for x in value.inputs}
-    for part in ordered([definition], leaves=value.inputs):
-        if part not in new:
-            new[part] = _expand(rebuilt(part, new))
-    return new[definition]
+    if isinstance(op, Function) and op.definition is not None:
+        return substituted(op.definition(*value.inputs), value.inputs, _expand)
+    return None
+
+
+def substituted(result: Value, inputs: Sequence[Value], rule: Rule) -> Value:
+    """`result`, with a rule applied to the values between it and `inputs`."""
+    new = {x: x for x in inputs}
+    for old in ordered([result], leaves=inputs):
+        if old not in new:
+            value = rebuilt(old, new)
+            replacement = rule(value)
+            new[old] = value if replacement is None else replacement
+    return new[result]
 
 
 def deduplicated(graph: Graph) -> Graph:

@@ -1,0 +1,33 @@
+"""The CPU engine: vector kernels compiled by Numba, run by all cores from a plan made once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from layerbook.arrays import to_host
+from layerbook.engines import Plan
+from layerbook.engines.cpu import target
+from layerbook.engines.cpu.plan import CpuPlan, Workspace
+from layerbook.engines.cpu.planner import plan_graph
+from layerbook.ops.graph import Array, Graph, Shape
+
+
+class CpuEngine:
+    name = "cpu"
+
+    def __init__(self, threads: int | None = None) -> None:
+        # More threads than cores could only wait for each other.
+        self.threads = min(threads or target.cores(), target.cores())
+        self._idle: list[Workspace] = []
+
+    def adopt(self, array: Any) -> Array:
+        return to_host(array)
+
+    def prepare(self, graph: Graph, forward: Plan | None = None) -> Plan:
+        saved = forward.saved_layouts if isinstance(forward, CpuPlan) else []
+        return self._plan(graph, saved, winograd=True)
+
+    def _plan(self, graph: Graph, layouts: Sequence[Shape], winograd: bool) -> CpuPlan:
+        schedule, results = plan_graph(graph, self.threads, layouts, winograd)
+        return CpuPlan(
+            graph, schedule, results, self._idle, lambda: self._plan(graph, layouts, False)
+        )

@@ -1,0 +1,256 @@
+"""The choice of algorithm for each op, by shape, as a rewrite into the CPU's own ops.
+
+Packing weights is written as ops too. So it is done once where weights are constants, and by the
+engine on each call where they are not.
+"""
+
+from dataclasses import dataclass
+from itertools import product
+from math import gcd, prod
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from layerbook.engines.cpu import target
+from layerbook.engines.cpu.buffers import round_up
+from layerbook.ops.elementwise import broadcast, full
+from layerbook.ops.graph import FLOAT, DType, Op, Shape, Value, constant
+from layerbook.ops.linear import (
+    Convolution,
+    ConvolutionWeightGradient,
+    MatMul,
+    TransposedConvolution,
+)
+from layerbook.ops.movement import View, pad, reshape, section, transpose
+from layerbook.ops.passes import substituted
+from layerbook.ops.pooling import Pool
+from layerbook.ops.reduction import reduce
+from layerbook.ops.windows import Sliding
+
+Algorithm = Literal["direct", "depthwise", "winograd2", "winograd4"]
+
+# Evaluates a window at Winograd's points, with the constants that the other transforms leave out.
+_WINDOW_TRANSFORMS = {
+    "winograd2": np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
+    "winograd4": np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]])
+    / 24,
+}
+_WINDOW_TRANSFORMS = {k: np.kron(g, g).astype(FLOAT) for k, g in _WINDOW_TRANSFORMS.items()}
+
+
+@dataclass(frozen=True)
+class BandsLast(View):
+    """Its input, with the bands of each pixel adjacent in memory."""
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        return inputs[0].shape, inputs[0].dtype
+
+
+@dataclass(frozen=True)
+class Patches(View):
+    """(N, C, *plane) as (N, C, *windows, *cells), for windows with no padding."""
+
+    windows: tuple[Sliding, ...]
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        counts, sizes = zip(*((axis.count, axis.size) for axis in self.windows))
+        return (*inputs[0].shape[:2], *counts, *sizes), inputs[0].dtype
+
+
+class Part(NamedTuple):
+    """A convolution that gives these positions of the output's axes."""
+
+    algorithm: Algorithm
+    windows: tuple[Sliding, ...]
+    positions: tuple[range, ...]
+
+
+@dataclass(frozen=True)
+class Convolve(Op):
+    """Inputs: for each part, x and the packed weights."""
+
+    shape: Shape
+    groups: int
+    parts: tuple[Part, ...]
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        return self.shape, inputs[0].dtype
+
+
+@dataclass(frozen=True)
+class Product(Op):
+    """a (groups, rows, depth) or (..., depth), times packed b. Rows of the result are dense."""
+
+    shape: Shape
+    batched: bool
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        return self.shape, inputs[0].dtype
+
+
+def choose(value: Value, winograd: bool) -> Value | None:
+    """What the CPU runs in place of a value, if that is something else."""
+    op, inputs = value.op, value.inputs
+    if value.constant:
+        return None
+    if not value.size or (isinstance(op, _SUMS) and not all(x.size for x in inputs)):
+        return full(value.shape, 0, value.dtype) if inputs else None
+    match op:
+        case Convolution():
+            whole = tuple(range(axis.count) for axis in op.windows)
+            return _convolve(value, op.groups, [(inputs[1], op.windows, whole)], winograd)
+        case TransposedConvolution():
+            return _transposed(value, op.forward, winograd)
+        case ConvolutionWeightGradient():
+            return _weight_gradient(value, op.forward)
+        case MatMul():
+            return _product(*inputs, value.shape)
+        case Pool() if op.whole or op.mode == "MaxAbs":
+            simpler = op.decomposed(*inputs)
+            assert simpler is not None
+            return substituted(simpler, inputs, lambda part: choose(part, winograd))
+    return None
+
+
+_SUMS = MatMul, Convolution, TransposedConvolution, ConvolutionWeightGradient
+
+
+def panel_width(columns: int, dtype: DType) -> int:
+    """The tile width that wastes least. Narrow tiles load more for each multiplication."""
+    lanes = target.lanes(dtype)
+    penalty = {1: 1.6, 2: 1.15, 3: 1.04}
+
+    def cost(vectors: int) -> float:
+        return round_up(columns, vectors * lanes) * penalty.get(vectors, 1)
+
+    return min(range(target.TILE_VECTORS, 0, -1), key=cost) * lanes
+
+
+def _panels(b: Value) -> Value:
+    """(groups, columns, *depth) as (groups, panels, *depth, width), padded with zeros."""
+    groups, columns, *depth = b.shape
+    width = panel_width(columns, b.dtype)
+    b = pad(b, 1, 0, -columns % width)
+    b = reshape(b, (groups, b.shape[1] // width, width, *depth))
+    return transpose(b, (0, 1, *range(3, b.ndim), 2))
+
+
+def _product(a: Value, b: Value, shape: Shape) -> Value:
+    *batch, depth, columns = b.shape
+    if prod(batch) == 1:
+        a = reshape(a, (*shape[:-1], depth))
+    else:
+        batch = list(shape[:-2])
+        a = reshape(broadcast(a, (*batch, *a.shape[-2:])), (prod(batch), *a.shape[-2:]))
+        b = broadcast(b, (*batch, depth, columns))
+    b = transpose(reshape(b, (prod(batch), depth, columns)), (0, 2, 1))
+    return Product(shape, prod(batch) > 1)(a, _panels(b))
+
+
+def _algorithm(x: Value, weight: Value, windows: tuple[Sliding, ...], winograd: bool) -> Algorithm:
+    bands, depth, lanes = *weight.shape[:2], target.lanes(x.dtype)
+    if depth == 1 and bands == x.shape[1] >= lanes and 0 < windows[-1].size <= 32:
+        return "depthwise"
+    # Winograd's error goes with a tile's largest value, which would not be worthy of Double.
+    suits = winograd and x.dtype == FLOAT and depth == x.shape[1] and min(bands, depth) >= 16
+    if not suits or [(a.size, a.stride, a.dilation) for a in windows] != [(3, 1, 1)] * 2:
+        return "direct"
+
+    def cycles(size: int, cells: int) -> float:
+        tiles = x.shape[0] * prod(-(-axis.count // size) for axis in windows)
+        arithmetic = round_up(tiles, 2) * cells * bands * depth / (2 * lanes)
+        transforms = tiles * cells * (bands + depth) / lanes * 3 if size > 1 else 0
+        # With few tiles, the wait is for the weights, of which a larger tile has more.
+        fetch = cells * bands * depth * (0.4 if weight.constant else 2)
+        return max(arithmetic, fetch) + 0.25 * min(arithmetic, fetch) + transforms
+
+    costs: dict[Algorithm, float] = {
+        "direct": cycles(1, 9),
+        "winograd2": cycles(2, 16),
+        "winograd4": cycles(4, 36),
+    }
+    return min(costs, key=costs.__getitem__)
+
+
+def _padded(x: Value, windows: tuple[Sliding, ...]) -> Value:
+    """x, bands last, cut or padded to just what the windows cover."""
+    x = BandsLast()(x)
+    for axis, window in reversed(list(enumerate(windows, 2))):
+        reach = (window.count - 1) * window.stride + max(window.span, 1)
+        x = pad(x, axis, window.before, reach - window.before - window.length)
+    return x
+
+
+def _convolve(
+    value: Value,
+    groups: int,
+    parts: list[tuple[Value, tuple[Sliding, ...], tuple[range, ...]]],
+    winograd: bool,
+) -> Value:
+    x, chosen, inputs = value.inputs[0], [], []
+    for weight, windows, positions in parts:
+        algorithm = _algorithm(x, weight, windows, winograd)
+        bands, depth, *sizes = weight.shape
+        weight = reshape(weight, (groups, bands // groups, depth, prod(sizes)))
+        if algorithm == "depthwise":
+            inputs += [BandsLast()(x), transpose(weight, (3, 0, 1, 2))]
+        elif algorithm == "direct":
+            inputs += [_padded(x, windows), _panels(transpose(weight, (0, 1, 3, 2)))]
+        else:
+            panels = transpose(_panels(weight), (3, 0, 1, 2, 4))
+            transform, flat = constant(_WINDOW_TRANSFORMS[algorithm]), (9, panels.size // 9)
+            tiles = MatMul()(transform, reshape(panels, flat))
+            tiles = tiles if tiles.constant else _product(*tiles.inputs, tiles.shape)
+            inputs += [BandsLast()(x), reshape(tiles, (tiles.shape[0], *panels.shape[2:]))]
+        chosen.append(Part(algorithm, windows, positions))
+    return Convolve(value.shape, groups, tuple(chosen))(*inputs)
+
+
+def _transposed(value: Value, forward: Convolution, winograd: bool) -> Value:
+    """Outputs that are a whole stride apart meet the same taps, so each such set is a convolution."""
+    weight, groups = value.inputs[1], forward.groups
+    inputs, bands, *sizes = weight.shape
+    weight = reshape(weight, (groups, inputs // groups, bands, *sizes))
+    weight = transpose(weight, (0, 2, 1, *range(3, weight.ndim)))
+    weight = reshape(weight, (groups * bands, inputs // groups, *sizes))
+    parts = []
+    for phases in product(*map(_phases, forward.windows)):
+        taps, windows, positions = zip(*phases)
+        part = weight
+        for axis, used in enumerate(taps, 2):
+            part = section(
+                section(part, axis, used.start, used.stop, used.step), axis, None, None, -1
+            )
+        parts.append((part, windows, positions))
+    return _convolve(value, groups, parts, winograd)
+
+
+def _phases(axis: Sliding) -> list[tuple[range, Sliding, range]]:
+    """For each residue of the stride: the taps that reach it, their windows, and its positions."""
+    common, phases = gcd(axis.stride, axis.dilation), []
+    for residue in range(min(axis.stride, axis.length)):
+        cell, positions = residue + axis.before, range(residue, axis.length, axis.stride)
+        reaching = (t for t in range(axis.size) if (cell - t * axis.dilation) % axis.stride == 0)
+        taps = range(next(reaching, axis.size), axis.size, axis.stride // common)
+        before = (taps[-1] * axis.dilation - cell) // axis.stride if taps else 0
+        window = Sliding(axis.count, len(positions), len(taps), 1, axis.dilation // common, before)
+        phases.append((taps, window, positions))
+    return phases
+
+
+def _weight_gradient(value: Value, forward: Convolution) -> Value:
+    (x, dy), groups, rank = value.inputs, forward.groups, len(forward.windows)
+    patches, dy = Patches(forward.windows)(_padded(x, forward.windows)), BandsLast()(dy)
+    places, cells = range(2, 2 + rank), range(2 + rank, 2 + 2 * rank)
+    bands, depth, *sizes = value.shape
+    if bands == groups == x.shape[1]:
+        terms = patches * reshape(dy, (*dy.shape, *[1] * rank))
+        return reshape(reduce("Sum", terms, [0, *places]), value.shape)
+    pixels, taps = dy.size // bands, prod(sizes)
+    a = reshape(transpose(patches, (0, *places, *cells, 1)), (pixels, taps, groups, depth))
+    a = reshape(transpose(a, (2, 0, 1, 3)), (groups, pixels, taps * depth))
+    b = reshape(transpose(dy, (0, *places, 1)), (pixels, groups, bands // groups))
+    shape = (groups, taps * depth, bands // groups)
+    total = _product(transpose(a, (0, 2, 1)), transpose(b, (1, 0, 2)), shape)
+    total = transpose(reshape(total, (groups, taps, depth, bands // groups)), (0, 3, 2, 1))
+    return reshape(total, value.shape)

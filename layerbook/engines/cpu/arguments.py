@@ -1,0 +1,223 @@
+"""What each kernel is told, as the planner writes it and the kernel reads it.
+
+Every field is one 64-bit word. Lengths and strides count elements unless they say otherwise.
+An address has the number of its base in the top bits, so that one table serves every call.
+"""
+
+from typing import Annotated, Any, NamedTuple, TypeAlias
+
+BASE_SHIFT = 48
+# Bases: none, the call's working memory, the thread's own, the call's flag, and then the arrays.
+ABSOLUTE, ARENA, SCRATCH, NOT_FINITE, FIRST_ARRAY = range(5)
+
+# The planner gives a Buffer or a list of words; the kernel gets a pointer.
+Reals: TypeAlias = Annotated[Any, "real"]
+Indices: TypeAlias = Annotated[Any, "int32"]
+Words: TypeAlias = Annotated[Any, "int64"]
+
+
+class Sweep(NamedTuple):
+    """Calls `body` on tiles of rows by columns, which are counted through `axes` lengths.
+
+    The last two of those count chunks of rows and of columns.
+    """
+
+    body: int
+    tiles: int
+    tiles_per_piece: int
+    axes: int
+    lengths: Words
+    rows: int
+    row_chunk: int
+    columns: int
+    column_chunk: int
+    count: int
+    operands: Words  # for each: its address, then its stride in bytes along each axis
+    frame: Words  # what `body` reads: FRAME_HEAD words, then OPERAND words for each operand
+    scratch: Words
+
+
+# The head is a reduction's direction and divisor. An operand is its address, its row stride and
+# its column stride; a plain number has its bits in place of the last. The output comes first.
+FRAME_HEAD, OPERAND = 2, 3
+
+
+class Pixels(NamedTuple):
+    """Images whose bands are adjacent in memory."""
+
+    data: Reals
+    image: int
+    row: int
+    column: int
+
+
+class Output(NamedTuple):
+    """Where results go, and the operands of the formula that finishes them."""
+
+    pixels: Pixels
+    height: int
+    width: int
+    bands: int
+    operands: Words  # for each: an address, or the bits of a plain number
+    beside: Pixels  # the strides of the operands that have the output's shape
+
+
+class Multiply(NamedTuple):
+    """A block of pixels times panels of packed weights. Pieces count (block, group, chunk)."""
+
+    a: Pixels
+    a_depth: int  # the stride along the sum
+    segments: Words  # offset and length of each stretch of the sum
+    segment_count: int
+    segments_per_pass: int
+    b: Reals
+    depth: int
+    out: Output
+    pixels: int
+    block: int
+    own_block: int  # whether a and out hold just this block, as in a thread's scratch memory
+    groups: int
+    a_group: int
+    b_group: int
+    out_group: int
+    band_group: int
+    panels_per_chunk: int
+    chunks: int
+    places: Words
+    partial: Reals
+
+
+PLACES = 3  # words for each pixel: its offset in a, in the output, and in the full operands
+
+
+class Depthwise(NamedTuple):
+    """One window for each band. A piece is some rows of the output."""
+
+    x: Pixels
+    height: int
+    width: int
+    weights: Reals
+    zeros: Reals
+    window_height: int
+    row_stride: int
+    row_dilation: int
+    top: int
+    left: int
+    out: Output
+    rows: int
+    rows_per_piece: int
+
+
+class Tiles(NamedTuple):
+    """Winograd's tiles, transformed: a matrix of tiles by bands for each cell of a tile."""
+
+    data: Reals
+    cell: int
+    pitch: int
+    down: int
+    across: int
+    count: int
+    per_piece: int
+    own_block: int
+
+
+class ToTiles(NamedTuple):
+    x: Pixels
+    height: int
+    width: int
+    bands: int
+    top: int
+    left: int
+    zeros: Reals
+    tiles: Tiles
+
+
+class FromTiles(NamedTuple):
+    tiles: Tiles
+    out: Output
+    not_finite: Words
+
+
+class Axis(NamedTuple):
+    """The windows on one axis: see ops.windows.Runs."""
+
+    length: int
+    count: int
+    first: Indices
+    cells: Indices
+    step: int
+    most: int  # cells in any window
+    factors: Reals  # an average's divisors, or weights of shape (most, count)
+
+
+class PoolPixels(NamedTuple):
+    """Pooling with the bands in a vector's lanes. A piece is some rows of the output."""
+
+    x: Pixels
+    y: Pixels
+    bands: int
+    rows: Axis
+    columns: Axis
+    lines: int
+    lines_per_piece: int
+
+
+class PoolPlanes(NamedTuple):
+    """Pooling with a row's windows in a vector's lanes. A piece is some rows of the output."""
+
+    x: Reals
+    y: Reals
+    rows: Axis
+    columns: Axis
+    near: int  # whether a vector's windows start, in order, within two vectors of the input
+    lines: int
+    lines_per_piece: int
+    strip: int
+    pitch: int
+    scratch: Reals
+
+
+class PickCells(NamedTuple):
+    x: Reals
+    size: int
+    draws: Reals
+    y: Reals
+    positions: Indices
+    rows: Axis
+    columns: Axis
+    tables: int  # planes take their `first` from this many tables in turn
+    near: int
+    lines: int
+    lines_per_piece: int
+
+
+class MoveCells(NamedTuple):
+    """Between whole planes and the values at chosen positions in them."""
+
+    whole: Reals
+    whole_size: int
+    chosen: Reals
+    positions: Indices
+    chosen_size: int
+    planes: int
+    planes_per_piece: int
+
+
+# Threads meet in these arrays of words. What one thread writes and another polls has a cache
+# line to itself.
+LINE = 16
+
+# A plan: this head, then for each step its pieces and up to CALLS of (kernel, arguments, repeats).
+STEPS, THREADS, ARRAYS = range(3)
+COUNTERS_START, THREADS_START, THREAD_BYTES, SCRATCH_START, ARENA_START, PLAN_HEAD = range(3, 9)
+CALLS = 3
+STEP_WORDS = 1 + 3 * CALLS
+
+# A call's memory: this head, the arrays' objects, the counters, each thread's bases and scratch
+# memory, and the arena. The plan's head says where each starts, in bytes.
+PLAN, FLAG, COUNTERS, THREAD_MEMORY, CALL_HEAD = range(5)
+
+# The team: the functions that it needs, its state, and then a line for each helper.
+YIELD, LOCK, UNLOCK, DATA_OFFSET = range(4)
+BUSY, JOB, GENERATION, INSIDE, SEATS = LINE, 2 * LINE, 2 * LINE + 1, 3 * LINE, 4 * LINE
+ASLEEP, BED = range(2)

@@ -1,0 +1,173 @@
+"""Between Numba and explicit vectors: their types, calls from one to the other, and kernels."""
+
+import inspect
+import operator
+from collections.abc import Callable
+from functools import cache
+from typing import Any, ParamSpec, TypeAlias, TypeVar, get_type_hints
+
+import numpy as np
+from llvmlite import ir
+from numba import cfunc, njit, types
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.np.numpy_support import as_dtype, from_dtype
+
+from layerbook.engines.cpu.arguments import BASE_SHIFT
+from layerbook.engines.cpu.kernels.pointers import Pointer
+from layerbook.engines.cpu.kernels.vectors import WORD, Vector, builder, llvm_type
+from layerbook.ops.graph import DType
+
+Parameters, Result = ParamSpec("Parameters"), TypeVar("Result")
+Kernel: TypeAlias = Any
+# What Numba code holds: there a number is plain, and in traced code it is a Vector of no lanes.
+Held: TypeAlias = Any
+
+_OPTIONS = {"error_model": "numpy", "_nrt": False}  # no exceptions, and no reference counts
+
+
+def kernel(function: Callable[[Any, Any, Any], None]) -> Kernel:
+    """Compile with the one signature that all kernels have: (words, number, number)."""
+    return cfunc(types.void(types.CPointer(types.int64), types.int64, types.int64), **_OPTIONS)(
+        function
+    )
+
+
+def inline(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Numba code for kernels to call."""
+    wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return njit(forceinline=True, **wrappers, **_OPTIONS)(function)  # type: ignore[no-any-return]
+
+
+class VectorType(types.Type):  # type: ignore[misc]
+    def __init__(self, element: DType, lanes: int) -> None:
+        self.element, self.lanes = element, lanes
+        super().__init__(f"{element}x{lanes}")
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: VectorType) -> None:
+        super().__init__(manager, kind, llvm_type(kind.element, kind.lanes))
+
+
+def _wrapped(kind: Any, value: Any) -> Any:
+    """A Numba value as traced code sees it. Without a value, a stand-in of that type."""
+    if isinstance(kind, types.BaseTuple):
+        values = (value and builder.get().extract_value(value, i) for i in range(len(kind)))
+        items = [_wrapped(*pair) for pair in zip(kind, values)]
+        return kind.instance_class(*items) if hasattr(kind, "instance_class") else tuple(items)
+    if isinstance(kind, types.CPointer):
+        dtype = as_dtype(kind.dtype)
+        return Pointer(value or llvm_type(dtype).as_pointer()(ir.Undefined), dtype)
+    dtype, lanes = (
+        (kind.element, kind.lanes) if isinstance(kind, VectorType) else (as_dtype(kind), 0)
+    )
+    return Vector(value or llvm_type(dtype, lanes)(ir.Undefined), dtype, lanes)
+
+
+def _type_of(item: Any) -> Any:
+    if isinstance(item, tuple):
+        return types.BaseTuple.from_types([_type_of(part) for part in item], type(item))
+    if isinstance(item, Pointer):
+        return types.CPointer(from_dtype(item.dtype))
+    if item is None:
+        return types.none
+    return VectorType(item.dtype, item.lanes) if item.lanes else from_dtype(item.dtype)
+
+
+def _unwrapped(context: Any, item: Any) -> Any:
+    if isinstance(item, tuple):
+        return context.make_tuple(
+            builder.get(), _type_of(item), [_unwrapped(context, x) for x in item]
+        )
+    return context.get_dummy_value() if item is None else item.value
+
+
+def _bridged(function: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Numba's two questions about a function: the type of its result, and its code."""
+
+    @cache
+    def result_type(*kinds: Any) -> Any:
+        nowhere = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), []), "trial")
+        builder.set(ir.IRBuilder(nowhere.append_basic_block()))
+        return _type_of(function(*(_wrapped(kind, None) for kind in kinds)))
+
+    def emit(context: Any, emitter: Any, signature: Any, values: Any) -> Any:
+        builder.set(emitter)
+        return _unwrapped(context, function(*map(_wrapped, signature.args, values)))
+
+    return result_type, emit
+
+
+def traced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets Numba code call a function of vectors, pointers and tuples of them."""
+    result_type, emit = _bridged(function)
+
+    def typer(context: Any, *kinds: Any) -> Any:
+        kinds = tuple(map(types.unliteral, kinds))
+        return result_type(*kinds)(*kinds), emit
+
+    # Numba reads the number of arguments from the signature.
+    context = inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    own = inspect.signature(function).parameters.values()
+    typer.__signature__ = inspect.Signature([context, *own])  # type: ignore[attr-defined]
+    return intrinsic(typer)  # type: ignore[no-any-return]
+
+
+def _define_operator(symbol: Any, meaning: Any, left: Any, right: Any) -> None:
+    result_type, emit = _bridged(meaning)
+
+    def typer(a: Any, b: Any) -> Any:
+        return result_type(a, b) if isinstance(a, left) and isinstance(b, right) else None
+
+    type_callable(symbol)(lambda context: typer)
+    lower_builtin(symbol, left, right)(emit)
+
+
+for _symbol in operator.add, operator.sub, operator.mul, operator.truediv, operator.gt:
+    _define_operator(_symbol, _symbol, VectorType, VectorType)
+    _define_operator(_symbol, _symbol, VectorType, types.Number)
+_define_operator(operator.add, operator.add, types.CPointer, types.Integer)
+
+
+def resolved(word: Vector, bases: Vector) -> Vector:
+    """The real address of one that names its base."""
+    return Pointer.at(bases, WORD)[word >> BASE_SHIFT] + (word & (2**BASE_SHIFT - 1))
+
+
+def reader(record: type, dtype: DType = WORD) -> Callable[..., Any]:
+    """A traced function from a kernel's words and bases to a record from `arguments`."""
+
+    def read(words: Pointer, bases: Vector) -> Any:
+        remaining = (words[i] for i in range(1000))
+
+        def field(kind: Any) -> Any:
+            if kind is int:
+                return next(remaining)
+            if hasattr(kind, "_fields"):
+                return kind(*map(field, get_type_hints(kind, include_extras=True).values()))
+            (element,) = kind.__metadata__
+            address = resolved(next(remaining), bases)
+            return Pointer.at(address, dtype if element == "real" else np.dtype(element))
+
+        return field(record)
+
+    return traced(read)
+
+
+@traced
+def invoke(function: Vector, words: Pointer, first: Vector, second: Vector) -> None:
+    """Call another kernel by its address."""
+    arguments = [words.value, first.value, second.value]
+    signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+    builder.get().call(builder.get().inttoptr(function.value, signature.as_pointer()), arguments)
+
+
+@traced
+def store(pointer: Pointer, vector: Vector) -> None:
+    pointer.store(vector)
+
+
+@traced
+def store_some(pointer: Pointer, vector: Vector, count: Vector) -> None:
+    pointer.store(vector, count)

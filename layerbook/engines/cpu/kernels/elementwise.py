@@ -1,0 +1,216 @@
+"""Formulas, reductions and transposes over arrays with any strides.
+
+One kernel, `sweep`, walks the arrays. What it calls on each tile is all that is compiled anew for
+a formula, and that depends on no shape.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from layerbook.engines.cpu import target
+from layerbook.engines.cpu.arguments import FRAME_HEAD, OPERAND, Sweep
+from layerbook.engines.cpu.kernels.bridge import (
+    Held,
+    Kernel,
+    invoke,
+    kernel,
+    reader,
+    resolved,
+    traced,
+)
+from layerbook.engines.cpu.kernels.formulas import evaluate, number_in
+from layerbook.engines.cpu.kernels.mathematics import REDUCTIONS
+from layerbook.engines.cpu.kernels.pointers import Pointer
+from layerbook.engines.cpu.kernels.vectors import (
+    Vector,
+    branch,
+    first_lanes,
+    gathered,
+    splat,
+    when,
+    where,
+)
+from layerbook.ops.fusion import Formula
+from layerbook.ops.graph import DType
+
+# A sum is taken in blocks of this many vectors, whose rounding errors then do not pile up.
+_BLOCK = 64
+_ROW_BLOCK = 8  # rows that are read side by side, few enough for the prefetcher to follow
+
+
+def sweep() -> Kernel:
+    read, resolve = reader(Sweep), traced(resolved)
+
+    @kernel
+    def run(words: Held, bases: int, piece: int) -> None:
+        s = read(words, bases)
+        frame = s.scratch
+        for i in range(FRAME_HEAD + OPERAND * s.count):
+            frame[i] = s.frame[i]
+        start = piece * s.tiles_per_piece
+        for tile in range(start, min(start + s.tiles_per_piece, s.tiles)):
+            for i in range(s.count):
+                frame[FRAME_HEAD + OPERAND * i] = resolve(s.operands[i * (s.axes + 1)], bases)
+            rest, rows, columns = tile, s.rows, s.columns
+            for axis in range(s.axes - 1, -1, -1):
+                index = 0
+                if s.lengths[axis] > 1:
+                    rest, index = rest // s.lengths[axis], rest % s.lengths[axis]
+                    for i in range(s.count):
+                        stride = s.operands[i * (s.axes + 1) + 1 + axis]
+                        frame[FRAME_HEAD + OPERAND * i] += index * stride
+                if axis == s.axes - 1:
+                    columns = min(s.column_chunk, columns - index * s.column_chunk)
+                elif axis == s.axes - 2:
+                    rows = min(s.row_chunk, rows - index * s.row_chunk)
+            invoke(s.body, frame, rows, columns)
+
+    return run
+
+
+def _operands(frame: Pointer, count: int) -> tuple[Any, ...]:
+    """Each operand's address, row stride and column stride."""
+    return tuple(
+        tuple(frame[FRAME_HEAD + OPERAND * i + j] for j in range(OPERAND)) for i in range(count)
+    )
+
+
+def _pointer(operand: Any, dtype: DType, row: Vector) -> Pointer:
+    return Pointer.at(operand[0], dtype) + row * operand[1]
+
+
+def _load(
+    operand: Any, dtype: DType, row: Vector, column: Vector, count: Vector, lanes: int
+) -> Any:
+    start, stride = _pointer(operand, dtype, row), operand[2]
+
+    def strided() -> Vector:
+        columns = (column + where(count > lane, count.filled(lane), 0) for lane in range(lanes))
+        return gathered([start[each * stride] for each in columns])
+
+    return branch(
+        stride.equals(1),
+        lambda: (start + column).load(lanes, count),
+        lambda: branch(stride.equals(0), lambda: splat(start[0], dtype, lanes), strided),
+    )
+
+
+def _evaluator(formula: Formula, numbers: tuple[bool, ...]) -> tuple[int, Callable[..., Vector]]:
+    """The lanes, and a function from the operands and a place to the formula's values there."""
+    dtypes = [np.dtype(name) for name in formula.inputs]
+    lanes = min(target.lanes(np.dtype(step.dtype)) for step in formula.steps or [formula])
+
+    def values(operands: Any, row: Vector, column: Vector, count: Vector) -> Vector:
+        inputs = [
+            splat(number_in(operand[2], dtype), dtype, lanes)
+            if number
+            else _load(operand, dtype, row, column, count, lanes)
+            for operand, dtype, number in zip(operands[1:], dtypes, numbers)
+        ]
+        return evaluate(formula, inputs)
+
+    return lanes, values
+
+
+def apply(formula: Formula, numbers: tuple[bool, ...]) -> Kernel:
+    """The formula for each cell of a tile. The output's columns are adjacent."""
+    lanes, values = _evaluator(formula, numbers)
+    operands_in = traced(lambda frame: _operands(frame, 1 + len(numbers)))
+
+    @traced
+    def write(operands: Any, row: Vector, column: Vector, count: Vector) -> None:
+        y = values(operands, row, column, count)
+        (_pointer(operands[0], y.dtype, row) + column).store(y, count)
+
+    @kernel
+    def body(frame: Held, rows: int, columns: int) -> None:
+        operands = operands_in(frame)
+        for row in range(rows):
+            for column in range(0, columns, lanes):
+                write(operands, row, column, columns - column)
+
+    return body
+
+
+def reduce(formula: Formula, numbers: tuple[bool, ...], mode: str) -> Kernel:
+    """The formula, reduced along each row of a tile or down each column, and divided."""
+    (lanes, values), (nothing, step) = _evaluator(formula, numbers), REDUCTIONS[mode]
+    dtype = np.dtype(formula.dtype)
+    operands_in = traced(lambda frame: _operands(frame, 1 + len(numbers)))
+    empty, combine = traced(lambda: splat(nothing, dtype, lanes)), traced(lambda a, b: step(a, b))
+
+    @traced
+    def take_in(total: Vector, operands: Any, row: Vector, column: Vector, count: Vector) -> Vector:
+        y = step(total, values(operands, row, column, count))
+        return where(first_lanes(count, lanes), y, total)
+
+    @traced
+    def write_row(operands: Any, row: Vector, total: Vector, divisor: Vector) -> None:
+        while total.lanes > 1:
+            half = total.lanes // 2
+            total = step(total.shuffled(range(half)), total.shuffled(range(half, 2 * half)))
+        _pointer(operands[0], dtype, row)[0] = total.lane(0) / divisor
+
+    @traced
+    def write_columns(
+        operands: Any, column: Vector, count: Vector, total: Vector, first: Vector, divisor: Vector
+    ) -> None:
+        out = Pointer.at(operands[0][0], dtype) + column
+        total = branch(first, lambda: total, lambda: step(out.load(lanes, count), total))
+        out.store(branch(divisor.equals(1), lambda: total, lambda: total / divisor), count)
+
+    @kernel
+    def body(frame: Held, rows: int, columns: int) -> None:
+        operands, along_rows, divisor = operands_in(frame), frame[0], frame[1]
+        if along_rows:
+            for row in range(rows):
+                total = empty()
+                for start in range(0, columns, _BLOCK * lanes):
+                    part = empty()
+                    for column in range(start, min(start + _BLOCK * lanes, columns), lanes):
+                        part = take_in(part, operands, row, column, columns - column)
+                    total = combine(total, part)
+                write_row(operands, row, total, divisor)
+            return
+        for top in range(0, max(rows, 1), _ROW_BLOCK):
+            bottom = min(top + _ROW_BLOCK, rows)
+            by = divisor if bottom == rows else 1
+            for column in range(0, columns, lanes):
+                part = empty()
+                for row in range(top, bottom):
+                    part = take_in(part, operands, row, column, columns - column)
+                write_columns(operands, column, columns - column, part, top == 0, by)
+
+    return body
+
+
+def transpose(itemsize: int) -> Kernel:
+    """Copy a tile whose rows are adjacent in the input and whose columns are in the output."""
+    dtype = np.dtype(f"f{itemsize}")
+    lanes = target.lanes(dtype)
+    operands_in = traced(lambda frame: _operands(frame, 2))
+    halves = [[i // 2 + i % 2 * lanes + start for i in range(lanes)] for start in (0, lanes // 2)]
+
+    @traced
+    def square(operands: Any, row: Vector, rows: Vector, column: Vector, columns: Vector) -> None:
+        out, x = operands
+        columns_in = (column + where(columns > i, columns.filled(i), 0) for i in range(lanes))
+        start = _pointer(x, dtype, row)
+        vectors = [(start + each * x[2]).load(lanes, rows) for each in columns_in]
+        for _ in range(lanes.bit_length() - 1):  # this many perfect shuffles are a transpose
+            pairs = zip(vectors, vectors[lanes // 2 :])
+            vectors = [a.shuffled(half, b) for a, b in pairs for half in halves]
+        for i, vector in enumerate(vectors):
+            place = _pointer(out, dtype, row + i) + column
+            when(rows > i, lambda: place.store(vector, columns))  # noqa: B023
+
+    @kernel
+    def body(frame: Held, rows: int, columns: int) -> None:
+        operands = operands_in(frame)
+        for row in range(0, rows, lanes):
+            for column in range(0, columns, lanes):
+                square(operands, row, rows - row, column, columns - column)
+
+    return body

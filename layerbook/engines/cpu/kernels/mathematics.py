@@ -1,0 +1,152 @@
+"""The elementwise primitives on vectors, to within a few units in the last place."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from layerbook.engines.cpu.kernels.vectors import Vector, call, gathered, where
+from layerbook.ops.graph import DOUBLE, DType
+
+# ln 2 in two parts. The first has so few bits that its multiples are exact.
+_LN2_HIGH, _LN2_LOW = 355 / 512, -2.12194440054690582767878541823e-4
+
+
+def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+    total = x.filled(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient
+    return total
+
+
+def _integers(x: Vector) -> DType:
+    return np.dtype(f"i{x.dtype.itemsize}")
+
+
+def _clamped(x: Vector, low: float, high: float) -> Vector:
+    x = where(x < low, low, x)
+    return where(x > high, high, x)
+
+
+def _exp_parts(x: Vector) -> tuple[Vector, Vector, Vector]:
+    """q, a and b such that exp(x) = (1 + q) a b. Two powers of 2 reach the subnormals and inf."""
+    info = np.finfo(x.dtype)
+    x = _clamped(x, (info.minexp - info.nmant - 2) * math.log(2), (info.maxexp + 1) * math.log(2))
+    magic = x.filled(1.5 * 2.0**info.nmant)  # adding it rounds to a whole number, in the low bits
+    shifted = x * (1 / math.log(2)) + magic
+    n = shifted - magic
+    r = x - n * _LN2_HIGH - n * _LN2_LOW
+    terms = 13 if x.dtype == DOUBLE else 7
+    q = r * r * _polynomial(r, [1 / math.factorial(k) for k in range(2, terms + 1)]) + r
+    whole = shifted.bits_as(_integers(x)) - magic.bits_as(_integers(x))
+    a, b = (
+        ((part + (info.maxexp - 1)) << info.nmant).bits_as(x.dtype)
+        for part in (whole >> 1, whole - (whole >> 1))
+    )
+    return q, a, b
+
+
+def exp(x: Vector) -> Vector:
+    q, a, b = _exp_parts(x)
+    return (q * a + a) * b
+
+
+def expm1(x: Vector) -> Vector:
+    q, a, b = _exp_parts(x)
+    return where(abs(x) < 1, q * (a * b) + (a * b - 1), (q * a + a) * b - 1)
+
+
+def log(x: Vector) -> Vector:
+    """From x = m 2^e with m near 1, and log m = 2 atanh((m - 1) / (m + 1))."""
+    info, integers = np.finfo(x.dtype), _integers(x)
+    subnormal = x < float(info.tiny)
+    bits = where(subnormal, x * 2.0**info.nmant, x).bits_as(integers)
+    e = (bits - x.filled(math.sqrt(0.5)).bits_as(integers)) >> info.nmant
+    m = (bits - (e << info.nmant)).bits_as(x.dtype)
+    e = e.cast(np.dtype("int32")).cast(x.dtype) - where(subnormal, x.filled(info.nmant), 0)
+    s = (m - 1) / (m + 1)
+    terms = 11 if x.dtype == DOUBLE else 5
+    series = s * _polynomial(s * s, [2 / (2 * k + 1) for k in range(terms)])
+    y = e * _LN2_HIGH + (e * _LN2_LOW + series)
+    edge = where(x.equals(0), -math.inf, where(x < 0, math.nan, x))
+    return where((x > 0) & (x < math.inf), y, edge)
+
+
+def log1p(x: Vector) -> Vector:
+    u = 1 + x  # the factor x / (u - 1) undoes this rounding
+    return where(u.equals(1) | u.equals(math.inf), x, log(u) * (x / (u - 1)))
+
+
+def tanh(x: Vector) -> Vector:
+    t = expm1(-2 * abs(x))
+    return (t / (t + 2)).through("copysign", x)
+
+
+def _fitted(
+    function: Callable[[float], float], low: float, high: float, degree: int
+) -> list[float]:
+    """Coefficients, lowest first, of the polynomial that meets a function at Chebyshev's points."""
+    series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, [low, high])
+    return list(series.convert(kind=np.polynomial.Polynomial).coef)
+
+
+def erf(x: Vector) -> Vector:
+    if x.dtype == DOUBLE:
+        lanes = (x.lane(i) for i in range(x.lanes))
+        return gathered([lane.holding(call("erf", lane.value.type, lane.value)) for lane in lanes])
+    size = _clamped(abs(x), 0, 4)  # beyond which it is 1 in float32
+    near = size * _polynomial(size * size, _fitted(lambda u: math.erf(u**0.5) / u**0.5, 0, 1, 6))
+    tail = _fitted(lambda u: math.log(math.erfc(u + 1)), 0, 3, 8)
+    return where(size < 1, near, 1 - exp(_polynomial(size - 1, tail))).through("copysign", x)
+
+
+def power(base: Vector, exponent: Vector) -> Vector:
+    """With the special cases of C's pow."""
+    size = abs(base)
+    y = where(size.equals(1), 1, exp(exponent * log(size)))
+    whole = exponent.through("floor").equals(exponent)
+    odd = whole & ~(exponent * 0.5).through("floor").equals(exponent * 0.5)
+    y = where(odd, y.through("copysign", base), y)
+    y = where((base < 0) & (base > -math.inf) & ~whole, math.nan, y)
+    return where(exponent.equals(0), 1, y)
+
+
+def maximum(a: Vector, b: Vector) -> Vector:
+    return where(b.is_nan(), b, where(b > a, b, a))  # a NaN in `a` stays, since nothing exceeds it
+
+
+def minimum(a: Vector, b: Vector) -> Vector:
+    return where(b.is_nan(), b, where(b < a, b, a))
+
+
+def _as_number(compare: Callable[[Vector, Vector], Vector]) -> Callable[[Vector, Vector], Vector]:
+    return lambda a, b: where(compare(a, b), a.filled(1), 0)
+
+
+PRIMITIVES: dict[str, Callable[..., Vector]] = {
+    **{f.__name__: f for f in (exp, expm1, log, log1p, tanh, erf, power, maximum, minimum)},
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "negative": operator.neg,
+    "absolute": abs,
+    "sqrt": lambda x: x.through("sqrt"),
+    "floor": lambda x: x.through("floor"),
+    "sin": lambda x: x.through("sin"),
+    "cos": lambda x: x.through("cos"),
+    "less": _as_number(operator.lt),
+    "less_equal": _as_number(operator.le),
+    "equal": _as_number(Vector.equals),
+    "where": lambda condition, a, b: where(condition.equals(0), b, a),
+    "bitwise_xor": operator.xor,
+    "right_shift": operator.rshift,
+}
+
+# Each reduction's starting value, and its step.
+REDUCTIONS: dict[str, tuple[float, Callable[[Vector, Vector], Vector]]] = {
+    "Sum": (0.0, operator.add),
+    "Product": (1.0, operator.mul),
+    "Max": (-math.inf, maximum),
+}

@@ -1,0 +1,138 @@
+"""The matrix product: the one microkernel behind every convolution and fully connected layer."""
+
+from typing import Any
+
+from layerbook.engines.cpu.arguments import PLACES, Multiply
+from layerbook.engines.cpu.kernels.bridge import Held, Kernel, inline, kernel, reader, traced
+from layerbook.engines.cpu.kernels.formulas import Finish
+from layerbook.engines.cpu.kernels.pointers import Pointer
+from layerbook.engines.cpu.kernels.vectors import Vector, splat, when, where
+from layerbook.engines.cpu.target import TILE_ROWS
+from layerbook.ops.fusion import Formula
+
+_LINE = 64  # bytes
+
+
+@inline
+def _locate(m: Held, start: int, count: int) -> None:
+    """Work out the places of a block's pixels, so that tiles may run across rows and images."""
+    line, x = start // m.out.width, start % m.out.width
+    image, y = line // m.out.height, line % m.out.height
+    a, out, beside = m.a, m.out.pixels, m.out.beside
+    for i in range(count):
+        m.places[PLACES * i] = image * a.image + y * a.row + x * a.column
+        m.places[PLACES * i + 1] = image * out.image + y * out.row + x * out.column
+        m.places[PLACES * i + 2] = image * beside.image + y * beside.row + x * beside.column
+        x += 1
+        if x == m.out.width:
+            x, y = 0, y + 1
+            if y == m.out.height:
+                y, image = 0, image + 1
+
+
+@traced
+def _rows_of(a: Pointer, places: Pointer, rows: Vector) -> tuple[Pointer, ...]:
+    """A short tile repeats its first row, and that row's extra results are never stored."""
+    return tuple(a + places[where(rows > r, rows.filled(PLACES * r), 0)] for r in range(TILE_ROWS))
+
+
+def _accumulator(width: int, rows: int) -> Any:
+    @traced
+    def step(sums: Any, a: Any, k: Vector, b: Pointer, ahead: Pointer) -> tuple[Vector, ...]:
+        ahead.prefetch()
+        weights = b.load(width)
+        return (*(weights * a[r][k] + sums[r] for r in range(rows)), *sums[rows:])
+
+    @inline
+    def accumulate(
+        sums: Held, a: Held, b: Held, ahead: Held, pace: int, m: Held, span: Held
+    ) -> Held:
+        for segment in range(span[0], span[1]):
+            k = m.segments[2 * segment]
+            for _ in range(m.segments[2 * segment + 1]):
+                sums = step(sums, a, k, b, ahead)
+                k, b, ahead = k + m.a_depth, b + width, ahead + pace
+        return sums
+
+    return accumulate
+
+
+_accumulators: dict[int, tuple[Any, ...]] = {}
+
+
+def multiply(width: int, formula: Formula, kinds: tuple[str, ...]) -> Kernel:
+    """Tiles of TILE_ROWS pixels by `width` bands stay in registers until the formula is applied.
+
+    A long sum is taken in passes, so that the part of b in use stays in the cache for every tile.
+    """
+    finish = Finish(formula, kinds)
+    dtype, open_operands = finish.dtype, finish.open
+    read, line = reader(Multiply, dtype), _LINE // dtype.itemsize
+    if width not in _accumulators:
+        _accumulators[width] = tuple(_accumulator(width, rows) for rows in (TILE_ROWS, 4, 2))
+    full_tile, four_rows, two_rows = _accumulators[width]
+    zeros = traced(lambda: (splat(0, dtype, width),) * TILE_ROWS)
+
+    @traced
+    def resumed(sums: Any, partial: Pointer) -> tuple[Vector, ...]:
+        return tuple(y + (partial + r * width).load(width) for r, y in enumerate(sums))
+
+    @traced
+    def suspend(sums: Any, partial: Pointer) -> None:
+        for r, y in enumerate(sums):
+            (partial + r * width).store(y)
+
+    @traced
+    def write(sums: Any, out: Pointer, operands: Any, places: Pointer, at: Any) -> None:
+        rows, column, band, count = at
+        shared = finish.shared(operands, band, width, count)
+
+        def write_row(r: int) -> None:
+            y = finish(sums[r], shared, places[PLACES * r + 2] + column, count)
+            (out + places[PLACES * r + 1] + column).store(y, count)
+            if r + 1 < TILE_ROWS:
+                when(rows > r + 1, lambda: write_row(r + 1))
+
+        write_row(0)
+
+    @kernel
+    def run(words: Held, bases: int, piece: int) -> None:
+        m = read(words, bases)
+        operands = open_operands(m.out, bases)
+        rest, chunk = piece // m.chunks, piece % m.chunks
+        start, group = rest // m.groups * m.block, rest % m.groups
+        count = min(m.block, m.pixels - start)
+        _locate(m, 0 if m.own_block else start, count)
+        a, left = m.a.data + group * m.a_group, chunk * m.panels_per_chunk * width
+        b = m.b + (group * m.b_group + left * m.depth)
+        # Between them, the tiles of one pass fetch the weights of the next.
+        pace = min(-(-width // ((count + TILE_ROWS - 1) // TILE_ROWS)), line)
+        while left < min((chunk + 1) * m.panels_per_chunk * width, m.out.bands):
+            first = 0
+            while first < m.segment_count:
+                span, depth = (first, min(first + m.segments_per_pass, m.segment_count)), 0
+                for segment in range(span[0], span[1]):
+                    depth += m.segments[2 * segment + 1]
+                ahead = b + depth * width
+                for top in range(0, count, TILE_ROWS):
+                    rows, places = count - top, m.places + PLACES * top
+                    starts, partial = _rows_of(a, places, rows), m.partial + top * width
+                    if rows > 4:
+                        sums = full_tile(zeros(), starts, b, ahead, pace, m, span)
+                    elif rows > 2:
+                        sums = four_rows(zeros(), starts, b, ahead, pace, m, span)
+                    else:
+                        sums = two_rows(zeros(), starts, b, ahead, pace, m, span)
+                    ahead = ahead + depth * pace
+                    if first:
+                        sums = resumed(sums, partial)
+                    if span[1] < m.segment_count:
+                        suspend(sums, partial)
+                        continue
+                    column, band = group * m.out_group + left, group * m.band_group + left
+                    at = rows, column, band, m.out.bands - left
+                    write(sums, m.out.pixels.data, operands, places, at)
+                first, b = span[1], b + depth * width
+            left += width
+
+    return run

@@ -1,0 +1,165 @@
+"""Choosing a cell of each window, and moving values to and from chosen cells. See ops.Pick."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from layerbook.engines.cpu import target
+from layerbook.engines.cpu.arguments import MoveCells, PickCells
+from layerbook.engines.cpu.kernels.bridge import Held, Kernel, inline, kernel, reader, traced
+from layerbook.engines.cpu.kernels.pointers import Pointer
+from layerbook.engines.cpu.kernels.pooling import lookup
+from layerbook.engines.cpu.kernels.vectors import BOOL, Vector, splat, where
+from layerbook.ops.graph import DType
+from layerbook.ops.pooling import DRAW_RANGE
+
+
+def _scanner(visit: Callable[[Any, Vector, Vector, Vector], Any]) -> Any:
+    """Numba code that folds `visit(state, x, position, real)` over a vector of windows."""
+
+    @traced
+    def step(state: Any, window: Any, line: Vector, t: Vector, offset: Vector) -> Any:
+        plane, _, _, first, cells, base, near = window
+        real = cells > t
+        x = lookup(plane + line, first + offset, base + offset, real, near)
+        return visit(state, x, first + (line + offset), real)
+
+    @inline
+    def scan(state: Held, window: Held, p: Held) -> Held:
+        for u in range(window[2]):
+            line = window[1] + u * p.rows.step * p.columns.length
+            for t in range(p.columns.most):
+                state = step(state, window, line, t, t * p.columns.step)
+        return state
+
+    return scan
+
+
+def _chance(mode: str, x: Vector, real: Vector) -> Vector:
+    return where(real, where(x < 0, 0, x) if mode == "Positive" else abs(x), 0)
+
+
+def _largest(mode: str, dtype: DType, lanes: int) -> Any:
+    def visit(state: Any, x: Vector, position: Vector, real: Vector) -> Any:
+        best, at = state
+        a, b = (x, best) if mode == "Max" else (abs(x), abs(best))
+        wins = real & ~(a <= b) & ~best.is_nan()
+        return where(wins, x, best), where(wins, position, at)
+
+    nothing = -math.inf if mode == "Max" else 0
+    start = traced(lambda window: (splat(nothing, dtype, lanes), window[3] + window[1]))
+    scan = _scanner(visit)
+    return inline(lambda window, p, draws, count: scan(start(window), window, p))
+
+
+def _sampled(mode: str, dtype: DType, lanes: int) -> Any:
+    def visit(state: Any, x: Vector, position: Vector, real: Vector) -> Any:
+        value, at, running, threshold, even, waiting = state
+        chance = where(even & real, 1, _chance(mode, x, real))
+        running += chance
+        wins = waiting & real & ((chance > 0) & (running >= threshold) | x.is_nan())
+        chosen = where(wins, x, value), where(wins, position, at)
+        return *chosen, running, threshold, even, waiting & ~wins
+
+    @traced
+    def start(window: Any, total: Vector, draws: Pointer, count: Vector) -> Any:
+        share = draws.load(lanes, count) * (1 / DRAW_RANGE)
+        share = where(share > 0, share, float(np.finfo(dtype).tiny))
+        even, cells = total.equals(0), (window[4] * window[2]).cast(dtype)
+        threshold = where(even, (share * cells).through("floor") + 1, share * total)
+        return total, window[3] + window[1], total.filled(0), threshold, even, splat(1, BOOL, lanes)
+
+    zero = traced(lambda: splat(0, dtype, lanes))
+    add_up = _scanner(lambda total, x, _, real: total + _chance(mode, x, real))
+    scan = _scanner(visit)
+
+    @inline
+    def choose(window: Held, p: Held, draws: Held, count: int) -> Held:
+        state = scan(start(window, add_up(zero(), window, p), draws, count), window, p)
+        return state[0], state[1]
+
+    return choose
+
+
+def _expected(mode: str, dtype: DType, lanes: int) -> Any:
+    def visit(state: Any, x: Vector, position: Vector, real: Vector) -> Any:
+        chance, x = _chance(mode, x, real), where(real, x, 0)
+        return state[0] + chance * x, state[1] + chance, state[2] + x
+
+    @traced
+    def mean(state: Any, window: Any) -> Any:
+        weighted, total, plain = state
+        even, cells = total.equals(0), (window[4] * window[2]).cast(dtype)
+        return (where(even, plain, weighted) / where(even, cells, total),)
+
+    zeros, scan = traced(lambda: (splat(0, dtype, lanes),) * 3), _scanner(visit)
+    return inline(lambda window, p, draws, count: mean(scan(zeros(), window, p), window))
+
+
+def pick(dtype_name: str, mode: str, expectation: bool) -> Kernel:
+    """The chosen values and their positions, or just the values' expectation."""
+    dtype = np.dtype(dtype_name)
+    read, lanes = reader(PickCells, dtype), target.lanes(dtype)
+    rule = _expected if expectation else _largest if mode in ("Max", "MaxAbs") else _sampled
+    choose = rule(mode, dtype, lanes)
+
+    @traced
+    def columns_at(first: Pointer, cells: Pointer, count: Vector) -> tuple[Vector, ...]:
+        return first.load(lanes, count), cells.load(lanes, count), first[0]
+
+    @traced
+    def write(p: Any, place: Vector, results: Any, count: Vector) -> None:
+        for out, result in zip((p.y, p.positions), results):
+            (out + place).store(result, count)
+
+    @kernel
+    def run(words: Held, bases: int, piece: int) -> None:
+        p = read(words, bases)
+        rows, columns, width = p.rows, p.columns, p.columns.length
+        start = piece * p.lines_per_piece
+        plane, i = start // rows.count, start % rows.count
+        table = plane % p.tables
+        for line in range(start, min(start + p.lines_per_piece, p.lines)):
+            origin, top = plane * rows.length * width, rows.first[table * rows.count + i] * width
+            # Permuting reads a little past a row, which the last rows of all have no room for.
+            reach = (rows.cells[i] * rows.step + 2) * width + 2 * lanes
+            near = p.near > 0 and origin + top + reach <= p.size
+            for j in range(0, columns.count, lanes):
+                count, place = columns.count - j, line * columns.count + j
+                table_start = columns.first + (table * columns.count + j)
+                first, cells, base = columns_at(table_start, columns.cells + j, count)
+                window = p.x + origin, top, rows.cells[i], first, cells, base, near
+                write(p, place, choose(window, p, p.draws + place, count), count)
+            i += 1
+            if i == rows.count:
+                plane, i, table = plane + 1, 0, table + 1 if table + 1 < p.tables else 0
+
+    return run
+
+
+def move(dtype_name: str, direction: str) -> Kernel:
+    """ "take" reads the chosen cells; "add" and "write" put them into planes of zeros."""
+    dtype = np.dtype(dtype_name)
+    read, lanes = reader(MoveCells, dtype), target.lanes(dtype)
+    takes, adds = direction == "take", direction == "add"
+    clear = traced(lambda cells, count: cells.store(splat(0, dtype, lanes), count))
+
+    @kernel
+    def run(words: Held, bases: int, piece: int) -> None:
+        m = read(words, bases)
+        start = piece * m.planes_per_piece
+        for plane in range(start, min(start + m.planes_per_piece, m.planes)):
+            whole, chosen = m.whole + plane * m.whole_size, m.chosen + plane * m.chosen_size
+            positions = m.positions + plane * m.chosen_size
+            if takes:
+                for i in range(m.chosen_size):
+                    chosen[i] = whole[positions[i]]
+                continue
+            for i in range(0, m.whole_size, lanes):
+                clear(whole + i, m.whole_size - i)
+            for i in range(m.chosen_size):
+                whole[positions[i]] = whole[positions[i]] + chosen[i] if adds else chosen[i]
+
+    return run

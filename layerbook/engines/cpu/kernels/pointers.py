@@ -1,0 +1,117 @@
+"""Pointers, and the ways in which vectors move between them and registers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+
+from layerbook.engines.cpu import target
+from layerbook.engines.cpu.kernels.vectors import (
+    I32,
+    WORD,
+    Operand,
+    Vector,
+    branch,
+    builder,
+    call,
+    first_lanes,
+    gathered,
+    llvm_type,
+    splat,
+    where,
+)
+from layerbook.ops.graph import DType
+
+
+@dataclass(frozen=True, eq=False)
+class Pointer:
+    value: Any
+    dtype: DType
+
+    @classmethod
+    def at(cls, address: Vector, dtype: DType) -> Pointer:
+        return cls(builder.get().inttoptr(address.value, llvm_type(dtype).as_pointer()), dtype)
+
+    def address(self) -> Vector:
+        return Vector(builder.get().ptrtoint(self.value, llvm_type(WORD)), WORD)
+
+    def __add__(self, elements: Operand) -> Pointer:
+        return Pointer(builder.get().gep(self.value, [splat(elements, WORD, 0).value]), self.dtype)
+
+    def __getitem__(self, index: Operand) -> Vector:
+        return Vector(builder.get().load((self + index).value, align=1), self.dtype)
+
+    def __setitem__(self, index: Operand, number: Operand) -> None:
+        builder.get().store(splat(number, self.dtype, 0).value, (self + index).value, align=1)
+
+    def unless(self, condition: Vector, other: Pointer) -> Pointer:
+        return Pointer(builder.get().select(condition.value, other.value, self.value), self.dtype)
+
+    def _to(self, lanes: int) -> Any:
+        return builder.get().bitcast(self.value, llvm_type(self.dtype, lanes).as_pointer())
+
+    def load(self, lanes: int, count: Operand | None = None) -> Vector:
+        """With `count`, touches no more elements than that; the other lanes are 0."""
+        if count is None:
+            return Vector(builder.get().load(self._to(lanes), align=1), self.dtype, lanes)
+        zero = splat(0, self.dtype, lanes)
+
+        def masked() -> Vector:
+            arguments = self._to(lanes), I32(1), first_lanes(count, lanes).value, zero.value
+            return zero.holding(
+                call(f"llvm.masked.load.{zero.suffix}.p0", zero.value.type, *arguments)
+            )
+
+        return _whole_or_masked(count, zero, lambda: self.load(lanes), masked)  # type: ignore[no-any-return]
+
+    def store(self, vector: Vector, count: Operand | None = None) -> None:
+        if count is None:
+            builder.get().store(vector.value, self._to(vector.lanes), align=1)
+            return
+
+        def masked() -> None:
+            mask = first_lanes(count, vector.lanes).value
+            arguments = vector.value, self._to(vector.lanes), I32(1), mask
+            call(f"llvm.masked.store.{vector.suffix}.p0", ir.VoidType(), *arguments)
+
+        _whole_or_masked(count, vector, lambda: self.store(vector), masked)
+
+    def gather(self, offsets: Vector) -> Vector:
+        # Lane by lane: no slower than the gather instructions, and the same on every processor.
+        return gathered([self[offsets.lane(i)] for i in range(offsets.lanes)])
+
+    def permute(self, offsets: Vector) -> Vector:
+        """`gather` for offsets below twice the lanes. It may read all of that span."""
+        lanes, wide = offsets.lanes, self.dtype.itemsize == 8
+        if not target.AVX2:
+            return self.gather(offsets & (2 * lanes - 1))
+        low, high = self.load(lanes), (self + lanes).load(lanes)
+        if target.AVX512:
+            name = f"llvm.x86.avx512.vpermi2var.{'pd' if wide else 'ps'}.512"
+            order = offsets.cast(WORD) if wide else offsets
+            return low.holding(call(name, low.value.type, low.value, order.value, high.value))
+        order = offsets
+        if wide:  # AVX2 permutes only 32-bit lanes by a variable, so move doubles as pairs
+            order = (offsets * 2).shuffled([0, 4, 1, 5, 2, 6, 3, 7], offsets * 2 + 1)
+        emit, singles = builder.get(), ir.VectorType(ir.FloatType(), 8)
+
+        def permuted(source: Vector) -> Vector:
+            moved = call(
+                "llvm.x86.avx2.permps", singles, emit.bitcast(source.value, singles), order.value
+            )
+            return source.holding(emit.bitcast(moved, source.value.type))
+
+        return where(offsets < lanes, permuted(low), permuted(high))
+
+    def prefetch(self) -> None:
+        """Start bringing this address into the second-level cache. It need not be valid."""
+        pointer = builder.get().bitcast(self.value, ir.IntType(8).as_pointer())
+        call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+
+
+def _whole_or_masked(count: Operand, like: Vector, whole: Any, masked: Any) -> Any:
+    if target.AVX512 and like.lanes <= target.lanes(like.dtype):  # only there is a mask free
+        return masked()
+    return branch(splat(count, WORD, 0) >= like.lanes, whole, masked)

@@ -1,0 +1,144 @@
+"""The transforms on either side of Winograd's 3x3 convolution (Lavin and Gray, 2016).
+
+F(2x2) needs 16 multiplications where the direct sum needs 36, and F(4x4) needs 36 for 144.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from layerbook.engines.cpu import target
+from layerbook.engines.cpu.arguments import FromTiles, ToTiles
+from layerbook.engines.cpu.kernels.bridge import Held, Kernel, inline, kernel, reader, traced
+from layerbook.engines.cpu.kernels.formulas import Finish
+from layerbook.engines.cpu.kernels.pointers import Pointer
+from layerbook.engines.cpu.kernels.vectors import Vector, splat, when
+from layerbook.ops.fusion import Formula
+
+Line = Sequence[Vector]
+
+
+def _input_line(d: Line) -> Line:
+    """Evaluates at 0, 1, -1, for F(4) also 2 and -2, and infinity. Pairs share their terms."""
+    if len(d) == 4:
+        return d[0] - d[2], d[1] + d[2], d[2] - d[1], d[3] - d[1]
+    even, odd = d[4] - 4 * d[2], d[3] - 4 * d[1]
+    far_even, far_odd = d[4] - d[2], d[3] - d[1]
+    first, last = 4 * (d[0] - d[2]) + far_even, d[5] - d[3] - 4 * far_odd
+    return first, even + odd, even - odd, far_even + 2 * far_odd, far_even - 2 * far_odd, last
+
+
+def _output_line(m: Line) -> Line:
+    even, odd = m[1] + m[2], m[1] - m[2]
+    if len(m) == 4:
+        return m[0] + even, odd + m[3]
+    far_even, far_odd = m[3] + m[4], m[3] - m[4]
+    return m[0] + even + far_even, odd + 2 * far_odd, even + 4 * far_even, odd + 8 * far_odd + m[5]
+
+
+def _columns_transformed(
+    transform: Callable[[Line], Line], cell: Callable[[int, int], Vector], side: int
+) -> list[Line]:
+    """The rows of a tile, once its columns are transformed."""
+    return list(zip(*(transform([cell(i, j) for i in range(side)]) for j in range(side))))
+
+
+@inline
+def _tile(tiles: Held, piece: int, i: int, size: int) -> Held:
+    """The image, first row and first column of a piece's i-th tile, and where its matrix row is."""
+    number = piece * tiles.per_piece + i
+    line, across = number // tiles.across, number % tiles.across
+    data = tiles.data + (i if tiles.own_block else number) * tiles.pitch
+    return line // tiles.down, line % tiles.down * size, across * size, data
+
+
+@inline
+def _tiles_in(tiles: Held, piece: int) -> int:
+    return min(tiles.per_piece, tiles.count - piece * tiles.per_piece)  # type: ignore[no-any-return]
+
+
+def to_tiles(dtype_name: str, size: int) -> Kernel:
+    dtype, side = np.dtype(dtype_name), size + 2
+    read, lanes = reader(ToTiles, dtype), target.lanes(dtype)
+
+    @traced
+    def locate(t: Any, image: Vector, top: Vector, left: Vector) -> tuple[Pointer, ...]:
+        def cell(y: Vector, x: Vector) -> Pointer:
+            outside = (y < 0) | (y >= t.height) | (x < 0) | (x >= t.width)
+            pixel = t.x.data + (image * t.x.image + y * t.x.row + x * t.x.column)
+            return pixel.unless(outside, t.zeros)  # type: ignore[no-any-return]
+
+        return tuple(cell(top + i, left + j) for i in range(side) for j in range(side))
+
+    @traced
+    def transform(cells: Any, band: Vector, out: Pointer, stride: Vector) -> None:
+        rows = _columns_transformed(
+            _input_line, lambda i, j: (cells[i * side + j] + band).load(lanes), side
+        )
+        out += band
+        for row in rows:
+            for vector in _input_line(row):
+                out.store(vector)
+                out += stride
+
+    @kernel
+    def run(words: Held, bases: int, piece: int) -> None:
+        t = read(words, bases)
+        for i in range(_tiles_in(t.tiles, piece)):
+            image, top, left, out = _tile(t.tiles, piece, i, size)
+            cells = locate(t, image, top - t.top, left - t.left)
+            for band in range(0, t.bands, lanes):  # the last vector overlaps the one before
+                transform(cells, min(band, t.bands - lanes), out, t.tiles.cell)
+
+    return run
+
+
+def from_tiles(size: int, formula: Formula, kinds: tuple[str, ...]) -> Kernel:
+    """Also raises a flag on any NaN or infinity, which the transforms would spread over a tile."""
+    finish, side = Finish(formula, kinds), size + 2
+    dtype, open_operands = finish.dtype, finish.open
+    read, lanes = reader(FromTiles, dtype), target.lanes(dtype)
+    zero = traced(lambda: splat(0, dtype, lanes))
+
+    @traced
+    def transform(t: Any, operands: Any, tile: Any, band: Vector, poison: Vector) -> Vector:
+        image, top, left, data = tile
+        out, shared = t.out, finish.shared(operands, band, lanes)
+        rows = _columns_transformed(
+            _output_line,
+            lambda i, j: (data + band + t.tiles.cell * (i * side + j)).load(lanes),
+            side,
+        )
+
+        def write(y: Vector, i: int, j: int) -> None:
+            here, beside = (
+                image * p.image + (top + i) * p.row + (left + j) * p.column + band
+                for p in (out.pixels, out.beside)
+            )
+            inside = (top + i < out.height) & (left + j < out.width)
+            when(inside, lambda: (out.pixels.data + here).store(finish(y, shared, beside)))
+
+        for i, row in enumerate(rows):
+            line = _output_line(row)
+            poison = sum(line[1:], line[0]) * 0 + poison
+            for j, y in enumerate(line):
+                write(y, i, j)
+        return poison
+
+    @traced
+    def report(poison: Vector, flag: Pointer) -> None:
+        total = sum((poison.lane(i) for i in range(1, lanes)), poison.lane(0))
+        when(total.is_nan(), lambda: flag.__setitem__(0, 1))
+
+    @kernel
+    def run(words: Held, bases: int, piece: int) -> None:
+        t = read(words, bases)
+        operands, poison = open_operands(t.out, bases), zero()
+        for i in range(_tiles_in(t.tiles, piece)):
+            tile = _tile(t.tiles, piece, i, size)
+            for band in range(0, t.out.bands, lanes):
+                poison = transform(t, operands, tile, min(band, t.out.bands - lanes), poison)
+        report(poison, t.not_finite)
+
+    return run

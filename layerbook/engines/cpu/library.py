@@ -1,0 +1,121 @@
+"""Compiled kernels: built by Numba when first needed, and kept on disk as machine code.
+
+Numba's own cache would not do. It misses a change in a file that a kernel calls into, it cannot
+tell generated kernels apart safely, and merely importing Numba takes longer than running ResNet-50
+twenty times. With every kernel cached, this module never imports it.
+"""
+
+import contextlib
+import hashlib
+import importlib
+import os
+import threading
+from collections.abc import Hashable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+from llvmlite import binding
+
+from layerbook.engines.cpu import target
+
+_DIGEST = 32  # bytes of SHA-256 that lead each file, since damaged code would crash the process
+_addresses: dict[tuple[Hashable, ...], int] = {}
+_lock = threading.RLock()
+
+if hasattr(os, "register_at_fork"):  # a child must not inherit a compiler that is in mid-step
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+def address(name: str, *settings: Hashable) -> int:
+    """Where the kernel that `kernels.<name>(*settings)` defines is in memory."""
+    key = (name, *settings)
+    if key not in _addresses:
+        with _lock:
+            if key not in _addresses:
+                _addresses[key] = _load(name, settings)
+    return _addresses[key]
+
+
+def cache_folder() -> Path:
+    chosen = os.environ.get("LAYERBOOK_CACHE")
+    return Path(chosen or platformdirs.user_cache_path("layerbook", appauthor=False)) / "kernels"
+
+
+def _load(name: str, settings: tuple[Hashable, ...]) -> int:
+    digest = hashlib.sha256(repr((_edition(), name, settings)).encode()).hexdigest()
+    symbol = f"{name.replace('.', '_')}_{digest[:24]}"
+    path = cache_folder() / symbol
+    code = _read(path)
+    if code is None:
+        code = _compile(name, settings, symbol)
+        _write(path, code)
+    loader = _loader()
+    loader.add_object_file(binding.ObjectFileRef.from_data(code))
+    loader.finalize_object()
+    return int(loader.get_function_address(symbol))
+
+
+@cache
+def _edition() -> str:
+    """All that machine code depends on, but for the kernel's own settings."""
+    here = Path(__file__).parent
+    sources = [*sorted(here.glob("kernels/*.py")), here / "arguments.py", here / "target.py"]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in [*sources, Path(__file__)]))
+    machine = binding.get_process_triple(), target.NAME, target.FEATURES
+    return repr((digest.hexdigest(), machine, binding.llvm_version_info))
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    code = stored[_DIGEST:]
+    return code if hashlib.sha256(code).digest() == stored[:_DIGEST] else None
+
+
+def _write(path: Path, code: bytes) -> None:
+    with contextlib.suppress(OSError):  # with nowhere to write, each process compiles for itself
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(hashlib.sha256(code).digest() + code)
+
+
+def _compile(name: str, settings: tuple[Hashable, ...], symbol: str) -> bytes:
+    module_name, factory = name.split(".")
+    module = importlib.import_module(f"{__package__}.kernels.{module_name}")
+    kernel = getattr(module, factory)(*settings)
+    code = binding.parse_assembly(kernel.inspect_llvm())
+    for item in [*code.functions, *code.global_variables]:
+        if item.name == kernel.native_name:
+            item.name = symbol
+        elif not item.is_declaration:
+            item.linkage = "internal"
+    machine = _machine()
+    builder = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options())
+    passes = binding.create_new_module_pass_manager()
+    # Kernels cannot raise, so this removes the way out through Python that Numba gives them.
+    passes.add_ipsccp_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(code, builder)
+    outside = [f.name for f in code.functions if f.is_declaration]
+    assert all(f.startswith("llvm.") or f in ("erf",) for f in outside), (name, outside)
+    return bytes(machine.emit_object(code))
+
+
+def _machine() -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
+        target.NAME, target.FEATURES, opt=3, codemodel="jitdefault", jit=True
+    )
+
+
+@cache
+def _loader() -> Any:
+    """Lives as long as the process, as it must: helper threads wait inside its code."""
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())

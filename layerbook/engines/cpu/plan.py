@@ -1,0 +1,97 @@
+"""A schedule made ready to run: one table, and one call into machine code for the whole graph."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from layerbook.engines.cpu import arguments as at
+from layerbook.engines.cpu.buffers import ALIGNMENT, Buffer, aligned_empty, arrange, round_up
+from layerbook.engines.cpu.schedule import WORD, Schedule
+from layerbook.engines.cpu.team import team
+from layerbook.errors import LayerbookError
+from layerbook.ops.graph import Array, Graph
+
+_PAGE = 4096
+
+
+class Workspace:
+    """The memory of one call. An engine keeps as many as it has had calls at once."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.memory = size, aligned_empty((size // WORD.itemsize,), WORD)
+        self.address = self.memory.ctypes.data
+        self.words = memoryview(self.memory)  # far quicker to index than the array
+
+
+class CpuPlan:
+    def __init__(
+        self,
+        graph: Graph,
+        schedule: Schedule,
+        results: Sequence[Buffer],
+        idle: list[Workspace],
+        careful: Callable[[], "CpuPlan"],
+    ) -> None:
+        """`careful` plans the graph without Winograd, for calls that meet a NaN or an infinity."""
+        self.schedule, self.results, self._idle, self._careful = (
+            schedule,
+            results,
+            idle,
+            cache(careful),
+        )
+        self._kinds = [(result.shape, result.dtype) for result in results]
+        # A saved value is an array of the right size, whose cells lie as these strides say.
+        self.saved_layouts = [result.strides for result in results[len(graph.outputs) :]]
+        steps, arrays = len(schedule.steps), len(graph.inputs) + len(results)
+        self._threads = min(schedule.threads, max((s.pieces for s in schedule.steps), default=1))
+
+        counters = round_up((at.CALL_HEAD + arrays) * WORD.itemsize, ALIGNMENT)
+        threads = round_up(counters + steps * (self._threads + 1) * at.LINE * WORD.itemsize, _PAGE)
+        scratch = round_up((at.FIRST_ARRAY + arrays) * WORD.itemsize, ALIGNMENT)
+        each = round_up(scratch + schedule.scratch_size, _PAGE)
+        arena = threads + self._threads * each
+        self.size = arena + arrange(block for block in schedule.blocks if block.base == at.ARENA)
+        if self.size >= 2**at.BASE_SHIFT:
+            raise _out_of_memory(self.size)
+        head = steps, self._threads, arrays, counters, threads, each, scratch, arena
+        self._table = schedule.table(head)
+        self._address, self._team = self._table.ctypes.data, team()
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Array]:
+        try:
+            space = self._idle.pop()
+        except IndexError:
+            space = None
+        try:
+            if space is None or space.size < self.size:
+                space = None  # let go of the small one first
+                space = Workspace(self.size)
+            results = [np.empty(shape, dtype) for shape, dtype in self._kinds]
+        except (MemoryError, ValueError):
+            raise _out_of_memory(self.size + sum(r.block.size for r in self.results)) from None
+        arrays, words = [*map(np.ascontiguousarray, inputs), *results], space.words
+        for i, array in enumerate(arrays, at.CALL_HEAD):
+            words[i] = id(array)
+        if self._team.threads < self._threads:
+            self._team.grow(self._threads)
+        self._team.lead(space.address, self._address, self._team.address)
+        not_finite = words[at.FLAG]
+        self._idle.append(space)
+        if not not_finite:
+            return results
+        careful = self._careful()
+        assert careful.saved_layouts == self.saved_layouts
+        return careful(inputs)
+
+    def __str__(self) -> str:
+        steps = self.schedule.steps
+        return "\n".join(f"{s.origin:30} {s.description}, {s.pieces} pieces" for s in steps)
+
+
+def _out_of_memory(size: int) -> LayerbookError:
+    return LayerbookError(
+        f"this call needs {size / 2**30:,.1f} GiB of memory, which is not to be had; "
+        "use a smaller batch or a smaller input"
+    )

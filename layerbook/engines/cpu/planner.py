@@ -1,0 +1,261 @@
+"""From a graph to a schedule: each value's place and layout in memory, and the steps that fill it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from math import prod
+
+from layerbook.engines.cpu import arguments as at
+from layerbook.engines.cpu import pools, products, sweeps, target
+from layerbook.engines.cpu.algorithms import BandsLast, Convolve, Patches, Product, choose
+from layerbook.engines.cpu.buffers import Block, Buffer, bands_last, dense
+from layerbook.engines.cpu.constants import constant_array
+from layerbook.engines.cpu.schedule import Schedule
+from layerbook.errors import DeviceError
+from layerbook.ops.elementwise import Broadcast, broadcast_shapes
+from layerbook.ops.fusion import Fused, fused
+from layerbook.ops.graph import HALF, Graph, Input, Shape, Value, ordered
+from layerbook.ops.movement import Concat, Reshape, Slice, Transpose
+from layerbook.ops.passes import deduplicated, expanded
+from layerbook.ops.pooling import Pick, PickInRegions, Pool, Put, Take
+from layerbook.ops.reduction import Reduce
+
+
+def plan_graph(
+    graph: Graph, threads: int, layouts: Sequence[Shape], winograd: bool
+) -> tuple[Schedule, list[Buffer]]:
+    """The schedule and the results. `layouts` has the strides of the leading inputs."""
+    graph = deduplicated(expanded(expanded(graph).rewritten(partial(choose, winograd=winograd))))
+    graph = fused(graph, _can_finish)
+    planner = _Planner(graph, Schedule(threads))
+    for i, x in enumerate(graph.inputs):
+        block = Block(x.size * x.dtype.itemsize, at.FIRST_ARRAY + i)
+        strides = layouts[i] if i < len(layouts) else dense(x.shape)
+        planner.buffers[x] = Buffer(block, x.dtype, x.shape, strides)
+    for value in planner.values:
+        if value.dtype == HALF and not target.CONVERTS_HALF:
+            raise DeviceError(
+                "Half needs a processor with F16C; use Float, or the reference device"
+            )
+        if not value.constant and not isinstance(value.op, Input):
+            planner.schedule.origin = value.origin
+            planner.buffers[value] = planner.emit(value)
+    first = at.FIRST_ARRAY + len(graph.inputs)
+    results = [
+        planner.result(value, first + i, any_layout=i >= len(graph.outputs))
+        for i, value in enumerate(graph.results)
+    ]
+    return planner.schedule, results
+
+
+def _kind(operand: Value, product: Value) -> str | None:
+    """How a product's kernel can read an operand of its finishing formula, if it can."""
+    axis = 1 if isinstance(product.op, Convolve) else product.ndim - 1
+    shape = (1,) * (product.ndim - operand.ndim) + operand.shape
+    if operand.dtype != product.dtype:
+        return None
+    if operand.constant and not operand.shape:
+        return "number"
+    if operand.size == shape[axis] == product.shape[axis]:
+        return "band"
+    return "full" if shape == product.shape else None
+
+
+def _can_finish(value: Value, operands: Sequence[Value], result: Value) -> bool:
+    if not isinstance(value.op, Convolve | Product) or isinstance(result.op, Reduce):
+        return False
+    alike = (value.shape, value.dtype) == (result.shape, result.dtype)
+    return alike and all(_kind(operand, value) for operand in operands)
+
+
+class _Planner:
+    def __init__(self, graph: Graph, schedule: Schedule) -> None:
+        self.values, self.schedule = ordered(graph.results), schedule
+        self.buffers: dict[Value, Buffer] = {}
+        self.picked: dict[Value, Buffer] = {}  # the values at the positions that a pick chose
+        # A value that will be joined to others is best made in its place among them.
+        self.homes: dict[Value, tuple[Value, int]] = {}
+        self.reserved: dict[Value, Buffer] = {}
+        for value in self.values:
+            if isinstance(value.op, Concat):
+                start = 0
+                for x in value.inputs:
+                    self.homes.setdefault(x, (value, start))
+                    start += x.shape[value.op.axis]
+        for value in self.values:
+            if isinstance(value.op, BandsLast) and value in self.homes:
+                self.homes.setdefault(value.inputs[0], (value, 0))
+
+    def buffer(self, value: Value) -> Buffer:
+        if value not in self.buffers:
+            if isinstance(value.op, Broadcast):
+                self.buffers[value] = self.buffer(value.inputs[0]).broadcast(value.shape)
+            else:
+                self.buffers[value] = Buffer.of(constant_array(value))
+        return self.buffers[value]
+
+    def operand(self, value: Value) -> sweeps.Operand:
+        source = value.inputs[0] if isinstance(value.op, Broadcast) else value
+        if not source.constant or source.shape:
+            return self.buffer(value)
+        return sweeps.Number(
+            int(constant_array(source).view(f"i{source.dtype.itemsize}")), source.dtype
+        )
+
+    def dense(self, value: Value, order: Sequence[int] | None = None) -> Buffer:
+        x = self.buffer(value)
+        return x if x.is_dense(order) else self.copied(x, Buffer.new(x.shape, x.dtype, order))
+
+    def copied(self, x: Buffer, out: Buffer) -> Buffer:
+        sweeps.copy(self.schedule, x, out)
+        return out
+
+    def reshaped(self, x: Buffer, shape: Shape) -> Buffer:
+        view = x.reshaped(shape) or self.copied(x, Buffer.new(x.shape, x.dtype)).reshaped(shape)
+        assert view is not None
+        return view
+
+    def allocate(self, value: Value, order: Sequence[int]) -> Buffer:
+        """For kernels that can write with any strides, so long as the innermost axis is adjacent."""
+        chain = [value]  # out to the last home, or to one that already has its memory
+        while chain[-1] not in self.reserved and chain[-1] in self.homes:
+            home = self.homes[chain[-1]][0]
+            if isinstance(home.op, BandsLast) and order[-1] != 1:
+                break
+            chain.append(home)
+        outer = chain.pop()
+        place = self.reserved.get(outer) or Buffer.new(outer.shape, outer.dtype, order)
+        self.reserved[outer] = place
+        for inner in reversed(chain):
+            home, start = self.homes[inner]
+            if isinstance(home.op, Concat):
+                place = place.sliced(home.op.axis, range(start, start + inner.shape[home.op.axis]))
+            self.reserved[inner] = place
+        if order and not place.is_adjacent(order[-1]) and not isinstance(value.op, Concat):
+            return Buffer.new(value.shape, value.dtype, order)
+        return place
+
+    def result(self, value: Value, base: int, any_layout: bool) -> Buffer:
+        """Make a value end up in an array of its own: where it can, by having it made there."""
+        x = self.buffer(value)
+        order = x.order if any_layout else None
+        whole = x.block.size == x.size * x.dtype.itemsize and x.is_dense(order)
+        if x.block.base != at.ARENA or not whole:
+            self.schedule.origin = value.origin
+            x = self.copied(x, Buffer.new(x.shape, x.dtype, order))
+        x.block.base = base
+        return x
+
+    def emit(self, value: Value) -> Buffer:
+        op, inputs = value.op, value.inputs
+        match op:
+            case Fused(first=None):
+                return self.formula(value, op)
+            case Fused():
+                return self.product(value, op)
+            case Convolve() | Product():
+                return self.product(value, Fused(products.plain(value.dtype), op, len(inputs)))
+            case Concat():
+                return self.concat(value, op.axis)
+            case Pool() | Pick() | PickInRegions() | Take() | Put():
+                return self.pooling(value)
+        x = self.buffer(inputs[0])
+        match op:
+            case Reshape():
+                return self.reshaped(x, op.shape)
+            case Transpose():
+                return x.transposed(op.axes)
+            case Slice():
+                return x.sliced(op.axis, op.positions)
+            case Broadcast():
+                return x.broadcast(value.shape)
+            case BandsLast():
+                order = bands_last(value.ndim)
+                return x if x.is_adjacent(1) else self.copied(x, self.allocate(value, order))
+            case Patches():
+                plane = list(zip(x.strides[2:], op.windows))
+                places, cells = (
+                    [s * a.stride for s, a in plane],
+                    [s * a.dilation for s, a in plane],
+                )
+                return replace(x, shape=value.shape, strides=(*x.strides[:2], *places, *cells))
+        raise DeviceError(f"{value.origin}: the CPU engine has no kernel for {type(op).__name__}")
+
+    def formula(self, value: Value, op: Fused) -> Buffer:
+        operands = [self.operand(x) for x in value.inputs]
+        if op.last:
+            shape = broadcast_shapes(*(x.shape for x in value.inputs))
+            return sweeps.reduce(self.schedule, op.formula, operands, op.last, shape)
+        order = sweeps.leading_order(operands, value.shape)
+        out = self.allocate(value, order)
+        sweeps.apply(self.schedule, op.formula, operands, out)
+        return out
+
+    def product(self, value: Value, op: Fused) -> Buffer:
+        assert isinstance(op.first, Convolve | Product)
+        arguments, operands = value.inputs[: op.arity], value.inputs[op.arity :]
+        bare = Value(op.first, arguments, value.shape, value.dtype)
+        order = bands_last(value.ndim) if isinstance(op.first, Convolve) else None
+        kinds = tuple(_kind(x, bare) or "" for x in operands)
+        words: list[Buffer | int] = []
+        for x, kind in zip(operands, kinds):
+            if kind == "number":
+                words.append(self.operand(x).bits)  # type: ignore[union-attr]
+            else:
+                words.append(self.dense(x, order if x.ndim == value.ndim else None))
+        finish = products.Finish(op.formula, kinds, tuple(words))
+        if isinstance(op.first, Convolve):
+            buffers = [self.dense(x) if i % 2 else self.buffer(x) for i, x in enumerate(arguments)]
+            out = self.allocate(value, bands_last(value.ndim))
+            products.convolve(self.schedule, op.first, buffers, out, finish)
+            return out
+        a, b = self.buffer(arguments[0]), self.dense(arguments[1])
+        a = a if op.first.batched else self.reshaped(a, (1, prod(a.shape[:-1]), a.shape[-1]))
+        out = Buffer.new(value.shape, value.dtype)
+        products.multiply(self.schedule, a, b, out, finish)
+        return out
+
+    def concat(self, value: Value, axis: int) -> Buffer:
+        parts = [self.operand(x) for x in value.inputs]
+        views = [part for part in parts if isinstance(part, Buffer)]
+        order = max(views, key=lambda x: x.size).order
+        if any(isinstance(x.op, BandsLast) for x in value.inputs):
+            order = bands_last(value.ndim)  # an axis of length 1 would have hidden that
+        out, start = self.allocate(value, order), 0
+        for x, part in zip(value.inputs, parts):
+            place = out.sliced(axis, range(start, start + x.shape[axis]))
+            if part != place:
+                sweeps.copy(self.schedule, part, place)
+            start += x.shape[axis]
+        return out
+
+    def pooling(self, value: Value) -> Buffer:
+        op, schedule, (source, *others) = value.op, self.schedule, value.inputs
+        if isinstance(op, Take) and others[0] in self.picked and others[0].inputs[0] is source:
+            return self.picked[others[0]]
+        plain = isinstance(op, Pool) and op.mode not in ("Positive", "Abs")
+        if isinstance(op, Pool) and plain and pools.suits_pixels(self.buffer(source)):
+            y = self.allocate(value, bands_last(value.ndim))
+            pools.pool_pixels(schedule, op, self.buffer(source), y)
+            return y
+        x, rest = self.dense(source), [self.dense(other) for other in others]
+        y = Buffer.new(value.shape, source.dtype)
+        match op:
+            case Pool() if plain:
+                pools.pool_planes(schedule, op, x, y)
+            case Pool():
+                pools.pick(schedule, op.mode, op.windows, x, None, y, None)
+            case Take():
+                pools.move(schedule, "take", x, y, rest[0])
+            case Put():
+                pools.move(schedule, "write" if op.overwrite else "add", y, x, rest[0])
+            case Pick() | PickInRegions():
+                self.picked[value], positions = y, Buffer.new(value.shape, value.dtype)
+                if isinstance(op, Pick):
+                    pools.pick(
+                        schedule, op.mode, op.windows, x, next(iter(rest), None), y, positions
+                    )
+                else:
+                    pools.pick_in_regions(schedule, op.size, x, rest, y, positions)
+                return positions
+        return y

@@ -1,0 +1,124 @@
+"""The steps that a graph becomes, and the memory that they use."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from layerbook.engines.cpu import arguments as at
+from layerbook.engines.cpu import library
+from layerbook.engines.cpu.buffers import ALIGNMENT, Block, Buffer, aligned_empty, round_up
+from layerbook.ops.graph import Array, DType
+
+WORD = np.dtype("int64")
+
+# Work is counted in rough processor cycles. Below this much, a piece costs more to hand to another
+# thread than to do.
+LEAST_PIECE = 6_000
+PIECES_PER_THREAD = 4  # enough for a thread that is held up to be helped out
+
+
+class Call(NamedTuple):
+    """A kernel, run on `repeats` parts of each piece."""
+
+    kernel: tuple[Hashable, ...]
+    arguments: tuple[Any, ...]
+    repeats: int = 1
+
+
+class Step(NamedTuple):
+    pieces: int
+    calls: tuple[Call, ...]
+    origin: str
+    description: str
+
+
+@dataclass
+class Schedule:
+    threads: int
+    steps: list[Step] = field(default_factory=list)
+    blocks: dict[Block, None] = field(default_factory=dict)
+    scratch_size: int = 0
+    origin: str = ""
+    _scratch_used: int = 0
+
+    def add(self, description: str, pieces: int, *calls: Call) -> None:
+        """A step in which each piece makes these calls in turn. All finish before the next step."""
+        self._scratch_used = 0
+        if not pieces:
+            return
+        for buffer in _buffers(calls):
+            block = buffer.block
+            self.blocks[block] = None
+            block.first = len(self.steps) if block.first < 0 else block.first
+            block.last = len(self.steps)
+        self.steps.append(Step(pieces, calls, self.origin, description))
+
+    def scratch(self, count: int, dtype: DType = WORD) -> Buffer:
+        """Memory that each thread has to itself during the next step."""
+        size = round_up(count * dtype.itemsize, ALIGNMENT)
+        block = Block(size, at.SCRATCH, self._scratch_used)
+        self._scratch_used += size
+        self.scratch_size = max(self.scratch_size, self._scratch_used)
+        return Buffer(block, dtype, (count,), (1,))
+
+    def pieces(self, work: float) -> int:
+        """How many pieces this much work is best cut into."""
+        wanted = min(int(work / LEAST_PIECE), self.threads * PIECES_PER_THREAD)
+        if self.threads == 1 or wanted < 2:
+            return 1
+        return wanted - wanted % self.threads if wanted > self.threads else wanted
+
+    def share(self, units: int, work: float) -> tuple[int, int]:
+        """Units in each piece, and pieces, for this much work in all."""
+        each = max(-(-units // self.pieces(work)), 1)
+        return each, -(-units // each)
+
+    def table(self, head: Sequence[int]) -> Array:
+        """The plan as kernels read it, once every block has its place."""
+        words: list[Any] = [*head, *[0] * (at.STEP_WORDS * len(self.steps))]
+        inner: list[int] = []  # the words that hold positions in the table itself
+
+        def append(items: Sequence[Any]) -> int:
+            start, flat = len(words), list(_flattened(items))
+            words.extend(flat)
+            for i, item in enumerate(flat, start):
+                if isinstance(item, list):
+                    words[i] = append(item)
+                    inner.append(i)
+                elif isinstance(item, Buffer):
+                    words[i] = item.address
+            return start
+
+        for number, step in enumerate(self.steps):
+            row = at.PLAN_HEAD + number * at.STEP_WORDS
+            words[row] = step.pieces
+            for i, call in zip(range(row + 1, row + at.STEP_WORDS, 3), step.calls):
+                words[i : i + 3] = library.address(*call.kernel), 0, call.repeats  # type: ignore[arg-type]
+                words[i + 1] = append(call.arguments)
+                inner.append(i + 1)
+        table = aligned_empty((len(words),), WORD)
+        table[:] = words
+        table[inner] = table[inner] * WORD.itemsize + table.ctypes.data
+        return table
+
+
+def _flattened(items: Sequence[Any]) -> Iterator[Any]:
+    for item in items:
+        if isinstance(item, tuple):
+            yield from _flattened(item)
+        else:
+            yield item
+
+
+def _buffers(items: Sequence[Any]) -> Iterator[Buffer]:
+    for item in items:
+        if isinstance(item, Buffer):
+            yield item
+        elif isinstance(item, Call):
+            yield from _buffers(item.arguments)
+        elif isinstance(item, tuple | list):
+            yield from _buffers(item)

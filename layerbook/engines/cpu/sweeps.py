@@ -1,0 +1,232 @@
+"""Planning copies, formulas and reductions: which loops there are, and how they are cut up."""
+
+from collections.abc import Hashable, Sequence
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from layerbook.engines.cpu import library, target
+from layerbook.engines.cpu.arguments import Sweep
+from layerbook.engines.cpu.buffers import Buffer, Loop, merged, round_up
+from layerbook.engines.cpu.schedule import Call, Schedule
+from layerbook.ops.fusion import Formula
+from layerbook.ops.graph import DType, Shape
+from layerbook.ops.reduction import Reduce
+
+# The longest sums that one tile takes, along a row and down a column. Longer ones are split, which
+# keeps them accurate and lets threads share them.
+_LONGEST_ROW, _LONGEST_COLUMN = 1 << 17, 1 << 10
+_TRANSPOSED_TILE = 128  # cells on a side, so that both arrays' lines stay in the cache
+
+
+class Number(NamedTuple):
+    """An operand that is the same in every cell."""
+
+    bits: int
+    dtype: DType
+
+
+Operand = Buffer | Number
+
+
+def copy(schedule: Schedule, source: Operand, out: Buffer) -> None:
+    if isinstance(source, Buffer) and out.dtype.itemsize >= 4 and out.size:
+        source = source.broadcast(out.shape)
+        loops = _loops(out.order, [out, source])
+        across = [loop for loop in loops[:-1] if loop[1][1] == 1]
+        if across and loops[-1][1][0] == 1 and loops[-1][1][1] not in (0, 1):
+            loops.remove(across[-1])
+            loops.insert(-1, across[-1])
+            chunks = _TRANSPOSED_TILE, _TRANSPOSED_TILE
+            if loops[-1][0] < _TRANSPOSED_TILE:
+                chunks = round_up(_TRANSPOSED_TILE**2 // loops[-1][0], 16), _TRANSPOSED_TILE
+            body = "elementwise.transpose", out.dtype.itemsize
+            _sweep(schedule, "transpose", body, [out, source], loops, out.size / 2, chunks)
+            return
+    apply(schedule, Formula((out.dtype.name,)), [source], out)
+
+
+def apply(schedule: Schedule, formula: Formula, operands: Sequence[Operand], out: Buffer) -> None:
+    if not out.size:
+        return
+    arrays = [out, *_readable(schedule, operands, out.shape, out.order)]
+    loops = _loops(out.order, arrays)
+    if not loops or loops[-1][1][0] != 1:  # the kernel needs the output's columns adjacent
+        loops.append((1, (1,) * len(arrays)))
+    loops = _with_rows(loops, len(arrays))
+    work = _work(formula, loops)
+    rows, columns = loops[-2][0], loops[-1][0]
+    wanted = -(-schedule.pieces(work) // prod(length for length, _ in loops[:-2]))
+    chunks = -(-rows // wanted), round_up(-(-columns // -(-wanted // rows)), 64)
+    body = "elementwise.apply", formula, _numbers(operands)
+    _sweep(schedule, _name(formula), body, arrays, loops, work, chunks)
+
+
+def reduce(
+    schedule: Schedule, formula: Formula, operands: Sequence[Operand], op: Reduce, shape: Shape
+) -> Buffer:
+    """The formula over `shape`, reduced. What one pass cannot finish, further passes do."""
+    divisor = prod(shape[axis] for axis in op.axes) if op.mode == "Avg" else 1
+    mode = "Sum" if op.mode == "Avg" else op.mode
+    order = leading_order(operands, shape)
+    kept = tuple(1 if axis in op.axes else n for axis, n in enumerate(shape))
+    out = Buffer.new(kept, np.dtype(formula.dtype), order)
+    if out.size:
+        arrays = [out.broadcast(shape), *_readable(schedule, operands, shape, order)]
+        _reduce(schedule, formula, mode, divisor, arrays, _loops(order, arrays))
+    return out
+
+
+def _reduce(
+    schedule: Schedule,
+    formula: Formula,
+    mode: str,
+    divisor: int,
+    arrays: list[Operand],
+    loops: list[Loop],
+) -> None:
+    """Loops along which the output's stride is 0 are reduced."""
+    out, idle = arrays[0], (1, (0,) * len(arrays))
+    assert isinstance(out, Buffer)
+    if any(length == 0 for length, _ in loops):  # nothing to read, yet the output must be written
+        loops = [loop for loop in loops if loop[1][0]] + [(0, idle[1])]
+    *outer, inner = loops or [idle]
+    along_rows = inner[1][0] == 0
+    candidates = [loop for loop in outer if (loop[1][0] != 0) == along_rows]
+    rows = max(reversed(candidates), key=lambda loop: loop[0], default=idle)
+    if candidates:
+        outer.remove(rows)
+    work = _work(formula, [*outer, rows, inner])
+    wanted = -(-schedule.pieces(work) // prod(length for length, _ in outer))
+    if along_rows:
+        chunks = -(-rows[0] // wanted), _LONGEST_ROW
+    else:
+        wanted = -(-wanted // -(-rows[0] // _LONGEST_COLUMN))
+        chunks = _LONGEST_COLUMN, round_up(-(-inner[0] // wanted), 64)
+
+    # Each tile along the other reduced loops gets a copy of the output to itself.
+    split = -(-(inner if along_rows else rows)[0] // chunks[along_rows])
+    copies, size = max(split, 1), out.block.size // out.dtype.itemsize
+    for i, (length, strides) in enumerate(outer):
+        if strides[0] == 0:
+            outer[i], copies = (length, (copies * size, *strides[1:])), copies * length
+    partial = Buffer.new((copies, size), out.dtype) if copies > 1 else out
+    body = "elementwise.reduce", formula, _numbers(arrays[1:]), mode
+    head = along_rows, 1 if copies > 1 else divisor
+    name, loops = f"{_name(formula)}, {mode.lower()}", [*outer, rows, inner]
+    _sweep(schedule, name, body, [partial, *arrays[1:]], loops, work, chunks, head, size)
+    if copies > 1:
+        again = merged([(copies, (0, size)), (size, (1, 1))])
+        _reduce(schedule, Formula((out.dtype.name,)), mode, divisor, [out, partial], again)
+
+
+def leading_order(operands: Sequence[Operand], shape: Shape) -> list[int]:
+    """The order in memory of the largest operand. A tie goes to bands last, as convolutions do."""
+    views = [x.broadcast(shape) for x in operands if isinstance(x, Buffer)]
+
+    def rank(x: Buffer) -> tuple[int, list[int]]:
+        return prod(n for n, stride in zip(x.shape, x.strides) if stride), x.order
+
+    return max(views, key=rank).order if views else list(range(len(shape)))
+
+
+def _readable(
+    schedule: Schedule, operands: Sequence[Operand], shape: Shape, order: Sequence[int]
+) -> list[Operand]:
+    """Broadcast, and transposed first where that beats reading cell by cell."""
+    inner = next((axis for axis in reversed(order) if shape[axis] > 1), None)
+    result: list[Operand] = []
+    for x in operands:
+        if isinstance(x, Buffer):
+            x = x.broadcast(shape)
+            crossed = inner is not None and x.strides[inner] not in (0, 1) and 1 in x.strides
+            if crossed and x.dtype.itemsize >= 4 and len(operands) > 1 and x.size:
+                own = tuple(n if stride else 1 for n, stride in zip(shape, x.strides))
+                source, x = (
+                    Buffer(x.block, x.dtype, own, x.strides, x.start),
+                    Buffer.new(own, x.dtype, order),
+                )
+                copy(schedule, source, x)
+                x = x.broadcast(shape)
+        result.append(x)
+    return result
+
+
+def _loops(order: Sequence[int], arrays: Sequence[Operand]) -> list[Loop]:
+    first = arrays[0]
+    assert isinstance(first, Buffer)
+    return merged(
+        (first.shape[axis], tuple(x.strides[axis] if isinstance(x, Buffer) else 0 for x in arrays))
+        for axis in order
+    )
+
+
+def _with_rows(loops: list[Loop], arrays: int) -> list[Loop]:
+    """At least two loops. If the last two are too short to be worth a call, another joins them."""
+    if len(loops) < 2:
+        return [(1, (0,) * arrays), *loops]
+    if loops[-2][0] * loops[-1][0] < 256:
+        longest = max(range(len(loops) - 1), key=lambda i: loops[i][0])
+        loops.insert(-1, loops.pop(longest))
+    return loops
+
+
+def _numbers(operands: Sequence[Operand]) -> tuple[bool, ...]:
+    return tuple(isinstance(x, Number) for x in operands)
+
+
+def _name(formula: Formula) -> str:
+    return " ".join(dict.fromkeys(step.function for step in formula.steps)) or "copy"
+
+
+_COSTLY = {"exp", "expm1", "log", "log1p", "tanh", "erf", "power", "sin", "cos"}
+
+
+def _work(formula: Formula, loops: Sequence[Loop]) -> float:
+    vectors = -(-loops[-1][0] // target.lanes(np.dtype(formula.dtype)))
+    cycles = 4 + sum(10 if step.function in _COSTLY else 0.5 for step in formula.steps)
+    return prod(length for length, _ in loops[:-1]) * (vectors * cycles + 2)
+
+
+def _sweep(
+    schedule: Schedule,
+    name: str,
+    body: tuple[Hashable, ...],
+    arrays: Sequence[Operand],
+    loops: Sequence[Loop],
+    work: float,
+    chunks: tuple[int, int],
+    head: tuple[int, int] = (0, 0),
+    copy_size: int = 0,
+) -> None:
+    """The last two loops are a tile's rows and columns, cut into `chunks`."""
+    inner = loops[-2:]
+    steps = list(loops[:-2])
+    for (length, strides), chunk in zip(inner, chunks):
+        out = strides[0] * chunk or copy_size  # a reduction's chunks each write their own copy
+        steps.append((max(-(-length // chunk), 1), (out, *(s * chunk for s in strides[1:]))))
+    operands: list[object] = []
+    frame = [int(word) for word in head]
+    for i, x in enumerate(arrays):
+        operands += [x if isinstance(x, Buffer) else 0]
+        operands += [strides[i] * x.dtype.itemsize for _, strides in steps]
+        frame += [0, inner[0][1][i], x.bits if isinstance(x, Number) else inner[1][1][i]]
+    tiles = prod(length for length, _ in steps)
+    each, pieces = schedule.share(tiles, work)
+    arguments = Sweep(
+        body=library.address(*body),  # type: ignore[arg-type]
+        tiles=tiles,
+        tiles_per_piece=each,
+        axes=len(steps),
+        lengths=[length for length, _ in steps],
+        rows=inner[0][0],
+        row_chunk=chunks[0],
+        columns=inner[1][0],
+        column_chunk=chunks[1],
+        count=len(arrays),
+        operands=operands,
+        frame=frame,
+        scratch=schedule.scratch(len(frame)),
+    )
+    schedule.add(name, pieces, Call(("elementwise.sweep",), arguments))
