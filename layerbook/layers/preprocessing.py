@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from layerbook.layers.fields import Record, Size
+from layerbook.layers.fields import Record, Size, per_axis
 
 
 class Preprocessing(Record):
@@ -15,6 +15,9 @@ class Preprocessing(Record):
     filter: Literal["Bilinear", "Bicubic", "Nearest", "Box", "Lanczos"] = "Bilinear"
     """Pillow's filter of that name, which antialiases when it shrinks (Nearest aside)."""
     crop: Size | None = None
+    """The side of a square, or [height, width]."""
+    transparency: Literal["White", "Black", "Drop"] = "White"
+    """The background that shows through. Drop ignores alpha, and so shows any hidden colour."""
     bands: Literal["RGB", "BGR", "Grey"] = "RGB"
     divisor: Annotated[float, Field(gt=0)] = 255.0
     mean: tuple[float, ...] = (0.0,)
@@ -24,6 +27,13 @@ class Preprocessing(Record):
     @property
     def band_count(self) -> int:
         return 1 if self.bands == "Grey" else 3
+
+    @property
+    def size(self) -> tuple[int, ...] | None:
+        """The height and width of the result, unless they depend on the image."""
+        if self.crop is not None:
+            return per_axis(self.crop, 2, "crop")
+        return self.resize if isinstance(self.resize, tuple) else None
 
     @model_validator(mode="after")
     def _check(self) -> Self:

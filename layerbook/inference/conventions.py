@@ -1,0 +1,132 @@
+"""What a model says, or shows by its layers, about its input and its output."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+from typing import Self
+
+import numpy as np
+import orjson
+from pydantic import ValidationError
+
+from layerbook.errors import FormatError, ShapeError
+from layerbook.inference.rows import Prediction
+from layerbook.layers import (
+    DAGNetwork,
+    DropoutLayer,
+    FlattenLayer,
+    Layer,
+    PipelineNetwork,
+    Preprocessing,
+    ReshapeLayer,
+    SoftmaxLayer,
+)
+from layerbook.layers.networks import Network
+from layerbook.layers.problems import problems
+from layerbook.ops.graph import DOUBLE, Array, Shape
+
+TOP_K = 5
+_KEEP_VALUES = (Network, FlattenLayer, ReshapeLayer, DropoutLayer)
+
+
+def stated_preprocessing(model: Layer) -> Preprocessing | None:
+    """The model's own, or that of the network which it begins with."""
+    if isinstance(model, PipelineNetwork) and model.layers and not model.preprocessing:
+        return stated_preprocessing(model.layers[0])
+    return model.preprocessing if isinstance(model, Network) else None
+
+
+def preprocessing_for(model: Layer, changes: Preprocessing | None = None) -> Preprocessing:
+    """The model's preprocessing with these changes. What neither gives follows `input_shape`."""
+    fields = dict(stated_preprocessing(model) or ())
+    fields |= changes.model_dump(exclude_unset=True) if changes else {}
+    if len(shapes := model.input_shapes()) == 1 and len(shapes[0]) == 3:
+        bands, height, width = shapes[0]
+        fields.setdefault("bands", "Grey" if bands == 1 else "RGB")
+        if height and width and not fields.get("resize") and not fields.get("crop"):
+            fields["resize"] = height, width
+    try:
+        return Preprocessing(**fields)
+    except ValidationError as error:
+        found = problems(error, fields, Preprocessing, {})
+        raise FormatError(*(f"preprocessing, with the model's own: {p}" for p in found)) from None
+
+
+def class_count(shape: Shape) -> int:
+    """How many classes one sample's output could score: K for (K,) or (K, 1, 1), or else 0."""
+    return prod(shape) if prod(shape) == max(shape, default=1) else 0
+
+
+@dataclass(frozen=True)
+class Classes:
+    """How to read a model's output as the scores of classes."""
+
+    labels: tuple[str, ...] | None
+    scores: str | None
+    """Logits or Probabilities, if the model shows which."""
+
+    @classmethod
+    def of(cls, model: Layer) -> Self:
+        labels, scores = None, None
+        for layer in _from_the_end(model):
+            if isinstance(layer, Network):
+                labels, scores = labels or layer.labels, scores or layer.scores
+            elif isinstance(layer, SoftmaxLayer):
+                scores = scores or ("Logits" if layer.mode == "Log" else "Probabilities")
+            elif not isinstance(layer, _KEEP_VALUES):
+                last = getattr(layer, "activation", None) or layer
+                if getattr(last, "mode", last) == "Sigmoid":
+                    scores = scores or "Probabilities"
+                break
+        return cls(labels, scores)
+
+    def suit(self, shape: Shape) -> bool:
+        """Whether to give classes unasked. A lone number is more likely a regression's."""
+        return class_count(shape) > (0 if self.labels or self.scores else 1)
+
+    def check(self, shape: Shape) -> None:
+        if not class_count(shape):
+            raise ShapeError(f"classes need one score each, but an output has shape {shape}")
+        if self.labels and len(self.labels) != prod(shape):
+            raise ShapeError(f"the model has {len(self.labels)} labels for {prod(shape)} outputs")
+
+    def best(self, outputs: Array, top_k: int) -> list[tuple[Prediction, ...]]:
+        """Each sample's likeliest classes, ties going to the lower index. Empty for NaN scores."""
+        outputs = outputs.reshape(len(outputs), -1)
+        order = np.argsort(-outputs, axis=1, kind="stable")[:, :top_k]
+        chances = self._probabilities(outputs.astype(DOUBLE))
+        top = np.take_along_axis(chances, order, axis=1)
+        top = top.astype(np.result_type(outputs.dtype, np.float32))
+        # Through JSON, so that a float32 gets its own few digits and not a float64's seventeen.
+        scores = orjson.loads(orjson.dumps(top, option=orjson.OPT_SERIALIZE_NUMPY))
+        labels, usable = self.labels, np.isfinite(chances).all(axis=1).tolist()
+        return [
+            tuple(Prediction(i, labels[i] if labels else None, s) for i, s in zip(indices, row))
+            if finite
+            else ()
+            for indices, row, finite in zip(order.tolist(), scores, usable)
+        ]
+
+    def _probabilities(self, outputs: Array) -> Array:
+        if self.scores == "Probabilities":
+            return outputs
+        with np.errstate(all="ignore"):
+            if outputs.shape[1] == 1:  # one logit stands against 0
+                return np.asarray(1 / (1 + np.exp(-outputs)))
+            powers = np.exp(outputs - outputs.max(axis=1, keepdims=True))
+            return np.asarray(powers / powers.sum(axis=1, keepdims=True))
+
+
+def _from_the_end(layer: Layer) -> Iterator[Layer]:
+    """A layer, then those inside it that its output has come through, latest first."""
+    yield layer
+    if isinstance(layer, Network) and layer.layers:
+        inside = dict(layer.children())
+        before = dict(zip(inside, ["", *inside]))
+        name = list(inside)[-1]
+        if isinstance(layer, DAGNetwork):
+            before |= {user: sources[0] for user, sources in layer.links.items() if sources}
+            name = layer.outputs[0] if layer.outputs else name
+        while name in inside:
+            yield from _from_the_end(inside[name])
+            name = before[name]

@@ -1,0 +1,146 @@
+"""A job: every check first, then rows, written as they finish."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from layerbook.errors import LayerbookError, listing
+from layerbook.inference import files, threads
+from layerbook.inference.config import Source, resolved
+from layerbook.inference.conventions import stated_preprocessing
+from layerbook.inference.files import Input
+from layerbook.inference.outputs import Output, Written, check_output
+from layerbook.inference.predictor import Predictor
+from layerbook.inference.rows import Row
+from layerbook.layers import Layer
+from layerbook.serialization import load
+
+
+@dataclass
+class Report:
+    """How a job has gone. The counts include the rows that a resumed job kept."""
+
+    done: int = 0
+    failed: int = 0
+    kept: int = 0
+    device: str | None = None
+    """Where the model ran, once it has."""
+    passed_over: list[str] = field(default_factory=list)
+    """What the folders and globs hold that is hidden, or neither an image nor an array."""
+    rows: list[Row] = field(default_factory=list, repr=False)
+    """The results, if `run` was given no output file."""
+
+
+class Job:
+    """Takes what `run` takes, and checks all of it. Iterate over `batches()` to do the work."""
+
+    def __init__(self, config_or_path: Source = None, **overrides: Any) -> None:
+        model = overrides.get("model")
+        if isinstance(model, Layer):
+            overrides["model"] = model.name or type(model).__name__
+        config, folder = resolved(config_or_path, overrides)
+        self.config = config
+
+        path = Path(os.path.expanduser(config.output)) if config.output else None
+        resuming = path is not None and config.resume and os.path.exists(path)
+        kind = check_output(path, config.overwrite or resuming) if path else None
+        self.files, passed_over = files.find(config.inputs, folder, [path] if path else [])
+        self.model = model if isinstance(model, Layer) else load(os.path.expanduser(config.model))
+        self.predictor = Predictor(self.model, config, self.files)
+        self.report = Report(passed_over=passed_over)
+        self.remaining = self.predictor.count
+
+        self._finished: Counter[str] = Counter()
+        self._output = None
+        if path and kind:
+            self._output = kind(path, self.predictor.layout, config.overwrite or resuming)
+            if resuming:
+                self._resume(self._output)
+
+    @property
+    def guesses_preprocessing(self) -> bool:
+        """Whether there are images, and neither the model nor the config says how to scale them."""
+        stated = self.config.preprocessing or stated_preprocessing(self.model)
+        return not stated and not all(file.is_array for file in self.files)
+
+    def batches(self) -> Iterator[list[Row]]:
+        """The rows that are still to do, in order. Each batch is in the output file by then."""
+        output = self._output
+        try:
+            with closing(threads.execute(self.predictor, self._unfinished())) as batches:
+                for rows in batches:
+                    if output:
+                        rows = [_fitted(row, output) for row in rows]
+                        output.write(rows)
+                    self._count(rows)
+                    yield rows
+            if output:
+                output.write([])  # a resumed file may lack no row, and yet end in part of one
+        finally:
+            if output:
+                output.close()
+
+    def _count(self, rows: list[Row]) -> None:
+        failed = sum(row.error is not None for row in rows)
+        self.remaining -= len(rows)
+        self.report.done += len(rows)
+        self.report.failed += failed
+        if failed < len(rows):
+            self.report.device = self.predictor.compiled.device
+
+    def _unfinished(self) -> Iterator[Input]:
+        finished = self._finished.copy()
+        for item in self.predictor.inputs():
+            if finished[item.name]:
+                finished[item.name] -= 1
+            else:
+                yield item
+
+    def _resume(self, output: Output) -> None:
+        """Keep the file's rows, if running the last good one again shows them to be this job's."""
+        good: set[str] = set()
+        last: Written | None = None
+        try:
+            for written in output.earlier():
+                self._finished[written.input] += 1
+                self.report.failed += written.failed
+                if not written.failed:
+                    good.add(written.input)
+                    last = written
+        except (ValueError, OSError) as error:
+            raise _cannot_resume(output, f"it is not this job's output ({error})") from None
+        if strangers := good.difference(item.name for item in self.predictor.inputs()):
+            names = listing(sorted(strangers), 3)
+            raise _cannot_resume(output, f"it has rows for {names}, not among this job's inputs")
+        if last:
+            again = next(item for item in self.predictor.inputs() if item.name == last.input)
+            (row,) = self.predictor.rows(self.predictor.load([again]))
+            if not output.agrees(last.data, _fitted(row, output)):
+                reason = "the file, the model or the settings have changed"
+                raise _cannot_resume(output, f"{last.input} gives another result now, so {reason}")
+        self.report.done = self.report.kept = self._finished.total()
+        self.remaining = sum(1 for _ in self._unfinished())
+
+
+def _fitted(row: Row, output: Output) -> Row:
+    misfit = None if row.values is None else output.misfit(row.values)
+    return Row(row.input, error=misfit) if misfit else row
+
+
+def _cannot_resume(output: Output, reason: str) -> LayerbookError:
+    return LayerbookError(f"cannot resume {output.path}: {reason}; --overwrite starts afresh")
+
+
+def run(config_or_path: Source = None, **overrides: Any) -> Report:
+    """Do the job in a run config: a file, a dict or a RunConfig. Keywords replace its fields.
+
+    `model` may also be a layer. An input that fails gets a row with an error; anything that
+    stops the whole job raises a LayerbookError.
+    """
+    job = Job(config_or_path, **overrides)
+    rows = [row for batch in job.batches() if not job.config.output for row in batch]
+    return replace(job.report, rows=rows)

@@ -1,0 +1,225 @@
+"""The step from inputs to rows, which knows nothing of threads, order or output files."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import groupby
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from layerbook.arrays import numeric, to_host
+from layerbook.errors import FormatError, LayerbookError, ShapeError
+from layerbook.inference import images
+from layerbook.inference.config import MAX_PIXELS, RunConfig
+from layerbook.inference.conventions import TOP_K, Classes, preprocessing_for
+from layerbook.inference.files import Input
+from layerbook.inference.rows import Layout, Prediction, Row
+from layerbook.layers import Layer
+from layerbook.ops.graph import FLOAT, Array, DType, Shape
+from layerbook.program import Call
+
+_BATCH_VALUES = 16 * 3 * 224 * 224  # in a batch of the default size
+_LARGEST_BATCH = 256  # by default, so that rows keep coming
+_NOT_FINITE = "the model's scores for this input are NaN or infinite"
+
+
+class Sample(NamedTuple):
+    """An input as the model takes it, or else the reason why it cannot."""
+
+    name: str
+    array: Array | None = None
+    error: str | None = None
+
+
+class Kind(NamedTuple):
+    shape: Shape
+    dtype: DType
+
+
+class Predictor:
+    """A model set up for a job's files. `rows(load(inputs))` is all that an executor calls.
+
+    Making one checks the model against its inputs, labels and device. Both steps are thread-safe.
+    """
+
+    def __init__(self, model: Layer, config: RunConfig, files: Sequence[Input]) -> None:
+        self.config = config
+        self.steps = preprocessing_for(model, config.preprocessing)
+        self.classes = Classes.of(model)
+        outputs = [config.features] if config.features else None
+        self.compiled = model.compile(config.device, config.threads, config.precision, outputs)
+        self._output = lru_cache(256)(self._lowered)
+
+        self._usual = self._first_kind(files)
+        result = self._result(self._usual)
+        top_k = 0
+        if config.top_k or (not config.wants_values and self.classes.suit(result.shape)):
+            self.classes.check(result.shape)
+            top_k = min(config.top_k or TOP_K, prod(result.shape))
+        self.layout = Layout(top_k, *result)
+
+        self._files = [self._examined(file) for file in files]
+        self.count = sum(samples or 1 for _, samples in self._files)
+        self.batch_size = min(config.batch_size or self._default_batch(files), self.count)
+        if not self._takes_batch(self._usual):
+            self.batch_size = 1
+
+    def inputs(self) -> Iterator[Input]:
+        """One for each row: an array file that holds a batch gives one for each sample."""
+        for file, samples in self._files:
+            if samples is None:
+                yield file
+            else:
+                yield from (Input(f"{file.name}[{i}]", file.path, i) for i in range(samples))
+
+    def load(self, inputs: Iterable[Input]) -> list[Sample]:
+        samples: list[Sample] = []
+        for _, group in groupby(inputs, lambda item: item.path):
+            items = list(group)
+            try:
+                whole = self._read(items[0])
+                arrays = [
+                    whole if item.position is None else whole[item.position] for item in items
+                ]
+                self._check(Kind(arrays[0].shape, arrays[0].dtype))
+                samples += [Sample(item.name, array) for item, array in zip(items, arrays)]
+            except (FormatError, ShapeError) as error:
+                samples += [Sample(item.name, error=str(error)) for item in items]
+        return samples
+
+    def rows(self, samples: Sequence[Sample]) -> list[Row]:
+        """A row for each of at most `batch_size` samples, in their order."""
+        rows = {i: Row(s.name, error=s.error) for i, s in enumerate(samples) if s.array is None}
+        alike: dict[Kind, dict[int, Array]] = {}
+        for i, (_, array, _) in enumerate(samples):
+            if array is not None:
+                alike.setdefault(Kind(array.shape, array.dtype), {})[i] = array
+        for kind, arrays in alike.items():
+            outputs = self._run(kind, list(arrays.values()))
+            if self.layout.top_k:
+                for i, best in zip(arrays, self.classes.best(outputs, self.layout.top_k)):
+                    rows[i] = Row(samples[i].name, best, error=None if best else _NOT_FINITE)
+            else:
+                rows |= {i: Row(samples[i].name, values=y) for i, y in zip(arrays, outputs)}
+        return [rows[i] for i in range(len(samples))]
+
+    def _run(self, kind: Kind, arrays: list[Array]) -> Array:
+        # Each shape of batch is planned anew, so a short one is padded, and odd samples go alone.
+        spare = self.batch_size - len(arrays)
+        if kind == self._usual or (not spare and self._takes_batch(kind)):
+            return to_host(self.compiled(np.stack(arrays + arrays[:1] * spare)))[: len(arrays)]
+        return np.concatenate([self.compiled(array[None]) for array in arrays])
+
+    def _read(self, file: Input) -> Array:
+        if file.problem:
+            raise FormatError(file.problem)
+        if file.is_array:
+            return _mapped(file.path)
+        image = images.decode(file.path, self.config.max_pixels)
+        return images.preprocessed(image, self.steps, self.config.max_pixels)
+
+    # What the model takes and gives, found from shapes alone
+
+    def _lowered(self, batch: int, kind: Kind) -> Kind:
+        outputs = self.compiled.program(Call((((batch, *kind.shape), kind.dtype),))).outputs
+        if len(outputs) != 1:
+            raise LayerbookError(f"there are {len(outputs)} outputs; name one layer with features")
+        if outputs[0].shape[:1] != (batch,):
+            raise ShapeError(
+                f"needs an output for each sample, but a batch of {batch} gives {outputs[0].shape}"
+            )
+        return Kind(outputs[0].shape[1:], outputs[0].dtype)
+
+    def _result(self, kind: Kind) -> Kind:
+        return self._output(1, kind)
+
+    def _check(self, kind: Kind) -> None:
+        shape = self._result(kind).shape
+        if self.layout.top_k and shape != self.layout.shape:
+            raise ShapeError(f"needs scores of shape {self.layout.shape}, but this gives {shape}")
+
+    def _takes_batch(self, kind: Kind) -> bool:
+        """False of a model that was made for one sample at a time, as ONNX files often are."""
+        try:
+            return self._output(self.batch_size, kind) == self._result(kind)
+        except ShapeError:
+            return False
+
+    def _split(self, array: Array) -> tuple[Kind, int | None]:
+        """An array is a batch if the model takes it so, and otherwise one sample."""
+        misfits = []
+        for shape, samples in (array.shape[1:], len(array)), (array.shape, None):
+            try:
+                self._result(Kind(shape, array.dtype))
+                return Kind(shape, array.dtype), samples
+            except ShapeError as error:
+                misfits.append(error)
+        raise ShapeError(
+            f"an array of shape {array.shape} fits neither as a batch nor as one sample. "
+            f"As a batch, a sample at a time: {misfits[0]}"
+        )
+
+    def _first_kind(self, files: Sequence[Input]) -> Kind:
+        """The shape and type of the first sample that the model can take."""
+        first_error = None
+        for file in files:
+            if self.steps.size and not file.is_array:
+                return Kind((self.steps.band_count, *self.steps.size), FLOAT)
+            try:
+                array = self._read(file)
+                return self._split(array)[0] if file.is_array else self._fitting(array)
+            except (FormatError, ShapeError) as error:
+                first_error = first_error or f"{file.name}: {error}"
+        raise LayerbookError(f"no input can be run. {first_error}")
+
+    def _fitting(self, array: Array) -> Kind:
+        self._result(kind := Kind(array.shape, array.dtype))
+        return kind
+
+    def _examined(self, file: Input) -> tuple[Input, int | None]:
+        """A file, and how many samples it has if it is a batch."""
+        try:
+            return file, self._split(self._read(file))[1] if file.is_array else None
+        except (FormatError, ShapeError) as error:
+            return file._replace(problem=str(error)), None
+
+    def _default_batch(self, files: Sequence[Input]) -> int:
+        if not self.steps.size and not all(file.is_array for file in files):
+            return 1  # the next image may be of any size
+        return min(max(_BATCH_VALUES // prod(self._usual.shape), 1), _LARGEST_BATCH)
+
+
+def _mapped(path: str) -> Array:
+    """A .npy file, read from disk as it is used. Pickled objects are refused."""
+    try:
+        array = np.asarray(numeric(np.lib.format.open_memmap(path, mode="r"), "the array"))
+    except OSError as error:
+        raise FormatError(f"cannot read the file: {error.strerror}") from None
+    except Exception as error:  # a damaged header reaches Python's tokenizer and parser
+        raise FormatError(f"not a whole .npy array of numbers: {error}") from None
+    if not array.size or not array.ndim:
+        raise FormatError(f"an array of shape {array.shape} has no samples")
+    return array
+
+
+def predict(
+    model: Layer, path_or_image: str | os.PathLike[str] | Image.Image | Array, top_k: int = TOP_K
+) -> tuple[Prediction, ...]:
+    """The likeliest classes of one image, best first, using the model's own preprocessing.
+
+    The image is a file, a Pillow image, or uint8 pixels of shape (height, width[, bands]).
+    """
+    if isinstance(top_k, bool) or not isinstance(top_k, int | np.integer) or top_k < 1:
+        raise LayerbookError(f"top_k must be a whole number from 1, got {top_k!r:.40}")
+    image = images.opened(path_or_image, MAX_PIXELS)
+    outputs = model(images.preprocessed(image, preprocessing_for(model), MAX_PIXELS)[None])
+    if isinstance(outputs, tuple):
+        raise ShapeError(f"classes need one output, but the model has {len(outputs)}")
+    classes = Classes.of(model)
+    classes.check(outputs.shape[1:])
+    if not (best := classes.best(outputs, top_k)[0]):
+        raise LayerbookError(_NOT_FINITE)
+    return best

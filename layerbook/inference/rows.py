@@ -1,0 +1,32 @@
+"""What a job gives for each input."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from layerbook.ops.graph import Array, DType, Shape
+
+
+class Prediction(NamedTuple):
+    index: int  # type: ignore[assignment]  # hides the tuple's method, to match the JSON key
+    label: str | None
+    """None if the model has no labels."""
+    score: float
+    """A probability."""
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    """One input's predictions, or its values, or the reason why it has neither."""
+
+    input: str
+    predictions: tuple[Prediction, ...] = ()
+    values: Array | None = None
+    error: str | None = None
+
+
+class Layout(NamedTuple):
+    """What a job's rows hold: `top_k` predictions or, if that is 0, the array for one sample."""
+
+    top_k: int
+    shape: Shape
+    dtype: DType
