@@ -47,6 +47,7 @@ from layerbook.layers.shaping import (
     SliceLayer,
     TransposeLayer,
 )
+from layerbook.layers.straight_through import StraightThroughLayer
 
 __all__ = [
     "ActivationLayer",
@@ -90,6 +91,7 @@ __all__ = [
     "SliceLayer",
     "SoftmaxLayer",
     "StochasticPoolingLayer",
+    "StraightThroughLayer",
     "SumLayer",
     "SwitchLayer",
     "TransposeLayer",

@@ -23,5 +23,6 @@ CASES = [
     Case(L.FlatLayer(layer=L.ProductLayer()), (2, 1), IMAGES, (2, 60)),
     Case(L.ExpandLayer(rank=4), (2, 5)),
     Case(L.ExpandLayer(), (2, 4, 1), IMAGES),
+    Case(L.StraightThroughLayer(layer=L.ActivationLayer(mode="Linear", offset=2)), IMAGES),
     Case(L.FilterBankLayer(filters=6, window=(3, 2), stride=(1, 2), padding=1), IMAGES),
 ]
