@@ -98,6 +98,13 @@ def test_max_gives_a_cell_bit_for_bit(cupy, dtype):
     assert L.PoolingLayer(window=1).compile("cuda")(x).tobytes() == x.tobytes()
 
 
+def test_what_ceil_adds_beyond_the_padding_never_counts(cupy):
+    layer = L.PoolingLayer(
+        mode="Avg", window=3, stride=2, padding=[[1, 0]], ceil=True, count_padding=True
+    )
+    assert_close(layer.compile("cuda")(np.full((1, 1, 5), 3.0)), np.array([[[2.0, 3.0, 3.0]]]))
+
+
 def test_max_abs_takes_the_first_row_by_row(cupy):
     x = np.array([[[[1, -3], [3, 2]], [[1, 3], [-3, 2]], [[0, -inf], [inf, 0]]]])
     assert L.BandReducerLayer(mode="MaxAbs").compile("cuda")(x).ravel().tolist() == [-3, 3, -inf]
@@ -284,7 +291,8 @@ def test_a_cudnn_failure_is_an_error_after_which_the_model_works(standin):
 def test_after_a_fork_cuda_gives_the_remedy_and_auto_takes_the_cpu(cupy):
     layer = L.PoolingLayer()
     named, auto = layer.compile("cuda"), layer.compile("auto")
-    expected = named(IMAGES)
+    expected = auto(IMAGES)
+    assert auto.device == "cuda"
     if (child := os.fork()) == 0:
         status = 1
         try:
