@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -18,13 +19,11 @@ MOST_LAYERS = 200_000  # in a file, and as run: sharing lets a small file descri
 DEEPEST = 64  # layers inside layers
 _DEEPEST_JSON = 4 * DEEPEST  # lists and objects inside each other
 _TOO_DEEP = f"the JSON is nested more than {_DEEPEST_JSON} deep"
+_HALF_PAIR = re.compile("[\ud800-\udfff]")  # JSON can spell one, but it is not text
 
 
 class _Object(dict[str, Any]):
     repeated: Sequence[str] = ()
-
-
-_CONTAINERS = frozenset({list, dict, _Object})
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -74,16 +73,20 @@ def _syntax_problem(error: json.JSONDecodeError) -> str:
 
 
 def check_structure(data: Any) -> list[str]:
-    """Refuse data past the limits, before anything recurses into it. Gives the repeated keys."""
+    """Refuse what is past the limits, or is not text, early. Gives the repeated keys."""
     repeats, layers = [], 0
     stack: list[tuple[tuple[int | str, ...], int, Any]] = [((), 0, data)]
     while stack:
         place, around, item = stack.pop()
         if len(place) > _DEEPEST_JSON:
             raise FormatError(_TOO_DEEP)
-        if isinstance(item, list):
-            if not _CONTAINERS.isdisjoint(map(type, item)):  # most lists are numbers, and long
-                stack += [((*place, i), around, part) for i, part in enumerate(item)]
+        if isinstance(item, str):
+            if _HALF_PAIR.search(item):
+                where = json_path(place).encode(errors="backslashreplace").decode()
+                raise FormatError(f"{where}: {item!r:.40} has half of a UTF-16 surrogate pair")
+        elif isinstance(item, list):
+            if not {int, float}.issuperset(map(type, item)):  # the long lists hold only numbers
+                stack += [((*place, i), around, v) for i, v in enumerate(item) if _needs_a_look(v)]
         elif isinstance(item, dict):
             if "class" in item:
                 layers, around = layers + 1, around + 1
@@ -92,8 +95,13 @@ def check_structure(data: Any) -> list[str]:
                 if layers > MOST_LAYERS:
                     raise FormatError(f"a model may have {MOST_LAYERS} layers at most")
             repeats += [json_path((*place, key)) for key in getattr(item, "repeated", ())]
-            stack += [((*place, k), around, v) for k, v in item.items() if type(v) in _CONTAINERS]
+            stack += [((*place, k), around, v) for k, v in item.items() if _needs_a_look(v)]
+            stack += [((*place, key), around, key) for key in item if not key.isascii()]
     return [f"{path}: this key is given more than once" for path in reversed(repeats)]
+
+
+def _needs_a_look(value: Any) -> bool:
+    return not value.isascii() if isinstance(value, str) else isinstance(value, list | dict)
 
 
 def json_path(place: Sequence[int | str]) -> str:
@@ -105,7 +113,7 @@ def json_path(place: Sequence[int | str]) -> str:
 def render(document: dict[str, Any]) -> str:
     """Strict JSON. A network has a line for each top-level field, layer and link."""
     if not any(_spreads(key, value) for key, value in document.items()):
-        return _inline(document, "") + "\n"
+        return inline(document) + "\n"
     fields = [_field(key, value, "  ") for key, value in document.items()]
     return _block("{}", fields, "") + "\n"
 
@@ -119,12 +127,12 @@ def _spreads(key: str, value: Any) -> bool:
 def _field(key: str, value: Any, indent: str) -> str:
     deeper = indent + "  "
     if not _spreads(key, value):
-        text = _inline(value, indent)
+        text = inline(value, indent)
     elif isinstance(value, dict):
         text = _block("{}", [_field(name, item, deeper) for name, item in value.items()], indent)
     else:
-        text = _block("[]", [_inline(item, deeper) for item in value], indent)
-    return f"{_inline(key, '')}: {text}"
+        text = _block("[]", [inline(item, deeper) for item in value], indent)
+    return f"{inline(key)}: {text}"
 
 
 def _block(brackets: str, lines: list[str], indent: str) -> str:
@@ -132,12 +140,16 @@ def _block(brackets: str, lines: list[str], indent: str) -> str:
     return f"{brackets[0]}\n{body}\n{indent}{brackets[1]}"
 
 
-def _inline(value: Any, indent: str) -> str:
+def inline(value: Any, indent: str = "") -> str:
+    """A value on one line, but for any layers and links in it."""
     if isinstance(value, dict):
         return "{" + ", ".join(_field(key, item, indent) for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
-        return "[" + ", ".join(_inline(item, indent) for item in value) + "]"
+        return "[" + ", ".join(inline(item, indent) for item in value) + "]"
     if isinstance(value, float) and math.isinf(value):
         value = "Infinity" if value > 0 else "-Infinity"
-    text = orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY).decode()
+    try:
+        text = orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY).decode()
+    except orjson.JSONEncodeError as error:
+        raise FormatError(f"{value!r:.60} cannot be written as JSON: {error}") from None
     return text.replace(",", ", ") if isinstance(value, np.ndarray) else text

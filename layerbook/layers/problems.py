@@ -26,7 +26,9 @@ def problems(
         owner, name = _owner(data, place, top, classes)
         field = str(place[-1]) if place else ""
         hints = owner is not None and len(lines) < _MOST_HINTS
-        if found["type"] == "extra_forbidden":
+        if _names_file(place, given) and "class" in data:
+            message = "this names another file, so read the model with lb.load(path)"
+        elif found["type"] == "extra_forbidden":
             known = owner.model_fields if hints and owner else ()
             message = f"unknown field{suggestion(field, known)}"
         elif found["type"] == "missing":
@@ -42,6 +44,12 @@ def problems(
         layer = f" (layer {name})" if name else ""
         lines.append(f"{json_path(place)}: {message}{layer}".removeprefix(": "))
     return lines
+
+
+def _names_file(place: tuple[Any, ...], given: Any) -> bool:
+    if place == ("weights",):
+        return isinstance(given, dict) and "file" in given
+    return place == ("labels",) and isinstance(given, str)
 
 
 def _owner(

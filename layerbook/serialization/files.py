@@ -8,7 +8,7 @@ from pathlib import Path
 from layerbook import jsontext, models
 from layerbook.errors import FormatError, LayerbookError, ShapeError, WeightsError, suggestion
 from layerbook.layers.base import Layer
-from layerbook.serialization import disk, native
+from layerbook.serialization import disk, reading, writing
 from layerbook.serialization.limits import MOST_FILE_BYTES
 
 
@@ -20,12 +20,12 @@ def load(source: str | os.PathLike[str]) -> Layer:
     path = locate(source)
     with naming(source):
         while True:
-            seen = path.stat()
+            seen = _version(path)
             try:
                 return _read(disk.followed(path))
             except WeightsError:
                 # A save may have replaced the file, and removed its weights, since it was read.
-                if os.path.samestat(seen, path.stat()):
+                if _version(path) == seen:
                     raise
 
 
@@ -40,7 +40,7 @@ def save(model: Layer, path: str | os.PathLike[str]) -> None:
     with naming(path):
         match given.suffix.lower():
             case ".json":
-                native.write(model, disk.followed(given))
+                writing.write(model, disk.followed(given))
             case ".onnx":
                 from layerbook.serialization import onnx
 
@@ -85,6 +85,11 @@ def _as_path(source: object) -> Path:
     return Path(os.path.expanduser(text))
 
 
+def _version(path: Path) -> tuple[int, int]:
+    found = path.stat()
+    return found.st_ino, found.st_mtime_ns
+
+
 def _read(path: Path) -> Layer:
     with disk.opened(path, "the file", MOST_FILE_BYTES) as file:
         start = file.peek(16)
@@ -109,4 +114,4 @@ def _read(path: Path) -> Layer:
             if found:
                 raise FormatError(*found)
             return mindseye.read_document(data)
-    return native.read(data, found, path.parent)
+    return reading.read(data, found, path.parent)

@@ -1,6 +1,5 @@
 """Weights that live on the Hugging Face hub. Its client is slow to import, so that is put off."""
 
-from contextlib import suppress
 from pathlib import Path
 
 from layerbook.errors import WeightsError
@@ -18,15 +17,16 @@ def holds(real: Path) -> bool:
 
 def cached(repository: str, revision: str | None, file: str, sha256: str) -> Path | None:
     """The file, if it has been downloaded. This never uses the network."""
-    folder = cache() / f"models--{repository.replace('/', '--')}"
     # The cache names a large file by its SHA-256, except where the system has no links.
-    places = [folder / "blobs" / sha256]
-    commit = revision or "main"
-    with suppress(OSError):
-        commit = (folder / "refs" / commit).read_text()
-    if commit == revision or not places[0].exists():
-        places.append(folder / "snapshots" / commit / file)
-    return next((place for place in places if place.is_file()), None)
+    blob = cache() / f"models--{repository.replace('/', '--')}" / "blobs" / sha256
+    if blob.is_file():
+        return blob
+    if not blob.parents[1].is_dir():
+        return None
+    from huggingface_hub import try_to_load_from_cache
+
+    found = try_to_load_from_cache(repository, file, cache(), revision)
+    return Path(found) if isinstance(found, str) else None
 
 
 def download(repository: str, revision: str | None, file: str) -> Path:
@@ -34,7 +34,7 @@ def download(repository: str, revision: str | None, file: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(repository, file, revision=revision))
+        return Path(hf_hub_download(repository, file, revision=revision, cache_dir=cache()))
     except Exception as error:  # the client passes on those of whichever transport it uses
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise WeightsError(

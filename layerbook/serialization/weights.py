@@ -1,6 +1,7 @@
 """The weights file: how a model file names it, and the safetensors in it."""
 
 import hashlib
+import mmap
 import os
 import re
 from collections.abc import Mapping
@@ -20,7 +21,7 @@ from layerbook.serialization import disk, hub
 from layerbook.serialization.limits import MOST_UNPACKED_BYTES, tensor_values
 from layerbook.tensor import Tensor
 
-_DTYPES = {"F16": np.dtype("<f2"), "F32": np.dtype("<f4"), "F64": np.dtype("<f8")}
+_DTYPES = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 _MOST_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 _HUB_STEP = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
 _HubPath = Annotated[str, Field(pattern=f"^{_HUB_STEP}(/{_HUB_STEP})*$", max_length=200)]
@@ -59,16 +60,19 @@ class WeightsFile(Record):
             raise ValueError("revision is for a file in a repository")
         return self
 
-    def cached(self) -> Path | None:
-        if self.repository is None:
-            return None
-        return hub.cached(self.repository, self.revision, self.file, self.sha256.lower())
+    def is_at_hand(self) -> bool:
+        """Whether reading it needs no download."""
+        return self.repository is None or self._cached(self.repository) is not None
+
+    def _cached(self, repository: str) -> Path | None:
+        return hub.cached(repository, self.revision, self.file, self.sha256.lower())
 
     def read(self, folder: Path) -> dict[str, Tensor]:
         """The tensors, but for those ignored, from a file whose checksum is right."""
         if self.repository is None:
             return self._read(disk.beside(folder, self.file))
-        path = self.cached() or hub.download(self.repository, self.revision, self.file)
+        cached = self._cached(self.repository)
+        path = cached or hub.download(self.repository, self.revision, self.file)
         try:
             return self._read(path)
         except WeightsError as error:
@@ -83,10 +87,13 @@ class WeightsFile(Record):
             head = file.read(8)
             length = int.from_bytes(head, "little")
             head += file.read(min(length, _MOST_HEADER_BYTES, size))
-            # One buffer, read once: what is checked is what is used, and tensors are views of it.
-            body = np.empty(size - len(head), np.uint8)
-            body = body[: file.readinto(body.data)]
-        body.flags.writeable = False
+            # Tensors are views of the one buffer that is checked. It maps the file only where they
+            # would be aligned, and only in the hub cache, whose files are never written again.
+            if self.repository and len(head) % 8 == 0:
+                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                body = np.frombuffer(mapped, np.uint8)[len(head) :]
+            else:
+                body = np.frombuffer(file.read(size - len(head)), np.uint8)
         if (found := _sha256(head, body.data)) != self.sha256.lower():
             if not self.size and size < (needed := _declared_size(head)):
                 raise WeightsError(_truncated(what, size, needed))
@@ -109,7 +116,7 @@ class WeightsFile(Record):
             raise FormatError(f"weights must be {', '.join(_DTYPES)}, unlike {listing(odd)}")
         tensors, reached = {}, 0
         for key, entry in sorted(used.items(), key=lambda item: item[1]["data_offsets"]):
-            (start, stop), dtype = entry["data_offsets"], _DTYPES[entry["dtype"]]
+            (start, stop), dtype = entry["data_offsets"], np.dtype(_DTYPES[entry["dtype"]])
             needed = tensor_values(key, entry["shape"]) * dtype.itemsize
             if not reached <= start <= stop <= body.size or stop - start != needed:
                 raise FormatError(f"{key} needs {needed} bytes of its own, and does not have them")

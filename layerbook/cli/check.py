@@ -1,0 +1,79 @@
+"""`layerbook check`."""
+
+from typing import Annotated
+
+import typer
+
+from layerbook import jsontext
+from layerbook.cli.app import app, counted, report, say
+from layerbook.cli.options import example_shapes
+from layerbook.errors import LayerbookError, listing
+from layerbook.layers.base import Layer
+from layerbook.layers.tree import Tree
+from layerbook.serialization import disk, load
+from layerbook.serialization.files import locate, naming
+from layerbook.serialization.limits import MOST_FILE_BYTES
+
+
+@app.command()
+def check(
+    files: Annotated[list[str], typer.Argument(help="Model files, zoo names and run configs.")],
+) -> None:
+    """Report every mistake in each file, without running anything."""
+    failures = 0
+    for file in files:
+        try:
+            summary = _check_config(file) if _is_config(file) else _check_model(file)
+            say(f"{file}: ok, {summary}")
+        except (LayerbookError, OSError) as error:
+            lines = str(error).split("\n")
+            report("\n".join(f"{file}: {line.removeprefix(f'{file}: ')}" for line in lines))
+            failures += 1
+    raise typer.Exit(2 if failures == len(files) else 1 if failures else 0)
+
+
+def _is_config(file: str) -> bool:
+    path = locate(file)
+    if path.suffix.lower() != ".json":
+        return False
+    with naming(file), disk.opened(path, "the file", MOST_FILE_BYTES) as text:
+        data, _ = jsontext.parse(text.read())
+    keys = set(data) if isinstance(data, dict) else set()
+    return bool(keys & {"model", "inputs"}) and not keys & {"class", "layers"}
+
+
+def _check_config(file: str) -> str:
+    from layerbook.inference import Job  # which brings Pillow
+
+    # A job writes nothing until it is run, and an earlier run's output is not a mistake.
+    job = Job(file, overwrite=True)
+    return f"a run of {job.config.model} on {counted(job.remaining, 'input')}"
+
+
+def _check_model(file: str) -> str:
+    model = load(file)
+    _check_labels(model)
+    tree = Tree(model)
+    layers = sum(not layer.routes_only for layer in tree.layers.values())
+    values = sum(tensor.array.size for tensor in tree.tensors().values())
+    parts = [f"{counted(layers, 'layer')} and {counted(values, 'weight')}"]
+    if missing := tree.missing():
+        parts.append(f"still to be initialized: {listing(missing, 3)}")
+    if not model.input_shapes():
+        parts.append("shapes are not checked without an input_shape")
+    return "; ".join(parts)
+
+
+def _check_labels(model: Layer) -> None:
+    """Not a check on load, where it would stand in the way of giving a network a new last layer."""
+    from layerbook.inference.conventions import Classes
+
+    classes = Classes.of(model)
+    if not classes.labels or not model.input_shapes():
+        return
+    try:
+        shape = model.output_shape(*example_shapes(model))
+    except LayerbookError:  # it needs another size
+        return
+    if len(shape) == 2 and isinstance(shape[1], int):
+        classes.check((shape[1],))

@@ -1,0 +1,21 @@
+"""`layerbook zoo`."""
+
+import orjson
+
+from layerbook import models
+from layerbook.cli.app import app, say
+from layerbook.serialization.weights import WeightsFile
+
+
+@app.command()
+def zoo() -> None:
+    """List the pretrained models. Each is downloaded when it is first used."""
+    rows = [("name", "size", "cached", "licence", "source")]
+    for name, path in models.files().items():
+        model = orjson.loads(path.read_bytes())
+        weights = WeightsFile.model_validate(model["weights"])
+        size = f"{model['weights']['size'] / 1e6:3.0f} MB"
+        cached = "yes" if weights.is_at_hand() else "no"
+        rows.append((name, size, cached, model["licence"], model["source"]))
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    say("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))

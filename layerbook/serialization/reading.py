@@ -1,0 +1,118 @@
+"""Reading our own format: a layer's document, and the weights and labels files that it names."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from layerbook.errors import FormatError, ShapeError, WeightsError, listing
+from layerbook.layers.base import FORMAT, Layer
+from layerbook.layers.fields import Record
+from layerbook.layers.problems import problems
+from layerbook.layers.tree import Tree
+from layerbook.serialization import disk, weights
+from layerbook.serialization.weights import WeightsFile
+from layerbook.tensor import Tensor
+
+MOST_LABELS_BYTES = 2**26
+
+
+class _Extras(Record):
+    """What a file has, and a layer does not."""
+
+    weights: WeightsFile | None = None
+
+
+def read(data: Any, found: Sequence[str], folder: Path) -> Layer:
+    """The model in a parsed file from `folder`. `found` has the problems met in its text."""
+    if not isinstance(data, dict) or data.get("format", FORMAT) != FORMAT:
+        return Layer.from_document(data, found)  # which says what is wrong
+    mistakes, source = list(found), None
+    extras = {"weights": data.pop("weights", None)}
+    try:
+        source = _Extras.model_validate(extras).weights
+    except ValidationError as error:
+        mistakes += problems(error, extras, _Extras, {})
+    if isinstance(name := data.get("labels"), str):
+        try:
+            data["labels"] = _labels(folder, name)
+        except FormatError as error:
+            mistakes.append(f"labels: {error}")
+            del data["labels"]
+    if source is None:
+        return Layer.from_document(data, mistakes).check()
+    if stored := list(_stored_fields(data)):
+        tensors = source.read(folder)
+        _restore(stored, tensors)
+        return _filled(Layer.from_document(data, mistakes), source, tensors)
+    with ThreadPoolExecutor(1) as pool:
+        # Reading and hashing release the GIL, and take about as long as checking the document.
+        # A download, though, waits until the document is known to be good.
+        early = pool.submit(source.read, folder) if source.is_at_hand() else None
+        model = Layer.from_document(data, mistakes)
+        return _filled(model, source, early.result() if early else source.read(folder))
+
+
+def _labels(folder: Path, name: str) -> list[str]:
+    if not weights.is_plain_name(name) or not name.isprintable() or name[-4:].lower() != ".txt":
+        raise FormatError(
+            f"needs a list, or the name of a .txt file in the model's own folder, got {name!r:.80}"
+        )
+    with disk.opened(disk.beside(folder, name), name, MOST_LABELS_BYTES) as file:
+        raw = file.read()
+    try:
+        text = raw.decode(json.detect_encoding(raw))
+    except UnicodeError:
+        raise FormatError(f"{name} is neither UTF-8 nor UTF-16; save it as UTF-8") from None
+    labels = [line.strip() for line in re.split(r"\r\n?|\n", text.rstrip())]
+    if "" in labels:  # to skip it or to count it would shift every later label, one way or another
+        raise FormatError(f"line {labels.index('') + 1} of {name} is blank, and needs a label")
+    return labels
+
+
+def _stored_fields(data: Any) -> Iterator[tuple[dict[str, Any], str]]:
+    """Each layer and field whose value is {"stored": key}."""
+    if isinstance(data, dict):
+        for field, value in data.items():
+            match value:
+                case {"stored": str()} if len(value) == 1 and field != "links":
+                    yield data, field
+                case {"class": _}:
+                    yield from _stored_fields(value)
+                case [{"class": _}, *_]:
+                    for layer in value:
+                        yield from _stored_fields(layer)
+
+
+def _restore(fields: list[tuple[dict[str, Any], str]], tensors: dict[str, Tensor]) -> None:
+    """Move the tensors that these fields name into them."""
+    keys = [layer[field]["stored"] for layer, field in fields]
+    if missing := [key for key in keys if key not in tensors]:
+        raise WeightsError(f"the weights file lacks these constants: {listing(missing)}")
+    taken = {key: tensors.pop(key) for key in set(keys)}
+    for (layer, field), key in zip(fields, keys):
+        layer[field] = taken[key]
+
+
+def _filled(model: Layer, source: WeightsFile, tensors: Mapping[str, Tensor]) -> Layer:
+    """The model with its weights. All that are missing, unused or misshapen make one error."""
+    awaited, absent = dict.fromkeys(Tree(model).missing()), set(source.absent)
+    faults = []
+    if missing := [key for key in awaited if key not in tensors and key not in absent]:
+        faults.append(f"{source.file} lacks these weights: {listing(missing)}")
+    if unused := [key for key in tensors if key not in awaited]:
+        faults.append(f"the model has no place for these in {source.file}: {listing(unused)}")
+    model = model.with_parameters({key: tensors[key] for key in awaited if key in tensors})
+    try:
+        model.check()
+    except ShapeError as error:
+        if not faults:
+            raise
+        faults.append(str(error))
+    if faults:
+        raise WeightsError("\n".join(faults))
+    return model

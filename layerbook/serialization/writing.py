@@ -1,0 +1,136 @@
+"""Writing our own format: which tensors leave the JSON, and which old weights are removed."""
+
+import mmap
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from layerbook import jsontext
+from layerbook.errors import LayerbookError
+from layerbook.layers.base import FORMAT, Layer, require_finite
+from layerbook.layers.tree import Tree, join, transformed
+from layerbook.serialization import disk, weights
+from layerbook.serialization.limits import (
+    MOST_FILE_BYTES,
+    MOST_UNPACKED_BYTES,
+    check_size,
+    tensor_values,
+)
+from layerbook.serialization.weights import WeightsFile
+from layerbook.tensor import Tensor
+
+MOST_INLINE = 1024  # values: of all weights together, and of any one constant
+
+
+def write(model: Layer, path: Path) -> None:
+    tree = Tree(model.check())  # a file that would not load is worse than an error now
+    require_finite(tree.tensors())
+    head: dict[str, Any] = {"format": FORMAT}
+    companions = {}
+    if tensors := _large_tensors(tree):
+        source, content = weights.pack(path.stem, tensors)
+        check_size("the weights file", len(content), MOST_UNPACKED_BYTES)
+        companions[source.file] = content
+        described = source.replace(absent=tree.missing()).model_dump(exclude_defaults=True)
+        head["weights"] = described
+        model = _emptied(model, tensors)
+    document = model.document()
+    jsontext.check_structure(document)
+    text = jsontext.render(
+        {"format": FORMAT, "class": document["class"]} | head | document
+    ).encode()
+    check_size("the file", len(text), MOST_FILE_BYTES)
+    with disk.saving_in(path.parent):
+        outdated = _named_weights(path)
+        disk.commit(path, text, companions)
+        if outdated and outdated.file not in companions:
+            _discard(outdated, path)
+
+
+def _large_tensors(tree: Tree) -> dict[str, Tensor]:
+    """What goes in the weights file: every weight, unless they are few, and large constants."""
+    parameters = tree.tensors()
+    tensors = {
+        key: value
+        for path, layer in tree.layers.items()
+        for field, value in layer.__dict__.items()
+        if isinstance(value, Tensor) and value.array.size > MOST_INLINE
+        if (key := join(path, field)) not in parameters
+    }
+    if tensors or sum(tensor.array.size for tensor in parameters.values()) > MOST_INLINE:
+        tensors |= parameters
+    for key, tensor in tensors.items():
+        tensor_values(key, tensor.shape)
+    return tensors
+
+
+class _Stored(Tensor):
+    """A constant that is written as its key in the weights file."""
+
+    __slots__ = ("_key",)
+
+    def __init__(self, tensor: Tensor, key: str) -> None:
+        self._array, self._key = tensor.array, key
+
+    def document(self) -> dict[str, Any]:
+        return {"stored": self._key}
+
+
+def _emptied(model: Layer, tensors: Mapping[str, Tensor]) -> Layer:
+    """The model without these tensors, but still saying which optional weights it has."""
+
+    def changes(path: str, layer: Layer) -> dict[str, Any]:
+        needed = layer.weight_fields()
+        fields: dict[str, Any] = {
+            field: None if field in needed else _Stored(tensors[key], key)
+            for field in layer.__dict__
+            if (key := join(path, field)) in tensors and isinstance(getattr(layer, field), Tensor)
+        }
+        optional = [
+            field for field in layer.optional_fields() if field in fields or field not in needed
+        ]
+        return fields | {field: field in needed for field in optional} if fields else {}
+
+    return transformed(model, changes)
+
+
+def _named_weights(path: Path) -> WeightsFile | None:
+    """The weights file that the model at this path names, if there is such a model."""
+    with suppress(LayerbookError, OSError, ValidationError):
+        with disk.opened(path, "the file", MOST_FILE_BYTES) as file:
+            data, _ = jsontext.parse(file.read())
+        return WeightsFile.model_validate(data.get("weights") if isinstance(data, dict) else None)
+    return None
+
+
+def _discard(outdated: WeightsFile, path: Path) -> None:
+    """Remove weights that a save to this path wrote, unless another file may need them."""
+    if outdated.repository or outdated.file != weights.packed_name(path.stem, outdated.sha256):
+        return
+    with suppress(OSError):  # the save has succeeded, and when in doubt weights are kept
+        if not any(_may_need(other, outdated) for other in path.parent.iterdir()):
+            path.with_name(outdated.file).unlink()
+
+
+def _may_need(path: Path, source: WeightsFile) -> bool:
+    """Whether a file may be a model with these weights, whatever its name and encoding."""
+    if path.name == source.file or not path.is_file():
+        return False
+    if path.is_symlink() and path.samefile(path.with_name(source.file)):
+        return True  # a model may know the weights by this name
+    with open(path, "rb") as file:
+        if not file.read(4096).lstrip(b"\xef\xbb\xbf\xfe\xff\0 \t\r\n").startswith(b"{"):
+            return False
+        # Searching spares us from parsing a large file of data. No editor escapes hex digits.
+        marks = (source.sha256[:16].encode(code) for code in ("utf-8", "utf-16le", "utf-32le"))
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            if all(content.find(mark.rstrip(b"\0")) < 0 for mark in marks):
+                return False
+    named = _named_weights(path)  # None for a model with a mistake, which may yet be mended
+    if named is None:
+        return True
+    theirs = path.parent / named.file  # some file systems know one file by several spellings
+    return theirs.exists() and theirs.samefile(path.with_name(source.file))
