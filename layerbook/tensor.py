@@ -13,6 +13,7 @@ from layerbook.errors import LayerbookError
 from layerbook.ops.graph import Array, DType, Shape
 
 DTYPES = ("float16", "float32", "float64")
+MOST_AXES = 32
 MOST_AS_NUMBERS = 4096  # values; a larger tensor is unreadable anyway, and base64 is 10x faster
 
 
@@ -103,7 +104,8 @@ def _frozen(array: Array) -> Array:
 def _from_numbers(numbers: Any, dtype: str) -> Array:
     cells = np.array(numbers, object)
     if not {type(cell) for cell in cells.reshape(-1)} <= {int, float}:
-        raise ValueError("needs numbers only, in lists of equal length")
+        odd = next(cell for cell in cells.reshape(-1) if type(cell) not in (int, float))
+        raise ValueError(f"needs numbers only, in lists of equal length, got {odd!r:.40}")
     try:
         with np.errstate(over="raise"):
             return cells.astype(np.float64).astype(dtype)
@@ -127,6 +129,8 @@ def _from_document(document: dict[str, Any]) -> Array:
         flat = np.frombuffer(raw, np.dtype(dtype).newbyteorder("<"))
     else:
         raise ValueError("base64 must be a string")
-    if flat.size != prod(shape[:64]):
+    if len(shape) > MOST_AXES:
+        raise ValueError(f"shape has {len(shape)} axes, and the limit is {MOST_AXES}")
+    if flat.size != prod(shape):
         raise ValueError(f"shape {list(shape)!r:.60} does not hold the {flat.size} values given")
     return flat.reshape(shape).copy()

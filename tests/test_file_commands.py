@@ -1,6 +1,7 @@
 """`layerbook check`, `init`, `convert`, `schema`, `zoo` and `diff`."""
 
 import importlib.util
+import io
 import json
 import sys
 
@@ -58,6 +59,20 @@ def test_check_counts_labels(command, tmp_path):
     saved(tmp_path, model().replace(labels=["cat", "dog"]))
     errors = "model.json: the model has 2 labels for 3 outputs\n"
     assert command("check", "model.json") == (2, "", errors)
+
+
+def test_check_finds_weights_that_are_not_numbers(command, tmp_path):
+    (tmp_path / "model.json").write_text('{"class": "BiasLayer", "bias": [1, NaN]}')
+    errors = "model.json: these weights hold NaN or infinity: bias\n"
+    assert command("check", "model.json") == (2, "", errors)
+
+
+def test_a_name_that_the_terminal_cannot_show_is_spelled_out(command, tmp_path, monkeypatch):
+    saved(tmp_path, name="café.json")
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert command("check", "café.json")[0] == 0
+    terminal.flush()
+    assert terminal.buffer.getvalue().startswith(b"caf\\xe9.json: ok")
 
 
 def test_check_takes_a_run_config_and_leaves_its_output_alone(command, tmp_path):

@@ -1,6 +1,7 @@
 """What every command shares: the application, and printing that keeps users' text as text."""
 
 import sys
+from typing import TextIO
 
 import typer
 
@@ -22,9 +23,14 @@ def counted(number: int, thing: str) -> str:
 
 
 def say(text: str) -> None:
-    print("\n".join(map(printable, text.split("\n"))))
+    _print(text, sys.stdout)
 
 
 def report(text: str) -> None:
     """Like `say`, on standard error."""
-    print("\n".join(map(printable, text.split("\n"))), file=sys.stderr)
+    _print(text, sys.stderr)
+
+
+def _print(text: str, stream: TextIO) -> None:
+    lines, encoding = map(printable, text.split("\n")), stream.encoding or "utf-8"
+    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), file=stream)

@@ -2,12 +2,13 @@
 
 from typing import Annotated
 
+import numpy as np
 import typer
 
 from layerbook import jsontext
 from layerbook.cli.app import app, counted, report, say
 from layerbook.cli.options import example_shapes
-from layerbook.errors import LayerbookError, listing
+from layerbook.errors import LayerbookError, WeightsError, listing
 from layerbook.layers.base import Layer
 from layerbook.layers.tree import Tree
 from layerbook.serialization import disk, load
@@ -54,6 +55,8 @@ def _check_model(file: str) -> str:
     model = load(file)
     _check_labels(model)
     tree = Tree(model)
+    if spoiled := [key for key, x in tree.tensors().items() if not np.isfinite(x.array).all()]:
+        raise WeightsError(f"these weights hold NaN or infinity: {listing(spoiled)}")
     layers = sum(not layer.routes_only for layer in tree.layers.values())
     values = sum(tensor.array.size for tensor in tree.tensors().values())
     parts = [f"{counted(layers, 'layer')} and {counted(values, 'weight')}"]

@@ -36,7 +36,8 @@ def download(repository: str, revision: str | None, file: str) -> Path:
     try:
         return Path(hf_hub_download(repository, file, revision=revision, cache_dir=cache()))
     except Exception as error:  # the client passes on those of whichever transport it uses
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        root = error.__cause__ or error
+        cause = str(root).strip().partition("\n")[0] or type(root).__name__
         raise WeightsError(
             f"the weights are not in the cache, and {file} could not be downloaded from "
             f"{repository} on the Hugging Face hub: {cause}\n"

@@ -5,12 +5,12 @@ from math import prod
 
 from layerbook.errors import FormatError
 from layerbook.jsontext import DEEPEST, MOST_LAYERS
+from layerbook.tensor import MOST_AXES
 
 GIB = 2**30
 MOST_FILE_BYTES = 2 * GIB  # of a JSON, zip or ONNX file; protobuf can hold no more
 MOST_UNPACKED_BYTES = 16 * GIB  # of a weights file, or of all that a model file unpacks to
 MOST_TENSOR_VALUES = 2**31 - 1  # VGG's largest has a twentieth of this
-MOST_AXES = 32
 
 __all__ = [
     "DEEPEST",

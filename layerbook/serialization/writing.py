@@ -83,16 +83,14 @@ def _emptied(model: Layer, tensors: Mapping[str, Tensor]) -> Layer:
     """The model without these tensors, but still saying which optional weights it has."""
 
     def changes(path: str, layer: Layer) -> dict[str, Any]:
-        needed = layer.weight_fields()
-        fields: dict[str, Any] = {
-            field: None if field in needed else _Stored(tensors[key], key)
-            for field in layer.__dict__
-            if (key := join(path, field)) in tensors and isinstance(getattr(layer, field), Tensor)
-        }
-        optional = [
-            field for field in layer.optional_fields() if field in fields or field not in needed
-        ]
-        return fields | {field: field in needed for field in optional} if fields else {}
+        fields: dict[str, Any] = {}
+        for field, value in layer.__dict__.items():
+            if isinstance(value, Tensor) and (key := join(path, field)) in tensors:
+                if field in layer.weight_fields():
+                    fields[field] = True if field in layer.optional_fields() else None
+                else:
+                    fields[field] = _Stored(value, key)
+        return fields
 
     return transformed(model, changes)
 
