@@ -17,7 +17,7 @@ def run(
     ],
     inputs: Annotated[
         list[str] | None,
-        Argument(metavar="INPUT...", help="Images, .npy arrays, folders and globs."),
+        Argument(metavar="INPUT", help="Images, .npy arrays, folders and globs."),
     ] = None,
     output: Annotated[
         str | None, Option("--output", "-o", help="A .csv, .jsonl or .npy file to write.")

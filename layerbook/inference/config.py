@@ -29,7 +29,7 @@ class RunConfig(Record):
     output: Name | None = None
     """A .csv, .jsonl or .npy file. Without one, the command prints a table."""
     top_k: Count | None = None
-    """How many classes to give for each input. 5 by default."""
+    """How many classes to give for each input, where rows hold classes. 5 by default."""
     raw: bool = False
     """Give the model's output as it is, in place of classes."""
     features: Name | None = None
@@ -72,8 +72,6 @@ class RunConfig(Record):
             raise ValueError("choose overwrite or resume, not both")
         if self.resume and not self.output:
             raise ValueError("resume needs an output file")
-        if self.top_k and self.wants_values:
-            raise ValueError("top_k is for classes, but raw, features and .npy output give arrays")
         return self
 
 
@@ -113,12 +111,9 @@ def _names_file(model: str, folder: Path) -> bool:
 
 
 def _overridden(data: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """An override also withdraws the settings that it could not be combined with."""
+    """Either of overwrite and resume, as an override, also withdraws the other."""
     if overrides.get("overwrite") or overrides.get("resume"):
         data |= {"overwrite": False, "resume": False}
-    arrays = str(overrides.get("output")).lower().endswith(".npy")
-    if arrays or overrides.get("raw") or overrides.get("features"):
-        data["top_k"] = None
     return data | dict(overrides)
 
 

@@ -99,7 +99,7 @@ class Classes:
         top = top.astype(np.result_type(outputs.dtype, np.float32))
         # Through JSON, so that a float32 gets its own few digits and not a float64's seventeen.
         scores = orjson.loads(orjson.dumps(top, option=orjson.OPT_SERIALIZE_NUMPY))
-        labels, usable = self.labels, np.isfinite(chances).all(axis=1).tolist()
+        labels, usable = self.labels, np.isfinite(chances.sum(axis=1)).tolist()
         return [
             tuple(Prediction(i, labels[i] if labels else None, s) for i, s in zip(indices, row))
             if finite

@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path, PurePath
 from typing import NamedTuple
+from unicodedata import normalize
 
 from layerbook.errors import LayerbookError, listing
 from layerbook.inference.images import SUFFIXES
@@ -38,7 +39,7 @@ def find(
     written = {os.path.realpath(path) for path in outputs}
     listed: set[str] = set()
     problems = []
-    for pattern in map(os.path.expanduser, patterns):
+    for pattern in (_as_stored(pattern, folder) for pattern in patterns):
         if os.path.lexists(folder / pattern) and not os.path.isdir(folder / pattern):
             found = [_input(pattern, folder)]
             if os.path.realpath(found[0].path) in written:
@@ -56,6 +57,13 @@ def find(
     if problems:
         raise LayerbookError("\n".join(problems))
     return files, list(passed_over)
+
+
+def _as_stored(pattern: str, folder: Path) -> str:
+    """Accents have two spellings, and files from a Mac often have the one that nobody types."""
+    typed = os.path.expanduser(pattern)
+    spellings = typed, normalize("NFC", typed), normalize("NFD", typed)
+    return next((name for name in spellings if os.path.lexists(folder / name)), typed)
 
 
 def _input(name: str, folder: Path, problem: str | None = None) -> Input:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from layerbook.arrays import numeric, to_host
+from layerbook.arrays import numeric
 from layerbook.errors import FormatError, LayerbookError, ShapeError
 from layerbook.inference import images
 from layerbook.inference.config import MAX_PIXELS, RunConfig
@@ -38,6 +38,10 @@ class Kind(NamedTuple):
     shape: Shape
     dtype: DType
 
+    @classmethod
+    def of(cls, array: Array) -> "Kind":
+        return cls(array.shape, array.dtype)
+
 
 class Predictor:
     """A model set up for a job's files. `rows(load(inputs))` is all that an executor calls.
@@ -56,7 +60,7 @@ class Predictor:
         self._usual = self._first_kind(files)
         result = self._result(self._usual)
         top_k = 0
-        if config.top_k or (not config.wants_values and self.classes.suit(result.shape)):
+        if not config.wants_values and (config.top_k or self.classes.suit(result.shape)):
             self.classes.check(result.shape)
             top_k = min(config.top_k or TOP_K, prod(result.shape))
         self.layout = Layout(top_k, *result)
@@ -84,7 +88,7 @@ class Predictor:
                 arrays = [
                     whole if item.position is None else whole[item.position] for item in items
                 ]
-                self._check(Kind(arrays[0].shape, arrays[0].dtype))
+                self._check(Kind.of(arrays[0]))
                 samples += [Sample(item.name, array) for item, array in zip(items, arrays)]
             except (FormatError, ShapeError) as error:
                 samples += [Sample(item.name, error=str(error)) for item in items]
@@ -96,7 +100,7 @@ class Predictor:
         alike: dict[Kind, dict[int, Array]] = {}
         for i, (_, array, _) in enumerate(samples):
             if array is not None:
-                alike.setdefault(Kind(array.shape, array.dtype), {})[i] = array
+                alike.setdefault(Kind.of(array), {})[i] = array
         for kind, arrays in alike.items():
             outputs = self._run(kind, list(arrays.values()))
             if self.layout.top_k:
@@ -110,7 +114,8 @@ class Predictor:
         # Each shape of batch is planned anew, so a short one is padded, and odd samples go alone.
         spare = self.batch_size - len(arrays)
         if kind == self._usual or (not spare and self._takes_batch(kind)):
-            return to_host(self.compiled(np.stack(arrays + arrays[:1] * spare)))[: len(arrays)]
+            outputs: Array = self.compiled(np.stack(arrays + arrays[:1] * spare))
+            return outputs[: len(arrays)]
         return np.concatenate([self.compiled(array[None]) for array in arrays])
 
     def _read(self, file: Input) -> Array:
@@ -170,14 +175,12 @@ class Predictor:
                 return Kind((self.steps.band_count, *self.steps.size), FLOAT)
             try:
                 array = self._read(file)
-                return self._split(array)[0] if file.is_array else self._fitting(array)
+                kind = self._split(array)[0] if file.is_array else Kind.of(array)
+                self._result(kind)
+                return kind
             except (FormatError, ShapeError) as error:
                 first_error = first_error or f"{file.name}: {error}"
         raise LayerbookError(f"no input can be run. {first_error}")
-
-    def _fitting(self, array: Array) -> Kind:
-        self._result(kind := Kind(array.shape, array.dtype))
-        return kind
 
     def _examined(self, file: Input) -> tuple[Input, int | None]:
         """A file, and how many samples it has if it is a batch."""
