@@ -8,6 +8,7 @@ from layerbook.layers.fields import Shared, Weight
 from layerbook.layers.lowering import Scope
 from layerbook.serialization import load, save
 from layerbook.tensor import Tensor
+from layerbook.training import fit
 
 from_json = Layer.from_json
 
@@ -24,6 +25,7 @@ __all__ = [
     "Tensor",
     "Weight",
     "WeightsError",
+    "fit",
     "from_json",
     "layers",
     "load",

@@ -23,7 +23,7 @@ class Tree:
     """Every layer in a model by its path, and every weight by its key."""
 
     def __init__(self, root: Layer) -> None:
-        self.root = root
+        self.root, self._misses = root, 0
         self.layers: dict[str, Layer] = {}
         self.parents: dict[str, str | None] = {}
         self._add(root, root.root_path, None)
@@ -69,7 +69,8 @@ class Tree:
         for around in [*self.lineage(path)][1:]:
             if (found := join(around, reference)) in among and found != own:
                 return found
-        hint = suggestion(reference, (key for key in among if key != own))
+        self._misses += 1  # looking through every key for each of many would take far too long
+        hint = suggestion(reference, (k for k in among if k != own)) if self._misses <= 10 else ""
         raise FormatError(f"{own or 'the layer'}: there is no {reference} to share{hint}")
 
     def owner(self, path: str, field: str) -> str:

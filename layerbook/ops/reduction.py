@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import inf, prod
 from typing import Literal
 
-from layerbook.ops.elementwise import broadcast, cast, equal, exp, log, maximum, where
+from layerbook.ops.elementwise import broadcast, cast, equal, exp, expm1, log1p, maximum, where
 from layerbook.ops.graph import DOUBLE, DType, Gradients, Op, Shape, Value
 from layerbook.ops.movement import axes_of, count, reshape
 
@@ -80,7 +80,10 @@ def softmax(x: Value, axes: int | Sequence[int]) -> Value:
 
 def log_softmax(x: Value, axes: int | Sequence[int]) -> Value:
     shifted = _shifted(x, axes)
-    return shifted - log(reduce("Sum", exp(shifted), axes))
+    # Each maximum adds exactly 1, which would swallow the rest and round its own result to 0.
+    top = equal(shifted, 0)
+    rest = reduce("Sum", where(top, expm1(shifted), exp(shifted)), axes)
+    return shifted - log1p(rest + (reduce("Sum", top, axes) - 1))
 
 
 def _shifted(x: Value, axes: int | Sequence[int]) -> Value:
