@@ -33,13 +33,32 @@ def prepared(photo, steps):
     return np.float32((pixels - steps.mean) / steps.std).transpose(2, 0, 1)[None]
 
 
-@pytest.mark.parametrize("name", models.files())
-def test_each_model_gives_timms_answer(shared, name):
-    expected = json.loads((shared / "zoo/expected.json").read_text())[name]
-    network = from_hub(name)
+@pytest.fixture(scope="module", params=models.files())
+def known(request, shared):
+    """A zoo model, its input for the reference photo, and what timm gives."""
+    network = from_hub(request.param)
     x = prepared(shared / "images/reference.png", network.preprocessing)
+    return network, x, json.loads((shared / "zoo/expected.json").read_text())[request.param]
+
+
+def relative_error(logits, expected):
+    return np.linalg.norm(logits - expected["logits"]) / np.linalg.norm(expected["logits"])
+
+
+def test_each_export_gives_timms_answer_in_onnx_runtime(known, tmp_path):
+    pytest.importorskip("onnx")
+    runtime = pytest.importorskip("onnxruntime")
+    network, x, expected = known
+    session = runtime.InferenceSession(path := saved(tmp_path, network, "model.onnx"))
+    path.unlink()
+    (logits,) = session.run(None, {session.get_inputs()[0].name: x})
+    assert relative_error(logits[0], expected) < 1e-4
+
+
+def test_each_model_gives_timms_answer(known):
+    network, x, expected = known
     (logits,) = network.compile("reference")(x)
-    assert np.linalg.norm(logits - expected["logits"]) < 1e-4 * np.linalg.norm(expected["logits"])
+    assert relative_error(logits, expected) < 1e-4
     best = [network.labels[i] for i in np.argsort(-logits)[:5]]
     assert best == [row["label"] for row in expected["top5"]]
     assert (network.licence.lower(), network.scores) == (expected["licence"], "Logits")

@@ -37,14 +37,15 @@ def opened(
     path: Path, what: str, most: int, error: type[LayerbookError] = FormatError
 ) -> Iterator[io.BufferedReader]:
     """A file of at most `most` bytes, to read. `what` names it in an `error`."""
-    try:
-        found = path.stat()
-    except FileNotFoundError:
-        raise error(f"{what} is missing: there is no {path}") from None
-    if not stat.S_ISREG(found.st_mode):  # a pipe or a device might never end
-        raise error(f"{what} is a {'folder' if path.is_dir() else 'pipe or device'}, not a file")
-    check_size(what, found.st_size, most)
-    with open(path, "rb") as file:
+    with ExitStack() as stack:
+        try:
+            if not stat.S_ISREG(path.stat().st_mode):  # a pipe or a device might never end
+                kind = "folder" if path.is_dir() else "pipe or device"
+                raise error(f"{what} is a {kind}, not a file")
+            file = stack.enter_context(open(path, "rb"))
+        except FileNotFoundError:
+            raise error(f"{what} is missing: there is no {path}") from None
+        check_size(what, os.fstat(file.fileno()).st_size, most)
         if file.peek(len(_LFS_POINTER)).startswith(_LFS_POINTER):
             raise error(f"{what} is only a Git LFS pointer; fetch its content with `git lfs pull`")
         yield file

@@ -28,20 +28,17 @@ MOST_INLINE = 1024  # values: of all weights together, and of any one constant
 def write(model: Layer, path: Path) -> None:
     tree = Tree(model.check())  # a file that would not load is worse than an error now
     require_finite(tree.tensors())
-    head: dict[str, Any] = {"format": FORMAT}
+    head: dict[str, Any] = {"format": FORMAT, "class": type(model).__name__}
     companions = {}
     if tensors := _large_tensors(tree):
         source, content = weights.pack(path.stem, tensors)
         check_size("the weights file", len(content), MOST_UNPACKED_BYTES)
         companions[source.file] = content
-        described = source.replace(absent=tree.missing()).model_dump(exclude_defaults=True)
-        head["weights"] = described
+        head["weights"] = source.replace(absent=tree.missing()).model_dump(exclude_defaults=True)
         model = _emptied(model, tensors)
-    document = model.document()
+    document = head | model.document()
     jsontext.check_structure(document)
-    text = jsontext.render(
-        {"format": FORMAT, "class": document["class"]} | head | document
-    ).encode()
+    text = jsontext.render(document).encode()
     check_size("the file", len(text), MOST_FILE_BYTES)
     with disk.saving_in(path.parent):
         outdated = _named_weights(path)
