@@ -1,50 +1,110 @@
 """Resizing by interpolation."""
 
 from math import floor
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
+from layerbook import ops
 from layerbook.errors import ShapeError
 from layerbook.layers.base import Layer, register
-from layerbook.layers.fields import Factors, Size, per_axis
+from layerbook.layers.fields import Bound, Factors, Size, per_axis
 from layerbook.layers.lowering import Scope
 from layerbook.layers.spatial import plane_of
 from layerbook.ops import Value
+from layerbook.ops.graph import DOUBLE, Shape
 from layerbook.ops.pooling import Pool
 from layerbook.ops.windows import Alignment, Interpolation, Rounding
+
+_Share = Annotated[float, Field(ge=-1000, le=1000)]
 
 
 @register
 class ResizeLayer(Layer):
-    """Resizes the axes after batch and band, without antialiasing, by default as PyTorch does."""
+    """Resizes the axes after batch and band: to `size`, by `scale`, or to those of a second input.
 
-    mode: Literal["Nearest", "Linear"] = "Nearest"
+    The defaults are PyTorch's, and the other fields give every variant that ONNX has.
+
+    >>> ResizeLayer(mode="Linear", scale=2)([[[0.0, 4.0]]]).tolist()
+    [[[0.0, 1.0, 3.0, 4.0]]]
+    """
+
+    mode: Literal["Nearest", "Linear", "Cubic"] = "Nearest"
     size: Size | None = None
     scale: Factors | None = None
     """A length n becomes floor(n * scale)."""
+    fit: Literal["Stretch", "Inside", "Cover"] = "Stretch"
+    """Inside and Cover keep the aspect ratio, so the output lies within `size` or covers it."""
     alignment: Alignment | None = None
-    """Output cell j lies at (j + 0.5) / scale - 0.5 for HalfPixel (Linear's default), at j / scale
-    for Asymmetric (Nearest's default), and for Corners so that the end cells coincide."""
+    """Output cell j lies at (j + 0.5) / scale - 0.5 for HalfPixel (the default but for Nearest), at
+    j / scale for Asymmetric (Nearest's default), and for Corners so that the end cells coincide.
+    HalfPixelCentred shares between both ends what rounding the length leaves unread, and
+    HalfPixelOrFirst takes the first cell for an output of length 1."""
     rounding: Rounding = "Floor"
     """How Nearest rounds that position."""
+    antialias: bool = False
+    """Widens the filter when shrinking, so that every cell is read."""
+    edges: Literal["Repeat", "Exclude"] = "Repeat"
+    """Where the filter overhangs: the end cell repeats, or the cells inside share its weight."""
+    coefficient: Annotated[float, Field(ge=-3, le=0)] = -0.75
+    """The slope of Cubic's filter one cell from its middle. Pillow and TensorFlow use -0.5."""
+    region: tuple[tuple[_Share, _Share], ...] | None = None
+    """A [start, stop] for each axis, from 0 at its first cell to 1 at its last: where the output's
+    end cells lie. It takes the place of `alignment`."""
+    value: Bound = 0.0
+    """What fills the part of a region that is outside the input."""
 
     @model_validator(mode="after")
     def _check_fields(self) -> Self:
-        if (self.size is None) == (self.scale is None):
-            raise ValueError("needs either size or scale")
-        return self.only_in_modes(rounding=["Nearest"])
+        if self.size and self.scale:
+            raise ValueError("takes size or scale, not both")
+        if self.scale and self.fit != "Stretch":
+            raise ValueError("fit is for a size, not for a scale")
+        if self.region is None and self.value != 0:
+            raise ValueError("value needs a region")
+        if self.region is not None and self.alignment:
+            raise ValueError("takes alignment or region, not both")
+        if any(start > stop for start, stop in self.region or ()):
+            raise ValueError("a region cannot start after it stops")
+        smooth = ["Linear", "Cubic"]
+        return self.only_in_modes(
+            rounding=["Nearest"], antialias=smooth, edges=smooth, coefficient=["Cubic"]
+        )
 
-    def lower(self, scope: Scope, x: Value) -> Value:
-        plane = plane_of(x)
-        if self.size:
-            lengths = per_axis(self.size, len(plane), "size")
-        else:
-            lengths = tuple(n * s for n, s in zip(plane, per_axis(self.scale, len(plane), "scale")))
-        if min(lengths) < 1:
-            raise ShapeError(f"scale {self.scale} leaves nothing of a band of shape {plane}")
+    def input_counts(self) -> range:
+        return range(1, 2) if self.size or self.scale else range(2, 3)
+
+    def windows(self, plane: Shape, like: Shape | None = None) -> tuple[Interpolation, ...]:
+        """The cells that are read on each axis, for bands of that shape."""
+        stretched = self._stretched(plane, like or self.size)
+        counts = [floor(m if self.fit == "Stretch" else m + 0.5) for m in stretched]
+        if min(counts) < 1:
+            raise ShapeError(f"resizing leaves nothing of a band of shape {plane}")
         nearest = self.mode == "Nearest"
-        rule = self.alignment or ("Asymmetric" if nearest else "HalfPixel")
-        rounding = self.rounding if nearest else None
-        windows = (Interpolation(n, floor(m), m, rule, rounding) for n, m in zip(plane, lengths))
-        return Pool("Sum", tuple(windows))(x)
+        rule = (
+            self.alignment or ("Asymmetric" if nearest else "HalfPixel"),
+            self.rounding if nearest else None,
+            self.coefficient if self.mode == "Cubic" else None,
+            self.antialias,
+            self.edges == "Repeat",
+        )
+        axes = zip(plane, counts, stretched, per_axis(self.region, len(plane), "region"))
+        return tuple(Interpolation(n, count, m, *rule, region) for n, count, m, region in axes)
+
+    def _stretched(self, plane: Shape, size: Shape | int | None) -> list[float]:
+        if size is None:
+            return [n * s for n, s in zip(plane, per_axis(self.scale, len(plane), "scale"))]
+        sizes = per_axis(size, len(plane), "size")
+        if self.fit == "Stretch":
+            return list(sizes)
+        choose = min if self.fit == "Inside" else max
+        return [choose(n * m / k for m, k in zip(sizes, plane)) for n in plane]
+
+    def lower(self, scope: Scope, x: Value, like: Value | None = None) -> Value:
+        windows = self.windows(plane_of(x), None if like is None else plane_of(like))
+        y = Pool("Sum", windows)(x)
+        for axis, window in enumerate(windows if self.region else (), 2):
+            position = window.position(ops.count((window.count,), DOUBLE))
+            inside = ops.cast((position >= 0) * (position <= window.length - 1), y.dtype)
+            y = ops.where(ops.along(inside, axis, y.ndim), y, self.value)
+        return y

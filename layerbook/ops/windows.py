@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from math import gcd
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from layerbook.errors import ShapeError
 from layerbook.ops.graph import Array
 
 AxisPadding = tuple[int, int] | Literal["SameUpper", "SameLower"]
-Alignment = Literal["HalfPixel", "Corners", "Asymmetric"]
+Alignment = Literal["HalfPixel", "Corners", "Asymmetric", "HalfPixelCentred", "HalfPixelOrFirst"]
 Rounding = Literal["Floor", "Ceil", "HalfDown", "HalfUp"]
 
 
@@ -157,33 +157,65 @@ class Bins(Windows):
 
 @dataclass(frozen=True)
 class Interpolation(Windows):
-    """The cells that resizing reads: the nearest under `rounding`, or without it two, weighted.
+    """The cells that resizing reads: the nearest under `rounding`, or without it several, weighted.
 
-    `stretched` is the new length before it was rounded down to `count`.
+    `stretched` is the new length before it was rounded to `count`. Weights are linear, or those
+    of Keys' cubic with the coefficient `cubic`. A `region` is the part of the axis that is read,
+    as shares of the way from its first cell to its last.
     """
 
     stretched: float
     alignment: Alignment
     rounding: Rounding | None
+    cubic: float | None = None
+    antialias: bool = False
+    repeat_edges: bool = True
+    region: tuple[float, float] | None = None
 
-    def _positions(self) -> Array:
-        j = np.arange(self.count, dtype=np.float64)
-        match self.alignment:
-            case "HalfPixel":
-                return (j + 0.5) * self.length / self.stretched - 0.5
-            case "Corners":
-                return j * (self.length - 1) / (self.stretched - 1) if self.stretched > 1 else j
-            case "Asymmetric":
-                return j * self.length / self.stretched
+    def position(self, j: Any) -> Any:
+        """Where on the axis output cell j lies. j may be an array, or a value in a graph."""
+        if self.region or self.alignment == "Corners":
+            start, stop = self.region or (0, 1)
+            last = self.length - 1
+            if self.count == 1:
+                return j + (last * (start + stop) / 2 if self.region else 0)
+            return j * (stop - start) * last / (self.count - 1) + start * last
+        if self.alignment == "Asymmetric" or (self.alignment, self.count) == (
+            "HalfPixelOrFirst",
+            1,
+        ):
+            return j * self.length / self.stretched
+        unread = 1 - self.count / self.stretched if self.alignment == "HalfPixelCentred" else 0
+        return (j + 0.5) * self.length / self.stretched - 0.5 + unread * self.length / 2
 
     def runs(self) -> Runs:
-        position = np.clip(self._positions(), 0, self.length - 1)
-        first = np.floor(position).astype(np.int64)
-        part = position - first
+        position = self.position(np.arange(self.count, dtype=np.float64))
         if self.rounding is None:
-            return Runs(first, 1 + (part > 0), 1, np.stack([1 - part, part], axis=1))
+            return self._weighted(position)
+        part, whole = np.modf(np.clip(position, 0, self.length - 1))
         up = {"Floor": False, "Ceil": part > 0, "HalfDown": part > 0.5, "HalfUp": part >= 0.5}
-        return Runs(first + up[self.rounding], np.ones_like(first))
+        return Runs(whole.astype(np.int64) + up[self.rounding], np.ones(self.count, np.int64))
+
+    def _weighted(self, position: Array) -> Runs:
+        spread = max(self.length / self.stretched, 1) if self.antialias else 1
+        reach = spread if self.cubic is None else 2 * spread
+        taps = np.floor(position - reach)[:, None] + np.arange(1, np.ceil(2 * reach) + 1)
+        shares = self._kernel(np.abs(taps - position[:, None]) / spread)
+        cell = np.clip(taps, 0, self.length - 1).astype(np.int64)
+        if not self.repeat_edges:
+            shares = np.where(cell == taps, shares, 0)
+        total = shares.sum(axis=1, keepdims=True)
+        weights = np.zeros_like(shares)
+        places = np.arange(self.count)[:, None], cell - cell[:, :1]
+        np.add.at(weights, places, shares / np.where(total == 0, 1, total))
+        last = np.clip(np.ceil(position + reach) - 1, cell[:, 0], cell[:, -1]).astype(np.int64)
+        return Runs(cell[:, 0].copy(), last - cell[:, 0] + 1, 1, weights)
+
+    def _kernel(self, t: Array) -> Array:
+        if (a := self.cubic) is None:
+            return np.interp(t, [0, 1], [1, 0])
+        near, far = ((a + 2) * t - (a + 3)) * t * t + 1, a * (t - 1) * (t - 2) ** 2
+        return np.where(t <= 1, near, np.where(t < 2, far, 0))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,63 @@
+"""Free lengths, followed through a network by trying it on a spread of sizes.
+
+Layers work out shapes only for concrete inputs. So both directions carry every shape once for
+each of these probes, and take a rule to hold for all sizes if it holds for each probe that the
+network accepts. A length that is the same in all of them is fixed.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from layerbook.layers.fields import SampleShape
+from layerbook.ops.graph import Shape
+
+
+class Probe(NamedTuple):
+    batch: int
+    lengths: tuple[int, int, int]  # taken in turn by the axes of a sample
+    stagger: int = 0  # added for each later input, in case their sizes are unrelated
+
+    def shapes(self, samples: Sequence[SampleShape]) -> list[Shape]:
+        """The shape of each input."""
+        return [
+            (self.batch, *(self._free(i, axis) if n is None else n for axis, n in enumerate(shape)))
+            for i, shape in enumerate(samples)
+        ]
+
+    def _free(self, position: int, axis: int) -> int:
+        return self.lengths[axis % 3] + position % 4 * self.stagger
+
+
+# Enough where only the batch is free.
+BATCHES = Probe(2, (224, 224, 224)), Probe(3, (224, 224, 224))
+# Multiples of 32, for networks that need them, then lengths that stay odd as they are halved,
+# rounding up (225) or down (255), and some with no pattern.
+SIZES = (
+    Probe(5, (1536, 1536, 1536)),
+    Probe(7, (192, 256, 320)),
+    Probe(11, (352, 384, 288), stagger=-32),
+    Probe(2, (193, 225, 255)),
+    Probe(3, (211, 310, 267)),
+    Probe(13, (203, 383, 321)),
+)
+# These bring out rules such as "pad to at least 7", which large inputs never meet.
+SMALL = Probe(1, (5, 9, 14)), Probe(2, (4, 3, 2))
+
+
+def the_same(values: Sequence[object]) -> bool:
+    return all(value == values[0] for value in values)
+
+
+def reshape_rule(before: Sequence[Shape], after: Sequence[Shape]) -> list[int]:
+    """A Reshape's target for each probe's shapes: lengths, 0 for one kept, and -1 for the others.
+
+    It is of use only if it has -1 once at most.
+    """
+    kept = list(zip(*before))
+
+    def entry(axis: int, lengths: tuple[int, ...]) -> int:
+        if the_same(lengths) and lengths[0]:
+            return lengths[0]
+        return 0 if axis < len(kept) and lengths == kept[axis] else -1
+
+    return [entry(axis, lengths) for axis, lengths in enumerate(zip(*after))]

@@ -1,0 +1,126 @@
+"""What an ONNX file holds, checked: its opset, inputs, tensors and metadata."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+from onnx import TensorProto, numpy_helper
+
+from layerbook import jsontext
+from layerbook.errors import FormatError, WeightsError
+from layerbook.ops.graph import Array, DType
+from layerbook.serialization import disk, limits
+from layerbook.serialization.onnx.vocabulary import JSON_METADATA, TEXT_METADATA
+
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
+DOMAINS = "", "ai.onnx"
+_WHOLE_TYPES = [f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)]
+_TYPES = {
+    TensorProto.DataType.Value(t) for t in ("FLOAT", "DOUBLE", "FLOAT16", "BOOL", *_WHOLE_TYPES)
+}
+
+
+class Input(NamedTuple):
+    name: str
+    dtype: DType
+    shape: tuple[int | None, ...]  # with the batch
+
+
+def dtype_of(code: int, what: str) -> DType:
+    if code not in _TYPES:
+        known = code in TensorProto.DataType.values()
+        name = TensorProto.DataType.Name(code).lower() if known else code
+        raise FormatError(f"{what} has type {name}, which is not supported")
+    return onnx.helper.tensor_dtype_to_np_dtype(code)
+
+
+def shown(name: str | bytes) -> str:
+    """A name from the file, fit for a message. Protobuf gives bytes where it is not UTF-8."""
+    return f"{name!r:.100}"
+
+
+class ModelFile:
+    def __init__(self, path: Path) -> None:
+        self.folder, self.unpacked = path.parent, 0
+        with disk.opened(path, "the file", limits.MOST_FILE_BYTES) as file:
+            try:
+                self.model = onnx.ModelProto.FromString(file.read())
+            except DecodeError:
+                raise FormatError(
+                    "this is not an ONNX file, or it is cut short or damaged"
+                ) from None
+        graph = self.model.graph
+        versions = [each.version for each in self.model.opset_import if each.domain in DOMAINS]
+        if not graph.output or not versions:
+            raise FormatError("an ONNX file needs a graph with an output, and an opset")
+        self.opset: int = versions[0]
+        newest = min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
+        if not OLDEST_OPSET <= self.opset <= newest:
+            raise FormatError(
+                f"this is opset {self.opset}, and opsets {OLDEST_OPSET} to {newest} can be read; "
+                "export the model again with one of those"
+            )
+        if len(graph.node) > limits.MOST_LAYERS:
+            raise FormatError(f"a graph may have {limits.MOST_LAYERS:,} nodes at most")
+        if graph.sparse_initializer:
+            raise FormatError("sparse initializers are not supported")
+
+    def inputs(self) -> list[Input]:
+        """An input that has an initializer is a weight, as old files list them."""
+        weights = {tensor.name for tensor in self.model.graph.initializer}
+        return [_input(each) for each in self.model.graph.input if each.name not in weights]
+
+    def array(self, tensor: TensorProto) -> Array:
+        what = f"tensor {shown(tensor.name)}"
+        dtype, shape = dtype_of(tensor.data_type, what), tuple(tensor.dims)
+        size = limits.tensor_values(what, shape) * dtype.itemsize
+        self.unpacked += size
+        limits.check_size("all the tensors' data", self.unpacked, limits.MOST_UNPACKED_BYTES)
+        try:
+            if tensor.data_location != TensorProto.EXTERNAL:
+                return numpy_helper.to_array(tensor)
+            data = self._external({each.key: each.value for each in tensor.external_data}, size)
+            return np.frombuffer(data, dtype.newbyteorder("<")).reshape(shape)
+        except (ValueError, TypeError) as error:
+            raise FormatError(f"{what} is damaged: {error}") from None
+
+    def _external(self, place: dict[str, str], size: int) -> bytes:
+        name, offset = place.get("location", ""), int(place.get("offset", 0))
+        if offset < 0 or int(place.get("length", size)) != size:
+            raise ValueError(f"its offset or length does not fit its {size:,} bytes")
+        path, what = disk.beside(self.folder, name), f"the data file {shown(name)}"
+        with disk.opened(path, what, limits.MOST_UNPACKED_BYTES, WeightsError) as file:
+            if (end := file.seek(0, os.SEEK_END)) < offset + size:
+                raise WeightsError(
+                    f"{what} is truncated: it has {end:,} bytes of {offset + size:,}"
+                )
+            file.seek(offset)
+            return file.read(size)
+
+    def metadata(self) -> dict[str, Any]:
+        """The fields of the network that the file carries."""
+        held = {each.key: each.value for each in self.model.metadata_props}
+        fields: dict[str, Any] = {f: held[key] for f, key in TEXT_METADATA.items() if key in held}
+        for field, key in JSON_METADATA.items():
+            try:
+                fields[field], repeats = jsontext.parse(held.get(key, "null"))
+                if repeats:
+                    raise FormatError(*repeats)
+            except FormatError as error:
+                raise FormatError(f"metadata {key}: {error}") from None
+        return fields | {"description": self.model.doc_string or None}
+
+
+def _input(declared: onnx.ValueInfoProto) -> Input:
+    what, tensor = f"input {shown(declared.name)}", declared.type.tensor_type
+    if not tensor.HasField("shape"):
+        raise FormatError(f"{what} must be a tensor of a declared rank")
+    shape = tuple(
+        each.dim_value if each.HasField("dim_value") and each.dim_value >= 0 else None
+        for each in tensor.shape.dim
+    )
+    limits.tensor_values(what, [n or 1 for n in shape])
+    return Input(declared.name, dtype_of(tensor.elem_type, what), shape)

@@ -1,0 +1,123 @@
+"""Runs of ONNX nodes that one layer says better. What they make needless is dropped later."""
+
+from math import isclose, sqrt
+
+import numpy as np
+
+from layerbook import layers as L
+from layerbook.layers import Layer
+from layerbook.ops.graph import DType
+from layerbook.serialization.onnx.reading.draft import Draft, Flow, compact
+
+_CHANNELS_LAST = 0, 2, 3, 1
+
+
+def _activation(mode: str, **fields: float) -> Layer:
+    return L.ActivationLayer.model_validate({"mode": mode, **fields})
+
+
+# x * gate(x) is an activation: the gate's layers, last first, then its mode and a factor on it.
+_GATES = [
+    ([_activation("Sigmoid")], "SiLU", 1),
+    ([_activation("HardSigmoid")], "HardSwish", 1),
+    ([_activation("ReLU6"), _activation("Linear", offset=3)], "HardSwish", 6),
+    ([_activation("Tanh"), _activation("Softplus")], "Mish", 1),
+    (
+        [
+            _activation("Linear", offset=1),
+            _activation("Erf"),
+            _activation("Linear", slope=sqrt(0.5)),
+        ],
+        "GELU",
+        2,
+    ),
+]
+
+
+class TidyDraft(Draft):
+    def add(self, layer: Layer, *inputs: Flow, dtype: DType | None = None) -> Flow:
+        better = (
+            None if dtype else self._channels_first(layer, inputs) or self._idiom(layer, inputs)
+        )
+        return better or super().add(layer, *inputs, dtype=dtype)
+
+    def _idiom(self, layer: Layer, inputs: tuple[Flow, ...]) -> Flow | None:
+        x = inputs[0]
+        match layer, x.layer:
+            case L.TransposeLayer(axes=axes), _ if axes == tuple(range(x.ndim)):
+                return x
+            case L.TransposeLayer(axes=axes), L.TransposeLayer(axes=earlier):
+                return self.add(L.TransposeLayer(axes=tuple(earlier[a] for a in axes)), *x.inputs)
+            case L.ReductionLayer(mode="Avg" | "Max" | "Sum" as mode, axis=(2, 3)), _ if (
+                x.ndim == 4
+            ):
+                y = self.add(L.BandReducerLayer(mode=mode), x)
+                return y if layer.keep_axes else self.add(L.FlattenLayer(), y)
+            case L.ProductLayer(mode="Product"), _ if len(inputs) == 2:
+                return self._gated(*inputs) or self._gated(*inputs[::-1])
+            case _, L.ActivationLayer(alpha=alpha) if alpha != 1 and (factor := _factor(layer)):
+                return self.add(x.layer.replace(alpha=_rounded(alpha * factor)), *x.inputs)
+        return None
+
+    def _gated(self, scaled: Flow, gate: Flow) -> Flow | None:
+        gate, second = _unscaled(gate)
+        for x, first in (scaled, 1.0), _unscaled(scaled):
+            for chain, mode, factor in _GATES:
+                if _source(gate, chain) is x:
+                    return self.add(_activation(mode, alpha=_rounded(first * second * factor)), x)
+        return None
+
+    def _channels_first(self, layer: Layer, inputs: tuple[Flow, ...]) -> Flow | None:
+        """Do a layer before the transposes to channels-last, so that those meet and cancel."""
+        if any(x.layer != L.TransposeLayer(axes=_CHANNELS_LAST) for x in inputs):
+            return None
+        images = [x.inputs[0] for x in inputs]
+        if (moved := _moved(layer, self.fixed(images[0], 1))) is None:
+            return None
+        y = self.add(moved, *images)
+        return self.add(L.TransposeLayer(axes=_CHANNELS_LAST), y) if y.ndim == 4 else y
+
+
+def _moved(layer: Layer, bands: int | None) -> Layer | None:
+    """The layer that does for channels-first images what this one does for channels-last."""
+    match layer:
+        case L.SumLayer() | L.ProductLayer() | L.ActivationLayer(weight=None):
+            return layer
+        case L.BiasLayer(mode="Element") | L.ScaleLayer(mode="Element"):
+            (operand,) = layer.parameters().values()
+            return layer.replace(mode="Band") if operand.shape == (bands,) else None
+        case L.ReductionLayer(axis=(1, 2)):
+            return layer.replace(axis=(2, 3))
+        case L.PaddingLayer(axis=(1, 2)):
+            return layer.replace(axis=None)
+        case L.ConcatLayer() | L.SliceLayer() | L.SoftmaxLayer() | L.LayerNormalizationLayer():
+            axes = np.take(_CHANNELS_LAST, layer.axis).reshape(-1).tolist()
+            return layer.replace(axis=compact(axes)) if axes == sorted(axes) else None
+    return None
+
+
+def _factor(layer: Layer | None) -> float | None:
+    """What a layer multiplies by, if it does nothing else."""
+    scaling = isinstance(layer, L.ActivationLayer) and (layer.mode, layer.alpha) == ("Linear", 1)
+    return getattr(layer, "slope", None) if scaling and not getattr(layer, "offset", 0) else None
+
+
+def _unscaled(x: Flow) -> tuple[Flow, float]:
+    factor = _factor(x.layer)
+    return (x.inputs[0], factor) if factor else (x, 1.0)
+
+
+def _source(y: Flow, chain: list[Layer]) -> Flow | None:
+    """The x that these layers, last first, make y of. Numbers match to float32's precision."""
+    for expected in chain:
+        if type(y.layer) is not type(expected):
+            return None
+        for a, b in zip(vars(y.layer).values(), vars(expected).values()):
+            if a != b and not (type(a) is type(b) is float and isclose(a, b, rel_tol=2e-7)):
+                return None
+        y = y.inputs[0]
+    return y
+
+
+def _rounded(factor: float) -> float:
+    return 1.0 if isclose(factor, 1, rel_tol=2e-7) else factor

@@ -1,0 +1,195 @@
+"""The table of operators, and the walk that applies it to each node and collects the problems.
+
+An operator is a function of the draft, the node's inputs and, by keyword, its attributes. So its
+signature says what is supported: any other attribute is reported, as is a word outside a Literal.
+An input that is annotated as an Array must be a constant, and one that is a Flow is made data.
+"""
+
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+import numpy as np
+import onnx
+from pydantic import ValidationError
+
+from layerbook.errors import FormatError, LayerbookError
+from layerbook.layers import ConstantLayer
+from layerbook.ops.graph import Array
+from layerbook.serialization.onnx.reading.draft import Draft, Flow, Known, Sized, number
+from layerbook.serialization.onnx.reading.file import DOMAINS, ModelFile, shown
+
+Operator = TypeVar("Operator", bound=Callable[..., Any])
+OPERATORS: dict[str, Callable[..., Any]] = {}
+_ANY_TYPE: set[str] = set()  # operators whose data need not be floats
+_CONSTANT, _KNOWN = (Array, Array | None), (Known, Known | None)
+
+
+def operator(*names: str, any_type: bool = False) -> Callable[[Operator], Operator]:
+    def register(function: Operator) -> Operator:
+        OPERATORS.update(dict.fromkeys(names, function))
+        _ANY_TYPE.update(names if any_type else ())
+        return function
+
+    return register
+
+
+@dataclass
+class Unusable:
+    """An optional output that no layer gives. It does no harm until it is used."""
+
+    what: str
+
+
+class Translation:
+    """`values` has each tensor so far, or None after a problem, so that it is reported once."""
+
+    def __init__(self, file: ModelFile, draft: Draft, values: dict[str, Any]) -> None:
+        self.file, self.draft, self.values = file, draft, values
+        self.problems: list[str] = []
+
+    def translate(self, node: onnx.NodeProto, position: int) -> None:
+        results: Sequence[Any] = [None] * len(node.output)
+        try:
+            attributes = self._attributes(node)
+            if all(self.values.get(name, True) is not None for name in node.input):
+                results = self.draft.at_any_batch(lambda: self._applied(node, attributes))
+        except FormatError as error:
+            self._report(node, position, *error.problems)
+        except ValidationError as error:
+            found = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            self._report(node, position, *(line.removeprefix(": ") for line in found))
+        except (LayerbookError, ValueError, LookupError, TypeError, ArithmeticError) as error:
+            # What NumPy and Python say of operands that break an operator's own rules.
+            self._report(node, position, f"its inputs or attributes do not fit: {error}")
+        for i, name in enumerate(node.output):
+            extra = Unusable(f"output {i} of {node.op_type!s:.40}")
+            self.values[name] = results[i] if i < len(results) else extra
+        self.values.pop("", None)
+
+    def outputs(self, names: Sequence[str]) -> list[Flow]:
+        flows = []
+        for name in names:
+            try:
+                if self.values.get(name, True) is not None:
+                    flows.append(self.draft.flow(self._value(name)))
+                    if flows[-1].dtype.kind != "f":
+                        raise FormatError(f"has type {flows[-1].dtype}, but layers give floats")
+            except FormatError as error:
+                self.problems.append(f"output {shown(name)}: {error}")
+        return flows
+
+    def _report(self, node: onnx.NodeProto, position: int, *problems: str) -> None:
+        name = shown(node.name) if node.name else position
+        where = f"node {name} ({shown(node.op_type)[1:-1]})"
+        self.problems += [f"{where}: {problem}" for problem in problems]
+
+    def _attributes(self, node: onnx.NodeProto) -> dict[str, Any]:
+        """Raises all that can be seen to be unsupported without knowing the node's inputs."""
+        if node.domain not in DOMAINS:
+            raise FormatError(f"operators of the domain {shown(node.domain)} are not supported")
+        if node.op_type not in OPERATORS:
+            raise FormatError("this operator is not supported")
+        defined = _attribute_types(node.op_type, self.draft.opset)
+        taken = _parameters(OPERATORS[node.op_type])
+        attributes, problems = {}, []
+        for each in node.attribute:
+            if defined.get(each.name) != each.type or each.name not in taken:
+                problems.append(f"attribute {shown(each.name)} is not supported")
+                continue
+            value = attributes[each.name] = self._attribute(each)
+            allowed = taken[each.name].annotation
+            if get_origin(allowed) is Literal and value not in get_args(allowed):
+                choices = ", ".join(map(str, get_args(allowed)))
+                problems.append(f"{each.name} {shown(value)} is not supported, only {choices}")
+        weight = self.values.get(node.input[1]) if node.input[1:] else None
+        rank = getattr(weight, "ndim", 2) - 2 if node.op_type.startswith("Conv") else 0
+        if (rank := max(rank, len(attributes.get("kernel_shape", ())))) > 2:
+            problems.append(f"{rank}-D windows are not supported, only 1-D and 2-D")
+        if problems:
+            raise FormatError(*problems)
+        return attributes
+
+    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
+        match value := onnx.helper.get_attribute_value(attribute):
+            case onnx.TensorProto():
+                return self.file.array(value)
+            case bytes():
+                return value.decode(errors="replace")
+            case float():
+                return number(np.float32(value))
+        return value
+
+    def _applied(self, node: onnx.NodeProto, attributes: dict[str, Any]) -> list[Any]:
+        function = OPERATORS[node.op_type]
+        self.draft.label = _label(node, self.values)
+        slots = [p for p in _parameters(function).values() if p.kind != p.KEYWORD_ONLY][1:]
+        names = list(node.input)
+        while names and not names[-1]:
+            names.pop()
+        if slots and slots[-1].kind == slots[-1].VAR_POSITIONAL:
+            slots += slots[-1:] * len(names)
+        if len(names) > len(slots):
+            raise FormatError(f"takes {len(slots)} inputs at most, got {len(names)}")
+        inputs = [self._input(node, name, slot) for name, slot in zip(names, slots)]
+        if "output_count" in _parameters(function):
+            attributes["output_count"] = len(node.output)
+        results = function(self.draft, *inputs, **attributes)
+        return [_unwrapped(y) for y in (results if isinstance(results, list) else [results])]
+
+    def _input(self, node: onnx.NodeProto, name: str, slot: inspect.Parameter) -> Any:
+        if not name:
+            if slot.default is not None:
+                raise FormatError(f"its input {slot.name} is missing")
+            return None
+        if type(self.values.get(name)) is slot.annotation is not Flow:
+            return self.values[name]  # a special kind of output, for the operator that it is for
+        x = self._value(name)
+        if slot.annotation in _CONSTANT and not isinstance(x, np.ndarray):
+            raise FormatError(f"its input {shown(name)} must be a constant")
+        if slot.annotation in _KNOWN and isinstance(x, Flow):
+            raise FormatError(f"its input {shown(name)} must be a constant or follow from shapes")
+        x = self.draft.flow(x) if slot.annotation is Flow else x
+        if isinstance(x, Flow) and x.dtype.kind != "f" and node.op_type not in _ANY_TYPE:
+            raise FormatError(f"its input {shown(name)} has type {x.dtype}, but layers take floats")
+        return x
+
+    def _value(self, name: str) -> Any:
+        if name not in self.values:
+            raise FormatError(f"nothing before it gives {shown(name)}")
+        if isinstance(x := self.values[name], Unusable):
+            raise FormatError(f"uses {x.what}, which is not supported")
+        return self.draft.settled(x) if isinstance(x, Sized) else x
+
+
+def _unwrapped(y: Any) -> Any:
+    if isinstance(y, Flow) and isinstance(y.layer, ConstantLayer):
+        return y.layer.value.array.astype(y.dtype, copy=False)
+    return y
+
+
+@cache
+def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    return dict(inspect.signature(function).parameters)
+
+
+@cache
+def _attribute_types(name: str, opset: int) -> dict[str, Any]:
+    if not onnx.defs.has(name, opset):
+        raise FormatError(f"opset {opset} has no such operator")
+    attributes = onnx.defs.get_schema(name, opset).attributes
+    return {name: attribute.type.value for name, attribute in attributes.items()}
+
+
+def _label(node: onnx.NodeProto, values: dict[str, Any]) -> str:
+    """The name of the module that a node came from, if the file tells."""
+    if len(node.input) > 1 and isinstance(values.get(node.input[1]), np.ndarray):
+        owner, _, field = str(node.input[1]).rpartition(".")
+        if owner and field == "weight":
+            return owner
+    # Exporters number the nodes that they have no name for: Conv_12, node_relu_3, n7.
+    name = str(node.name)
+    return "" if re.fullmatch(rf"node_.*|(n|{node.op_type})?_*\d*", name) else name

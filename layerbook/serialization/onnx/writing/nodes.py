@@ -1,0 +1,92 @@
+"""The nodes and constants of the file. They are named last, once it is known which are needed."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx
+from onnx import helper, numpy_helper
+
+from layerbook.ops.graph import Array
+
+
+@dataclass
+class Node:
+    kind: str
+    layer: str  # the path of the layer that it is part of
+    inputs: list[str]
+    attributes: dict[str, Any]
+    outputs: list[str] = field(default_factory=list)
+
+
+def numbered(stem: str, count: int) -> list[str]:
+    return [stem] if count == 1 else [f"{stem}{i}" for i in range(count)]
+
+
+class Nodes:
+    """Until `fill`, a tensor goes by a handle. The handle "" is an input that is left out."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[str, Node] = {}
+        self._arrays: dict[str, tuple[Array, str | None]] = {}
+        self._names = {"": ""}
+        self._uses: Counter[str] = Counter()
+
+    def reserve(self, name: str) -> str:
+        """The name, and handle, of an input."""
+        name = self._names[name] = self._fresh(name)
+        return name
+
+    def add(self, node: Node) -> str:
+        node.outputs.append(handle := f"\0node{len(self._nodes)}")
+        self._nodes[handle] = node
+        return handle
+
+    def second_output(self, handle: str) -> str:
+        self._nodes[handle].outputs.append(f"{handle}:1")
+        return f"{handle}:1"
+
+    def maker(self, handle: str | None) -> Node | None:
+        return self._nodes.get(handle or "")
+
+    def store(self, array: Array, key: str | None = None) -> str:
+        self._arrays[handle := f"\0array{len(self._arrays)}"] = array, key
+        return handle
+
+    def fill(self, graph: onnx.GraphProto, outputs: Sequence[str]) -> list[str]:
+        """Add all that the outputs need to a graph, and give the outputs' names."""
+        names, endings = self._names, [self._fresh(n) for n in numbered("output", len(outputs))]
+        needed = set()
+        for handle, ending in zip(outputs, endings):
+            if handle in names or handle not in self._nodes:
+                handle = self.add(Node("Identity", "", [handle], {}))
+            names[handle] = ending
+            needed.add(handle)
+        nodes: list[tuple[Node, str]] = []
+        for node in reversed(self._nodes.values()):
+            if needed.intersection(node.outputs):
+                needed.update(node.inputs)
+                # A layer's last node has the layer's own name.
+                plain = node.layer and node.layer not in self._uses
+                nodes.append((node, self._fresh(node.layer) if plain else ""))
+        for node, name in reversed(nodes):
+            name = name or self._fresh(f"{node.layer}/{node.kind}".lstrip("/"))
+            for handle in node.inputs:
+                if handle not in names:
+                    array, key = self._arrays[handle]
+                    names[handle] = self._fresh(key or f"{name}/constant")
+                    graph.initializer.append(numpy_helper.from_array(array, names[handle]))
+            for i, handle in enumerate(node.outputs):
+                names.setdefault(handle, self._fresh(f"{name}/indices") if i else name)
+            taken, given = ([names[each] for each in part] for part in (node.inputs, node.outputs))
+            graph.node.append(helper.make_node(node.kind, taken, given, name, **node.attributes))
+        return endings
+
+    def _fresh(self, stem: str) -> str:
+        name = stem
+        while name in self._uses:
+            self._uses[stem] += 1
+            name = f"{stem}_{self._uses[stem]}"
+        self._uses[name] = 0
+        return name
