@@ -1,6 +1,5 @@
 """What a model says, or shows by its layers, about its input and its output."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
 from typing import Self
@@ -12,21 +11,17 @@ from pydantic import ValidationError
 from layerbook.errors import FormatError, ShapeError
 from layerbook.inference.rows import Prediction
 from layerbook.layers import (
-    DAGNetwork,
-    DropoutLayer,
-    FlattenLayer,
     Layer,
     PipelineNetwork,
     Preprocessing,
-    ReshapeLayer,
     SoftmaxLayer,
 )
+from layerbook.layers.ending import KEEP_VALUES, from_the_end
 from layerbook.layers.networks import Network
 from layerbook.layers.problems import problems
 from layerbook.ops.graph import DOUBLE, Array, Shape
 
 TOP_K = 5
-_KEEP_VALUES = (Network, FlattenLayer, ReshapeLayer, DropoutLayer)
 
 
 def stated_preprocessing(model: Layer) -> Preprocessing | None:
@@ -68,12 +63,12 @@ class Classes:
     @classmethod
     def of(cls, model: Layer) -> Self:
         labels, scores = None, None
-        for layer in _from_the_end(model):
+        for layer in from_the_end(model):
             if isinstance(layer, Network):
                 labels, scores = labels or layer.labels, scores or layer.scores
             elif isinstance(layer, SoftmaxLayer):
                 scores = scores or ("Logits" if layer.mode == "Log" else "Probabilities")
-            elif not isinstance(layer, _KEEP_VALUES):
+            elif not isinstance(layer, KEEP_VALUES):
                 last = getattr(layer, "activation", None) or layer
                 if getattr(last, "mode", last) == "Sigmoid":
                     scores = scores or "Probabilities"
@@ -115,18 +110,3 @@ class Classes:
                 return np.asarray(1 / (1 + np.exp(-outputs)))
             powers = np.exp(outputs - outputs.max(axis=1, keepdims=True))
             return np.asarray(powers / powers.sum(axis=1, keepdims=True))
-
-
-def _from_the_end(layer: Layer) -> Iterator[Layer]:
-    """A layer, then those inside it that its output has come through, latest first."""
-    yield layer
-    if isinstance(layer, Network) and layer.layers:
-        inside = dict(layer.children())
-        before = dict(zip(inside, ["", *inside]))
-        name = list(inside)[-1]
-        if isinstance(layer, DAGNetwork):
-            before |= {user: sources[0] for user, sources in layer.links.items() if sources}
-            name = layer.outputs[0] if layer.outputs else name
-        while name in inside:
-            yield from _from_the_end(inside[name])
-            name = before[name]

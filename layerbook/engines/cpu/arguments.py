@@ -215,7 +215,9 @@ STEP_WORDS = 1 + 3 * CALLS
 
 # A call's memory: this head, the arrays' objects, the counters, each thread's bases and scratch
 # memory, and the arena. The plan's head says where each starts, in bytes.
-PLAN, FLAG, COUNTERS, THREAD_MEMORY, CALL_HEAD = range(5)
+PLAN, FLAG, COUNTERS, THREAD_MEMORY, STARTED, CALL_HEAD = range(6)
+# A step has a line for each thread's claims, and one for the pieces finished and this clock tick.
+ENDED = LINE // 2
 
 # The team: the functions that it needs, its state, and then a line for each helper.
 YIELD, LOCK, UNLOCK, DATA_OFFSET = range(4)

@@ -1,5 +1,6 @@
 """A schedule made ready to run: one table, and one call into machine code for the whole graph."""
 
+import time
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -84,6 +85,16 @@ class CpuPlan:
         careful = self._careful()
         assert careful.saved_layouts == self.saved_layouts
         return careful(inputs)
+
+    def timed(self, inputs: Sequence[Any]) -> Array:
+        """The seconds that each step takes in one call. Not for use beside other calls."""
+        start = time.perf_counter()
+        self(inputs)
+        seconds, words = time.perf_counter() - start, self._idle[-1].memory
+        first = self._table[at.COUNTERS_START] // WORD.itemsize + self._threads * at.LINE
+        ends = words[first + at.ENDED :: (self._threads + 1) * at.LINE][: len(self.schedule.steps)]
+        ticks = np.diff(ends, prepend=words[at.STARTED])
+        return np.asarray(ticks * (seconds / max(ticks.sum(), 1)))
 
     def __str__(self) -> str:
         steps = self.schedule.steps

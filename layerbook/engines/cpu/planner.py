@@ -72,6 +72,7 @@ class _Planner:
     def __init__(self, graph: Graph, schedule: Schedule) -> None:
         self.values, self.schedule = ordered(graph.results), schedule
         self.buffers: dict[Value, Buffer] = {}
+        self.copies: dict[Value, list[Buffer]] = {}  # in other layouts
         self.picked: dict[Value, Buffer] = {}  # the values at the positions that a pick chose
         # A value that will be joined to others is best made in its place among them.
         self.homes: dict[Value, tuple[Value, int]] = {}
@@ -103,8 +104,12 @@ class _Planner:
         )
 
     def dense(self, value: Value, order: Sequence[int] | None = None) -> Buffer:
-        x = self.buffer(value)
-        return x if x.is_dense(order) else self.copied(x, Buffer.new(x.shape, x.dtype, order))
+        x, copies = self.buffer(value), self.copies.setdefault(value, [])
+        for each in x, *copies:
+            if each.is_dense(order):
+                return each
+        copies.append(self.copied(x, Buffer.new(x.shape, x.dtype, order)))
+        return copies[-1]
 
     def copied(self, x: Buffer, out: Buffer) -> Buffer:
         sweeps.copy(self.schedule, x, out)
@@ -170,8 +175,10 @@ class _Planner:
             case Broadcast():
                 return x.broadcast(value.shape)
             case BandsLast():
-                order = bands_last(value.ndim)
-                return x if x.is_adjacent(1) else self.copied(x, self.allocate(value, order))
+                if not x.is_adjacent(1):
+                    x = self.copied(x, self.allocate(value, bands_last(value.ndim)))
+                    self.copies.setdefault(inputs[0], []).append(x)
+                return x
             case Patches():
                 plane = list(zip(x.strides[2:], op.windows))
                 places, cells = (

@@ -97,7 +97,7 @@ def _direct(
     count = x.shape[0] * out.height * out.width
     layout = _Groups(groups, depth, out.bands, out.bands)
     pieces, call = _multiply(schedule, a, 1, stretches, b, out, count, layout, finish)
-    schedule.add(finish.described(f"convolution {down.size}x{across.size}"), pieces, call)
+    schedule.add(finish.described(f"convolution {down.size}x{across.size}"), pieces, call, flops=2*count*groups*out.bands*depth*down.size*across.size)
 
 
 def multiply(schedule: Schedule, a: Buffer, b: Buffer, out: Buffer, finish: Finish) -> None:

@@ -34,6 +34,7 @@ class Step(NamedTuple):
     calls: tuple[Call, ...]
     origin: str
     description: str
+    flops: int  # of the direct algorithm, for a product
 
 
 @dataclass
@@ -45,7 +46,7 @@ class Schedule:
     origin: str = ""
     _scratch_used: int = 0
 
-    def add(self, description: str, pieces: int, *calls: Call) -> None:
+    def add(self, description: str, pieces: int, *calls: Call, flops: int = 0) -> None:
         """A step in which each piece makes these calls in turn. All finish before the next step."""
         self._scratch_used = 0
         if not pieces:
@@ -55,7 +56,7 @@ class Schedule:
             self.blocks[block] = None
             block.first = len(self.steps) if block.first < 0 else block.first
             block.last = len(self.steps)
-        self.steps.append(Step(pieces, calls, self.origin, description))
+        self.steps.append(Step(pieces, calls, self.origin, description, flops))
 
     def scratch(self, count: int, dtype: DType = WORD) -> Buffer:
         """Memory that each thread has to itself during the next step."""

@@ -46,6 +46,14 @@ def _pause() -> None:
         call("llvm.aarch64.hint", ir.VoidType(), ir.IntType(32)(1))
 
 
+@traced
+def _ticks() -> Vector:
+    if target.X86:
+        return Vector(call("llvm.readcyclecounter", ir.IntType(64)), WORD)
+    signature = ir.FunctionType(ir.IntType(64), [])  # Arm's cycle counter is privileged
+    return Vector(builder.get().asm(signature, "mrs $0, cntvct_el0", "=r", [], True), WORD)
+
+
 @inline
 def _wait(team: Held, spins: int) -> int:
     _pause()
@@ -86,6 +94,8 @@ def _walk(team: Held, job: Held, seat: int) -> None:
         spins = 0
         while _read(finished) < pieces:
             spins = _wait(team, spins)
+        if seat == 0:
+            finished[at.ENDED] = _ticks()
 
 
 def lead() -> Kernel:
@@ -107,6 +117,7 @@ def lead() -> Kernel:
                 helper = team + (at.SEATS + seat * at.LINE)
                 if _read(helper + at.ASLEEP) and _exchange(helper + at.ASLEEP, 0):
                     invoke(team[at.UNLOCK], _words(helper[at.BED]), 0, 0)
+        job[at.STARTED] = _ticks()
         _walk(team, job, 0)
         if together:
             _exchange(team + at.JOB, 0)

@@ -1,0 +1,243 @@
+"""What the CPU engine promises beyond agreeing with the reference on small inputs."""
+
+import multiprocessing
+import os
+import pickle
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import layerbook as lb
+from layerbook import layers as L
+from layerbook.engines.cpu import library, target
+from layerbook.program import Call
+from tests.cases.general import conv, transposed
+from tests.checks import assert_close, assert_engines_agree
+
+RNG = np.random.default_rng(0)
+BLOCK = L.DAGNetwork(
+    layers=[
+        conv(32, 3, padding=1, bias=False),
+        L.BatchNormalizationLayer(),
+        L.SumLayer(),
+        L.ActivationLayer(),
+    ],
+    links={"2": ["1", "input"]},
+)
+MODEL = L.PipelineNetwork(
+    layers=[conv(32, 3, stride=2, padding=1), BLOCK, L.PoolingLayer(), conv(10, 1)]
+).initialized(0, (3, 48, 48))
+
+
+def images(*shape):
+    return RNG.standard_normal(shape, np.float32)
+
+
+def steps(layer, x):
+    plan = layer.compile("cpu").prepared(Call(((x.shape, x.dtype),))).forward
+    return [step.description for step in plan.schedule.steps]
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (conv(70, 3, padding=1), (3, 40, 61, 59)),  # Winograd in blocks
+        (conv(200, 3, padding=1), (1, 300, 13, 14)),  # Winograd in stages
+        (conv(256, 3, padding=1), (1, 256, 5, 6)),  # Winograd with small tiles
+        (conv(130, 3, stride=2), (2, 700, 15, 15)),  # sums of several passes
+        (conv(40, 5, groups=40, padding=2), (3, 40, 45, 50)),
+        (transposed(24, 4, stride=2, padding=1), (2, 48, 30, 31)),
+        (L.FullyConnectedLayer(outputs=300), (70, 3000)),
+        (L.PoolingLayer(window=3, stride=2), (5, 7, 201, 333)),
+        (L.StochasticPoolingLayer(), (5, 7, 101, 133)),
+        (L.BatchNormalizationLayer(), (9, 3, 300, 200)),
+        (L.SoftmaxLayer(axis=0), (3000, 70)),
+        (L.ReductionLayer(mode="Max"), (2, 300_000)),
+        (L.TransposeLayer(axes=(2, 0, 1)), (30, 170, 301)),
+    ],
+    ids=lambda each: type(each).__name__,
+)
+def test_inputs_large_enough_to_be_cut_into_pieces(layer, shape):
+    assert_engines_agree(layer.initialized(0, shape[1:]), [images(*shape)], training=True, seed=0)
+
+
+@pytest.mark.parametrize("shape", [(1, 20_000_000), (4_000_000, 3)])
+def test_long_sums_stay_accurate(shape):
+    y = L.ReductionLayer(mode="Avg", axis=int(np.argmax(shape)))(np.full(shape, 0.1, "f"))
+    np.testing.assert_allclose(y, 0.1, rtol=3e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("mode", ["Exp", "Log", "Tanh", "Erf", "ELU", "Softplus", "Sin", "Cos"])
+def test_functions_are_right_to_a_few_units_in_the_last_place(mode, dtype):
+    info = np.finfo(dtype)
+    sizes = np.geomspace(float(info.smallest_subnormal), float(info.max) / 2, 3000)
+    sizes = [*sizes, *np.linspace(0, 6, 6000), *np.linspace(6, 800, 2000), np.inf, np.nan]
+    x, layer = np.array([sizes, np.negative(sizes)], dtype), L.ActivationLayer(mode=mode)
+    with np.errstate(over="ignore"):
+        expected = layer.compile("reference", precision="Double")(x).astype(dtype)
+    np.testing.assert_allclose(layer(x), expected, 4 * info.eps, 2 * info.smallest_subnormal)
+
+
+def test_powers_have_the_special_cases_of_c():
+    values = np.array([0, 0.5, 1, 2, 3, 2.5, np.inf, np.nan])
+    base, exponent = np.meshgrid(*[np.concatenate([values, -values])] * 2)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(L.BinaryLayer(mode="Power")(base, exponent), base**exponent, 1e-14)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_winograd_does_not_spread_a_value_that_is_not_finite(value):
+    layer, x = conv(32, 3, padding=1).initialized(0, (32, 20, 20)), images(2, 32, 20, 20)
+    assert any("winograd" in step for step in steps(layer, x))
+    x[0, 3, 9, 9] = value
+    assert (~np.isfinite(layer(x))).sum() == 32 * 9
+    assert_engines_agree(layer, [x])
+
+
+def test_batch_norm_residual_and_activation_cost_no_steps():
+    x, bare = images(1, 32, 20, 20), conv(32, 3, padding=1, bias=False)
+    whole, alone = (steps(each.initialized(0, x.shape[1:]), x) for each in (BLOCK, bare))
+    assert len(whole) == len(alone)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (conv(5, 3), (2, 3, 6, 7)),
+        (conv(5, 3), (2, 3, 9)),
+        (transposed(5, 3, stride=2), (2, 3, 6, 7)),
+        (L.FullyConnectedLayer(outputs=5), (2, 7)),
+    ],
+)
+def test_an_activation_is_fused_whether_it_is_a_field_or_the_next_layer(layer, shape):
+    x, activation = images(*shape), L.ActivationLayer(mode="LeakyReLU", slope=0.2)
+    layer = layer.initialized(0, shape[1:])
+    inside, after = layer.replace(activation=activation), L.PipelineNetwork(layers=[layer, activation])
+    assert steps(inside, x) == steps(after, x) and len(steps(after, x)) == len(steps(layer, x))
+    z, first = layer.vjp(x)
+    y, second = activation.vjp(z)
+    apart = first(second(y).inputs[0])
+    for fused in inside, after:
+        assert_close(fused(x), y)
+        together = fused.vjp(x)[1](y)
+        assert_close(together.inputs[0], apart.inputs[0])
+        for a, b in zip(together.parameters.values(), apart.parameters.values(), strict=True):
+            assert_close(a, b)
+
+
+@pytest.mark.parametrize("layer", [L.FlattenLayer(), L.ActivationLayer(), L.ActivationLayer(mode="Square")])
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+def test_results_belong_to_the_caller(layer, device):
+    run, x = layer.compile(device), images(300, 1000)
+    y, backward = run.vjp(x)
+    kept, dy = y.copy(), np.ones_like(y)
+    expected = backward(dy).inputs[0]
+    held = run(x)[5:]
+    for _ in range(3):
+        run(-x)
+    np.testing.assert_array_equal(held, kept[5:])
+    assert not np.shares_memory(y, x) and y.flags.writeable and y.flags.c_contiguous
+    x[:], y[:] = -7, -7
+    np.testing.assert_array_equal(backward(dy).inputs[0], expected)
+
+
+def test_many_threads_get_the_same_bits():
+    run, batches = MODEL.compile("cpu"), [images(n, 3, 48, 48) for n in (1, 2, 3, 4)] * 40
+    with ThreadPoolExecutor(6) as pool:
+        together = list(pool.map(run, batches))
+    for x, y in zip(batches, together):
+        np.testing.assert_array_equal(y, run(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_gets_the_same_bits_while_its_parent_is_busy():
+    run, x, context = MODEL.compile("cpu"), images(4, 3, 48, 48), multiprocessing.get_context("fork")
+    expected = run(x)
+
+    def child():
+        assert_close(run(x[:3]), expected[:3])  # a new plan
+        sys.exit(not all((run(x) == expected).all() for _ in range(20)))
+
+    with ThreadPoolExecutor(1) as pool:
+        busy = pool.submit(lambda: [run(x) for _ in range(300)])
+        children = [context.Process(target=child) for _ in range(3)]
+        for each in children:
+            each.start()
+        for each in children:
+            each.join(120)
+    assert [each.exitcode for each in children] == [0] * 3
+    assert all((y == expected).all() for y in busy.result())
+
+
+def test_a_compiled_layer_can_be_pickled():
+    x = images(1, 3, 48, 48)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(MODEL.compile("cpu")))(x), MODEL(x))
+
+
+def test_a_call_too_large_for_memory_is_an_error_and_the_model_still_works():
+    run = L.PaddingLayer(multiple=2**23, axis=(0, 1)).compile("cpu")
+    with pytest.raises(lb.LayerbookError, match="GiB of memory"):
+        run(np.ones((1, 1), "f"))
+    assert run(np.ones((0, 0), "f")).shape == (0, 0)
+
+
+POOL = """
+import sys, layerbook as lb
+print(lb.layers.PoolingLayer()([[[1.0, 3.0, 2.0, 0.0]]]).tolist(), "numba" in sys.modules)
+"""
+
+
+def python(*arguments, **variables):
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        env=os.environ | {name: str(value) for name, value in variables.items()},
+        capture_output=True,
+        text=True,
+        cwd=Path(__file__).parents[1],
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.strip()
+
+
+def test_kernels_are_cached_and_damaged_ones_are_built_again(tmp_path):
+    assert python("-c", POOL, LAYERBOOK_CACHE=tmp_path) == "[[[3.0, 2.0]]] True"
+    assert python("-c", POOL, LAYERBOOK_CACHE=tmp_path) == "[[[3.0, 2.0]]] False"
+    for path in (tmp_path / "kernels").iterdir():
+        path.write_bytes(path.read_bytes()[:-100])
+    assert python("-c", POOL, LAYERBOOK_CACHE=tmp_path) == "[[[3.0, 2.0]]] True"
+
+
+def test_it_runs_with_nowhere_to_write(tmp_path):
+    (tmp_path / "file").touch()  # not even root can make a folder inside a file
+    assert python("-c", POOL, LAYERBOOK_CACHE=tmp_path / "file") == "[[[3.0, 2.0]]] True"
+
+
+def test_a_new_image_size_compiles_no_kernel():
+    MODEL(images(1, 3, 48, 48))
+    kernels = set(library._addresses)
+    for shape in (1, 3, 7, 9), (5, 3, 64, 33), (2, 3, 200, 150):
+        MODEL(images(*shape))
+    assert set(library._addresses) == kernels
+
+
+NARROWER = """
+from tests.test_cpu_engine import *
+assert target.VECTOR_BYTES == {}
+for precision in "Float", "Double":
+    for layer in MODEL, conv(18, 3, groups=18), L.FractionalMaxPoolingLayer(output_ratio=0.6):
+        shape = (2, 3 if layer is MODEL else 18, 37, 41)
+        run, x = layer.replace(precision=precision).initialized(0, shape[1:]), images(*shape)
+        assert_close(run(x), run.compile("reference")(x))
+"""
+
+
+def test_narrower_vectors():
+    """On x86 the AVX2 path, and SSE, whose lanes and generic code are those of Arm."""
+    paths = [(16, "generic", "")] + [(32, "haswell", "+avx2,+fma")] * target.AVX2
+    for size, name, features in paths:
+        python("-c", NARROWER.format(size), NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
