@@ -30,18 +30,22 @@ class Probe(NamedTuple):
 
 # Enough where only the batch is free.
 BATCHES = Probe(2, (224, 224, 224)), Probe(3, (224, 224, 224))
-# Multiples of 32, for networks that need them, then lengths that stay odd as they are halved,
-# rounding up (225) or down (255), and some with no pattern.
+# Multiples of 32, for networks that need them. The rest were chosen so that each axis has every
+# remainder modulo 2 to 8, and every one modulo 2 to 4 after each of five halvings, up or down.
 SIZES = (
     Probe(5, (1536, 1536, 1536)),
     Probe(7, (192, 256, 320)),
     Probe(11, (352, 384, 288), stagger=-32),
-    Probe(2, (193, 225, 255)),
-    Probe(3, (211, 310, 267)),
-    Probe(13, (203, 383, 321)),
+    Probe(2, (358, 268, 326)),
+    Probe(3, (370, 362, 244)),
+    Probe(13, (327, 273, 367)),
+    Probe(4, (389, 230, 369)),
+    Probe(6, (283, 295, 282)),
+    Probe(2, (305, 323, 275)),
+    Probe(3, (236, 317, 349)),
 )
 # These bring out rules such as "pad to at least 7", which large inputs never meet.
-SMALL = Probe(1, (5, 9, 14)), Probe(2, (4, 3, 2))
+SMALL = Probe(1, (5, 9, 14)), Probe(2, (2, 2, 2)), Probe(3, (1, 1, 1))
 
 
 def the_same(values: Sequence[object]) -> bool:

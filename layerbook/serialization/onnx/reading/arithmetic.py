@@ -134,13 +134,17 @@ def _scaled(draft: Draft, x: Flow, factor: float) -> Flow:
     return x if factor == 1 else activated(draft, "Linear", x, slope=factor)
 
 
+def _shifted(draft: Draft, x: Flow, offset: float) -> Flow:
+    return x if offset == 0 else activated(draft, "Linear", x, offset=offset)
+
+
 def _combined(draft: Draft, a: Operand, b: Operand, adding: bool) -> Flow:
     x, other = (a, b) if isinstance(a, Flow) else (b, a)
     assert isinstance(x, Flow)
     if isinstance(other, np.ndarray):
         by_band = _is_by_band(draft, other, x)
         if _is_scalar(other, x) and not by_band:
-            return activated(draft, "Linear", x, **{"offset" if adding else "slope": number(other)})
+            return (_shifted if adding else _scaled)(draft, x, number(other))
         while other.shape[:1] == (1,) and other.ndim <= x.ndim and not by_band:
             other = other[0, ...]
         weight = draft.parameter(other.reshape(-1) if by_band else other)

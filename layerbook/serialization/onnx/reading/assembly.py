@@ -123,8 +123,12 @@ def _names(inputs: Sequence[Flow], steps: Sequence[Flow]) -> dict[Flow, str]:
     names: dict[Flow, str] = {}
     taken: set[str] = set()
     counts: Counter[str] = Counter()
+    # Keras starts every name with the model's.
+    scopes = {step.name.partition("/")[0] for step in steps if "/" in step.name}
+    model = f"{scopes.pop()}/" if len(scopes) == 1 else "/"
     for x in *inputs, *steps:
-        stem = "input" if x.layer is None and len(inputs) == 1 else _tidied(str(x.name), x.layer)
+        given = re.sub(f"^{re.escape(model)}", "/", str(x.name))
+        stem = "input" if x.layer is None and len(inputs) == 1 else _tidied(given, x.layer)
         name = stem
         while not name or name in taken:
             counts[prefix := f"{stem}_" if stem else _kind(x.layer)] += 1

@@ -23,6 +23,7 @@ from layerbook.serialization.onnx.reading.draft import (
     axis_in,
     compact,
     number,
+    shape_at,
 )
 from layerbook.serialization.onnx.reading.movement import (
     MOST_PARTS,
@@ -35,6 +36,7 @@ from layerbook.serialization.onnx.reading.nodes import operator
 from layerbook.serialization.onnx.vocabulary import PADDINGS, ours
 
 Pair = tuple[int, int]
+_NO_RULE = "its amounts depend on the input's size by a rule that no layer has"
 _MULTIPLES = 2, 3, 4, 5, 6, 7, 8, 12, 14, 16, 32, 64, 128
 
 
@@ -114,7 +116,7 @@ def _by_rule(
     every = [change for each in changes.values() for change in each]
     like, align = draft.alike(sizes), _alignment(every)
     if like is None or align is None or (style["mode"] != "Constant" and np.min(every) < 0):
-        raise FormatError("its amounts depend on the input's size by a rule that no layer has")
+        raise FormatError(_NO_RULE)
     axis = _axis_field(x, sorted(changes))
     # Padding to the size of another tensor is padding by plenty, then cropping to it.
     plenty = max(int(np.max(every)), 0)
@@ -170,25 +172,37 @@ def _sliced(draft: Draft, x: Operand, cuts: dict[int, list[slice]]) -> Operand:
             raise FormatError("slicing a constant by the input's size is not supported")
         index = tuple(cuts[axis][0] if axis in cuts else slice(None) for axis in range(x.ndim))
         return draft.worked_out(lambda array: array[index], x)
-    changes = {}
+    crops: dict[int, dict[int, slice]] = {}
     for axis, each in by_probe.items():
-        lengths, slices = draft.lengths(x, axis), [each[probe] for probe in draft.probes]
-        kept = [range(n)[cut] for n, cut in zip(lengths, slices)]
-        if the_same(slices):
-            x = _sliced_by(draft, x, axis, slices[0])
-        elif cut := _one_slice(lengths, kept):
+        slices = [each[probe] for probe in draft.probes]
+        if cut := slices[0] if the_same(slices) else _one_slice(draft.lengths(x, axis), slices):
             x = _sliced_by(draft, x, axis, cut)
-        elif all(cells.step == 1 for cells in kept):
-            ends = [(-cells.start, cells.stop - n) for n, cells in zip(lengths, kept)]
-            changes[axis] = dict(zip(draft.probes, ends))
         else:
-            raise FormatError("its bounds depend on the input's size by a rule that no layer has")
-    remaining = {axis: [each[p] for p in draft.probes] for axis, each in changes.items()}
-    return _bordered(draft, x, remaining, {"mode": "Constant"})
+            crops[axis] = each
+    return _cropped(draft, x, crops) if crops else x
 
 
-def _one_slice(lengths: list[int], kept: list[range]) -> slice | None:
-    """A slice that keeps those cells of each length, counting from the start or from the end."""
+def _cropped(draft: Draft, x: Flow, cuts: dict[int, dict[int, slice]]) -> Flow:
+    def ends(probe: int) -> dict[int, Pair]:
+        found = {}
+        for axis, each in cuts.items():
+            length, cut = x.shapes[probe][axis], each[probe]
+            kept = range(length)[cut]
+            if kept.step != 1:
+                raise FormatError(_NO_RULE)
+            if not kept or (cut.start < 0 <= cut.stop) or length < cut.stop < LARGEST:
+                raise ShapeError("its bounds lie outside the input")  # as a CropLayer would say
+            found[axis] = -kept.start, kept.stop - length
+        return found
+
+    changes = draft.probed(ends).values()
+    by_axis = {axis: [each[axis] for each in changes] for axis in cuts}
+    return _bordered(draft, x, by_axis, {"mode": "Constant"})
+
+
+def _one_slice(lengths: list[int], slices: list[slice]) -> slice | None:
+    """A slice that does what each does to its length, counting from the start or from the end."""
+    kept = [range(length)[cut] for length, cut in zip(lengths, slices)]
     first, n = kept[0], lengths[0]
     for start in first.start, first.start - n:
         for stop in first.stop, first.stop - n or None:
@@ -251,10 +265,10 @@ def split(
     axis = axis_in(x.ndim, axis)
 
     def slices(probe: int) -> list[slice]:
-        length = (x.shapes[probe] if isinstance(x, Flow) else at(x, probe).shape)[axis]
+        length = shape_at(x, probe)[axis]
         each = -(-length // (num_outputs or output_count))
         even = [min(each, max(length - i * each, 0)) for i in range(output_count)]
-        sizes = (split or even) if given is None else at(given, probe).tolist()
+        sizes = (split or even) if given is None else at(given, probe)[: output_count + 1].tolist()
         if sum(sizes) != length or len(sizes) != output_count or min(sizes) < 0:
             raise ValueError(f"cannot split {length} cells into {output_count} of {sizes!r:.80}")
         return [slice(*ends, 1) for ends in pairwise(accumulate(sizes, initial=0))]

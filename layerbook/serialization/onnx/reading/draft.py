@@ -1,5 +1,6 @@
 """A network in the making, and the kinds of value that an ONNX graph's tensors turn out to be."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +17,9 @@ from layerbook.serialization.onnx.probes import BATCHES, SIZES, SMALL, the_same
 from layerbook.serialization.onnx.reading.file import Input
 from layerbook.tensor import Tensor
 
-MOST_MADE = 2**28  # values that a graph may work out, beyond a few copies of those that it stores
+# The values that a graph may make, beyond some copies of those that it stores: by working them out,
+# and as weights, which ConstantOfShape may fill.
+MOST_MADE = {"constant values": 2**25, "weights": 2**28}
 OTHER_BATCH = -1  # probe 0 with a larger batch, in a file that was exported for one batch size
 PRECISION_NAMES = {dtype: name for name, dtype in PRECISIONS.items()}
 Result = TypeVar("Result")
@@ -81,13 +84,13 @@ def number(value: Any) -> float:
     return float(array if array.dtype != FLOAT else str(array[()]))
 
 
-class Draft:
+class Draft(ABC):
     """The layers so far. `probes` are the input sizes that all of them accept."""
 
     def __init__(self, inputs: Sequence[Input], opset: int, stored: int) -> None:
         self.opset, self.label = opset, ""
         self.flows: list[Flow] = []
-        self._allowance = MOST_MADE + 4 * stored
+        self._allowance = {kind: most + 16 * stored for kind, most in MOST_MADE.items()}
         self._parameters: dict[object, tuple[Array, Tensor]] = {}
         shapes = _input_shapes([x.shape for x in inputs])
         self.probes = list(shapes)
@@ -159,16 +162,16 @@ class Draft:
         first, *rest = (x.arrays[probe] for probe in self.probes)
         return first if all(np.array_equal(first, other) for other in rest) else x
 
-    def allow(self, shape: Sequence[int]) -> None:
+    def allow(self, shape: Sequence[int], kind: str = "constant values") -> None:
         """Call this before making an array: a few nodes could otherwise ask for any amount."""
-        self._allowance -= limits.tensor_values("a constant", shape)
-        if self._allowance < 0:
-            raise FormatError(f"a graph may work out {MOST_MADE:,} constant values at most")
+        self._allowance[kind] -= limits.tensor_values("a constant", shape)
+        if self._allowance[kind] < 0:
+            raise FormatError(f"a graph may make {MOST_MADE[kind]:,} {kind} at most")
 
     def parameter(self, array: Array) -> Tensor:
         """The tensor for a weight: the very same one for each use of the same stored values."""
         if not self.holds(array):
-            self.allow(array.shape)
+            self.allow(array.shape, "weights")
             whole = array.flags.c_contiguous and array.flags.aligned
             tensor = Tensor.adopt(array.view()) if whole else Tensor(array)
             self._parameters[_identity(array)] = array, tensor
@@ -184,10 +187,13 @@ class Draft:
         if isinstance(x, Flow):
             return x
         if isinstance(x, Sized):
-            raise FormatError("computes with the input's lengths, which only shapes may depend on")
+            return self._from_lengths(x)
         self.allow(x.shape)
         values = x if x.dtype.kind == "f" else x.astype(self.dtype)
         return self.append(ConstantLayer(value=Tensor(values)), (), x.dtype)
+
+    @abstractmethod
+    def _from_lengths(self, x: Sized) -> Flow: ...
 
     def add(self, layer: Layer, *inputs: Flow, dtype: DType | None = None) -> Flow:
         """The output of a layer. On constants, that is worked out at once."""

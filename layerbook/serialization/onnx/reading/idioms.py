@@ -7,7 +7,8 @@ import numpy as np
 from layerbook import layers as L
 from layerbook.layers import Layer
 from layerbook.ops.graph import DType
-from layerbook.serialization.onnx.reading.draft import Draft, Flow, compact
+from layerbook.serialization.onnx.reading.draft import Draft, Flow, Sized, compact
+from layerbook.serialization.onnx.reading.lengths import as_data
 
 _CHANNELS_LAST = 0, 2, 3, 1
 
@@ -16,11 +17,13 @@ def _activation(mode: str, **fields: float) -> Layer:
     return L.ActivationLayer.model_validate({"mode": mode, **fields})
 
 
+_SHIFTED_RELU6 = [_activation("ReLU6"), _activation("Linear", offset=3)]
+_HARD_SIGMOID = [_activation("Linear", slope=1 / 6), *_SHIFTED_RELU6]
 # x * gate(x) is an activation: the gate's layers, last first, then its mode and a factor on it.
 _GATES = [
     ([_activation("Sigmoid")], "SiLU", 1),
     ([_activation("HardSigmoid")], "HardSwish", 1),
-    ([_activation("ReLU6"), _activation("Linear", offset=3)], "HardSwish", 6),
+    (_SHIFTED_RELU6, "HardSwish", 6),
     ([_activation("Tanh"), _activation("Softplus")], "Mish", 1),
     (
         [
@@ -41,6 +44,9 @@ class TidyDraft(Draft):
         )
         return better or super().add(layer, *inputs, dtype=dtype)
 
+    def _from_lengths(self, x: Sized) -> Flow:
+        return as_data(self, x)
+
     def _idiom(self, layer: Layer, inputs: tuple[Flow, ...]) -> Flow | None:
         x = inputs[0]
         match layer, x.layer:
@@ -57,13 +63,17 @@ class TidyDraft(Draft):
                 return self._gated(*inputs) or self._gated(*inputs[::-1])
             case _, L.ActivationLayer(alpha=alpha) if alpha != 1 and (factor := _factor(layer)):
                 return self.add(x.layer.replace(alpha=_rounded(alpha * factor)), *x.inputs)
+            case L.ActivationLayer(mode="Linear", slope=None), _ if slope := _factor(x.layer):
+                return self.add(layer.replace(slope=slope), *x.inputs)
+            case L.ActivationLayer(mode="Linear"), _ if source := _source(layer, x, _HARD_SIGMOID):
+                return self.add(_activation("HardSigmoid"), source)
         return None
 
     def _gated(self, scaled: Flow, gate: Flow) -> Flow | None:
         gate, second = _unscaled(gate)
         for x, first in (scaled, 1.0), _unscaled(scaled):
             for chain, mode, factor in _GATES:
-                if _source(gate, chain) is x:
+                if gate.inputs and _source(gate.layer, gate.inputs[0], chain) is x:
                     return self.add(_activation(mode, alpha=_rounded(first * second * factor)), x)
         return None
 
@@ -107,16 +117,21 @@ def _unscaled(x: Flow) -> tuple[Flow, float]:
     return (x.inputs[0], factor) if factor else (x, 1.0)
 
 
-def _source(y: Flow, chain: list[Layer]) -> Flow | None:
-    """The x that these layers, last first, make y of. Numbers match to float32's precision."""
+def _source(layer: Layer | None, x: Flow, chain: list[Layer]) -> Flow | None:
+    """What a chain, last first, starts from, if it ends with this layer on x."""
     for expected in chain:
-        if type(y.layer) is not type(expected):
+        if not _matches(layer, expected):
             return None
-        for a, b in zip(vars(y.layer).values(), vars(expected).values()):
-            if a != b and not (type(a) is type(b) is float and isclose(a, b, rel_tol=2e-7)):
-                return None
-        y = y.inputs[0]
-    return y
+        source, layer, x = x, x.layer, next(iter(x.inputs), x)
+    return source
+
+
+def _matches(layer: Layer | None, expected: Layer) -> bool:
+    """Equal, but for what float32 does to numbers."""
+    return type(layer) is type(expected) and all(
+        a == b or (type(a) is type(b) is float and isclose(a, b, rel_tol=2e-7))
+        for a, b in zip(vars(layer).values(), vars(expected).values())
+    )
 
 
 def _rounded(factor: float) -> float:

@@ -227,17 +227,11 @@ def concat(draft: Draft, first: Operand, *rest: Operand, axis: int) -> Operand:
 
 
 def _beside(draft: Draft, x: Operand, data: Flow, axis: int) -> Flow:
-    """A part to join to data. A constant, such as a class token, is repeated for the batch."""
-    if isinstance(x, Flow):
-        return x
-    array = at(x, draft.probes[0])
-    alike = all((at(x, probe) == array[:1]).all() for probe in draft.probes)
-    if not axis or not alike or draft.fixed(data, 0):
-        return draft.flow(x)
-    nothing = draft.add(L.SliceLayer(axis=axis, stop=1), data)
-    # Anything to the power of 0 is 1, even NaN.
-    ones = draft.add(L.ActivationLayer(mode="Power", exponent=0), nothing)
-    return draft.add(L.ScaleLayer(mode="Element", weight=draft.parameter(array[0])), ones)
+    """A part to join to data. A constant, such as a class token, grows with the file's batch."""
+    if isinstance(x, np.ndarray) and axis and len(x) == 1 and OTHER_BATCH in draft.probes:
+        arrays = {p: stretched(x, (data.shapes[p][0], *x.shape[1:])) for p in draft.probes}
+        x = draft.settled(Sized(arrays))
+    return draft.flow(x)
 
 
 @operator("Tile", any_type=True)

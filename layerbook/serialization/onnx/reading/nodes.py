@@ -56,7 +56,9 @@ class Translation:
         try:
             attributes = self._attributes(node)
             if all(self.values.get(name, True) is not None for name in node.input):
-                results = self.draft.at_any_batch(lambda: self._applied(node, attributes))
+                results = self._applied(node, attributes)
+            else:
+                self._inputs(node)  # those that did arrive may have problems of their own
         except FormatError as error:
             self._report(node, position, *error.problems)
         except ValidationError as error:
@@ -97,7 +99,7 @@ class Translation:
         taken = _parameters(OPERATORS[node.op_type])
         attributes, problems = {}, []
         for each in node.attribute:
-            if defined.get(each.name) != each.type or each.name not in taken:
+            if each.name not in taken or int(defined.get(each.name, -1)) != each.type:
                 problems.append(f"attribute {shown(each.name)} is not supported")
                 continue
             value = attributes[each.name] = self._attribute(each)
@@ -109,6 +111,9 @@ class Translation:
         rank = getattr(weight, "ndim", 2) - 2 if node.op_type.startswith("Conv") else 0
         if (rank := max(rank, len(attributes.get("kernel_shape", ())))) > 2:
             problems.append(f"{rank}-D windows are not supported, only 1-D and 2-D")
+        data = self.values.get(node.input[0]) if node.input else None
+        if attributes.get("training_mode") and not isinstance(data, np.ndarray):
+            problems.append("training mode is not supported")
         if problems:
             raise FormatError(*problems)
         return attributes
@@ -124,9 +129,16 @@ class Translation:
         return value
 
     def _applied(self, node: onnx.NodeProto, attributes: dict[str, Any]) -> list[Any]:
-        function = OPERATORS[node.op_type]
-        self.draft.label = _label(node, self.values)
-        slots = [p for p in _parameters(function).values() if p.kind != p.KEYWORD_ONLY][1:]
+        function, draft = OPERATORS[node.op_type], self.draft
+        if "output_count" in _parameters(function):
+            attributes["output_count"] = len(node.output)
+        draft.label = _label(node, self.values)
+        results = draft.at_any_batch(lambda: function(draft, *self._inputs(node), **attributes))
+        return [_unwrapped(y) for y in (results if isinstance(results, list) else [results])]
+
+    def _inputs(self, node: onnx.NodeProto) -> list[Any]:
+        parameters = _parameters(OPERATORS[node.op_type]).values()
+        slots = [each for each in parameters if each.kind != each.KEYWORD_ONLY][1:]
         names = list(node.input)
         while names and not names[-1]:
             names.pop()
@@ -134,11 +146,7 @@ class Translation:
             slots += slots[-1:] * len(names)
         if len(names) > len(slots):
             raise FormatError(f"takes {len(slots)} inputs at most, got {len(names)}")
-        inputs = [self._input(node, name, slot) for name, slot in zip(names, slots)]
-        if "output_count" in _parameters(function):
-            attributes["output_count"] = len(node.output)
-        results = function(self.draft, *inputs, **attributes)
-        return [_unwrapped(y) for y in (results if isinstance(results, list) else [results])]
+        return [self._input(node, name, slot) for name, slot in zip(names, slots)]
 
     def _input(self, node: onnx.NodeProto, name: str, slot: inspect.Parameter) -> Any:
         if not name:
@@ -147,7 +155,8 @@ class Translation:
             return None
         if type(self.values.get(name)) is slot.annotation is not Flow:
             return self.values[name]  # a special kind of output, for the operator that it is for
-        x = self._value(name)
+        if (x := self._value(name)) is None:
+            return None
         if slot.annotation in _CONSTANT and not isinstance(x, np.ndarray):
             raise FormatError(f"its input {shown(name)} must be a constant")
         if slot.annotation in _KNOWN and isinstance(x, Flow):
@@ -181,7 +190,7 @@ def _attribute_types(name: str, opset: int) -> dict[str, Any]:
     if not onnx.defs.has(name, opset):
         raise FormatError(f"opset {opset} has no such operator")
     attributes = onnx.defs.get_schema(name, opset).attributes
-    return {name: attribute.type.value for name, attribute in attributes.items()}
+    return {name: attribute.type for name, attribute in attributes.items()}
 
 
 def _label(node: onnx.NodeProto, values: dict[str, Any]) -> str:

@@ -12,6 +12,7 @@ from layerbook.layers.fields import per_axis, per_side
 from layerbook.ops.graph import Array
 from layerbook.ops.windows import split
 from layerbook.serialization.onnx.reading.borders import amounts, pairs
+from layerbook.serialization.onnx.reading.constants import whole_numbers
 from layerbook.serialization.onnx.reading.draft import Draft, Flow, Known, Operand, at, compact
 from layerbook.serialization.onnx.reading.movement import unsqueezed
 from layerbook.serialization.onnx.reading.nodes import Unusable, operator
@@ -185,7 +186,7 @@ def unpooling(
         spread = L.TransposedConvolutionLayer(bands=draft.lengths(x, 1)[0], **fields)
         shapes = [spread.output_shape(each) for each in draft.shapes(x)]
     else:
-        shapes = [tuple(at(shape, probe).tolist()) for probe in draft.probes]
+        shapes = [tuple(whole_numbers(at(shape, probe))) for probe in draft.probes]
     if shapes != draft.shapes(maxima.pooled_from):
         raise FormatError("its output must have the shape of the input of its MaxPool")
     return draft.add(L.UnpoolingLayer(**maxima.placement), x, maxima.pooled_from)

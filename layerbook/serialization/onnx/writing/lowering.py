@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from layerbook.errors import ShapeError
+from layerbook.errors import ShapeError, WeightsError, listing
+from layerbook.jsontext import DEEPEST
 from layerbook.layers import ActivationLayer, Layer, SwitchLayer
 from layerbook.layers.fields import PRECISIONS, SampleShape, per_axis
 from layerbook.layers.linear import AffineLayer
 from layerbook.layers.lowering import Scope, Trace
 from layerbook.layers.tree import Tree, transformed
-from layerbook.ops.graph import FLOAT, Op, Shape, Value
-from layerbook.program import Call, Program
+from layerbook.ops.graph import FLOAT, Op, Shape, Value, placeholder
 from layerbook.serialization.onnx.probes import BATCHES, SIZES, SMALL, Probe
 
 # How to write a layer as its twin among the operators. A subclass may differ, so it has none.
@@ -39,6 +39,8 @@ class _Scope(Scope):
     trace: Lowering
 
     def enter(self, layer: Layer, path: str, inputs: Sequence[Value]) -> tuple[Value, ...]:
+        if self.depth >= DEEPEST:
+            return super().enter(layer, path, inputs)  # which refuses
         return _Scope(self.trace, layer, path, self.precision, self).run(inputs)
 
     def _finished(self, y: Value) -> Value:
@@ -56,17 +58,19 @@ class _Scope(Scope):
 def input_choices(model: Layer) -> Iterator[list[Lowering]]:
     """The lowerings for each input shape that the file might have, the freest first."""
     tree = Tree(transformed(model, _activation_as_layer))
+    if missing := tree.missing():
+        raise WeightsError(
+            f"an ONNX file needs every weight, and these are missing: {listing(missing)}"
+        )
     tree.check_references()
-    declared, found, errors = model.input_shapes(), False, list[ShapeError]()
-    for samples in [declared] if declared else _guesses(tree):
-        if lowerings := _lowerings(tree, samples, errors):
-            found = True
-            yield lowerings
-            break
-    if (image := _preprocessed(model)) and (lowerings := _lowerings(tree, image, errors)):
-        found = True
-        yield lowerings
-    if found:
+    declared, errors = model.input_shapes(), list[ShapeError]()
+    free = _lowerings(tree, declared, errors) if declared else _guessed(tree)
+    if free:
+        yield free
+    image = _preprocessed(model)
+    if fixed := image and _lowerings(tree, [image], errors):
+        yield fixed
+    if free or fixed:
         return
     if declared and not any(None in shape for shape in declared):
         raise errors[0]
@@ -90,36 +94,43 @@ def _lowerings(
 
     def lowered(probes: Sequence[Probe]) -> Iterator[Lowering]:
         for probe in probes:
-            call = Call(tuple((shape, dtype) for shape in probe.shapes(samples)))
+            trace = Lowering(
+                tree, inputs=tuple(placeholder(s, dtype) for s in probe.shapes(samples))
+            )
             try:
-                trace = Lowering(tree, inputs=tuple(Program(tree, call, None).data))
+                trace.outputs = _Scope(trace, tree.root, tree.root.root_path, dtype).run(
+                    trace.inputs
+                )
             except ShapeError as error:
-                errors.append(error)
-                continue
-            trace.outputs = _Scope(trace, tree.root, tree.root.root_path, dtype).run(trace.inputs)
-            yield trace
+                trace.misfits.append(error)
+            errors.extend(trace.misfits)
+            if not trace.misfits:
+                yield trace
 
     if any(None in shape for shape in samples):
         return list(lowered((*BATCHES, *SIZES)))
     return list(lowered(BATCHES)) or list(lowered(SMALL[:1]))
 
 
-def _guesses(tree: Tree) -> Iterator[Sequence[SampleShape]]:
-    """Sample shapes to try for a model that declares none: images, then signals, then rows."""
+def _guessed(tree: Tree) -> list[Lowering]:
+    """For a model that declares no shape: images if it takes them, else signals, else rows."""
     counts = tree.root.input_counts()
-    if len(counts) > 2 and not isinstance(tree.root, SwitchLayer):
-        return  # any number of inputs
+    if len(counts) > 2:  # any number of inputs
+        return []
     held = [tensor.shape for tensor in islice(tree.tensors().values(), 4)]
     groups = next((n for layer in tree.layers.values() if (n := getattr(layer, "groups", 0))), 1)
-    bands = dict.fromkeys([None, *(n * g for s in held for n in s[1::-1] for g in (groups, 1))])
-    shapes = [(n, *[None] * rank) for rank in (2, 1, 0) for n in bands]
-    for shape in *shapes, *held[:1]:
-        yield [shape] * counts[0]
+    bands = {1, 2, 3, *(n * factor for shape in held for n in shape[:2] for factor in (1, groups))}
+    for rank in 2, 1, 0:
+        for choices in [None], sorted(bands):
+            tried = (_lowerings(tree, [(n, *[None] * rank)] * counts[0], []) for n in choices)
+            if fitting := list(islice(filter(None, tried), 2)):
+                return [] if fitting[1:] else fitting[0]
+    return []
 
 
-def _preprocessed(model: Layer) -> list[Shape] | None:
+def _preprocessed(model: Layer) -> Shape | None:
     """The one shape that the model's own preprocessing gives."""
     steps = getattr(model, "preprocessing", None)
     if steps is None or not (steps.crop or isinstance(steps.resize, tuple)):
         return None
-    return [(steps.band_count, *per_axis(steps.crop or steps.resize, 2, "crop"))]
+    return steps.band_count, *per_axis(steps.crop or steps.resize, 2, "crop")

@@ -13,7 +13,6 @@ from layerbook.layers.fields import per_axis, per_side
 from layerbook.layers.padding import sides
 from layerbook.ops.graph import DOUBLE
 from layerbook.ops.movement import along, axes_of
-from layerbook.serialization.onnx.probes import the_same
 from layerbook.serialization.onnx.vocabulary import (
     ACTIVATIONS,
     ALIGNMENTS,
@@ -172,28 +171,31 @@ def crop(w: Writer, y: Wire, x: Wire, like: Wire | None = None) -> str:
 @writes(L.ResizeLayer)
 def resize(w: Writer, y: Wire, x: Wire, like: Wire | None = None) -> str | None:
     layer, plane = y.op.layer, range(2, x.ndim)
-    nearest = layer.mode == "Nearest"
-    unusual = layer.region or layer.fit != "Stretch" or (layer.mode == "Cubic" and x.ndim != 4)
-    fixed = all(the_same(each.lengths(axis)) for each in (x, y) for axis in plane)
-    if y.dtype == DOUBLE or unusual or (fixed and nearest and _has_ties(layer, x, like)):
+    nearest, cubic = layer.mode == "Nearest", layer.mode == "Cubic"
+    if y.dtype == DOUBLE or layer.region or layer.fit != "Stretch" or (cubic and x.ndim != 4):
         return None
-    attributes: dict[str, Any] = {"mode": layer.mode.lower()}
     alignment = layer.alignment or ("Asymmetric" if nearest else "HalfPixel")
-    attributes["coordinate_transformation_mode"] = ALIGNMENTS[alignment]
-    if nearest:
-        attributes["nearest_mode"] = ROUNDINGS[layer.rounding]
-    else:
-        attributes["antialias"] = int(layer.antialias)
-        attributes["exclude_outside"] = int(layer.edges == "Exclude")
-    if layer.mode == "Cubic":
-        attributes["cubic_coeff_a"] = layer.coefficient
+    attributes = {
+        "mode": layer.mode.lower(),
+        "coordinate_transformation_mode": ALIGNMENTS[alignment],
+        "nearest_mode": ROUNDINGS[layer.rounding] if nearest else None,
+        "antialias": 1 if layer.antialias else None,
+        "exclude_outside": 1 if layer.edges == "Exclude" and (cubic or layer.antialias) else None,
+        "cubic_coeff_a": layer.coefficient if cubic else None,
+    }
+    fixed = all(each.fixed(axis) for each in (x, y) for axis in plane)
+    if fixed and nearest and _has_ties(layer, x, like):
+        return None
     if layer.scale:
-        scales = w.constant([1, 1, *per_axis(layer.scale, len(plane), "scale")], np.float32)
-        return w.node("Resize", x, "", scales, **attributes)
+        scales = per_axis(layer.scale, len(plane), "scale")
+        # Runtimes differ on the length that an inexact scale gives, and on whether a scale that
+        # leaves the length as it is does anything.
+        if any(float(np.float32(scale)) != scale or 1 < scale < 1.5 for scale in scales):
+            return None
+        return w.node("Resize", x, "", w.constant([1, 1, *scales], np.float32), **attributes)
     sizes = [w.length(like, a) for a in plane] if like else per_axis(layer.size, len(plane), "size")
-    return w.node(
-        "Resize", x, "", "", w.vector([w.length(x, 0), w.length(x, 1), *sizes]), **attributes
-    )
+    target = w.vector([w.length(x, 0), w.length(x, 1), *sizes])
+    return w.node("Resize", x, "", "", target, **attributes)
 
 
 def _has_ties(layer: L.ResizeLayer, x: Wire, like: Wire | None) -> bool:

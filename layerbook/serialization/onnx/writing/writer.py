@@ -269,7 +269,7 @@ def at_least(n: Length | int, least: int) -> Length | int:
 
 
 def _kind(op: Op) -> object:
-    return id(op.layer) if isinstance(op, Whole) else (type(op), getattr(op, "name", None))
+    return op.layer if isinstance(op, Whole) else (type(op), getattr(op, "name", None))
 
 
 def _settings(op: Op) -> object:
