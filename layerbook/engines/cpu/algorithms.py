@@ -11,8 +11,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from layerbook.engines.buffers import round_up
 from layerbook.engines.cpu import target
-from layerbook.engines.cpu.buffers import round_up
 from layerbook.ops.elementwise import broadcast, full
 from layerbook.ops.graph import FLOAT, DType, Op, Shape, Value, constant
 from layerbook.ops.linear import (

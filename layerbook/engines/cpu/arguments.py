@@ -6,9 +6,12 @@ An address has the number of its base in the top bits, so that one table serves 
 
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
+from layerbook.engines import buffers
+
 BASE_SHIFT = 48
 # Bases: none, the call's working memory, the thread's own, the call's flag, and then the arrays.
-ABSOLUTE, ARENA, SCRATCH, NOT_FINITE, FIRST_ARRAY = range(5)
+ABSOLUTE, ARENA = buffers.ABSOLUTE, buffers.ARENA
+SCRATCH, NOT_FINITE, FIRST_ARRAY = range(2, 5)
 
 # The planner gives a Buffer or a list of words; the kernel gets a pointer.
 Reals: TypeAlias = Annotated[Any, "real"]

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from layerbook.engines.buffers import ALIGNMENT, Buffer, aligned_empty, arrange, round_up
 from layerbook.engines.cpu import arguments as at
-from layerbook.engines.cpu.buffers import ALIGNMENT, Buffer, aligned_empty, arrange, round_up
 from layerbook.engines.cpu.schedule import WORD, Schedule
 from layerbook.engines.cpu.team import team
 from layerbook.errors import LayerbookError

@@ -5,11 +5,11 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 
+from layerbook.engines.buffers import Block, Buffer, bands_last, dense
+from layerbook.engines.constants import constant_array
 from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import pools, products, sweeps, target
 from layerbook.engines.cpu.algorithms import BandsLast, Convolve, Patches, Product, choose
-from layerbook.engines.cpu.buffers import Block, Buffer, bands_last, dense
-from layerbook.engines.cpu.constants import constant_array
 from layerbook.engines.cpu.schedule import Schedule
 from layerbook.errors import DeviceError
 from layerbook.ops.elementwise import Broadcast, broadcast_shapes
@@ -168,12 +168,8 @@ class _Planner:
         match op:
             case Reshape():
                 return self.reshaped(x, op.shape)
-            case Transpose():
-                return x.transposed(op.axes)
-            case Slice():
-                return x.sliced(op.axis, op.positions)
-            case Broadcast():
-                return x.broadcast(value.shape)
+            case Transpose() | Slice() | Broadcast():
+                return x.viewed(value)
             case BandsLast():
                 if not x.is_adjacent(1):
                     x = self.copied(x, self.allocate(value, bands_last(value.ndim)))

@@ -5,9 +5,9 @@ from math import ceil, prod
 
 import numpy as np
 
+from layerbook.engines.buffers import Buffer, round_up
 from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import target
-from layerbook.engines.cpu.buffers import Buffer, round_up
 from layerbook.engines.cpu.products import as_images, pixels
 from layerbook.engines.cpu.schedule import Call, Schedule
 from layerbook.ops.graph import INDEX, Array, DType

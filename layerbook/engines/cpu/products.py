@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from layerbook.engines.buffers import Block, Buffer, bands_last, round_up
 from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import target
 from layerbook.engines.cpu.algorithms import Convolve
-from layerbook.engines.cpu.buffers import Block, Buffer, bands_last, round_up
 from layerbook.engines.cpu.schedule import WORD, Call, Schedule
 from layerbook.engines.cpu.target import TILE_ROWS
 from layerbook.ops.fusion import Formula
@@ -97,7 +97,12 @@ def _direct(
     count = x.shape[0] * out.height * out.width
     layout = _Groups(groups, depth, out.bands, out.bands)
     pieces, call = _multiply(schedule, a, 1, stretches, b, out, count, layout, finish)
-    schedule.add(finish.described(f"convolution {down.size}x{across.size}"), pieces, call, flops=2*count*groups*out.bands*depth*down.size*across.size)
+    schedule.add(
+        finish.described(f"convolution {down.size}x{across.size}"),
+        pieces,
+        call,
+        flops=2 * count * groups * out.bands * depth * down.size * across.size,
+    )
 
 
 def multiply(schedule: Schedule, a: Buffer, b: Buffer, out: Buffer, finish: Finish) -> None:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from layerbook.engines.buffers import ALIGNMENT, Block, Buffer, aligned_empty, round_up
 from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import library
-from layerbook.engines.cpu.buffers import ALIGNMENT, Block, Buffer, aligned_empty, round_up
 from layerbook.ops.graph import Array, DType
 
 WORD = np.dtype("int64")
@@ -91,7 +91,8 @@ class Schedule:
                     words[i] = append(item)
                     inner.append(i)
                 elif isinstance(item, Buffer):
-                    words[i] = item.address
+                    assert 0 <= item.offset < 2**at.BASE_SHIFT
+                    words[i] = item.block.base << at.BASE_SHIFT | item.offset
             return start
 
         for number, step in enumerate(self.steps):

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from layerbook.engines.buffers import Buffer, Loop, merged, round_up
 from layerbook.engines.cpu import library, target
 from layerbook.engines.cpu.arguments import Sweep
-from layerbook.engines.cpu.buffers import Buffer, Loop, merged, round_up
 from layerbook.engines.cpu.schedule import Call, Schedule
 from layerbook.ops.fusion import Formula
 from layerbook.ops.graph import DType, Shape

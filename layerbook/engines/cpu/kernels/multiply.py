@@ -1,7 +1,10 @@
 """The matrix product: the one microkernel behind every convolution and fully connected layer."""
 
+from functools import cache
+from itertools import chain
 from typing import Any
 
+from layerbook.engines.cpu import target
 from layerbook.engines.cpu.arguments import PLACES, Multiply
 from layerbook.engines.cpu.kernels.bridge import Held, Kernel, inline, kernel, reader, traced
 from layerbook.engines.cpu.kernels.formulas import Finish
@@ -36,12 +39,16 @@ def _rows_of(a: Pointer, places: Pointer, rows: Vector) -> tuple[Pointer, ...]:
     return tuple(a + places[where(rows > r, rows.filled(PLACES * r), 0)] for r in range(TILE_ROWS))
 
 
-def _accumulator(width: int, rows: int) -> Any:
+def _accumulator(width: int, lanes: int, rows: int) -> Any:
     @traced
-    def step(sums: Any, a: Any, k: Vector, b: Pointer, ahead: Pointer) -> tuple[Vector, ...]:
+    def step(sums: Any, a: Any, k: Vector, b: Pointer, ahead: Pointer) -> tuple[Any, ...]:
         ahead.prefetch()
-        weights = b.load(width)
-        return (*(weights * a[r][k] + sums[r] for r in range(rows)), *sums[rows:])
+        weights = [(b + column).load(lanes) for column in range(0, width, lanes)]
+
+        def row(x: Vector, before: Any) -> tuple[Vector, ...]:
+            return tuple(w * x + y for w, y in zip(weights, before))
+
+        return (*(row(a[r][k], sums[r]) for r in range(rows)), *sums[rows:])
 
     @inline
     def accumulate(
@@ -57,7 +64,9 @@ def _accumulator(width: int, rows: int) -> Any:
     return accumulate
 
 
-_accumulators: dict[int, tuple[Any, ...]] = {}
+@cache
+def _accumulators(width: int, lanes: int) -> tuple[Any, ...]:
+    return tuple(_accumulator(width, lanes, rows) for rows in (TILE_ROWS, 4, 2))
 
 
 def multiply(width: int, formula: Formula, kinds: tuple[str, ...]) -> Kernel:
@@ -68,32 +77,42 @@ def multiply(width: int, formula: Formula, kinds: tuple[str, ...]) -> Kernel:
     finish = Finish(formula, kinds)
     dtype, open_operands = finish.dtype, finish.open
     read, line = reader(Multiply, dtype), _LINE // dtype.itemsize
-    if width not in _accumulators:
-        _accumulators[width] = tuple(_accumulator(width, rows) for rows in (TILE_ROWS, 4, 2))
-    full_tile, four_rows, two_rows = _accumulators[width]
-    zeros = traced(lambda: (splat(0, dtype, width),) * TILE_ROWS)
+    lanes = target.lanes(dtype)
+    full_tile, four_rows, two_rows = _accumulators(width, lanes)
+    columns = range(0, width, lanes)
+    zeros = traced(lambda: ((splat(0, dtype, lanes),) * len(columns),) * TILE_ROWS)
 
     @traced
-    def resumed(sums: Any, partial: Pointer) -> tuple[Vector, ...]:
-        return tuple(y + (partial + r * width).load(width) for r, y in enumerate(sums))
+    def resumed(sums: Any, partial: Pointer) -> tuple[Any, ...]:
+        return tuple(
+            tuple(y + (partial + (r * width + c)).load(lanes) for c, y in zip(columns, row))
+            for r, row in enumerate(sums)
+        )
 
     @traced
     def suspend(sums: Any, partial: Pointer) -> None:
-        for r, y in enumerate(sums):
-            (partial + r * width).store(y)
+        for i, y in enumerate(chain(*sums)):
+            (partial + i * lanes).store(y)
 
     @traced
     def write(sums: Any, out: Pointer, operands: Any, places: Pointer, at: Any) -> None:
-        rows, column, band, count = at
-        shared = finish.shared(operands, band, width, count)
+        rows, column, band, left = at
 
-        def write_row(r: int) -> None:
-            y = finish(sums[r], shared, places[PLACES * r + 2] + column, count)
-            (out + places[PLACES * r + 1] + column).store(y, count)
-            if r + 1 < TILE_ROWS:
-                when(rows > r + 1, lambda: write_row(r + 1))
+        def write_column(v: int) -> None:
+            c = columns[v]
+            shared = finish.shared(operands, band + c, lanes, left - c)
 
-        write_row(0)
+            def write_row(r: int) -> None:
+                y = finish(sums[r][v], shared, places[PLACES * r + 2] + column + c, left - c)
+                (out + places[PLACES * r + 1] + column + c).store(y, left - c)
+                if r + 1 < TILE_ROWS:
+                    when(rows > r + 1, lambda: write_row(r + 1))
+
+            write_row(0)
+            if v + 1 < len(columns):
+                when(left > c + lanes, lambda: write_column(v + 1))
+
+        write_column(0)
 
     @kernel
     def run(words: Held, bases: int, piece: int) -> None:

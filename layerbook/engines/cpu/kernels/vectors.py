@@ -144,7 +144,9 @@ class Vector:
 
 def splat(number: Operand, dtype: DType, lanes: int) -> Vector:
     if not isinstance(number, Vector):
-        element = llvm_type(dtype)(float(number) if dtype.kind == "f" and dtype != HALF else int(number))
+        element = llvm_type(dtype)(
+            float(number) if dtype.kind == "f" and dtype != HALF else int(number)
+        )
         return Vector(
             llvm_type(dtype, lanes)([element] * lanes) if lanes else element, dtype, lanes
         )

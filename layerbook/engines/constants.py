@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Hashable
 
-from layerbook.engines.cpu.buffers import aligned_empty
+from layerbook.engines.buffers import aligned_empty
 from layerbook.engines.reference import evaluate
 from layerbook.ops.graph import Array, Scalar, Value, ordered
 

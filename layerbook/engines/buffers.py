@@ -1,4 +1,4 @@
-"""Memory as the planner sees it: blocks, strided views of them, and their places in an arena."""
+"""Memory as a planner sees it: blocks, strided views of them, and their places in an arena."""
 
 from __future__ import annotations
 
@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from layerbook.engines.cpu.arguments import ABSOLUTE, ARENA, BASE_SHIFT
-from layerbook.ops.graph import Array, DType, Shape
-from layerbook.ops.movement import with_length
+from layerbook.ops.elementwise import Broadcast
+from layerbook.ops.graph import Array, DType, Shape, Value
+from layerbook.ops.movement import Slice, Transpose, with_length
 
 ALIGNMENT = 64
+# What a block's offset counts from: address 0, a call's arena, or bases of an engine's own.
+ABSOLUTE, ARENA = 0, 1
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -65,10 +67,9 @@ class Buffer:
         return prod(self.shape)
 
     @property
-    def address(self) -> int:
-        offset = self.block.offset + self.start * self.dtype.itemsize
-        assert 0 <= offset < 2**BASE_SHIFT
-        return self.block.base << BASE_SHIFT | offset
+    def offset(self) -> int:
+        """In bytes from the block's base."""
+        return self.block.offset + self.start * self.dtype.itemsize
 
     @property
     def order(self) -> list[int]:
@@ -83,6 +84,16 @@ class Buffer:
 
     def is_adjacent(self, axis: int) -> bool:
         return self.shape[axis] == 1 or self.strides[axis] == 1
+
+    def viewed(self, value: Value) -> Buffer:
+        """The result of a Transpose, Slice or Broadcast of this buffer."""
+        match value.op:
+            case Transpose(axes):
+                return self.transposed(axes)
+            case Slice(axis, positions):
+                return self.sliced(axis, positions)
+        assert isinstance(value.op, Broadcast)
+        return self.broadcast(value.shape)
 
     def transposed(self, axes: Sequence[int]) -> Buffer:
         shape, strides = (tuple(each[axis] for axis in axes) for each in (self.shape, self.strides))
