@@ -1,12 +1,15 @@
 """Users' arrays on their way in and out. CuPy is recognised without being imported."""
 
 import sys
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from layerbook.errors import LayerbookError
 from layerbook.ops.graph import FLOAT, Array, DType
+
+_DLPACK_CUDA = 2, 13  # a GPU's own memory, and managed memory
 
 
 def on_gpu(array: object) -> bool:
@@ -34,12 +37,26 @@ def numeric(array: Any, what: str) -> Any:
     if isinstance(array, np.ma.MaskedArray):
         raise LayerbookError(f"{what} is a masked array; fill it first, or the mask would be lost")
     try:
-        array = array if on_gpu(array) else np.asarray(array)
-    except (ValueError, TypeError, RuntimeError) as error:
+        array = _wrapped(array)
+    except (ValueError, TypeError, RuntimeError, BufferError) as error:
         raise LayerbookError(f"{what} is not an array of numbers: {error}") from error
     if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
         raise LayerbookError(f"{what} must hold integers or floats, got {array.dtype}")
     return array
+
+
+def _wrapped(array: Any) -> Any:
+    if on_gpu(array):
+        return array
+    if not hasattr(array, "__dlpack_device__") or array.__dlpack_device__()[0] not in _DLPACK_CUDA:
+        return np.asarray(array)
+    try:
+        cupy = import_module("cupy")
+    except ImportError as error:
+        raise LayerbookError(
+            "an array on a GPU needs CuPy; install layerbook[cuda13], or move the array to the host"
+        ) from error
+    return cupy.from_dlpack(array)
 
 
 def float_type(dtype: DType) -> DType:

@@ -1,15 +1,15 @@
 """From a device's name to its engines."""
 
+import logging
 import os
 import re
-from contextlib import suppress
+from functools import cache
 
 from layerbook.engines import Engine
 from layerbook.engines.reference import ReferenceEngine
 from layerbook.errors import DeviceError, LayerbookError, suggestion
 
 NAMES = ("auto", "cpu", "cuda", "opencl", "reference")
-NO_OPENCL = "this version has no OpenCL engine"
 
 
 def engines(device: str | None, threads: int | None) -> list[Engine]:
@@ -23,12 +23,10 @@ def engines(device: str | None, threads: int | None) -> list[Engine]:
         return [_cpu(threads)]
     if name == "auto":
         return [*_cuda_if_it_works(), _cpu(threads)]
-    if name == "opencl":
-        raise DeviceError(f"opencl is not available: {NO_OPENCL}")
-    if cuda := re.fullmatch("cuda(?::([0-9]{1,9}))?", name):
-        return [_cuda(name, int(cuda[1]) if cuda[1] else None)]
+    if gpu := re.fullmatch("(cuda|opencl)(?::([0-9]{1,9}))?", name):
+        return [_gpu(name, gpu[1], int(gpu[2]) if gpu[2] else None)]
     source = "" if device else " in LAYERBOOK_DEVICE"
-    hint = suggestion(name, NAMES) or f"; choose from {', '.join(NAMES)} and cuda:N"
+    hint = suggestion(name, NAMES) or f"; choose from {', '.join(NAMES)}, cuda:N and opencl:N"
     raise DeviceError(f"unknown device {name!r:.40}{source}{hint}")
 
 
@@ -46,19 +44,25 @@ def _cpu(threads: int | None) -> Engine:
     return CpuEngine(threads)
 
 
-def _cuda(name: str, number: int | None) -> Engine:
-    from layerbook.engines.gpu.probe import cuda_engine
+def _gpu(name: str, kind: str, number: int | None) -> Engine:
+    from layerbook.engines.gpu.probe import cuda_engine, opencl_engine
 
     try:
-        return cuda_engine(number)
+        return cuda_engine(number) if kind == "cuda" else opencl_engine(number)
     except DeviceError as error:
         raise DeviceError(f"{name} is not available: {error}") from None
 
 
 def _cuda_if_it_works() -> list[Engine]:
-    from layerbook.engines.gpu.probe import cuda_engine, has_driver
+    from layerbook.engines.gpu.driver import has_driver
 
-    with suppress(DeviceError):
-        if has_driver():
-            return [cuda_engine()]
-    return []
+    try:
+        return [_gpu("cuda", "cuda", None)] if has_driver() else []
+    except DeviceError as error:
+        _say_once(f'{error}. Running on the CPU; device="cpu" chooses it without this message')
+        return []
+
+
+@cache
+def _say_once(message: str) -> None:
+    logging.getLogger("layerbook").warning(message)

@@ -165,3 +165,13 @@ def arrange(blocks: Iterable[Block]) -> int:
         bisect.insort(live, (block.offset, block.offset + size, block.last))
         total = max(total, block.offset + size)
     return total
+
+
+def largest_order(views: Iterable[Buffer], shape: Shape) -> list[int]:
+    """The order in memory of the largest of these. A tie goes to bands last, as convolutions do."""
+
+    def rank(x: Buffer) -> tuple[int, list[int]]:
+        return prod(n for n, stride in zip(x.shape, x.strides) if stride), x.order
+
+    ranks = (rank(x.broadcast(shape)) for x in views)
+    return max(ranks, default=(0, list(range(len(shape)))))[1]

@@ -1,1 +1,1 @@
-"""Graphs on an NVIDIA GPU, with CuPy's arrays and cuDNN's pooling. `probe` is the way in."""
+"""One GPU engine, whose kernels run through CuPy or PyOpenCL. `probe` is the way in."""

@@ -1,35 +1,53 @@
-"""A ctypes binding of cuDNN 9's pooling, which CuPy 14 no longer wraps. It knows only addresses."""
+"""A ctypes binding of cuDNN 9's pooling and convolution, which CuPy 14 no longer wraps."""
 
 import ctypes
 import weakref
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from ctypes import POINTER, byref, c_char_p, c_double, c_float, c_int, c_size_t, c_void_p
+from contextlib import suppress
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from enum import IntEnum
 from importlib.metadata import PackageNotFoundError, distribution
-from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from layerbook.errors import DeviceError
-from layerbook.ops.graph import DOUBLE, FLOAT, DType, Shape
+from layerbook.ops.graph import DOUBLE, FLOAT, HALF
 
 MOST_ELEMENTS = 2**31 - 1  # in one tensor
-MOST_SAMPLES = 65535  # a descriptor takes more, but the pooling then fails
+MOST_SAMPLES = 65535  # a descriptor takes more, but a pooling then fails
+ALIGNMENT = 16  # in bytes, which its fastest kernels need
 
 
-class Mode(IntEnum):
-    """cudnnPoolingMode_t."""
+class Constant(IntEnum):
+    """Named as in the headers, after CUDNN_."""
 
-    AVERAGE_COUNT_INCLUDE_PADDING = 1
-    AVERAGE_COUNT_EXCLUDE_PADDING = 2
-    MAX_DETERMINISTIC = 3
+    TENSOR_NCHW = 0
+    TENSOR_NHWC = 1
+    PROPAGATE_NAN = 1
+    POOLING_AVERAGE_COUNT_INCLUDE_PADDING = 1
+    POOLING_AVERAGE_COUNT_EXCLUDE_PADDING = 2
+    POOLING_MAX_DETERMINISTIC = 3
+    CROSS_CORRELATION = 1
+    TENSOR_OP_MATH = 1  # which for float32 means TF32
+    FMA_MATH = 3
 
 
-DATA_TYPES = {FLOAT: 0, DOUBLE: 1}
-TENSOR_NCHW = 0
-PROPAGATE_NAN = 1
+DATA_TYPES = {FLOAT: 0, DOUBLE: 1, HALF: 2}
+
+# Only those that give the same bits each time, and keep a NaN to the windows that hold it, as
+# Winograd's and the FFT do not. Without timing, the first that works is taken.
+ALGORITHMS = {
+    "Forward": {
+        "FWD_ALGO_IMPLICIT_PRECOMP_GEMM": 1,
+        "FWD_ALGO_IMPLICIT_GEMM": 0,
+        "FWD_ALGO_GEMM": 2,
+    },
+    "BackwardData": {"BWD_DATA_ALGO_1": 1},
+    "BackwardFilter": {"BWD_FILTER_ALGO_1": 1},
+}
+
+_KINDS = "Tensor", "Filter", "Pooling", "Convolution"
+_CONVOLVE = [*[c_void_p] * 7, c_int, c_void_p, c_size_t, *[c_void_p] * 3]
+_MEASURE = [*[c_void_p] * 5, c_int, POINTER(c_size_t)]
 
 # Each function's result and arguments. Handles and descriptors are pointers, and enums are ints.
 SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
@@ -38,17 +56,22 @@ SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "cudnnGetLastErrorString": (None, [c_char_p, c_size_t]),
     "cudnnCreate": (c_int, [POINTER(c_void_p)]),
     "cudnnSetStream": (c_int, [c_void_p, c_void_p]),
-    "cudnnCreateTensorDescriptor": (c_int, [POINTER(c_void_p)]),
+    **{f"cudnnCreate{kind}Descriptor": (c_int, [POINTER(c_void_p)]) for kind in _KINDS},
+    **{f"cudnnDestroy{kind}Descriptor": (c_int, [c_void_p]) for kind in _KINDS},
     "cudnnSetTensor4dDescriptor": (c_int, [c_void_p, *[c_int] * 6]),
-    "cudnnDestroyTensorDescriptor": (c_int, [c_void_p]),
-    "cudnnCreatePoolingDescriptor": (c_int, [POINTER(c_void_p)]),
+    "cudnnSetFilter4dDescriptor": (c_int, [c_void_p, *[c_int] * 6]),
     "cudnnSetPooling2dDescriptor": (c_int, [c_void_p, *[c_int] * 8]),
-    "cudnnDestroyPoolingDescriptor": (c_int, [c_void_p]),
+    "cudnnSetConvolution2dDescriptor": (c_int, [c_void_p, *[c_int] * 8]),
+    "cudnnSetConvolutionGroupCount": (c_int, [c_void_p, c_int]),
+    "cudnnSetConvolutionMathType": (c_int, [c_void_p, c_int]),
     "cudnnPoolingForward": (c_int, [c_void_p] * 8),
+    "cudnnPoolingBackward": (c_int, [c_void_p] * 12),
+    **{f"cudnnConvolution{way}": (c_int, _CONVOLVE) for way in ALGORITHMS},
+    **{f"cudnnGetConvolution{way}WorkspaceSize": (c_int, _MEASURE) for way in ALGORITHMS},
 }
 
 # libcudnn only dispatches to these, and aborts the process if it needs one that will not load.
-_PARTS = "graph", "ops", "heuristic", "engines_precompiled", "engines_runtime_compiled"
+_PARTS = "graph", "ops", "cnn", "heuristic", "engines_precompiled", "engines_runtime_compiled"
 
 
 def _folder() -> Path:
@@ -60,7 +83,7 @@ def _folder() -> Path:
 
 
 class Cudnn:
-    """The loaded library. Raises OSError if any part of it that pooling needs will not load."""
+    """The loaded library. Raises OSError if any part of it that we need will not load."""
 
     def __init__(self) -> None:
         folder = _folder()
@@ -70,7 +93,6 @@ class Cudnn:
         self._functions = {name: library[name] for name in SIGNATURES}
         for name, function in self._functions.items():
             function.restype, function.argtypes = SIGNATURES[name]
-        self._idle_handles: defaultdict[int, list[c_void_p]] = defaultdict(list)
 
     @property
     def version(self) -> str:
@@ -84,103 +106,12 @@ class Cudnn:
             words = b"%s %s" % (self._functions["cudnnGetErrorString"](status), detail.value)
             raise DeviceError(f"{name} failed: {words.decode(errors='replace').strip()}")
 
-    def descriptor(self, kind: str, setter: str, *settings: int) -> c_void_p:
+    def descriptor(self, kind: str, *settings: int) -> c_void_p:
         """A descriptor that is destroyed with the object returned. It lives in host memory."""
         descriptor = c_void_p()
         self.call(f"cudnnCreate{kind}Descriptor", byref(descriptor))
         destroy = self._functions[f"cudnnDestroy{kind}Descriptor"]
         weakref.finalize(descriptor, destroy, descriptor.value).atexit = False
-        self.call(setter, descriptor, *settings)
+        rank = 4 if kind in ("Tensor", "Filter") else 2
+        self.call(f"cudnnSet{kind}{rank}dDescriptor", descriptor, *settings)
         return descriptor
-
-    def tensor(self, shape: Shape, dtype: DType) -> c_void_p:
-        """The descriptor of a contiguous (N, C, H, W) array."""
-        settings = TENSOR_NCHW, DATA_TYPES[dtype], *shape
-        return self.descriptor("Tensor", "cudnnSetTensor4dDescriptor", *settings)
-
-    @contextmanager
-    def handle(self, device: int, stream: int) -> Iterator[c_void_p]:
-        """The loan of a handle for the current device, whose work goes to this stream.
-
-        No two threads may use a handle at once. Lending them, rather than giving each thread its
-        own, spares short-lived threads from making one, and none is ever destroyed after a fork.
-        """
-        idle = self._idle_handles[device]
-        try:
-            handle = idle.pop()
-        except IndexError:
-            self.call("cudnnCreate", byref(handle := c_void_p()))
-        try:
-            self.call("cudnnSetStream", handle, stream)
-            yield handle
-        finally:
-            idle.append(handle)
-
-
-class Axis(NamedTuple):
-    """Windows as cuDNN places them: no dilation, and the same padding at both ends."""
-
-    length: int
-    window: int
-    padding: int
-    stride: int
-
-    @property
-    def padded(self) -> int:
-        return self.length + 2 * self.padding
-
-    @property
-    def pooled(self) -> int:
-        return (self.padded - self.window) // self.stride + 1
-
-
-class Pooling:
-    """`y = alpha * pool(x)` on contiguous arrays, in as many calls as cuDNN's limits require."""
-
-    def __init__(
-        self,
-        cudnn: Cudnn,
-        mode: Mode,
-        batch: Shape,
-        axes: tuple[Axis, Axis],
-        dtype: DType,
-        alpha: float = 1,
-    ) -> None:
-        # cuDNN accepts a window of nothing but padding, and answers with nonsense.
-        assert all(0 <= axis.padding < axis.window for axis in axes)
-        if (cells := prod(axis.padded for axis in axes)) > MOST_ELEMENTS:
-            raise DeviceError(
-                f"cuDNN takes {MOST_ELEMENTS} cells in a band at most, and this one needs {cells}"
-            )
-        self._cudnn = cudnn
-        lengths, window, padding, stride = zip(*axes)
-        pooled = tuple(axis.pooled for axis in axes)
-        settings = mode, PROPAGATE_NAN, *window, *padding, *stride
-        self._descriptor = cudnn.descriptor("Pooling", "cudnnSetPooling2dDescriptor", *settings)
-        # These are read as the tensors' type; a double 1.0 read as a float is 0.
-        scalar = c_double if dtype == DOUBLE else c_float
-        self._alpha, self._beta = byref(scalar(alpha)), byref(scalar(0))
-        self._pieces = [
-            [
-                (cudnn.tensor((*shape, *plane), dtype), first * prod(plane) * dtype.itemsize)
-                for plane in (lengths, pooled)
-            ]
-            for first, shape in _pieces(batch, MOST_ELEMENTS // cells)
-        ]
-
-    def __call__(self, handle: c_void_p, x: int, y: int) -> None:
-        for (x_descriptor, x_offset), (y_descriptor, y_offset) in self._pieces:
-            source = self._alpha, x_descriptor, x + x_offset
-            target = self._beta, y_descriptor, y + y_offset
-            self._cudnn.call("cudnnPoolingForward", handle, self._descriptor, *source, *target)
-
-
-def _pieces(batch: Shape, most_planes: int) -> Iterator[tuple[int, Shape]]:
-    """Each call's first plane and (samples, bands). Planes are pooled apart, so any cut will do."""
-    first, planes = 0, prod(batch)
-    while first < planes:
-        room = min(planes - first, most_planes)
-        bands = min(batch[1], room, MOST_SAMPLES)  # no limit is published; assume the same
-        samples = min(room // bands, MOST_SAMPLES)
-        yield first, (samples, bands)
-        first += samples * bands

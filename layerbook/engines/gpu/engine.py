@@ -1,102 +1,137 @@
-"""The CUDA engine: the forward pass of pooling, and the arithmetic that goes with it."""
+"""The GPU engine, and the plans that it makes."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import weakref
+from collections.abc import Sequence
+from itertools import groupby
+from threading import Lock
 from typing import Any
 
 import numpy as np
 
-from layerbook.arrays import float_type, on_gpu
 from layerbook.engines import Plan
-from layerbook.engines.gpu.pooling import pooling_step
-from layerbook.engines.gpu.runtime import Runtime
-from layerbook.errors import DeviceError
-from layerbook.ops.elementwise import Cast, Function
-from layerbook.ops.graph import Graph, Input, Scalar, Value, ordered, readers
-from layerbook.ops.passes import expanded
-from layerbook.ops.pooling import Pool
+from layerbook.engines.buffers import ABSOLUTE, ARENA, Block, arrange
+from layerbook.engines.gpu.library import Library
+from layerbook.engines.gpu.planner import PER_CALL, Planner
+from layerbook.engines.gpu.rewrites import kernels_only
+from layerbook.engines.gpu.runtime import Runtime, Step, Work, in_turn
+from layerbook.ops.graph import Graph
 
-# What alpha and Lp pooling are written in. CuPy has them under the same names.
-FUNCTIONS = frozenset({"absolute", "equal", "multiply", "power", "sqrt", "where"})
+_BYTE = np.dtype("uint8")
+_WORTH_RECORDING = 3  # steps in a row
 
 
-class CudaEngine:
-    def __init__(self, runtime: Runtime) -> None:
-        self.runtime, self.name = runtime, runtime.name
+class GpuEngine:
+    """Serves one compiled layer. Its plans take turns at one arena, from any thread or stream."""
+
+    def __init__(self, runtime: Runtime, library: Library | None = None) -> None:
+        self.runtime, self.library, self.name = runtime, library, runtime.name
+        self.lock = Lock()
+        self.arena: Any = None
+        self.room = -1
+        self.bound: weakref.WeakSet[GpuPlan] = weakref.WeakSet()  # to the present arena
+        self.mark: Any = None  # after the latest call
 
     def adopt(self, array: Any) -> Any:
-        with self.runtime.active() as number:
-            if on_gpu(array) and array.device.id != number:
-                # A copy between GPUs would not wait for the stream that is making the array.
-                raise DeviceError(
-                    f"an input is on cuda:{array.device.id}, but the layer runs on cuda:{number}; "
-                    f'move the array, or compile with device="cuda:{array.device.id}"'
-                )
-            return self.runtime.cupy.asarray(array, float_type(array.dtype), order="C")
+        return self.runtime.adopt(array)
 
     def prepare(self, graph: Graph, forward: Plan | None = None) -> Plan:
-        self.runtime.check_process()
-        if forward is not None:
-            raise self._refusal("gradients", "it has no backward pass")
-        graph = expanded(graph)
-        users = readers(ordered(graph.results))
-        functions = {}
-        for value in users:
-            if not isinstance(value.op, Input):
-                try:
-                    functions[value] = self._function(value)
-                except DeviceError as error:
-                    raise self._refusal(value.origin or "this layer", str(error)) from None
-        if not any(isinstance(value.op, Pool) for value in users):
-            raise self._refusal("this layer", "there is no pooling in it")
-        last = {x: after[-1] for x, after in users.items() if x not in graph.results}
-        steps = [
-            (value, function, [x for x in set(value.inputs) if last.get(x) is value])
-            for value, function in functions.items()
-        ]
-        return _Plan(self.runtime, graph, steps)
-
-    def _function(self, value: Value) -> Callable[..., Any]:
-        """From the arrays of a value's inputs to its own, which is a new one."""
-        op, dtype = value.op, value.dtype
-        if dtype.kind == "f" and isinstance(op, Scalar):
-            with np.errstate(over="ignore"):
-                number = dtype.type(op.number)
-            return lambda: number
-        if dtype.kind == "f" and not value.constant:
-            if isinstance(op, Pool):
-                return pooling_step(self.runtime, op, value.inputs[0])
-            if isinstance(op, Cast):
-                return lambda x: x.astype(dtype)
-            if isinstance(op, Function) and op.name in FUNCTIONS:
-                function = getattr(self.runtime.cupy, op.name)
-                return lambda *arrays: function(*arrays).astype(dtype, copy=False)
-        name = op.name if isinstance(op, Function) else type(op).__name__
-        raise DeviceError(f"it has no {name} op")
-
-    def _refusal(self, what: str, reason: str) -> DeviceError:
-        return DeviceError(
-            f"{self.name} cannot run {what}: {reason}. It runs the forward pass of PoolingLayer "
-            'and BandReducerLayer; device="auto" takes the CPU for the rest'
-        )
-
-
-@dataclass(frozen=True)
-class _Plan:
-    runtime: Runtime
-    graph: Graph
-    steps: list[tuple[Value, Callable[..., Any], list[Value]]]  # with the inputs last read there
-
-    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        arrays = dict(zip(self.graph.inputs, inputs))
         with self.runtime.active():
-            for value, function, finished in self.steps:
-                arrays[value] = function(*(arrays[x] for x in value.inputs))
-                for x in finished:
-                    del arrays[x]
-            taken, results = set(self.graph.inputs), []
-            for value in self.graph.results:  # no result may share memory with an input or another
-                shared = value in taken or value.constant
-                results.append(self.runtime.cupy.array(arrays[value]) if shared else arrays[value])
-                taken.add(value)
+            return GpuPlan(self, graph, forward if isinstance(forward, GpuPlan) else None)
+
+    def reserve(self, size: int) -> None:
+        if size > self.room:
+            self.settle()
+            for plan in self.bound:
+                plan.release()
+            self.bound.clear()
+            self.arena, self.room = None, -1
+            self.arena, self.room = self.runtime.empty((size,), _BYTE), size
+
+    def settle(self) -> None:
+        """Before memory is freed: its next owner may be on a stream that would not wait."""
+        if self.mark is not None and not self.runtime.forked:
+            self.runtime.wait(self.mark)
+
+
+class GpuPlan:
+    """Steps that touch an input or a result are queued afresh on each call, so that neither is
+    copied and every result is a new array. The stretches between them are replayed.
+    """
+
+    def __init__(self, engine: GpuEngine, graph: Graph, forward: "GpuPlan | None") -> None:
+        self._engine, self._outputs, self._saved = engine, len(graph.outputs), graph.saved
+        library = engine.library
+        saved = forward._saved if forward else ()
+        layouts = [x.strides for x in forward._results[forward._outputs :]] if forward else []
+        graph = kernels_only(graph, library.accepts if library else lambda *_: False, saved)
+        planner = Planner(graph, layouts, library)
+        self._inputs, self._results = planner.inputs, planner.results
+        self.steps, self._origins = planner.steps, planner.origins
+
+        blocks: dict[Block, None] = {}
+        for i, step in enumerate(self.steps):
+            for block in (x.block for x in step.buffers):
+                block.first, block.last = block.first if block in blocks else i, i
+                blocks[block] = None
+        self._temporary = [block for block in blocks if block.base == ARENA]
+        self._size = arrange(self._temporary)
+        resident = engine.runtime.resident
+        self._constants = {b: resident(b.owner) for b in blocks if b.base == ABSOLUTE}
+        self._stretches = [(fixed, list(steps)) for fixed, steps in groupby(self.steps, _is_fixed)]
+        self._places: dict[Block, tuple[Any, int]] = {}
+        self._replays: dict[int, Work] = {}
+        weakref.finalize(self, engine.settle).atexit = False
+
+    def __str__(self) -> str:
+        width = max(map(len, self._origins), default=0)
+        rows = (
+            f"{origin:<{width}}  {step.name}" for origin, step in zip(self._origins, self.steps)
+        )
+        return "\n".join(rows)
+
+    def __call__(self, arrays: Sequence[Any]) -> list[Any]:
+        engine, runtime = self._engine, self._engine.runtime
+        with runtime.active():
+            inputs = [runtime.taken(array) for array in arrays]
+            results = [runtime.empty(x.shape, x.dtype) for x in self._results]
+            given = zip([*self._inputs, *self._results], [*inputs, *results], strict=True)
+            with engine.lock:
+                engine.reserve(self._size)
+                if engine.mark is not None:
+                    runtime.follow(engine.mark)
+                try:
+                    self._queue({x.block: (memory, 0) for x, memory in given})
+                finally:
+                    engine.mark = runtime.mark()
+            for i, x in enumerate(self._results[: self._outputs]):
+                results[i] = runtime.delivered(results[i], x.shape, x.dtype)
         return results
+
+    def release(self) -> None:
+        """Let go of the arena, and of all that holds its addresses."""
+        self._places, self._replays = {}, {}
+
+    def _queue(self, given: dict[Block, tuple[Any, int]]) -> None:
+        engine, runtime = self._engine, self._engine.runtime
+        if self not in engine.bound:
+            self._places = {block: (x.memory, 0) for block, x in self._constants.items()}
+            self._places |= self._in_arena()
+            engine.bound.add(self)
+        places = self._places | given
+        for i, (fixed, steps) in enumerate(self._stretches):
+            if i in self._replays:
+                self._replays[i]()
+                continue
+            work = in_turn(steps, runtime, places)
+            work()
+            if fixed:
+                self._replays[i] = (
+                    runtime.recorded(work) if len(steps) >= _WORTH_RECORDING else work
+                )
+
+    def _in_arena(self) -> dict[Block, tuple[Any, int]]:
+        return {block: (self._engine.arena, block.offset) for block in self._temporary}
+
+
+def _is_fixed(step: Step) -> bool:
+    return all(x.block.base != PER_CALL for x in step.buffers)

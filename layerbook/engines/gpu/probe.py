@@ -1,67 +1,108 @@
-"""Finds out, once, whether CUDA gives right answers here, and if not, why."""
+"""Finds out, once, whether a GPU gives right answers here, and if not, why."""
 
-import ctypes
 import os
 import sys
-from functools import cache
+from collections.abc import Callable
+from dataclasses import replace
 from importlib import import_module
-from math import inf, nan
 from threading import Lock
-from typing import Any
+from typing import Any, TypeVar
 
-import numpy as np
-
-from layerbook.arrays import to_host
+from layerbook.engines.gpu import checks
+from layerbook.engines.gpu.cuda import Cuda
 from layerbook.engines.gpu.cudnn import Cudnn
-from layerbook.engines.gpu.engine import CudaEngine
-from layerbook.engines.gpu.runtime import AFTER_FORK, Runtime
+from layerbook.engines.gpu.driver import has_driver
+from layerbook.engines.gpu.engine import GpuEngine
+from layerbook.engines.gpu.library import Library
+from layerbook.engines.gpu.opencl import OpenCl, ranked_devices
+from layerbook.engines.gpu.runtime import AFTER_FORK
 from layerbook.errors import DeviceError
-from layerbook.ops.graph import FLOAT, Array, Graph, placeholder
-from layerbook.ops.pooling import Pool
-from layerbook.ops.windows import Sliding
+
+T = TypeVar("T")
 
 _INSTALL = "install layerbook[cuda13], or layerbook[cuda12] for a CUDA 12 driver"
 _INITIALIZATION_ERROR, _INSUFFICIENT_DRIVER, _NO_DEVICE = 3, 35, 100  # of cudaError_t
 
 _locks: dict[int, Lock] = {}  # by process: a fork would copy a lock that is held, but no holder
+_verdicts: dict[tuple[Any, ...], Any] = {}  # what was found, or the error
+_users: dict[str, int] = {}  # the process that first used each package
 
 
-@cache
-def has_driver() -> bool:
-    """A quick first test, which neither imports CuPy nor starts CUDA."""
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    return True
+def cuda_library(number: int | None = None) -> Library:
+    """A GPU, by default the caller's current one, with cuDNN. Raises with the reason."""
+    cupy = _once("CuPy", _started_cupy)
+    if number is None:
+        return _once("CuPy", _cuda, cupy, "cuda", cupy.cuda.runtime.getDevice())
+    return _once("CuPy", _cuda, cupy, f"cuda:{number}", number)
 
 
-def cuda_engine(number: int | None = None) -> CudaEngine:
-    """The engine for a GPU, by default the caller's current one. Raises with the reason."""
-    with _locks.setdefault(os.getpid(), Lock()):
-        verdict = _verdict(number)
+def cuda_engine(number: int | None = None) -> GpuEngine:
+    library = cuda_library(number).configured()
+    return GpuEngine(library.runtime, library)
+
+
+def opencl_devices() -> list[Any]:
+    return _once("OpenCL", _opencl_devices)
+
+
+def opencl_engine(number: int | None = None) -> GpuEngine:
+    found = opencl_devices()
+    if number is not None and number >= len(found):
+        raise DeviceError(f"there is no such device; the last is opencl:{len(found) - 1}")
+    name = "opencl" if number is None else f"opencl:{number}"
+    return GpuEngine(_once("OpenCL", _opencl, name, found[number or 0]))
+
+
+def _once(package: str, probe: Callable[..., T], *arguments: Any) -> T:
+    key, process = (probe, *arguments), os.getpid()
+    if _users.get(package, process) != process:
+        raise DeviceError(AFTER_FORK)
+    with _locks.setdefault(process, Lock()):
+        if key not in _verdicts:
+            try:
+                _verdicts[key] = probe(*arguments)
+                _users[package] = process
+            except DeviceError as error:
+                _verdicts[key] = str(error)
+            except Exception as error:  # a half-working install can raise anything, anywhere
+                _verdicts[key] = f"{package} is broken ({_gist(error)})"
+    verdict: T | str = _verdicts[key]
     if isinstance(verdict, str):
         raise DeviceError(verdict)
-    verdict.runtime.check_process()
     return verdict
 
 
-@cache
-def _verdict(number: int | None) -> CudaEngine | str:
+def _opencl_devices() -> list[Any]:
     try:
-        cupy = _cupy()
-        _check_device(cupy, number)
-        engine = CudaEngine(Runtime(cupy, _cudnn(), number))
-        _try_kernel(engine.runtime)
-        _try_pooling(engine)
-    except DeviceError as error:
-        return str(error)
-    except Exception as error:  # a half-working install can raise anything, anywhere
-        return f"CuPy is broken ({_gist(error)})"
-    return engine
+        cl = import_module("pyopencl")
+    except ModuleNotFoundError:
+        raise DeviceError("PyOpenCL is not installed (install layerbook[opencl])") from None
+    try:
+        found = ranked_devices(cl)
+    except cl.LogicError:  # how a loader says that it has no platform
+        found = []
+    if not found:
+        raise DeviceError("there is no OpenCL device; install your GPU maker's OpenCL driver")
+    return found
 
 
-def _cupy() -> Any:
+def _opencl(name: str, device: Any) -> OpenCl:
+    runtime = OpenCl(name, import_module("pyopencl"), device)
+    checks.require("a kernel", GpuEngine(runtime))
+    return runtime
+
+
+def _cuda(cupy: Any, name: str, number: int) -> Library:
+    if number >= (count := cupy.cuda.runtime.getDeviceCount()):
+        raise DeviceError(f"there is no such device; the last is cuda:{count - 1}")
+    library = Library(Cuda(name, cupy, _cudnn(), number))
+    checks.require("a kernel", GpuEngine(library.runtime))
+    engine = GpuEngine(library.runtime, library)
+    checks.require("a cuDNN pooling", engine)
+    return replace(library, doubts=checks.doubts(engine))
+
+
+def _started_cupy() -> Any:
     if sys.platform != "linux":
         raise DeviceError("the CUDA engine needs Linux")
     problems = [] if has_driver() else ["no NVIDIA driver (libcuda.so.1 does not load)"]
@@ -74,10 +115,11 @@ def _cupy() -> Any:
             problems.append(f"CuPy is broken ({_gist(error)})")
     if problems:
         raise DeviceError(", and ".join(problems))
+    _check_driver(cupy)
     return cupy
 
 
-def _check_device(cupy: Any, number: int | None) -> None:
+def _check_driver(cupy: Any) -> None:
     cuda = cupy.cuda.runtime
     try:
         count = cuda.getDeviceCount()
@@ -96,36 +138,13 @@ def _check_device(cupy: Any, number: int | None) -> None:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         hint = "" if visible is None else f" (CUDA_VISIBLE_DEVICES is {visible!r:.60})"
         raise DeviceError(f"the NVIDIA driver finds no device{hint}")
-    if number is not None and number >= count:
-        raise DeviceError(f"there is no such device; the last is cuda:{count - 1}")
 
 
-@cache
 def _cudnn() -> Cudnn:
     try:
         return Cudnn()
     except (OSError, AttributeError) as error:
         raise DeviceError(f"cuDNN 9 does not load ({error}); {_INSTALL}") from error
-
-
-def _try_kernel(runtime: Runtime) -> None:
-    """CuPy compiles on first use, so only now does it miss NVRTC or the CUDA headers."""
-    with runtime.active():
-        x = runtime.cupy.asarray(np.array([1.5, -3], FLOAT))
-        _expect("a CuPy kernel", to_host(runtime.cupy.multiply(x, x)), [2.25, 9])
-
-
-def _try_pooling(engine: CudaEngine) -> None:
-    cells = np.array([[[[-4, -2, 1, nan, -inf, -inf], [-1, -3, 2, 3, -inf, -inf]]]], FLOAT)
-    x, windows = placeholder(cells.shape, FLOAT), (Sliding.fit(2, 2, 2), Sliding.fit(6, 2, 2))
-    plan = engine.prepare(Graph((x,), (Pool("Max", windows)(x), Pool("Sum", windows)(x))))
-    results = np.ravel([to_host(y) for y in plan([engine.adopt(cells)])])
-    _expect("a cuDNN pooling", results, [-1, nan, -inf, -10, nan, -inf])
-
-
-def _expect(what: str, actual: Array, expected: list[float]) -> None:
-    if not np.allclose(actual, expected, equal_nan=True):
-        raise DeviceError(f"{what} gave {actual.tolist()}, not {expected}")
 
 
 def _gist(error: Exception) -> str:

@@ -1,59 +1,131 @@
-"""Where CUDA work happens: on which GPU and stream, and in which process."""
+"""What the engine needs of CuPy or PyOpenCL."""
 
 import os
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from ctypes import c_void_p
-from dataclasses import dataclass, field
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Protocol, TypeAlias
+from weakref import WeakValueDictionary
 
-from layerbook.engines.gpu.cudnn import Cudnn
+from layerbook.engines.buffers import Block, Buffer
 from layerbook.errors import DeviceError
+from layerbook.ops.graph import Array, DType, Shape
 
+THREADS = 256  # in a group, which every GPU allows
 AFTER_FORK = (
-    "CUDA does not work in a process forked after CUDA was started; "
+    "a GPU does not work in a process forked after it was first used; "
     'start workers with the "spawn" method, or use device="cpu" in them'
 )
 
+Places: TypeAlias = Mapping[Block, tuple[Any, int]]  # device memory, and an offset in bytes
+Work: TypeAlias = Callable[[], None]
 
-@dataclass(frozen=True)
-class Runtime:
-    """CuPy and cuDNN on one GPU or, without a number, on the caller's current GPU."""
 
-    cupy: Any
-    cudnn: Cudnn
-    number: int | None
-    process: int = field(default_factory=os.getpid)
+class Step(Protocol):
+    """One of our kernels, or a call of cuDNN."""
 
     @property
-    def name(self) -> str:
-        return "cuda" if self.number is None else f"cuda:{self.number}"
+    def name(self) -> str: ...
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]: ...
+
+    @property
+    def signature(self) -> object:
+        """All that its speed depends on, with the same `repr` in every process."""
+
+    def bound(self, runtime: Any, places: Places) -> Work: ...
+
+
+def in_turn(steps: Sequence[Step], runtime: "Runtime", places: Places) -> Work:
+    calls = [step.bound(runtime, places) for step in steps]
+
+    def work() -> None:
+        for call in calls:
+            call()
+
+    return work
+
+
+@dataclass
+class Resident:
+    """A constant on the device. Holding the original keeps its `id` from being used again."""
+
+    original: Array
+    memory: Any
+
+
+class Runtime(ABC):
+    """One device in one process. But for `adopt`, call its methods only while it is `active`."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self._process = name, os.getpid()
+        self.kernel = cache(self.build)
+        self._residents: WeakValueDictionary[int, Resident] = WeakValueDictionary()
+
+    @property
+    def forked(self) -> bool:
+        return os.getpid() != self._process
 
     def check_process(self) -> None:
-        if os.getpid() != self.process:
+        if self.forked:
             raise DeviceError(AFTER_FORK)
 
-    @contextmanager
-    def active(self) -> Iterator[int]:
-        """Make the GPU current and give its number. Its failures become DeviceErrors."""
-        self.check_process()
-        cuda = self.cupy.cuda
-        try:
-            with cuda.Device(self.number) as device:
-                yield device.id
-        except cuda.memory.OutOfMemoryError as error:
-            raise DeviceError(
-                f'{self.name} is out of memory; use a smaller batch, or device="cpu". {error}'
-            ) from error
-        except cuda.runtime.CUDARuntimeError as error:
-            raise DeviceError(f"{self.name} failed: {error}") from error
+    def out_of_memory(self, error: Exception) -> DeviceError:
+        advice = 'use a smaller batch, or device="cpu"'
+        return DeviceError(f"{self.name} is out of memory; {advice}. {error}")
 
-    def cudnn_handle(self) -> AbstractContextManager[c_void_p]:
-        """For use while active: a handle that works on the caller's current stream."""
-        cuda = self.cupy.cuda
-        return self.cudnn.handle(cuda.runtime.getDevice(), cuda.get_current_stream().ptr)
+    def resident(self, constant: Array) -> Resident:
+        """One copy for every plan that reads this array."""
+        found = self._residents.get(id(constant))
+        if found is None:
+            found = Resident(constant, self.taken(constant))
+            self.wait(self.mark())  # calls on other streams will not know to wait for the copy
+            self._residents[id(constant)] = found
+        return found
 
-    def describe(self) -> str:
-        with self.active() as number:
-            gpu = self.cupy.cuda.runtime.getDeviceProperties(number)["name"].decode()
-        return f"{gpu}, CuPy {self.cupy.__version__}, cuDNN {self.cudnn.version}"
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    @abstractmethod
+    def active(self) -> AbstractContextManager[None]:
+        """Make the device current, and its failures DeviceErrors."""
+
+    @abstractmethod
+    def build(self, source: str) -> Callable[[int, Sequence[Any]], None]:
+        """A function that queues the kernel `run`, given a number of groups and its arguments."""
+
+    @abstractmethod
+    def adopt(self, array: Any) -> Any:
+        """A user's array as one that `taken` takes."""
+
+    @abstractmethod
+    def taken(self, array: Any) -> Any:
+        """Device memory that holds an array in C order."""
+
+    @abstractmethod
+    def empty(self, shape: Shape, dtype: DType) -> Any: ...
+
+    @abstractmethod
+    def delivered(self, memory: Any, shape: Shape, dtype: DType) -> Any:
+        """An output as a NumPy or CuPy array."""
+
+    # With one queue that keeps its order, and no graphs, there is nothing to the rest.
+
+    def mark(self) -> Any:
+        """A mark after the work that this thread has queued."""
+        return None
+
+    def follow(self, mark: Any) -> None:
+        """Have this thread's next work start only after a mark."""
+        return None
+
+    def wait(self, mark: Any) -> None:
+        """Wait until memory that was in use before a mark may be freed."""
+        return None
+
+    def recorded(self, work: Work) -> Work:
+        """The same work, as cheap to queue again as it can be made. It must have run before."""
+        return work

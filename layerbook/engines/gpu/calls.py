@@ -1,0 +1,174 @@
+"""The ops that cuDNN can express, as calls of it on dense arrays."""
+
+from collections.abc import Sequence
+from ctypes import byref, c_double, c_float, c_size_t, c_void_p
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from layerbook.engines.buffers import Buffer
+from layerbook.engines.gpu.cuda import Cuda
+from layerbook.engines.gpu.cudnn import DATA_TYPES, Constant
+from layerbook.engines.gpu.rewrites import MaxGradient
+from layerbook.engines.gpu.runtime import Places, Work
+from layerbook.engines.gpu.windows import ONE_ROW, planar
+from layerbook.ops.graph import DOUBLE, FLOAT, HALF, DType, Op, Shape
+from layerbook.ops.linear import Convolution, ConvolutionWeightGradient, TransposedConvolution
+from layerbook.ops.pooling import Pool
+from layerbook.ops.windows import Bins, Covering, Sliding, Windows
+
+WAYS = {
+    Convolution: "Forward",
+    TransposedConvolution: "BackwardData",
+    ConvolutionWeightGradient: "BackwardFilter",
+}
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    function: str
+    arguments: tuple[Any, ...]  # a Buffer stands for its address
+    settings: object
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return tuple(x for x in self.arguments if isinstance(x, Buffer))
+
+    @property
+    def signature(self) -> object:
+        return self.name, self.settings, [(x.dtype, x.shape, x.strides) for x in self.buffers]
+
+    def bound(self, runtime: Cuda, places: Places) -> Work:
+        def address(x: Buffer) -> Any:
+            memory, offset = places[x.block]
+            return memory.data.ptr + offset + x.start * x.dtype.itemsize
+
+        arguments = (address(x) if isinstance(x, Buffer) else x for x in self.arguments)
+        return partial(runtime.call_cudnn, self.function, *arguments)
+
+
+def _regular(windows: Sequence[Windows]) -> list[Sliding] | None:
+    """Rows and columns, if they are as cuDNN places them: with the same padding at both ends."""
+    axes = []
+    for axis in (ONE_ROW, *windows)[-2:]:
+        if isinstance(axis, Bins) and axis.length and axis.length % axis.count == 0:
+            size = axis.length // axis.count
+            axis = Sliding(axis.length, axis.count, size, size)
+        if not isinstance(axis, Sliding) or axis.before < 0:
+            return None
+        if (axis.length + 2 * axis.before - axis.span) // axis.stride + 1 != axis.count:
+            return None
+        axes.append(axis)
+    return axes if len(windows) <= 2 else None
+
+
+class Pooling(NamedTuple):
+    mode: int
+    backward: bool
+    axes: list[Sliding]
+    alpha: int = 1
+
+    @property
+    def cells(self) -> int:
+        return prod(axis.size for axis in self.axes)
+
+
+def as_pooling(op: Op) -> Pooling | None:
+    if not isinstance(op, Pool | MaxGradient):
+        return None
+    spread = [axis.windows for axis in op.windows if isinstance(axis, Covering)]
+    axes = _regular(spread if len(spread) == len(op.windows) else op.windows)
+    # cuDNN accepts a window of nothing but padding, and answers with nonsense.
+    if not axes or any(axis.span > axis.size or axis.before >= axis.size for axis in axes):
+        return None
+    if isinstance(op, MaxGradient) or op.mode == "Max":
+        return Pooling(Constant.POOLING_MAX_DETERMINISTIC, isinstance(op, MaxGradient), axes)
+    padded = Pooling(Constant.POOLING_AVERAGE_COUNT_INCLUDE_PADDING, bool(spread), axes)
+    if op.mode == "Sum":
+        return padded._replace(alpha=padded.cells)
+    if op.mode != "Avg":
+        return None
+    if all((axis.divisors() == axis.size).all() for axis in axes):
+        return padded
+    if not any(axis.count_padding for axis in axes):
+        return padded._replace(mode=Constant.POOLING_AVERAGE_COUNT_EXCLUDE_PADDING)
+    return None
+
+
+def as_convolution(op: Op) -> tuple[list[Sliding], int] | None:
+    """Its axes and its number of groups."""
+    forward = getattr(op, "forward", op)
+    if isinstance(forward, Convolution) and (axes := _regular(forward.windows)):
+        return axes, forward.groups
+    return None
+
+
+@dataclass(frozen=True)
+class Calls:
+    """Makes calls on arrays of one type and layout. They raise DeviceError if cuDNN refuses."""
+
+    runtime: Cuda
+    dtype: DType
+    bands_last: bool
+
+    def _descriptor(self, kind: str, shape: Shape) -> c_void_p:
+        layout = Constant.TENSOR_NHWC if self.bands_last else Constant.TENSOR_NCHW
+        dtype = DATA_TYPES[self.dtype]
+        settings = (dtype, layout) if kind == "Filter" else (layout, dtype)
+        return self.runtime.cudnn.descriptor(kind, *settings, *planar(shape))
+
+    def _array(self, x: Buffer, kind: str = "Tensor") -> tuple[c_void_p, Buffer]:
+        return self._descriptor(kind, x.shape), x
+
+    def _scalar(self, number: float) -> Any:
+        # A double 1.0 read as a float is 0.
+        return byref(c_double(number) if self.dtype == DOUBLE else c_float(number))
+
+    def pool(self, pooling: Pooling, inputs: Sequence[Buffer], out: Buffer) -> Call:
+        size, padding, stride = zip(*((a.size, a.before, a.stride) for a in pooling.axes))
+        settings = int(pooling.mode), int(Constant.PROPAGATE_NAN), *size, *padding, *stride
+        if pooling.backward:
+            dy, x, y = inputs if inputs[1:] else (inputs[0], out, inputs[0])  # a sum reads only dy
+            inputs = y, dy, x
+        way = "Backward" if pooling.backward else "Forward"
+        arguments = (
+            self.runtime.cudnn.descriptor("Pooling", *settings),
+            self._scalar(pooling.alpha),
+            *(word for x in inputs for word in self._array(x)),
+            self._scalar(0),
+            *self._array(out),
+        )
+        return Call(f"cuDNN pooling {way.lower()}", f"cudnnPooling{way}", arguments, settings)
+
+    def convolve(
+        self, op: Op, algorithm: tuple[str, int], tf32: bool, inputs: Sequence[Buffer], out: Buffer
+    ) -> Call:
+        found, way, cudnn = as_convolution(op), WAYS[type(op)], self.runtime.cudnn
+        assert found is not None
+        axes, groups = found
+        padding, stride, dilation = zip(*((a.before, a.stride, a.dilation) for a in axes))
+        computed = DATA_TYPES[DOUBLE if self.dtype == DOUBLE else FLOAT]
+        settings = *padding, *stride, *dilation, int(Constant.CROSS_CORRELATION), computed
+        tensor_cores = self.dtype == HALF or (tf32 and self.dtype == FLOAT)
+        math = int(Constant.TENSOR_OP_MATH if tensor_cores else Constant.FMA_MATH)
+        descriptor = cudnn.descriptor("Convolution", *settings)
+        cudnn.call("cudnnSetConvolutionGroupCount", descriptor, groups)
+        cudnn.call("cudnnSetConvolutionMathType", descriptor, math)
+
+        arrays = [*(inputs[::-1] if way == "BackwardData" else inputs), out]
+        weight = {"BackwardData": 0, "Forward": 1, "BackwardFilter": 2}[way]
+        a, b, c = (
+            self._array(x, "Filter" if i == weight else "Tensor") for i, x in enumerate(arrays)
+        )
+        name, number, size = *algorithm, c_size_t()
+        query = f"cudnnGetConvolution{way}WorkspaceSize"
+        self.runtime.call_cudnn(query, a[0], b[0], descriptor, c[0], number, byref(size))
+        workspace = Buffer.new((size.value,), np.dtype("uint8")) if size.value else None
+        middle = descriptor, number, workspace, size.value
+        arguments = self._scalar(1), *a, *b, *middle, self._scalar(0), *c
+        label = f"cuDNN convolution {name.lower().replace('_', ' ')}"
+        return Call(label, f"cudnnConvolution{way}", arguments, (settings, groups, math))

@@ -1,0 +1,123 @@
+"""The runtime on CuPy. All work goes to the caller's current stream."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import byref, c_void_p
+from threading import Lock
+from typing import Any
+
+import numpy as np
+
+from layerbook.arrays import float_type, on_gpu
+from layerbook.engines.gpu.cudnn import ALIGNMENT, Cudnn
+from layerbook.engines.gpu.runtime import THREADS, Runtime, Work
+from layerbook.errors import DeviceError
+from layerbook.ops.graph import DType, Shape
+
+OPTIONS = ("--fmad=false",)
+_REPEATS, _ROUNDS = 4, 3
+
+
+class Cuda(Runtime):
+    def __init__(self, name: str, cupy: Any, cudnn: Cudnn, number: int) -> None:
+        super().__init__(name)
+        self.cupy, self.cudnn, self.number = cupy, cudnn, number
+        self._handle, self._handle_lock = c_void_p(), Lock()
+        with self.active():
+            cudnn.call("cudnnCreate", byref(self._handle))
+
+    def describe(self) -> str:
+        gpu = self.cupy.cuda.runtime.getDeviceProperties(self.number)["name"].decode()
+        return f"{gpu}, CuPy {self.cupy.__version__}, cuDNN {self.cudnn.version}"
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        self.check_process()
+        cuda = self.cupy.cuda
+        try:
+            with cuda.Device(self.number):
+                yield
+        except cuda.memory.OutOfMemoryError as error:
+            raise self.out_of_memory(error) from error
+        except (
+            cuda.runtime.CUDARuntimeError,
+            cuda.driver.CUDADriverError,
+            cuda.compiler.CompileException,
+        ) as error:
+            raise DeviceError(f"{self.name} failed: {error}") from error
+
+    def build(self, source: str) -> Callable[[int, Sequence[Any]], None]:
+        kernel = self.cupy.RawKernel(source, "run", OPTIONS)
+        kernel.compile()
+        return lambda groups, arguments: kernel((groups,), (THREADS,), arguments)
+
+    def call_cudnn(self, function: str, *arguments: Any) -> None:
+        with self._handle_lock:  # no two threads may use a handle at once
+            stream = self.cupy.cuda.get_current_stream()
+            self.cudnn.call("cudnnSetStream", self._handle, stream.ptr)
+            self.cudnn.call(function, self._handle, *arguments)
+
+    def adopt(self, array: Any) -> Any:
+        if not on_gpu(array):
+            return array
+        if array.device.id != self.number:
+            # A copy between GPUs would not wait for the stream that is making the array.
+            raise DeviceError(
+                f"an input is on cuda:{array.device.id}, but the layer runs on cuda:{self.number}; "
+                f'move the array, or compile with device="cuda:{array.device.id}"'
+            )
+        if array.dtype.kind == "f":
+            return array
+        with self.active():
+            return array.astype(float_type(array.dtype))
+
+    def taken(self, array: Any) -> Any:
+        if isinstance(array, np.ndarray):
+            return self.cupy.asarray(array, order="C", blocking=True)
+        suits = array.flags.c_contiguous and array.data.ptr % ALIGNMENT == 0
+        return array if suits else array.copy("C")
+
+    def empty(self, shape: Shape, dtype: DType) -> Any:
+        return self.cupy.empty(shape, dtype)
+
+    def delivered(self, memory: Any, shape: Shape, dtype: DType) -> Any:
+        return memory
+
+    def mark(self) -> Any:
+        event = self.cupy.cuda.Event(disable_timing=True)
+        event.record()
+        return event
+
+    def follow(self, mark: Any) -> None:
+        self.cupy.cuda.get_current_stream().wait_event(mark)
+
+    def wait(self, mark: Any) -> None:
+        mark.synchronize()
+
+    def recorded(self, work: Work) -> Work:
+        # The default stream cannot be captured, and other threads may be using the caller's.
+        with self.cupy.cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture()
+            try:
+                work()
+            finally:
+                graph = stream.end_capture()
+        replay: Work = graph.launch
+        return replay
+
+    def seconds(self, work: Work) -> float:
+        """How long work takes the GPU. It is replayed, so that Python's share is not counted."""
+
+        def repeated() -> None:
+            for _ in range(_REPEATS):
+                work()
+
+        cuda, replay, times = self.cupy.cuda, self.recorded(repeated), []
+        for _ in range(_ROUNDS):
+            start, stop = cuda.Event(), cuda.Event()
+            start.record()
+            replay()
+            stop.record()
+            stop.synchronize()
+            times.append(float(cuda.get_elapsed_time(start, stop)))
+        return min(times) / _REPEATS / 1000

@@ -1,0 +1,10 @@
+// The second factor of a product is an image, which is 0 outside its borders. In the gradient of a
+// strided convolution it is also 0 between its cells.
+#define WITHIN(y, x) ((y) >= 0 && (y) < height && (x) >= 0 && (x) < width)
+#ifdef SPACED
+  #define IMAGE(at, y, x)                                                                \
+    (WITHIN(y, x) && DIVIDE(y, down) * down == (y) && DIVIDE(x, across) * across == (x)  \
+     ? LOAD_b((at) + DIVIDE(y, down) * b_row + DIVIDE(x, across) * b_column) : 0)
+#else
+  #define IMAGE(at, y, x) (WITHIN(y, x) ? LOAD_b((at) + (y) * b_row + (x) * b_column) : 0)
+#endif

@@ -1,0 +1,21 @@
+// The position in its plane of one cell of the window. The op Pick has the rules.
+int value = top * width + left;
+#if defined(Max) || defined(MaxAbs)
+  T best = -INFINITY;
+  EACH_CELL {
+    const T v = INSIDE ? SCORE(CELL_OF(x)) : -INFINITY;
+    if (BEATS(v, best)) best = v, value = ROW * width + COLUMN;
+  }
+#else
+  T total = 0, running = 0;
+  EACH_CELL if (INSIDE) total += SCORE(CELL_OF(x));
+  const T share = fmax((T)READ_draws / draw_range, least_share);
+  int found = 0;
+  EACH_CELL if (INSIDE && !found) {
+    const T chance = SCORE(CELL_OF(x));
+    running += chance;
+    found = total == 0 ? r * columns + c + 1 > share * (rows * columns)
+                       : (chance > 0 && running >= share * total) || chance != chance;
+    if (found) value = ROW * width + COLUMN;
+  }
+#endif

@@ -1,0 +1,66 @@
+// What CUDA and OpenCL spell differently. Neither may contract a * b + c of its own accord:
+// formulas that round to positions must give exactly what the reference gives.
+#ifdef __OPENCL_VERSION__
+  #ifdef cl_khr_fp64
+    #pragma OPENCL EXTENSION cl_khr_fp64 : enable
+  #endif
+  #pragma OPENCL FP_CONTRACT OFF
+  #define KERNEL __kernel void
+  #define GLOBAL __global
+  #define SHARED __local
+  #define RESTRICT restrict
+  #define UNROLL
+  #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
+  #define THREAD ((int)get_local_id(0))
+  #define GROUP ((I)get_group_id(0))
+  #define HIGH_WORD mul_hi
+  #define LOAD_HALF(p, i) vload_half(i, p)
+  #define STORE_HALF(p, i, v) vstore_half_rte(v, i, p)
+  typedef long i64;
+  static inline float round_to_half(float v) {
+    ushort bits;
+    vstore_half_rte(v, 0, (half *)&bits);
+    return vload_half(0, (half *)&bits);
+  }
+#else
+  #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
+  #define GLOBAL
+  #define SHARED __shared__
+  #define RESTRICT __restrict__
+  #define UNROLL _Pragma("unroll")
+  #define BARRIER() __syncthreads()
+  #define THREAD ((int)threadIdx.x)
+  #define GROUP ((I)blockIdx.x)
+  #define HIGH_WORD __umulhi
+  #define LOAD_HALF(p, i) from_half((p)[i])
+  #define STORE_HALF(p, i, v) ((p)[i] = to_half(v))
+  #define INFINITY __int_as_float(0x7f800000)
+  typedef long long i64;
+  typedef unsigned short half;  // converted in PTX, so that no header is needed
+  static __device__ inline float from_half(half bits) {
+    float v;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(v) : "h"(bits));
+    return v;
+  }
+  static __device__ inline half to_half(float v) {
+    half bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(v));
+    return bits;
+  }
+  #define round_to_half(v) from_half(to_half(v))
+#endif
+
+#define LOAD_PLAIN(p, i) ((p)[i])
+#define STORE_PLAIN(p, i, v) ((p)[i] = (v))
+#define LARGER(a, b) ((a) > (b) || (a) != (a) ? (a) : (b))  // NaN wins
+#define SMALLER(a, b) ((a) < (b) || (a) != (a) ? (a) : (b))
+#define BEATS(a, b) ((a) > (b) || ((a) != (a) && (b) == (b)))  // the first NaN wins
+
+// I indexes arrays. GPUs have no integer divider, so narrow indices divide by multiplying.
+#ifdef WIDE
+  typedef i64 I;
+  #define DIVIDE(n, d) ((n) / d)
+#else
+  typedef int I;
+  #define DIVIDE(n, d) ((I)((HIGH_WORD((unsigned)(n), d##_magic) + (unsigned)(n)) >> d##_shift))
+#endif

@@ -1,0 +1,163 @@
+"""Where cuDNN takes the place of our kernels: wherever it can, unless ours are timed faster."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from math import inf
+
+import numpy as np
+from platformdirs import user_cache_path
+
+from layerbook.engines.buffers import ABSOLUTE, Buffer, bands_last
+from layerbook.engines.constants import constant_array
+from layerbook.engines.gpu import sweeps
+from layerbook.engines.gpu.calls import WAYS, Call, Calls, as_convolution, as_pooling
+from layerbook.engines.gpu.cuda import Cuda
+from layerbook.engines.gpu.cudnn import ALGORITHMS, ALIGNMENT, MOST_ELEMENTS, MOST_SAMPLES, Constant
+from layerbook.engines.gpu.runtime import Step, in_turn
+from layerbook.engines.gpu.sweeps import Finish
+from layerbook.engines.gpu.windows import LONG_SUM
+from layerbook.errors import DeviceError
+from layerbook.ops.elementwise import cast
+from layerbook.ops.graph import DOUBLE, FLOAT, HALF, DType, Op, Value
+from layerbook.ops.movement import transpose
+
+_CHOICES = "timed", "always", "never"
+_MARGIN = 0.97  # a later way must take less than this share of the time of the best so far
+_MOST_WORKSPACE = 2**30
+
+_chosen: dict[str, str] = {}
+
+
+@dataclass(frozen=True)
+class Library:
+    """`doubts` names the kinds of work in which the probe saw cuDNN differ from the reference."""
+
+    runtime: Cuda
+    doubts: frozenset[str] = frozenset()
+    choice: str = "required"  # for the probe, which must hear of a call that fails
+    tf32: bool = False
+
+    def configured(self) -> "Library":
+        choice = os.environ.get("LAYERBOOK_CUDNN", "").strip().lower() or "timed"
+        tf32 = os.environ.get("LAYERBOOK_TF32", "").strip() or "0"
+        if choice not in _CHOICES:
+            raise DeviceError(f"LAYERBOOK_CUDNN must be timed, always or never, got {choice!r:.40}")
+        if tf32 not in ("0", "1"):
+            raise DeviceError(f"LAYERBOOK_TF32 must be 0 or 1, got {tf32!r:.40}")
+        return replace(self, choice=choice, tf32=tf32 == "1")
+
+    def accepts(self, op: Op, x: Value) -> bool:
+        if self.choice == "never" or not 0 < x.size <= MOST_ELEMENTS:
+            return False
+        if not (pooling := as_pooling(op)):
+            return as_convolution(op) is not None and "convolution" not in self.doubts
+        if pooling.mode == Constant.POOLING_MAX_DETERMINISTIC:
+            kinds = {"maxima", "ties"} if pooling.backward else {"maxima"}
+        elif pooling.backward:
+            kinds = {"spreading"}
+        else:
+            kinds = {"long sums"} if pooling.cells > LONG_SUM and x.dtype != DOUBLE else set()
+        return x.shape[0] <= MOST_SAMPLES and not kinds & self.doubts
+
+    def wants_bands_last(self, inputs: Sequence[Value]) -> bool:
+        """Tensor Cores read a convolution's bands side by side."""
+        types = {x.dtype for x in inputs}
+        return types == {HALF} or (self.tf32 and types == {FLOAT})
+
+    def best(
+        self,
+        op: Op,
+        inputs: Sequence[Value],
+        arrays: Sequence[Buffer],
+        finish: Finish,
+        ours: list[Step],
+    ) -> list[Step]:
+        if not self.accepts(op, inputs[0]):
+            return ours
+        ways = list(self._ways(op, inputs, arrays, finish))
+        if self.choice == "required":
+            return ways[0] if ways else ours
+        if self.choice == "always":
+            return next((steps for steps in ways if self._seconds(steps, False) < inf), ours)
+        return self._fastest([*ways, ours]) if ways else ours
+
+    def _ways(
+        self, op: Op, inputs: Sequence[Value], arrays: Sequence[Buffer], finish: Finish
+    ) -> Iterator[list[Step]]:
+        pooling, out = as_pooling(op), finish.out
+        half = all(x.dtype == HALF for x in (*arrays, out))
+        if pooling and pooling.alpha != 1:  # a sum may pass half's range before it is finished
+            half = half and finish.only_stores
+        last = out.order[-1] == 1 if pooling else self.wants_bands_last(inputs)
+        calls = Calls(self.runtime, HALF if half else finish.dtype, last)
+        order = bands_last(len(out.shape)) if last else list(range(len(out.shape)))
+        copies: list[Step] = []
+        given = [_dense(*each, calls.dtype, order, copies) for each in zip(inputs, arrays)]
+        makers: list[Callable[[Buffer], Call]]
+        if pooling:
+            makers = [partial(calls.pool, pooling, given)]
+        else:
+            algorithms = ALGORITHMS[WAYS[type(op)]].items()
+            makers = [partial(calls.convolve, op, each, self.tf32, given) for each in algorithms]
+        for make in makers:
+            with suppress(DeviceError):
+                steps = finish.after(lambda y, make=make: [make(y)], calls.dtype, order)  # type: ignore[misc]
+                if all(x.dtype != np.uint8 or x.size <= _MOST_WORKSPACE for x in steps[0].buffers):
+                    yield copies + steps
+
+    def _fastest(self, ways: Sequence[list[Step]]) -> list[Step]:
+        """The choice is kept on disk: ways round differently, and results must not vary by run."""
+        signatures = [[step.signature for step in steps] for steps in ways]
+        key = hashlib.sha256(repr((self.runtime.describe(), signatures)).encode()).hexdigest()
+        path, numbered = (
+            user_cache_path("layerbook") / "gpu" / key,
+            {str(i): way for i, way in enumerate(ways)},
+        )
+        with suppress(OSError, ValueError):
+            if key not in _chosen and (text := path.read_text()) in numbered:
+                _chosen[key] = text
+        if key not in _chosen:
+            best, least = len(ways) - 1, inf
+            for i, steps in enumerate(ways):
+                if (seconds := self._seconds(steps, True)) < least * _MARGIN:
+                    best, least = i, seconds
+            with suppress(OSError):
+                text = _chosen.setdefault(key, str(best))
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(text)
+        return numbered[_chosen[key]]
+
+    def _seconds(self, steps: Sequence[Step], timed: bool) -> float:
+        """Run steps on zeros. Infinite if cuDNN refuses them, as it may only when they run."""
+        runtime, zeros = self.runtime, self.runtime.cupy.zeros
+        places = {
+            block: (
+                runtime.taken(block.owner)
+                if block.base == ABSOLUTE
+                else zeros(block.size, "uint8"),
+                0,
+            )
+            for block in {x.block for step in steps for x in step.buffers}
+        }
+        work = in_turn(steps, runtime, places)
+        try:
+            work()
+            return runtime.seconds(work) if timed else 0
+        except DeviceError:
+            return inf
+
+
+def _dense(value: Value, x: Buffer, dtype: DType, order: list[int], copies: list[Step]) -> Buffer:
+    """An input as cuDNN takes it. Any step that this needs is added to `copies`."""
+    if x.dtype == dtype and x.is_dense(order) and x.start * dtype.itemsize % ALIGNMENT == 0:
+        return x
+    if value.constant:
+        array = constant_array(transpose(cast(value, dtype), order))
+        return Buffer.of(array).transposed(np.argsort(order).tolist())
+    out = Buffer.new(x.shape, dtype, order)
+    copies += sweeps.copy(x, out)
+    return out

@@ -1,0 +1,146 @@
+"""From a graph of any ops to one whose every op is a GPU kernel or a view."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeAlias
+
+from layerbook.engines.gpu.products import Convolving
+from layerbook.ops.elementwise import Broadcast, Cast, Function, cast, full
+from layerbook.ops.fusion import fused
+from layerbook.ops.graph import FLOAT, HALF, Graph, Op, Value, placeholder
+from layerbook.ops.linear import MatMul
+from layerbook.ops.movement import Concat, View
+from layerbook.ops.passes import deduplicated, expanded, substituted
+from layerbook.ops.pooling import Pick, Pool, Put, Take
+from layerbook.ops.reduction import Reduce
+from layerbook.ops.windows import Bins, Windows
+
+Accepts: TypeAlias = Callable[[Op, Value], bool]  # whether cuDNN can run an op on this input
+
+
+@dataclass(frozen=True)
+class Unpick(Op):
+    """A Put whose positions were picked in these windows, so that it can be a gather."""
+
+    windows: tuple[Windows, ...]
+    overwrite: bool
+
+
+@dataclass(frozen=True)
+class MaxGradient(Op):
+    """The gradient of max pooling as cuDNN takes it: from dy, x and y, with no positions."""
+
+    windows: tuple[Windows, ...]
+
+
+_FINISHING = Convolving | MatMul | Pool | Take | Unpick | MaxGradient
+
+
+def kernels_only(graph: Graph, accepts: Accepts, saved: Sequence[Value]) -> Graph:
+    """`saved` are the forward graph's values that a backward graph's first inputs stand for."""
+    graph = deduplicated(expanded(graph))
+    graph = (
+        _saving_maxima(graph, accepts) if graph.saved else _reading_maxima(graph, accepts, saved)
+    )
+    sources = dict(zip(graph.inputs, saved))
+    graph = deduplicated(expanded(graph.rewritten(partial(_choose, accepts, sources))))
+    return fused(graph.rewritten(_stored_in_half), _can_finish)
+
+
+def _can_finish(value: Value, operands: Sequence[Value], result: Value) -> bool:
+    elementwise = not isinstance(result.op, Reduce) and value.shape == result.shape
+    return elementwise and isinstance(value.op, _FINISHING)
+
+
+def _choose(accepts: Accepts, sources: Mapping[Value, Value], value: Value) -> Value | None:
+    op, inputs = value.op, value.inputs
+    if value.constant or not inputs:
+        return None
+    if not value.size:
+        return full(value.shape, 0, value.dtype)
+    x = inputs[0]
+    match op:
+        case Pool() if op.mode in ("Positive", "Abs") or (op.whole and not accepts(op, x)):
+            simpler = op.decomposed(x)
+            assert simpler is not None
+            return substituted(simpler, inputs, partial(_choose, accepts, sources))
+        case Reduce(mode, axes) if mode != "Product" and axes == tuple(range(2, x.ndim)):
+            # A band reducer that was differentiated. After a formula, one fused pass is better.
+            pool = Pool(mode, tuple(Bins(length, 1) for length in x.shape[2:]))
+            if not isinstance(x.op, Function) and accepts(pool, x):
+                return Value(pool, inputs, value.shape, value.dtype)
+        case Put() if isinstance(pick := sources.get(inputs[1], inputs[1]).op, Pick):
+            return Value(Unpick(pick.windows, op.overwrite), inputs, value.shape, value.dtype)
+    return None
+
+
+def _maxima(saved: Sequence[Value], accepts: Accepts) -> dict[int, Pool]:
+    """The max poolings whose positions are saved, and whose gradients cuDNN could give."""
+    return {
+        i: Pool("Max", value.op.windows)
+        for i, value in enumerate(saved)
+        if isinstance(value.op, Pick)
+        and value.op.mode == "Max"
+        and accepts(MaxGradient(value.op.windows), value.inputs[0])
+    }
+
+
+def _saving_maxima(graph: Graph, accepts: Accepts) -> Graph:
+    """Save x in place of such positions, and y after all the rest."""
+    saved, pooled = list(graph.saved), {}
+    for i, pool in _maxima(graph.saved, accepts).items():
+        (saved[i],) = saved[i].inputs
+        saved.append(pool(saved[i]))
+        pooled[Pick("Max", pool.windows)] = pool
+
+    def rule(value: Value) -> Value | None:
+        if isinstance(value.op, Take):
+            x, picked = value.inputs
+            if picked.op in pooled and picked.inputs[0] is x:
+                return pooled[picked.op](x)
+        return None
+
+    return replace(graph, saved=tuple(saved)).rewritten(rule)
+
+
+def _reading_maxima(graph: Graph, accepts: Accepts, saved: Sequence[Value]) -> Graph:
+    """The backward graph to match. Whatever else needs the positions picks them again."""
+    first, rest = list(graph.inputs[: len(saved)]), graph.inputs[len(saved) :]
+    picks, pooled = {}, {}
+    for i, pool in _maxima(saved, accepts).items():
+        (source,) = saved[i].inputs
+        x, y = placeholder(source.shape, source.dtype), placeholder(saved[i].shape, source.dtype)
+        picks[first[i]] = picked = saved[i].op(x)
+        pooled[picked] = MaxGradient(pool.windows), x, y
+        first[i] = x
+        first.append(y)
+
+    def rule(value: Value) -> Value | None:
+        if isinstance(value.op, Put) and not value.op.overwrite and value.inputs[1] in pooled:
+            op, x, y = pooled[value.inputs[1]]
+            return Value(op, (value.inputs[0], x, y), value.shape, value.dtype)
+        return picks.get(value)
+
+    return replace(graph, inputs=(*first, *rest)).rewritten(rule)
+
+
+def _stored_in_half(value: Value) -> Value | None:
+    """Kernels widen half as they load it, so a float32 copy of it need never be written."""
+    op = value.op
+    narrow = tuple(x.inputs[0] if _widens(x) else x for x in value.inputs)
+    if narrow == value.inputs:
+        return None
+    if isinstance(op, Cast) and op.dtype == HALF:
+        return narrow[0]
+    if isinstance(op, View | Broadcast | Concat) and all(x.dtype == HALF for x in narrow):
+        return cast(Value(op, narrow, value.shape, HALF), FLOAT)
+    if isinstance(op, Function | Cast | Reduce):  # a cast of its own joins each reader's formula
+        narrow = tuple(cast(x, old.dtype) for x, old in zip(narrow, value.inputs))
+    elif value.constant:  # the reference works these out, in their inputs' type
+        return None
+    return Value(op, narrow, value.shape, value.dtype)
+
+
+def _widens(value: Value) -> bool:
+    return value.op == Cast(FLOAT) and value.inputs[0].dtype == HALF

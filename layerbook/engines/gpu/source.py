@@ -1,0 +1,174 @@
+"""Builds a kernel's text and its arguments together. Sizes and numbers are never in the text."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from importlib.resources import files
+from math import prod
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from layerbook.engines.buffers import Buffer, merged
+from layerbook.engines.gpu.runtime import THREADS, Places, Runtime
+from layerbook.ops.fusion import Formula
+from layerbook.ops.graph import HALF, DType, Shape
+
+Operand: TypeAlias = Buffer | np.generic  # a number is the same in every cell
+
+# Half is only ever stored: in registers it is a float.
+TYPES = {
+    "float16": "float",
+    "float32": "float",
+    "float64": "double",
+    "int32": "int",
+    "int64": "i64",
+    "uint32": "unsigned",
+}
+PRIMITIVES = {
+    **{name: name + "({0})" for name in "sqrt exp expm1 log log1p sin cos tanh erf floor".split()},  # noqa: SIM905
+    "cast": "{0}",
+    "negative": "-{0}",
+    "absolute": "fabs({0})",
+    "add": "{0} + {1}",
+    "subtract": "{0} - {1}",
+    "multiply": "{0} * {1}",
+    "divide": "{0} / {1}",
+    "power": "pow({0}, {1})",
+    "maximum": "LARGER({0}, {1})",
+    "minimum": "SMALLER({0}, {1})",
+    "less": "{0} < {1}",
+    "less_equal": "{0} <= {1}",
+    "equal": "{0} == {1}",
+    "bitwise_xor": "{0} ^ {1}",
+    "right_shift": "{0} >> {1}",
+    "where": "{0} != 0 ? {1} : {2}",
+}
+NARROW = 2**30  # below this, the sum of two indices fits 32 bits
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    source: str
+    groups: int
+    buffers: tuple[Buffer, ...]
+    numbers: tuple[np.generic, ...]
+
+    @property
+    def signature(self) -> object:
+        return self.source, self.numbers
+
+    def bound(self, runtime: Runtime, places: Places) -> Callable[[], None]:
+        arrays: list[Any] = []
+        for x in self.buffers:
+            memory, offset = places[x.block]
+            arrays += memory, np.int64(offset // x.dtype.itemsize + x.start)
+        return partial(runtime.kernel(self.source), self.groups, (*arrays, *self.numbers))
+
+
+class Kernel:
+    """Each method gives the C in `kernels/` some names to use."""
+
+    def __init__(self, *flags: str, **macros: object) -> None:
+        self.macros: dict[str, object] = {"THREADS": THREADS, **dict.fromkeys(flags, 1), **macros}
+        self.arrays: dict[str, Buffer] = {}
+        self.numbers: dict[str, int | np.generic] = {}  # a plain int is an index
+
+    def array(self, name: str, x: Buffer) -> None:
+        """LOAD_name(index) and, for the array named "out", STORE_out(index, value)."""
+        self.arrays[name] = x
+        kind = "HALF" if x.dtype == HALF else "PLAIN"
+        self.macros[f"LOAD_{name}(i)"] = f"LOAD_{kind}({name}, i)"
+        if name == "out":
+            self.macros["STORE_out(i, v)"] = f"STORE_{kind}(out, i, v)"
+
+    def operands(self, operands: Mapping[str, Operand], shape: Shape) -> dict[str, Shape]:
+        """READ_name, for each. Returns the arrays' strides over `shape`, for a walk."""
+        strides = {}
+        for name, x in operands.items():
+            if isinstance(x, Buffer):
+                self.array(name, x)
+                self.macros[f"READ_{name}"] = f"LOAD_{name}(AT({name}))"
+                strides[name] = x.broadcast(shape).strides
+            else:
+                self.numbers[name] = np.float32(x) if x.dtype == HALF else x
+                self.macros[f"READ_{name}"] = name
+        return strides
+
+    def divisor(self, name: str, number: int) -> None:
+        """DIVIDE(n, name), by the method of Granlund and Montgomery (1994)."""
+        self.numbers[name] = number = max(number, 1)
+        shift = (number - 1).bit_length()
+        self.numbers[f"{name}_magic"] = np.uint32(2**32 * (2**shift - number) // number + 1)
+        self.numbers[f"{name}_shift"] = np.uint32(shift)
+
+    def walk(
+        self, name: str, shape: Shape, strides: Mapping[str, Sequence[int]], axes: Sequence[int]
+    ) -> int:
+        """WALK_name(i) declares name_array: each array's offset at the i-th cell of these axes.
+
+        Returns the number of cells, which is also name_count.
+        """
+        loops = merged((shape[i], tuple(each[i] for each in strides.values())) for i in axes)
+        loops = loops or [(1, (0,) * len(strides))]
+        code = [f"I {name}{len(loops) - 1} = (i);"]
+        for i in range(len(loops) - 1, 0, -1):
+            self.divisor(length := f"{name}_length{i}", loops[i][0])
+            code += [f"I {name}{i - 1} = DIVIDE({name}{i}, {length});"]
+            code += [f"{name}{i} -= {name}{i - 1} * {length};"]
+        for j, array in enumerate(strides):
+            steps = {f"{name}_{array}_{i}": int(loop[1][j]) for i, loop in enumerate(loops)}
+            self.numbers.update(steps)
+            terms = (f"{name}{i} * {step}" for i, step in enumerate(steps))
+            code += [f"const I {name}_{array} = {' + '.join(terms)};"]
+        self.macros[f"WALK_{name}(i)"] = " ".join(code)
+        self.numbers[f"{name}_count"] = count = prod(shape[i] for i in axes)
+        return count
+
+    def formula(
+        self, formula: Formula, operands: Sequence[Operand], shape: Shape
+    ) -> dict[str, Shape]:
+        """FORMULA declares `result`. If it has one input more than these, the first is `value`."""
+        named = {f"in{i}": x for i, x in enumerate(operands)}
+        texts = ["value"] * (len(formula.inputs) - len(named)) + [f"READ_{name}" for name in named]
+        for step in formula.steps:
+            text = PRIMITIVES[step.function].format(*(f"v{i}" for i in step.arguments))
+            texts.append(f"round_to_half({text})" if step.dtype == "float16" else text)
+        types = [*formula.inputs, *(step.dtype for step in formula.steps)]
+        code = [f"const {TYPES[t]} v{i} = {text};" for i, (t, text) in enumerate(zip(types, texts))]
+        self.macros["RESULT"] = TYPES[formula.dtype]
+        self.macros["FORMULA"] = f"{' '.join(code)} const RESULT result = v{len(code) - 1};"
+        return self.operands(named, shape)
+
+    def launch(self, name: str, text: str, groups: int) -> Launch:
+        sizes = [x.block.size // x.dtype.itemsize for x in self.arrays.values()]
+        sizes += [abs(n) for n in self.numbers.values() if isinstance(n, int)]
+        wide = max(sizes) >= NARROW
+        index = np.int64 if wide else np.int32
+        numbers = {key: index(n) if isinstance(n, int) else n for key, n in self.numbers.items()}
+        parameters = [
+            f"GLOBAL {'' if key == 'out' else 'const '}{_stored(x.dtype)} *RESTRICT {key}, "
+            f"i64 {key}_start"
+            for key, x in self.arrays.items()
+        ]
+        parameters += [f"{TYPES[n.dtype.name]} {key}" for key, n in numbers.items()]
+        macros = {
+            **({"WIDE": 1} if wide else {}),
+            **self.macros,
+            "PARAMETERS": ", ".join(parameters),
+            "START": " ".join(f"{key} += {key}_start;" for key in self.arrays),
+        }
+        head = "".join(f"#define {key} {value}\n" for key, value in macros.items())
+        source = head + code("prelude") + text
+        return Launch(name, source, groups, tuple(self.arrays.values()), tuple(numbers.values()))
+
+
+def _stored(dtype: DType) -> str:
+    return "half" if dtype == HALF else TYPES[dtype.name]
+
+
+@cache
+def code(*names: str) -> str:
+    folder = files("layerbook.engines.gpu") / "kernels"
+    return "".join((folder / f"{name}.c").read_text() for name in names)

@@ -1,0 +1,140 @@
+"""Launches of formulas and reductions, and the formula that finishes another kernel."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from layerbook.engines.buffers import Buffer, largest_order
+from layerbook.engines.gpu.runtime import THREADS, Step
+from layerbook.engines.gpu.source import TYPES, Kernel, Operand, code
+from layerbook.ops.fusion import Formula
+from layerbook.ops.graph import DType, Shape
+
+CELLS = 4  # that one thread makes
+_LONGEST = 256  # items that one thread reduces, which keeps float32 sums accurate
+
+
+@dataclass(frozen=True)
+class Finish:
+    """The formula that a kernel applies to each of its values, and where the results go."""
+
+    formula: Formula
+    operands: Sequence[Operand]
+    out: Buffer
+
+    @classmethod
+    def plain(cls, out: Buffer) -> "Finish":
+        return cls(Formula((out.dtype.name,)), (), out)
+
+    @property
+    def dtype(self) -> DType:
+        """The type in which the kernel works."""
+        return np.dtype(self.formula.inputs[0])
+
+    @property
+    def only_stores(self) -> bool:
+        return [step.function for step in self.formula.steps] in ([], ["cast"])
+
+    def split(self, shape: Shape) -> "Finish":
+        """The same, with axes split or added."""
+        operands = [
+            view(x.broadcast(self.out.shape), shape) if isinstance(x, Buffer) else x
+            for x in self.operands
+        ]
+        return Finish(self.formula, operands, view(self.out, shape))
+
+    def named(self, kernel: str = "") -> str:
+        functions = " ".join(dict.fromkeys(step.function for step in self.formula.steps))
+        return ", ".join(filter(None, [kernel, functions])) or "copy"
+
+    def add_to(self, kernel: Kernel) -> dict[str, Shape]:
+        kernel.array("out", self.out)
+        kernel.macros.setdefault("T", TYPES[self.dtype.name])
+        strides = kernel.formula(self.formula, self.operands, self.out.shape)
+        return {"out": self.out.strides, **strides}
+
+    def after(
+        self, fill: Callable[[Buffer], list[Step]], dtype: DType, order: Sequence[int] | None = None
+    ) -> list[Step]:
+        """For steps that can apply no formula, and fill a dense array of this type and order."""
+        if self.only_stores and self.out.dtype == dtype and self.out.is_dense(order):
+            return fill(self.out)
+        values = Buffer.new(self.out.shape, dtype, order)
+        return fill(values) + apply(self.formula, [values, *self.operands], self.out)
+
+
+def view(x: Buffer, shape: Shape) -> Buffer:
+    """For a change of shape that never needs a copy."""
+    result = x.reshaped(shape)
+    assert result is not None
+    return result
+
+
+def cells(
+    name: str, body: str, kernel: Kernel, strides: Mapping[str, Sequence[int]], finish: Finish
+) -> list[Step]:
+    """Run `body` for each cell of the output, with the offsets that these strides give it."""
+    out = finish.out
+    if not out.size:
+        return []
+    kernel.macros["CELLS"] = CELLS
+    kernel.walk("cell", out.shape, {**finish.add_to(kernel), **strides}, out.order)
+    text = code("cells").replace('#include "body"', body)
+    return [kernel.launch(finish.named(name), text, -(-out.size // (THREADS * CELLS)))]
+
+
+def apply(formula: Formula, operands: Sequence[Operand], out: Buffer) -> list[Step]:
+    return cells("", "", Kernel(), {}, Finish(formula, operands, out))
+
+
+def copy(x: Operand, out: Buffer) -> list[Step]:
+    return apply(Formula((out.dtype.name,)), [x], out)
+
+
+def order_of(operands: Sequence[Operand], shape: Shape) -> list[int]:
+    return largest_order([x for x in operands if isinstance(x, Buffer)], shape)
+
+
+def reduce(
+    mode: str,
+    formula: Formula,
+    operands: Sequence[Operand],
+    shape: Shape,
+    out: Buffer,
+    divisor: int = 1,
+) -> list[Step]:
+    """The formula over `shape`, reduced along the axes on which `out` has length 1."""
+    if not out.size:
+        return []
+    order = [axis for axis in order_of(operands, shape) if shape[axis] != 1]
+    reduced = [axis for axis in order if out.shape[axis] == 1]
+    items, adjacent = prod(shape[axis] for axis in reduced), order[-1:] == reduced[-1:]
+    if mode == "Avg":
+        mode, divisor = "Sum", items
+    # A lane has 8 items or more. Where kept cells are adjacent, 32 of them fill a line of cache.
+    most = THREADS if adjacent else THREADS // min(_power_of_two(out.size), 32)
+    lanes = min(_power_of_two(items // 8), most)
+    parts = max(-(-items // (lanes * _LONGEST)), 1)
+    target = Buffer.new((parts, *out.shape), out.dtype) if parts > 1 else view(out, (1, *out.shape))
+
+    kernel, full = Kernel(mode, T=TYPES[formula.dtype]), (parts, *shape)
+    kernel.array("out", target)
+    strides = kernel.formula(formula, operands, full)
+    kernel.walk("item", full, strides, [axis + 1 for axis in reduced])
+    strides |= {"out": target.strides, "part": (1, *[0] * len(shape))}
+    kept = kernel.walk("kept", full, strides, [0, *(i + 1 for i in order if i not in reduced)])
+    width = THREADS // lanes
+    kernel.numbers.update(lanes=lanes, width=width, adjacent=int(adjacent), chunk=lanes * _LONGEST)
+    kernel.numbers["divisor"] = np.dtype(formula.dtype).type(1 if parts > 1 else divisor)
+    name = Finish(formula, operands, out).named(f"reduce {mode.lower()}")
+    steps: list[Step] = [kernel.launch(name, code("reduce"), -(-kept // width))]
+    if parts > 1:
+        plain, whole = Formula((formula.dtype,)), view(out, (1, *out.shape))
+        steps += reduce(mode, plain, [target], target.shape, whole, divisor)
+    return steps
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()

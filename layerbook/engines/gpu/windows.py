@@ -1,0 +1,146 @@
+"""Launches over windows, which reach the kernels as tables. A 1-D plane is one row."""
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from layerbook.engines.buffers import Buffer
+from layerbook.engines.gpu import sweeps
+from layerbook.engines.gpu.runtime import THREADS, Step
+from layerbook.engines.gpu.source import TYPES, Kernel, Operand, code
+from layerbook.engines.gpu.sweeps import Finish, view
+from layerbook.ops.fusion import Formula
+from layerbook.ops.graph import INDEX, Array, DType, Shape
+from layerbook.ops.pooling import DRAW_RANGE, Pick, Pool
+from layerbook.ops.windows import Runs, Sliding, Windows
+
+ONE_ROW = Sliding(1, 1, 1)
+LONG_SUM = 1024  # more float32 cells than this, added one by one, can miss the tolerance
+_SMALL = 3  # cells on a side of a window whose loops are unrolled
+
+
+def planar(shape: Shape) -> Shape:
+    return (*shape[:2], 1, *shape[2:]) if len(shape) == 3 else shape
+
+
+def _axes(windows: Sequence[Windows]) -> Sequence[Windows]:
+    return (ONE_ROW, *windows)[-2:]
+
+
+def _table(array: Array, axis: int, dtype: DType = INDEX) -> Buffer:
+    """An entry, or a row of them, for each window of an axis: 0 for rows, 1 for columns."""
+    table = Buffer.of(np.ascontiguousarray(array, dtype))
+    return Buffer(
+        table.block, dtype, (len(array), 1)[: 2 - axis], (table.strides[0], 0)[: 2 - axis]
+    )
+
+
+def _placed(kernel: Kernel, runs: Sequence[Runs]) -> dict[str, Operand]:
+    rows, columns = runs
+    kernel.numbers.update(row_step=rows.step, column_step=columns.step)
+    if max(rows.cells.max(), columns.cells.max()) <= _SMALL:
+        kernel.macros["SMALL"] = _SMALL
+    return {
+        "tops": _table(rows.first, 0),
+        "heights": _table(rows.cells, 0),
+        "lefts": _table(columns.first, 1),
+        "widths": _table(columns.cells, 1),
+    }
+
+
+def _launch(
+    name: str,
+    kernel: Kernel,
+    tables: dict[str, Operand],
+    planes: dict[str, Buffer],
+    finish: Finish,
+    **strides: Shape,
+) -> list[Step]:
+    """`tables` are read at the output's cell, and `planes` at the cells of its window."""
+    finish = finish.split(planar(finish.out.shape))
+    strides |= kernel.operands(tables, finish.out.shape)
+    for key, x in planes.items():
+        kernel.array(key, x)
+        sample, band, row, column = view(x, planar(x.shape)).strides
+        kernel.numbers.update({f"{key}_row": row, f"{key}_column": column})
+        strides[key] = sample, band, 0, 0
+    return sweeps.cells(name, code("window", name.split()[0]), kernel, strides, finish)
+
+
+def pool(op: Pool, x: Buffer, finish: Finish) -> list[Step]:
+    dtype = finish.dtype
+    if op.whole and op.mode != "MaxAbs":
+        plain = Formula((dtype.name,))
+        return finish.after(lambda out: sweeps.reduce(op.mode, plain, [x], x.shape, out), dtype)
+    axes = _axes(op.windows)
+    runs = [axis.runs() for axis in axes]
+    long = prod(int(run.cells.max()) for run in runs) > LONG_SUM
+    kernel = Kernel(op.mode, TOTAL="double" if long else "T")
+    tables = _placed(kernel, runs)
+    for i, (name, axis, run) in enumerate(zip(("row", "column"), axes, runs)):
+        if op.mode == "Avg":
+            tables[f"{name}_divisors"] = _table(axis.divisors(), i, dtype)
+        if any(each.weights is not None for each in runs):
+            kernel.macros["WEIGHTED"] = 1
+            weights = np.ones((axis.count, run.cells.max())) if run.weights is None else run.weights
+            tables[f"{name}_weights"] = _table(weights, i, dtype)
+    return _launch(f"pool {op.mode.lower()}", kernel, tables, {"x": x}, finish)
+
+
+def _picker(mode: str, x: Buffer) -> Kernel:
+    kernel = Kernel(mode, T=TYPES[x.dtype.name])
+    kernel.numbers["width"] = x.shape[-1]
+    return kernel
+
+
+def pick(op: Pick, x: Buffer, draws: Sequence[Buffer], out: Buffer) -> list[Step]:
+    kernel = _picker(op.mode, x)
+    tables = _placed(kernel, [axis.runs() for axis in _axes(op.windows)])
+    for each in draws:
+        tables["draws"] = view(each.broadcast(out.shape), planar(out.shape))
+        least = np.finfo(np.result_type(x.dtype, np.float32)).tiny
+        kernel.numbers.update(draw_range=DRAW_RANGE, least_share=least)
+    return _launch(f"pick {op.mode.lower()}", kernel, tables, {"x": x}, Finish.plain(out))
+
+
+def pick_in_regions(size: Shape, x: Buffer, tops: Buffer, lefts: Buffer, out: Buffer) -> list[Step]:
+    kernel = _picker("Max", x)
+    kernel.numbers.update(row_step=1, column_step=1)
+    tables: dict[str, Operand] = {
+        "tops": view(tops, (*tops.shape, 1)),
+        "lefts": view(lefts, planar(lefts.shape)),
+        "heights": np.int32(size[0]),
+        "widths": np.int32(size[1]),
+    }
+    return _launch("pick in regions", kernel, tables, {"x": x}, Finish.plain(out))
+
+
+def unpick(
+    windows: Sequence[Windows], overwrite: bool, x: Buffer, picked: Buffer, finish: Finish
+) -> list[Step]:
+    kernel = Kernel(*["OVERWRITE"] * overwrite)
+    tables = _placed(kernel, [axis.covering() for axis in _axes(windows)])
+    position = 0, 0, windows[-1].length, 1
+    return _launch("unpick", kernel, tables, {"x": x, "picked": picked}, finish, position=position)
+
+
+def take(planes: Buffer, picked: Buffer, finish: Finish) -> list[Step]:
+    """`planes` has three axes."""
+    kernel = Kernel()
+    kernel.array("x", planes)
+    kernel.numbers["x_step"] = planes.strides[2]
+    strides = kernel.operands({"picked": picked}, picked.shape)
+    strides["x"] = *planes.strides[:2], *[0] * (len(picked.shape) - 2)
+    return sweeps.cells("take", code("take"), kernel, strides, finish)
+
+
+def scatter(overwrite: bool, x: Buffer, picked: Buffer, out: Buffer) -> list[Step]:
+    """`out` is in C order."""
+    kernel = Kernel(*["OVERWRITE"] * overwrite)
+    kernel.array("out", out)
+    strides = kernel.operands({"x": x, "picked": picked}, x.shape)
+    kernel.walk("item", x.shape, strides, range(2, len(x.shape)))
+    planes = kernel.walk("plane", x.shape, {**strides, "out": out.strides}, [0, 1])
+    launch = kernel.launch("scatter", code("scatter"), -(-planes // THREADS))
+    return [*sweeps.copy(out.dtype.type(0), out), launch]
