@@ -225,6 +225,15 @@ def test_what_cannot_be_written_is_refused_by_name(path):
     assert_same(model, exported(model, path), noise(2, 3, 10, 10))
 
 
+def test_a_layer_that_draws_in_inference_is_refused(path):
+    class Noisy(lb.Layer):
+        def lower(self, scope, x):
+            return x + scope.uniform(x.shape)
+
+    with pytest.raises(lb.FormatError, match=r"grain \(Noisy\).*draws random numbers"):
+        lb.save(Noisy(name="grain", input_shape=[3]), path)
+
+
 def test_metadata_survives(path):
     facts = {
         "name": "pets",

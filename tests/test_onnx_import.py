@@ -53,6 +53,7 @@ def test_the_files_opset_decides_what_an_operator_means(load, opset, expected):
 @pytest.mark.parametrize(
     ("opset", "node"),
     [
+        (7, "Upsample<scales=[1.0, 1.0, 2.0, 2.0]>(x)"),
         (9, 'Upsample<mode="linear">(x, up)'),
         (9, "Slice<starts=[1, -3], ends=[9, -1], axes=[1, 3]>(x)"),
         (9, "Pad<pads=[0, 1, 0, 2, 0, 0, 1, 0], value=1.5>(x)"),
@@ -110,11 +111,19 @@ def test_a_chain_reads_as_a_pipeline_with_a_variable_batch(load, run):
     assert_same(network, one_at_a_time(run), noise(3, 3, 8, 8))
 
 
-def test_a_file_that_suits_only_its_own_batch_refuses_another(load, run):
-    network = load("(float[2, 3] x) => (a, b) { a, b = Split(x, parts) }", parts=[1, 1])
-    assert_same(network, run, noise(2, 3))
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y, unused = Split(x, parts)",
+        "t = Transpose<perm=[1, 0, 2]>(x) r = Reshape(t, rows) y = Reshape(r, back)",
+    ],
+)
+def test_a_file_that_suits_only_its_own_batch_refuses_another(load, run, nodes):
+    shapes = {"parts": [1, 1], "rows": [-1, 4], "back": [3, 2, 4]}
+    network = load(f"(float[2, 3, 4] x) => (y) {{ {nodes} }}", **shapes)
+    assert_same(network, run, noise(2, 3, 4))
     with pytest.raises(lb.ShapeError, match="fixed_batch"):
-        network.compile("reference")(noise(4, 3))
+        network.compile("reference")(noise(4, 3, 4))
 
 
 def test_transposes_of_a_channels_last_file_cancel(load, run):

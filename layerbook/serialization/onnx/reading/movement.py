@@ -109,25 +109,27 @@ def _resolved(before: Shape, target: Array, allowzero: int) -> list[int]:
     return after
 
 
-def with_other_batch(x: Flow, after: list[int]) -> list[int] | None:
-    """What a shape that was written for the file's own batch would be for the larger one."""
+def _with_other_batch(x: Flow, target: Array, allowzero: int) -> list[int]:
+    """What a target that was written for the file's own batch means for the larger one."""
     small, large = x.shapes[0], x.shapes[OTHER_BATCH]
+    after = _resolved(small, target, allowzero)
     grown = [axis for axis, (m, n) in enumerate(zip(small, large)) if m != n]
-    if len(grown) != 1 or 0 in small:
-        return None
-    (axis,) = grown
-    for place, length in enumerate(after):
-        if prod(after[:place]) == prod(small[:axis]) and (not axis or length == small[axis]):
+    if not grown:
+        return after
+    axis, *others = grown
+    # The batch must stay the outermost part of one axis, or later reshapes could not find it.
+    for place, length in enumerate(() if others else after):
+        starts_here = prod(after[:place]) == prod(small[:axis])
+        if starts_here and (not axis or length == small[axis] or target[place] == -1):
             return [*after[:place], length * large[axis] // small[axis], *after[place + 1 :]]
-    return None
+    raise ValueError("it mixes the batch with other axes")
 
 
 def reshaped_to(draft: Draft, x: Operand, shape: Known, allowzero: int = 0) -> Operand:
     def target(before: Shape, probe: int) -> list[int]:
         lengths = at(shape, probe)
         if probe == OTHER_BATCH and isinstance(x, Flow) and np.array_equal(lengths, at(shape, 0)):
-            own = _resolved(x.shapes[0], lengths, allowzero)
-            return with_other_batch(x, own) or _resolved(before, lengths, allowzero)
+            return _with_other_batch(x, lengths, allowzero)
         return _resolved(before, lengths, allowzero)
 
     return reshaped(draft, x, target)

@@ -96,6 +96,9 @@ class Writer:
         self._written: list[Wire] = []
 
     def write(self, model: Layer, graph: onnx.GraphProto) -> None:
+        if streams := self.lowerings[0].streams:
+            self.path = next(iter(streams)).rpartition("#")[0]
+            raise self.refusal("it draws random numbers in inference")
         for choices in zip(*(each.choices for each in self.lowerings)):
             if not the_same(choices):
                 raise NeedsFixedSize(choices[0][0])
@@ -134,7 +137,7 @@ class Writer:
     def _write(self, values: tuple[Value, ...]) -> None:
         self.agreed([(_kind(value.op), value.ndim, value.dtype) for value in values])
         y = Wire(values, tuple(self._together([value.inputs for value in values])))
-        if all(x.constant for x in y.inputs) and not isinstance(y.op, Whole):
+        if values[0].constant and all(x.constant for x in y.inputs) and not isinstance(y.op, Whole):
             settings = [(_settings(value.op), value.shape, value.dtype) for value in values]
             if the_same(settings):
                 key = settings[0], *(x.recipe for x in y.inputs)
