@@ -8,6 +8,7 @@ from layerbook.engines import Plan
 from layerbook.engines.cpu import target
 from layerbook.engines.cpu.plan import CpuPlan, Workspace
 from layerbook.engines.cpu.planner import plan_graph
+from layerbook.engines.cpu.recycling import Recycler
 from layerbook.ops.graph import Array, Graph, Shape
 
 
@@ -18,6 +19,7 @@ class CpuEngine:
         # More threads than cores could only wait for each other.
         self.threads = min(threads or target.cores(), target.cores())
         self._idle: list[Workspace] = []
+        self._recycler = Recycler()
 
     def adopt(self, array: Any) -> Array:
         return to_host(array)
@@ -29,5 +31,5 @@ class CpuEngine:
     def _plan(self, graph: Graph, layouts: Sequence[Shape], winograd: bool) -> CpuPlan:
         schedule, results = plan_graph(graph, self.threads, layouts, winograd)
         return CpuPlan(
-            graph, schedule, results, self._idle, lambda: self._plan(graph, layouts, False)
+            graph, schedule, results, self._idle, self._recycler, lambda: self._plan(graph, layouts, False)
         )

@@ -147,6 +147,7 @@ class Axis(NamedTuple):
     length: int
     count: int
     first: Indices
+    lowest: Indices  # the least `first` in the vector that starts with this window
     cells: Indices
     step: int
     most: int  # cells in any window
@@ -169,10 +170,12 @@ class PoolPlanes(NamedTuple):
     """Pooling with a row's windows in a vector's lanes. A piece is some rows of the output."""
 
     x: Reals
+    size: int
+    blank: Reals  # a row that changes no result
     y: Reals
     rows: Axis
     columns: Axis
-    near: int  # whether a vector's windows start, in order, within two vectors of the input
+    near: int  # whether a vector's windows start within two vectors of the input
     lines: int
     lines_per_piece: int
     strip: int

@@ -9,6 +9,7 @@ import numpy as np
 
 from layerbook.engines.buffers import ALIGNMENT, Buffer, aligned_empty, arrange, round_up
 from layerbook.engines.cpu import arguments as at
+from layerbook.engines.cpu.recycling import LEAST_BYTES, Recycler
 from layerbook.engines.cpu.schedule import WORD, Schedule
 from layerbook.engines.cpu.team import team
 from layerbook.errors import LayerbookError
@@ -33,6 +34,7 @@ class CpuPlan:
         schedule: Schedule,
         results: Sequence[Buffer],
         idle: list[Workspace],
+        recycler: Recycler,
         careful: Callable[[], "CpuPlan"],
     ) -> None:
         """`careful` plans the graph without Winograd, for calls that meet a NaN or an infinity."""
@@ -42,7 +44,10 @@ class CpuPlan:
             idle,
             cache(careful),
         )
-        self._kinds = [(result.shape, result.dtype) for result in results]
+        self._kinds: list[tuple[Any, ...]] = [
+            (recycler.empty if y.block.size >= LEAST_BYTES else np.empty, y.shape, y.dtype)
+            for y in results
+        ]
         # A saved value is an array of the right size, whose cells lie as these strides say.
         self.saved_layouts = [result.strides for result in results[len(graph.outputs) :]]
         steps, arrays = len(schedule.steps), len(graph.inputs) + len(results)
@@ -69,7 +74,7 @@ class CpuPlan:
             if space is None or space.size < self.size:
                 space = None  # let go of the small one first
                 space = Workspace(self.size)
-            results = [np.empty(shape, dtype) for shape, dtype in self._kinds]
+            results = [empty(shape, dtype) for empty, shape, dtype in self._kinds]
         except (MemoryError, ValueError):
             raise _out_of_memory(self.size + sum(r.block.size for r in self.results)) from None
         arrays, words = [*map(np.ascontiguousarray, inputs), *results], space.words

@@ -12,8 +12,9 @@ from layerbook.engines.cpu.products import as_images, pixels
 from layerbook.engines.cpu.schedule import Call, Schedule
 from layerbook.ops.graph import INDEX, Array, DType
 from layerbook.ops.pooling import Pool
-from layerbook.ops.windows import Runs, Sliding, Windows
+from layerbook.ops.windows import Covering, Interpolation, Runs, Sliding, Windows
 
+_MOST_UNROLLED = 4
 _STRIP_BYTES = 12 << 10  # with the input rows that fill it, within the first-level cache
 
 
@@ -21,9 +22,9 @@ def _both(windows: Sequence[Windows]) -> Sequence[Windows]:
     return (Sliding(1, 1, 1), *windows)[-2:]
 
 
-def _table(values: Array, dtype: DType, fill: float = 0) -> Buffer:
+def _table(values: Array, dtype: DType, fill: float = 0, room: int = 0) -> Buffer:
     """With room for a vector that starts at the last entry."""
-    table = np.full(values.size + target.lanes(INDEX), fill, dtype)
+    table = np.full(values.size + room + target.lanes(INDEX), fill, dtype)
     table[: values.size] = values.reshape(-1)
     return Buffer.of(table)
 
@@ -35,9 +36,15 @@ def _axis(windows: Windows, runs: Runs, mode: str, dtype: DType) -> at.Axis:
         factors = _table(windows.divisors(), dtype, 1)
     elif mode == "Weighted":
         weights = np.ones((windows.count, most)) if runs.weights is None else runs.weights
-        factors = _table(weights.T, dtype)
+        factors = _table(weights.T, dtype, room=_MOST_UNROLLED * windows.count)
     first, cells = _table(runs.first, INDEX, runs.first[-1]), _table(runs.cells, INDEX)
-    return at.Axis(windows.length, windows.count, first, cells, runs.step, most, factors)
+    lowest = _table(_lowest(runs, dtype), INDEX)
+    return at.Axis(windows.length, windows.count, first, lowest, cells, runs.step, most, factors)
+
+
+def _lowest(runs: Runs, dtype: DType) -> Array:
+    lanes, count = target.lanes(dtype), len(runs.first)
+    return np.minimum.reduceat(runs.first, range(0, count, lanes)).repeat(lanes)[:count]
 
 
 def _axes(
@@ -48,9 +55,26 @@ def _axes(
     rows, columns, lanes = down.runs(), across.runs(), target.lanes(dtype)
     if rows.weights is not None or columns.weights is not None:
         mode = "Weighted"
-    offsets = columns.first - np.repeat(columns.first[::lanes], lanes)[: across.count]
-    near = bool(offsets.min() >= 0 and offsets.max() < 2 * lanes)
+    near = bool((columns.first - _lowest(columns, dtype)).max() < 2 * lanes)
     return _axis(down, rows, mode, dtype), _axis(across, columns, mode, dtype), near, mode
+
+
+def _unrolled(windows: Windows) -> int:
+    """How many of a window's cells a kernel takes at once. It must not depend on the input."""
+    match windows:
+        case Sliding():
+            cells = windows.size
+        case Covering(windows=Sliding() as forward):
+            cells = -(-forward.size // forward.stride)
+        case Interpolation(rounding=str()):
+            cells = 1
+        case _:
+            cells = 2
+    return _in_equal_parts(cells)
+
+
+def _in_equal_parts(cells: int) -> int:
+    return -(-cells // -(-cells // _MOST_UNROLLED))
 
 
 def suits_pixels(x: Buffer) -> bool:
@@ -77,10 +101,12 @@ def pool_planes(schedule: Schedule, op: Pool, x: Buffer, y: Buffer) -> None:
     each, pieces = schedule.share(lines, lines * (3 * vectors + 6))
     pitch = round_up(columns.length, lanes)
     strip = max(_STRIP_BYTES // (pitch * x.dtype.itemsize), 1)
-    beyond = columns.most * columns.step + 2 * lanes  # read by lanes that are then ignored
+    high, wide = map(_unrolled, _both(op.windows))
+    blank = _table(np.empty(0), x.dtype, -np.inf if mode == "Max" else 0, room=pitch)
+    beyond = (columns.most + wide) * columns.step + 2 * lanes  # read by lanes that are then ignored
     scratch = schedule.scratch(strip * pitch + beyond, x.dtype)
-    arguments = at.PoolPlanes(x, y, rows, columns, near, lines, each, strip, pitch, scratch)
-    call = Call(("pooling.pool_planes", x.dtype.name, mode), arguments)
+    arguments = at.PoolPlanes(x, x.size, blank, y, rows, columns, near, lines, each, strip, pitch, scratch)
+    call = Call(("pooling.pool_planes", x.dtype.name, mode, high, wide), arguments)
     schedule.add(f"{op.mode.lower()} pooling", pieces, call)
 
 
@@ -95,7 +121,7 @@ def pick(
 ) -> None:
     """Without `positions`, y is the expectation of the values picked."""
     rows, columns, near, _ = _axes(windows, mode, x.dtype)
-    _pick(schedule, mode, rows, columns, near, 1, x, draws, y, positions)
+    _pick(schedule, mode, _unrolled(windows[-1]), rows, columns, near, 1, x, draws, y, positions)
 
 
 def pick_in_regions(
@@ -107,7 +133,7 @@ def pick_in_regions(
     positions: Buffer,
 ) -> None:
     rows, columns = (
-        at.Axis(length, count, first, _table(np.full(count, cells), INDEX), 1, cells, 0)
+        at.Axis(length, count, first, first, _table(np.full(count, cells), INDEX), 1, cells, 0)
         for length, count, first, cells in zip(x.shape[2:], y.shape[2:], starts, size)
     )
     lanes, pitch = (
@@ -115,12 +141,13 @@ def pick_in_regions(
         (columns.length - columns.most) / max(columns.count - 1, 1),
     )
     near = ceil((min(lanes, columns.count) - 1) * pitch) + 1 < 2 * lanes  # 1 more for rounding
-    _pick(schedule, "Max", rows, columns, near, prod(starts[0].shape[:2]), x, None, y, positions)
+    _pick(schedule, "Max", _in_equal_parts(size[1]), rows, columns, near, prod(starts[0].shape[:2]), x, None, y, positions)
 
 
 def _pick(
     schedule: Schedule,
     mode: str,
+    wide: int,
     rows: at.Axis,
     columns: at.Axis,
     near: bool,
@@ -136,7 +163,7 @@ def _pick(
     arguments = at.PickCells(
         x, x.size, draws or 0, y, positions or 0, rows, columns, tables, near, lines, each
     )
-    call = Call(("picking.pick", x.dtype.name, mode, positions is None), arguments)
+    call = Call(("picking.pick", x.dtype.name, mode, positions is None, wide), arguments)
     schedule.add(f"{mode.lower()} {'pick' if positions else 'expectation'}", pieces, call)
 
 

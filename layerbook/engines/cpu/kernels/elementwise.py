@@ -139,12 +139,15 @@ def reduce(formula: Formula, numbers: tuple[bool, ...], mode: str) -> Kernel:
     (lanes, values), (nothing, step) = _evaluator(formula, numbers), REDUCTIONS[mode]
     dtype = np.dtype(formula.dtype)
     operands_in = traced(lambda frame: _operands(frame, 1 + len(numbers)))
-    empty, combine = traced(lambda: splat(nothing, dtype, lanes)), traced(lambda a, b: step(a, b))
+    empty = traced(lambda: splat(nothing, dtype, lanes))
+    combine = traced(lambda total, parts: step(total, step(*parts)))
 
     @traced
-    def take_in(total: Vector, operands: Any, row: Vector, column: Vector, count: Vector) -> Vector:
-        y = step(total, values(operands, row, column, count))
-        return where(first_lanes(count, lanes), y, total)
+    def take_in(totals: Any, operands: Any, row: Vector, column: Vector, count: Vector) -> Any:
+        """The totals take turns, so that no step has to wait for the one before."""
+        y = values(operands, row, column, count)
+        y = branch(count >= lanes, lambda: y, lambda: where(first_lanes(count, lanes), y, nothing))
+        return *totals[1:], step(totals[0], y)
 
     @traced
     def write_row(operands: Any, row: Vector, total: Vector, divisor: Vector) -> None:
@@ -168,7 +171,7 @@ def reduce(formula: Formula, numbers: tuple[bool, ...], mode: str) -> Kernel:
             for row in range(rows):
                 total = empty()
                 for start in range(0, columns, _BLOCK * lanes):
-                    part = empty()
+                    part = empty(), empty()
                     for column in range(start, min(start + _BLOCK * lanes, columns), lanes):
                         part = take_in(part, operands, row, column, columns - column)
                     total = combine(total, part)
@@ -178,10 +181,10 @@ def reduce(formula: Formula, numbers: tuple[bool, ...], mode: str) -> Kernel:
             bottom = min(top + _ROW_BLOCK, rows)
             by = divisor if bottom == rows else 1
             for column in range(0, columns, lanes):
-                part = empty()
+                part = empty(), empty()
                 for row in range(top, bottom):
                     part = take_in(part, operands, row, column, columns - column)
-                write_columns(operands, column, columns - column, part, top == 0, by)
+                write_columns(operands, column, columns - column, combine(empty(), part), top == 0, by)
 
     return body
 

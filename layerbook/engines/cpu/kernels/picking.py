@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,22 +16,36 @@ from layerbook.ops.graph import DType
 from layerbook.ops.pooling import DRAW_RANGE
 
 
-def _scanner(visit: Callable[[Any, Vector, Vector, Vector], Any]) -> Any:
+class _Windows(NamedTuple):
+    """Windows side by side in one plane, one in each lane."""
+
+    plane: Held
+    top: Held  # the position of their first row
+    rows: Held
+    first: Held  # the column of each
+    cells: Held  # of each, in a row
+    base: Held
+    most: Held
+    near: Held
+
+
+def _scanner(visit: Callable[[Any, Vector, Vector, Vector], Any], wide: int) -> Any:
     """Numba code that folds `visit(state, x, position, real)` over a vector of windows."""
 
     @traced
-    def step(state: Any, window: Any, line: Vector, t: Vector, offset: Vector) -> Any:
-        plane, _, _, first, cells, base, near = window
-        real = cells > t
-        x = lookup(plane + line, first + offset, base + offset, real, near)
-        return visit(state, x, first + (line + offset), real)
+    def step(state: Any, window: Any, line: Vector, start: Vector, stride: Vector) -> Any:
+        for t in (start + t for t in range(wide)):
+            real, offset = window.cells > t, line + t * stride
+            x = lookup(window.plane, window.first, window.base, offset, real, window.near)
+            state = visit(state, x, window.first + offset, real)
+        return state
 
     @inline
     def scan(state: Held, window: Held, p: Held) -> Held:
-        for u in range(window[2]):
-            line = window[1] + u * p.rows.step * p.columns.length
-            for t in range(p.columns.most):
-                state = step(state, window, line, t, t * p.columns.step)
+        for u in range(window.rows):
+            line = window.top + u * p.rows.step * p.columns.length
+            for t in range(0, window.most, wide):
+                state = step(state, window, line, t, p.columns.step)
         return state
 
     return scan
@@ -41,7 +55,7 @@ def _chance(mode: str, x: Vector, real: Vector) -> Vector:
     return where(real, where(x < 0, 0, x) if mode == "Positive" else abs(x), 0)
 
 
-def _largest(mode: str, dtype: DType, lanes: int) -> Any:
+def _largest(mode: str, dtype: DType, lanes: int, wide: int) -> Any:
     def visit(state: Any, x: Vector, position: Vector, real: Vector) -> Any:
         best, at = state
         a, b = (x, best) if mode == "Max" else (abs(x), abs(best))
@@ -49,12 +63,12 @@ def _largest(mode: str, dtype: DType, lanes: int) -> Any:
         return where(wins, x, best), where(wins, position, at)
 
     nothing = -math.inf if mode == "Max" else 0
-    start = traced(lambda window: (splat(nothing, dtype, lanes), window[3] + window[1]))
-    scan = _scanner(visit)
+    start = traced(lambda window: (splat(nothing, dtype, lanes), window.first + window.top))
+    scan = _scanner(visit, wide)
     return inline(lambda window, p, draws, count: scan(start(window), window, p))
 
 
-def _sampled(mode: str, dtype: DType, lanes: int) -> Any:
+def _sampled(mode: str, dtype: DType, lanes: int, wide: int) -> Any:
     def visit(state: Any, x: Vector, position: Vector, real: Vector) -> Any:
         value, at, running, threshold, even, waiting = state
         chance = where(even & real, 1, _chance(mode, x, real))
@@ -67,13 +81,13 @@ def _sampled(mode: str, dtype: DType, lanes: int) -> Any:
     def start(window: Any, total: Vector, draws: Pointer, count: Vector) -> Any:
         share = draws.load(lanes, count) * (1 / DRAW_RANGE)
         share = where(share > 0, share, float(np.finfo(dtype).tiny))
-        even, cells = total.equals(0), (window[4] * window[2]).cast(dtype)
+        even, cells = total.equals(0), (window.cells * window.rows).cast(dtype)
         threshold = where(even, (share * cells).through("floor") + 1, share * total)
-        return total, window[3] + window[1], total.filled(0), threshold, even, splat(1, BOOL, lanes)
+        return total, window.first + window.top, total.filled(0), threshold, even, splat(1, BOOL, lanes)
 
     zero = traced(lambda: splat(0, dtype, lanes))
-    add_up = _scanner(lambda total, x, _, real: total + _chance(mode, x, real))
-    scan = _scanner(visit)
+    add_up = _scanner(lambda total, x, _, real: total + _chance(mode, x, real), wide)
+    scan = _scanner(visit, wide)
 
     @inline
     def choose(window: Held, p: Held, draws: Held, count: int) -> Held:
@@ -83,7 +97,7 @@ def _sampled(mode: str, dtype: DType, lanes: int) -> Any:
     return choose
 
 
-def _expected(mode: str, dtype: DType, lanes: int) -> Any:
+def _expected(mode: str, dtype: DType, lanes: int, wide: int) -> Any:
     def visit(state: Any, x: Vector, position: Vector, real: Vector) -> Any:
         chance, x = _chance(mode, x, real), where(real, x, 0)
         return state[0] + chance * x, state[1] + chance, state[2] + x
@@ -91,28 +105,38 @@ def _expected(mode: str, dtype: DType, lanes: int) -> Any:
     @traced
     def mean(state: Any, window: Any) -> Any:
         weighted, total, plain = state
-        even, cells = total.equals(0), (window[4] * window[2]).cast(dtype)
+        even, cells = total.equals(0), (window.cells * window.rows).cast(dtype)
         return (where(even, plain, weighted) / where(even, cells, total),)
 
-    zeros, scan = traced(lambda: (splat(0, dtype, lanes),) * 3), _scanner(visit)
+    zeros, scan = traced(lambda: (splat(0, dtype, lanes),) * 3), _scanner(visit, wide)
     return inline(lambda window, p, draws, count: mean(scan(zeros(), window, p), window))
 
 
-def pick(dtype_name: str, mode: str, expectation: bool) -> Kernel:
+def pick(dtype_name: str, mode: str, expectation: bool, wide: int) -> Kernel:
     """The chosen values and their positions, or just the values' expectation."""
     dtype = np.dtype(dtype_name)
     read, lanes = reader(PickCells, dtype), target.lanes(dtype)
     rule = _expected if expectation else _largest if mode in ("Max", "MaxAbs") else _sampled
-    choose = rule(mode, dtype, lanes)
+    choose = rule(mode, dtype, lanes, wide)
 
     @traced
-    def columns_at(first: Pointer, cells: Pointer, count: Vector) -> tuple[Vector, ...]:
-        return first.load(lanes, count), cells.load(lanes, count), first[0]
+    def columns_at(columns: Any, table: Vector, j: Vector) -> tuple[Vector, ...]:
+        first = (columns.first + (table + j)).load(lanes, columns.count - j)
+        return first, (columns.cells + j).load(lanes), columns.lowest[table + j]
 
     @traced
     def write(p: Any, place: Vector, results: Any, count: Vector) -> None:
         for out, result in zip((p.y, p.positions), results):
             (out + place).store(result, count)
+
+    @inline
+    def pick_row(p: Held, at: Held, most: int, near: bool) -> None:
+        plane, top, rows, table, line = at
+        for j in range(0, p.columns.count, lanes):
+            count, place = p.columns.count - j, line * p.columns.count + j
+            first, cells, base = columns_at(p.columns, table, j)
+            windows = _Windows(plane, top, rows, first, cells, base, most, near)
+            write(p, place, choose(windows, p, p.draws + place, count), count)
 
     @kernel
     def run(words: Held, bases: int, piece: int) -> None:
@@ -124,14 +148,13 @@ def pick(dtype_name: str, mode: str, expectation: bool) -> Kernel:
         for line in range(start, min(start + p.lines_per_piece, p.lines)):
             origin, top = plane * rows.length * width, rows.first[table * rows.count + i] * width
             # Permuting reads a little past a row, which the last rows of all have no room for.
-            reach = (rows.cells[i] * rows.step + 2) * width + 2 * lanes
-            near = p.near > 0 and origin + top + reach <= p.size
-            for j in range(0, columns.count, lanes):
-                count, place = columns.count - j, line * columns.count + j
-                table_start = columns.first + (table * columns.count + j)
-                first, cells, base = columns_at(table_start, columns.cells + j, count)
-                window = p.x + origin, top, rows.cells[i], first, cells, base, near
-                write(p, place, choose(window, p, p.draws + place, count), count)
+            reach = rows.cells[i] * rows.step * width + (columns.most + wide) * columns.step
+            near = p.near > 0 and origin + top + reach + 2 * lanes <= p.size
+            at = p.x + origin, top, rows.cells[i], table * columns.count, line
+            if near and columns.most <= wide:  # the usual case gets code of its own
+                pick_row(p, at, wide, True)
+            else:
+                pick_row(p, at, columns.most, near)
             i += 1
             if i == rows.count:
                 plane, i, table = plane + 1, 0, table + 1 if table + 1 < p.tables else 0

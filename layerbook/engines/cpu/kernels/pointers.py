@@ -40,6 +40,9 @@ class Pointer:
     def __add__(self, elements: Operand) -> Pointer:
         return Pointer(builder.get().gep(self.value, [splat(elements, WORD, 0).value]), self.dtype)
 
+    def __sub__(self, other: Pointer) -> Vector:
+        return (self.address() - other.address()) >> (self.dtype.itemsize.bit_length() - 1)
+
     def __getitem__(self, index: Operand) -> Vector:
         return Vector(builder.get().load((self + index).value, align=1), self.dtype)
 
@@ -112,6 +115,5 @@ class Pointer:
 
 
 def _whole_or_masked(count: Operand, like: Vector, whole: Any, masked: Any) -> Any:
-    if target.AVX512 and like.lanes <= target.lanes(like.dtype):  # only there is a mask free
-        return masked()
+    # Even where a mask is free, AMD's prefetcher ignores masked loads: 4 times slower from memory.
     return branch(splat(count, WORD, 0) >= like.lanes, whole, masked)
