@@ -47,7 +47,9 @@ class Contest:
         for _ in range(self.rounds):
             for name in contestants:
                 time.sleep(_SETTLE)
-                times[name].append(self._processes[name].submit(_median_seconds, self.duration).result())
+                times[name].append(
+                    self._processes[name].submit(_median_seconds, self.duration).result()
+                )
         return {name: statistics.median(each) for name, each in times.items()}, answers
 
 

@@ -21,7 +21,9 @@ SHAPES = {"small": (1, 16, 28, 28), "large": (32, 64, 56, 56)}
 def _stochastic(torch, x):
     patches = x.unfold(2, 2, 2).unfold(3, 2, 2).flatten(4)
     running = patches.detach().relu().cumsum(-1)
-    chosen = (running < torch.rand_like(running[..., -1:]) * running[..., -1:]).sum(-1, keepdim=True)
+    chosen = (running < torch.rand_like(running[..., -1:]) * running[..., -1:]).sum(
+        -1, keepdim=True
+    )
     return patches.gather(-1, chosen)[..., 0]
 
 
@@ -179,7 +181,9 @@ def pytorch(name, shape, backward):
     y, wanted = twin(*inputs), inputs + getattr(twin, "parameters", [])
     dy = y.detach().clone()
     # Some of its gradients are broadcast views; ours are always arrays, so have it make them.
-    return lambda: not [g.contiguous() for g in torch.autograd.grad(y, wanted, dy, retain_graph=True)]
+    return lambda: (
+        not [g.contiguous() for g in torch.autograd.grad(y, wanted, dy, retain_graph=True)]
+    )
 
 
 def main():
@@ -194,7 +198,9 @@ def main():
                 both = {"ours": ours, "PyTorch": pytorch}
                 times, _ = contest.run(both, name, SHAPES[size], backward)
                 own[name, size, backward] = times["ours"]
-                cells.append(f"{times['PyTorch'] / times['ours']:.1f} ({times['ours'] * 1e6:,.0f} µs)")
+                cells.append(
+                    f"{times['PyTorch'] / times['ours']:.1f} ({times['ours'] * 1e6:,.0f} µs)"
+                )
             row(name, *cells)
     print()
     for (name, size, backward), seconds in own.items():

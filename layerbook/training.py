@@ -119,7 +119,9 @@ def _data(inputs: Any, targets: Any) -> list[Array]:
     return data
 
 
-def _loss(loss: str | Layer | None, model: Layer, samples: Sequence[Array], targets: Array) -> Layer:
+def _loss(
+    loss: str | Layer | None, model: Layer, samples: Sequence[Array], targets: Array
+) -> Layer:
     if isinstance(loss, Layer):
         return loss
     if loss is None:
@@ -158,7 +160,9 @@ class _Trainer:
         prepared = self.run.prepared(Call(kinds, training=True, gradients=True, variable=True))
         program = prepared.program
         if not program.trained:
-            raise WeightsError("there is nothing to train: the model has no weights that are not frozen")
+            raise WeightsError(
+                "there is nothing to train: the model has no weights that are not frozen"
+            )
         arrays = [
             *batch,
             *program.random_inputs(settings.seed << 64 | self.steps, {}),

@@ -108,7 +108,11 @@ def network(rng, shape):
 
 def awkward_array(rng, shape, dtype, special=True):
     """With ties, perhaps NaN and infinities, and laid out in memory in some unusual way."""
-    x = rng.integers(-4, 5, shape).astype(dtype) if special else rng.normal(size=shape).astype(dtype)
+    x = (
+        rng.integers(-4, 5, shape).astype(dtype)
+        if special
+        else rng.normal(size=shape).astype(dtype)
+    )
     if special and x.size:
         for value in pick(rng, [], [np.nan], [np.inf, -np.inf], [-np.inf] * (x.size // 2)):
             x.flat[rng.integers(x.size)] = value

@@ -25,7 +25,9 @@ def check(layer, twin, shape=(2, 4, 5, 6), **options):
     dy = rng.normal(size=y.shape)
     gradients = backward(dy)
     ours = [gradients.inputs[0], *gradients.parameters.values()]
-    tensors = [torch.tensor(a, requires_grad=i < len(ours)) for i, a in enumerate([x, *weights.values()])]
+    tensors = [
+        torch.tensor(a, requires_grad=i < len(ours)) for i, a in enumerate([x, *weights.values()])
+    ]
     expected = twin(*tensors)
     expected.backward(torch.tensor(dy))
     assert_close(y, expected.detach().numpy(), 1e-8)  # its softplus turns linear at 20
@@ -63,7 +65,10 @@ def test_activations(mode, name):
         (L.GramianLayer(mode="Sum"), lambda x: torch.einsum("nahw,nbhw->nab", x, x)),
         (L.ReductionLayer(mode="Product", axis=1), lambda x: x.prod(1, keepdim=True)),
         (L.ResizeLayer(scale=1.7), lambda x: F.interpolate(x, scale_factor=1.7)),
-        (L.ResizeLayer(mode="Linear", size=(9, 4)), lambda x: F.interpolate(x, (9, 4), mode="bilinear")),
+        (
+            L.ResizeLayer(mode="Linear", size=(9, 4)),
+            lambda x: F.interpolate(x, (9, 4), mode="bilinear"),
+        ),
     ],
     ids=lambda each: type(each).__name__,
 )
@@ -91,7 +96,11 @@ def check_or_both_refuse(layer, twin, shape, **options):
 @seeds
 def test_pooling(seed):
     rng = np.random.default_rng(seed)
-    shape, window, stride = (2, 2, *each_axis(rng, 2, 1, 12)), each_axis(rng, 2, 1, 5), each_axis(rng, 2, 1, 4)
+    shape, window, stride = (
+        (2, 2, *each_axis(rng, 2, 1, 12)),
+        each_axis(rng, 2, 1, 5),
+        each_axis(rng, 2, 1, 4),
+    )
     padding, dilation = [whole(rng, 0, size // 2) for size in window], each_axis(rng, 2, 1, 2)
     ceil, counted, size = pick(rng, True, False), pick(rng, True, False), each_axis(rng, 2, 1, 14)
     fields = {"window": window, "stride": stride, "padding": padding, "ceil": ceil}
@@ -105,7 +114,10 @@ def test_pooling(seed):
             lambda x: F.avg_pool2d(x, window, stride, padding, ceil, counted),
         ),
         (L.AdaptivePoolingLayer(output_size=size), lambda x: F.adaptive_max_pool2d(x, size)),
-        (L.AdaptivePoolingLayer(mode="Avg", output_size=size), lambda x: F.adaptive_avg_pool2d(x, size)),
+        (
+            L.AdaptivePoolingLayer(mode="Avg", output_size=size),
+            lambda x: F.adaptive_avg_pool2d(x, size),
+        ),
     ]:
         check_or_both_refuse(layer, twin, shape)
 
@@ -117,9 +129,13 @@ def test_convolutions(seed):
     rank, groups = whole(rng, 1, 2), pick(rng, 1, 2, 4)
     shape, window = (2, 4, *each_axis(rng, rank, 9, 12)), each_axis(rng, rank, 1, 4)
     ranges = {"stride": (1, 3), "padding": (0, 3), "dilation": (1, 2)}
-    fields = {name: each_axis(rng, rank, *span) for name, span in ranges.items()} | {"groups": groups}
+    fields = {name: each_axis(rng, rank, *span) for name, span in ranges.items()} | {
+        "groups": groups
+    }
     twin = getattr(F, f"conv{rank}d")
-    check(L.ConvolutionLayer(bands=8, window=window, **fields), lambda *a: twin(*a, **fields), shape)
+    check(
+        L.ConvolutionLayer(bands=8, window=window, **fields), lambda *a: twin(*a, **fields), shape
+    )
     fields["output_padding"] = [whole(rng, 0, stride - 1) for stride in fields["stride"]]
     layer = L.TransposedConvolutionLayer(bands=8, window=window, **fields)
     check(layer, lambda *a: getattr(F, f"conv_transpose{rank}d")(*a, **fields), shape)
@@ -135,7 +151,9 @@ def test_fractional_pooling_picks_the_same_regions(device, seed):
     x, samples = rng.normal(size=(2, 3, *plane)).astype(dtype), rng.random((2, 3, 2), dtype)
     layer = L.FractionalMaxPoolingLayer(name="pool", window=window, output_size=size)
     y = layer.compile(device)(x, training=True, draws={"pool": samples})
-    expected = F.fractional_max_pool2d(torch.tensor(x), window, size, _random_samples=torch.tensor(samples))
+    expected = F.fractional_max_pool2d(
+        torch.tensor(x), window, size, _random_samples=torch.tensor(samples)
+    )
     np.testing.assert_array_equal(y, expected.numpy())
 
 

@@ -87,7 +87,9 @@ def test_powers_have_the_special_cases_of_c():
     values = np.array([0, 0.5, 1, 2, 3, 2.5, np.inf, np.nan])
     base, exponent = np.meshgrid(*[np.concatenate([values, -values])] * 2)
     with np.errstate(all="ignore"):
-        np.testing.assert_allclose(L.BinaryLayer(mode="Power")(base, exponent), base**exponent, 1e-14)
+        np.testing.assert_allclose(
+            L.BinaryLayer(mode="Power")(base, exponent), base**exponent, 1e-14
+        )
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
@@ -117,7 +119,10 @@ def test_batch_norm_residual_and_activation_cost_no_steps():
 def test_an_activation_is_fused_whether_it_is_a_field_or_the_next_layer(layer, shape):
     x, activation = images(*shape), L.ActivationLayer(mode="LeakyReLU", slope=0.2)
     layer = layer.initialized(0, shape[1:])
-    inside, after = layer.replace(activation=activation), L.PipelineNetwork(layers=[layer, activation])
+    inside, after = (
+        layer.replace(activation=activation),
+        L.PipelineNetwork(layers=[layer, activation]),
+    )
     assert steps(inside, x) == steps(after, x) and len(steps(after, x)) == len(steps(layer, x))
     z, first = layer.vjp(x)
     y, second = activation.vjp(z)
@@ -130,7 +135,9 @@ def test_an_activation_is_fused_whether_it_is_a_field_or_the_next_layer(layer, s
             assert_close(a, b)
 
 
-@pytest.mark.parametrize("layer", [L.FlattenLayer(), L.ActivationLayer(), L.ActivationLayer(mode="Square")])
+@pytest.mark.parametrize(
+    "layer", [L.FlattenLayer(), L.ActivationLayer(), L.ActivationLayer(mode="Square")]
+)
 @pytest.mark.parametrize("device", ["cpu", "reference"])
 def test_results_belong_to_the_caller(layer, device):
     run, x = layer.compile(device), images(300, 1000)
@@ -156,7 +163,11 @@ def test_many_threads_get_the_same_bits():
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_gets_the_same_bits_while_its_parent_is_busy():
-    run, x, context = MODEL.compile("cpu"), images(4, 3, 48, 48), multiprocessing.get_context("fork")
+    run, x, context = (
+        MODEL.compile("cpu"),
+        images(4, 3, 48, 48),
+        multiprocessing.get_context("fork"),
+    )
     expected = run(x)
 
     def child():

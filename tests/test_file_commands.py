@@ -12,7 +12,7 @@ from jsonschema import Draft202012Validator
 
 import layerbook as lb
 from layerbook import layers
-from layerbook.cli import convert, main
+from layerbook.cli import convert
 from layerbook.serialization.differences import differences
 from tests.model_files import architecture, edit, model, names, saved
 
@@ -21,19 +21,6 @@ from tests.model_files import architecture, edit, model, names, saved
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("LAYERBOOK_DEVICE", "reference")  # the engines have tests of their own
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Runs `layerbook`, and gives its exit status, output and errors."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["layerbook", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_check_goes_through_every_file_and_keeps_names_as_text(command, tmp_path):

@@ -37,7 +37,10 @@ def test_equal_layers_are_not_shared_and_references_are():
 
 
 def test_precision_is_inherited_and_alpha_is_not():
-    layers = [L.ActivationLayer(mode="Identity"), L.ActivationLayer(mode="Identity", precision="Double")]
+    layers = [
+        L.ActivationLayer(mode="Identity"),
+        L.ActivationLayer(mode="Identity", precision="Double"),
+    ]
     y = L.PipelineNetwork(layers=layers, precision="Half", alpha=2).compile("reference")([[0.1]])
     assert y.dtype == np.float64 and y.item() == 2 * float(np.float16(0.1))
 
@@ -63,7 +66,9 @@ def test_missing_and_misshapen_weights_are_all_listed():
     with pytest.raises(lb.WeightsError, match=r"missing: a.weight, a.bias, b.weight"):
         model(X)
     wrong = {"b.weight": np.ones((3, 7, 3, 3)), "c.bias": np.ones(2)}
-    model = model.initialized(0, (3, 6, 6)).with_parameters(wrong).replace(input_shape=(3, None, None))
+    model = (
+        model.initialized(0, (3, 6, 6)).with_parameters(wrong).replace(input_shape=(3, None, None))
+    )
     message = r"b \(ConvolutionLayer\) after a: b.weight has shape \(3, 7, 3, 3\), but \(3, 8,.*\n.*c.bias"
     for fail in lambda: model(X), lambda: lb.from_json(model.to_json()):
         with pytest.raises(lb.ShapeError, match=message):

@@ -97,7 +97,9 @@ def test_a_seed_fixes_the_draws_on_every_device(layer):
 
 def test_two_layers_and_two_uses_of_one_draw_apart():
     layers = [L.DropoutLayer(name="drop"), L.SharedLayer(layer="drop"), L.DropoutLayer()]
-    y = L.PipelineNetwork(layers=layers).compile("reference")(np.ones((50, 1000)), training=True, seed=0)
+    y = L.PipelineNetwork(layers=layers).compile("reference")(
+        np.ones((50, 1000)), training=True, seed=0
+    )
     assert set(np.unique(y)) == {0, 8} and (y > 0).mean() == pytest.approx(1 / 8, abs=0.006)
 
 
@@ -146,7 +148,9 @@ def test_new_lengths_compile_nothing_and_keep_no_more_plans(axis):
         x = np.random.default_rng(0).normal(size=np.insert([3, 4], axis, length)).astype("f")
         y, backward = run.vjp(x)
         np.testing.assert_allclose(run(x), x.mean(axis, keepdims=True), atol=1e-6)
-        np.testing.assert_allclose(backward(y).inputs[0], np.broadcast_to(y / length, x.shape), 1e-6)
+        np.testing.assert_allclose(
+            backward(y).inputs[0], np.broadcast_to(y / length, x.shape), 1e-6
+        )
 
     check(7)
     kernels = set(library._addresses)
@@ -173,7 +177,11 @@ def test_bad_draws_are_refused(draws, options, message):
 @pytest.mark.parametrize(
     ("layer", "shape", "message"),
     [
-        (L.PoolingLayer(name="p", window=5), (1, 1, 4, 4), r"p \(PoolingLayer\).*spans 5.*length 4"),
+        (
+            L.PoolingLayer(name="p", window=5),
+            (1, 1, 4, 4),
+            r"p \(PoolingLayer\).*spans 5.*length 4",
+        ),
         (L.PoolingLayer(padding=2), (1, 1, 4, 4), "nothing but padding"),
         (L.PoolingLayer(window=(2, 2)), (1, 1, 4), "is for 2 axes, the input has 1"),
         (L.BandReducerLayer(), (4, 4), r"^BandReducerLayer: needs an input of shape \(batch"),

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,6 @@ from PIL import Image
 
 import layerbook as lb
 from layerbook import layers as L
-from layerbook.cli import main
 from layerbook.inference import Job, RunConfig, images, predict, run
 from tests.test_zoo import from_hub
 
@@ -65,14 +65,8 @@ def table(path):
 
 
 @pytest.fixture
-def command(monkeypatch, capsys):
-    def call(*words):
-        monkeypatch.setattr(sys, "argv", ["layerbook", "run", *map(str, words)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return call
+def command(command):
+    return partial(command, "run")
 
 
 # Rows

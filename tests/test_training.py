@@ -102,7 +102,9 @@ def test_mistakes_are_named(changes, message):
 def digits():
     pytest.importorskip("sklearn", reason="needs scikit-learn")
     path = Path(__file__).parents[1] / "examples" / "train_digits.py"
-    module = importlib.util.module_from_spec(spec := importlib.util.spec_from_file_location("_", path))
+    module = importlib.util.module_from_spec(
+        spec := importlib.util.spec_from_file_location("_", path)
+    )
     spec.loader.exec_module(module)
     return module
 

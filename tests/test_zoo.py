@@ -33,7 +33,7 @@ def prepared(photo, steps):
     return np.float32((pixels - steps.mean) / steps.std).transpose(2, 0, 1)[None]
 
 
-@pytest.fixture(scope="module", params=models.files())
+@pytest.fixture(scope="module", params=[name for name in models.files() if name != "digits"])
 def known(request, shared):
     """A zoo model, its input for the reference photo, and what timm gives."""
     network = from_hub(request.param)

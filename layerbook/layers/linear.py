@@ -41,6 +41,7 @@ class FullyConnectedLayer(AffineLayer):
     mode: Literal["Flatten", "LastAxis"] = "Flatten"
     outputs: Count
     activation: Activation = None
+    """A mode of ActivationLayer, or a whole layer. It is compiled into this layer's kernel."""
     weight: Weight = None
     """Of shape (outputs, inputs)."""
     bias: OptionalWeight = None

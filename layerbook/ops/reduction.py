@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import inf, prod
 from typing import Literal
 
-from layerbook.ops.elementwise import broadcast, cast, equal, exp, expm1, log1p, maximum, where
+from layerbook.ops.elementwise import broadcast, cast, equal, exp, log1p, maximum, where
 from layerbook.ops.graph import DOUBLE, DType, Gradients, Op, Shape, Value
 from layerbook.ops.movement import axes_of, count, reshape
 
@@ -82,7 +82,7 @@ def log_softmax(x: Value, axes: int | Sequence[int]) -> Value:
     shifted = _shifted(x, axes)
     # Each maximum adds exactly 1, which would swallow the rest and round its own result to 0.
     top = equal(shifted, 0)
-    rest = reduce("Sum", where(top, expm1(shifted), exp(shifted)), axes)
+    rest = reduce("Sum", where(top, shifted, exp(shifted)), axes)  # as exp - 1, in slope too
     return shifted - log1p(rest + (reduce("Sum", top, axes) - 1))
 
 

@@ -31,5 +31,10 @@ class CpuEngine:
     def _plan(self, graph: Graph, layouts: Sequence[Shape], winograd: bool) -> CpuPlan:
         schedule, results = plan_graph(graph, self.threads, layouts, winograd)
         return CpuPlan(
-            graph, schedule, results, self._idle, self._recycler, lambda: self._plan(graph, layouts, False)
+            graph,
+            schedule,
+            results,
+            self._idle,
+            self._recycler,
+            lambda: self._plan(graph, layouts, False),
         )

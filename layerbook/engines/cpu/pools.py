@@ -105,7 +105,9 @@ def pool_planes(schedule: Schedule, op: Pool, x: Buffer, y: Buffer) -> None:
     blank = _table(np.empty(0), x.dtype, -np.inf if mode == "Max" else 0, room=pitch)
     beyond = (columns.most + wide) * columns.step + 2 * lanes  # read by lanes that are then ignored
     scratch = schedule.scratch(strip * pitch + beyond, x.dtype)
-    arguments = at.PoolPlanes(x, x.size, blank, y, rows, columns, near, lines, each, strip, pitch, scratch)
+    arguments = at.PoolPlanes(
+        x, x.size, blank, y, rows, columns, near, lines, each, strip, pitch, scratch
+    )
     call = Call(("pooling.pool_planes", x.dtype.name, mode, high, wide), arguments)
     schedule.add(f"{op.mode.lower()} pooling", pieces, call)
 
@@ -141,7 +143,19 @@ def pick_in_regions(
         (columns.length - columns.most) / max(columns.count - 1, 1),
     )
     near = ceil((min(lanes, columns.count) - 1) * pitch) + 1 < 2 * lanes  # 1 more for rounding
-    _pick(schedule, "Max", _in_equal_parts(size[1]), rows, columns, near, prod(starts[0].shape[:2]), x, None, y, positions)
+    _pick(
+        schedule,
+        "Max",
+        _in_equal_parts(size[1]),
+        rows,
+        columns,
+        near,
+        prod(starts[0].shape[:2]),
+        x,
+        None,
+        y,
+        positions,
+    )
 
 
 def _pick(

@@ -40,8 +40,10 @@ class _Convolving(AffineLayer):
     groups: Count = 1
     """Splits the bands of input and output into groups that do not meet."""
     activation: Activation = None
+    """A mode of ActivationLayer, or a whole layer. It is compiled into this layer's kernel."""
     weight: Weight = None
     bias: OptionalWeight = None
+    """One value for each band; or true, to ask for one, or false."""
 
     @model_validator(mode="after")
     def _check_groups(self) -> Self:

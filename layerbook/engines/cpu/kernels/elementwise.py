@@ -184,7 +184,9 @@ def reduce(formula: Formula, numbers: tuple[bool, ...], mode: str) -> Kernel:
                 part = empty(), empty()
                 for row in range(top, bottom):
                     part = take_in(part, operands, row, column, columns - column)
-                write_columns(operands, column, columns - column, combine(empty(), part), top == 0, by)
+                write_columns(
+                    operands, column, columns - column, combine(empty(), part), top == 0, by
+                )
 
     return body
 

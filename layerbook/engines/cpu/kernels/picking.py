@@ -83,7 +83,14 @@ def _sampled(mode: str, dtype: DType, lanes: int, wide: int) -> Any:
         share = where(share > 0, share, float(np.finfo(dtype).tiny))
         even, cells = total.equals(0), (window.cells * window.rows).cast(dtype)
         threshold = where(even, (share * cells).through("floor") + 1, share * total)
-        return total, window.first + window.top, total.filled(0), threshold, even, splat(1, BOOL, lanes)
+        return (
+            total,
+            window.first + window.top,
+            total.filled(0),
+            threshold,
+            even,
+            splat(1, BOOL, lanes),
+        )
 
     zero = traced(lambda: splat(0, dtype, lanes))
     add_up = _scanner(lambda total, x, _, real: total + _chance(mode, x, real), wide)

@@ -23,7 +23,9 @@ from layerbook.engines.cpu.kernels.pointers import Pointer
 from layerbook.engines.cpu.kernels.vectors import Vector, branch, splat, where
 
 
-def lookup(row: Pointer, first: Vector, base: Vector, offset: Vector, real: Vector, near: Vector) -> Any:
+def lookup(
+    row: Pointer, first: Vector, base: Vector, offset: Vector, real: Vector, near: Vector
+) -> Any:
     """row[first + offset] in the real lanes. If `near`, they start within two vectors of `base`."""
     return branch(
         near,
