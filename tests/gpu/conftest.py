@@ -1,40 +1,76 @@
 import ctypes
+import os
 import sys
 from importlib.metadata import distributions
 from types import SimpleNamespace
 
 import pytest
 
-from layerbook import DeviceError
-from layerbook.engines.gpu import probe
+from layerbook import DeviceError, devices
+from layerbook.engines.gpu import library, probe
+from layerbook.engines.gpu.driver import has_driver
 from tests.gpu.standin_cudnn import Libraries
 from tests.gpu.standin_cupy import CuPy
 
+# The tests build hundreds of kernels and run each on a few cells.
+os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
+os.environ["OCLGRIND_DATA_RACES"] = "1"
 
-def forget_probe():
-    for cached in probe.has_driver, probe._verdict, probe._cudnn:
-        cached.cache_clear()
+
+def wheel(*names):
+    for name in names:
+        for found in distributions(name=name):
+            return found
+    pytest.skip(f"needs {names[0]}, which .ci/gpu-packages installs")
 
 
 @pytest.fixture(scope="session")
 def cudnn_wheel():
-    for name in "nvidia-cudnn-cu13", "nvidia-cudnn-cu12":
-        for wheel in distributions(name=name):
-            return wheel
-    pytest.skip("needs cuDNN: pip install --no-deps nvidia-cudnn-cu13")
+    return wheel("nvidia-cudnn-cu13", "nvidia-cudnn-cu12")
+
+
+@pytest.fixture(scope="session")
+def opencl():
+    try:
+        runtime = probe.opencl_engine().runtime
+    except DeviceError as error:
+        if "wrong values" in str(error):
+            raise
+        pytest.skip(f"needs OpenCL, which .ci/gpu-packages installs: {error}")
+    if "Oclgrind" in runtime.describe():
+        pytest.skip("needs an OpenCL device that is no simulator; .ci/gpu-packages installs one")
+    return runtime
 
 
 @pytest.fixture
-def standin(cudnn_wheel, monkeypatch):
+def standin(cudnn_wheel, opencl, monkeypatch, tmp_path):
     """A machine with two GPUs, whose CUDA has not been probed yet."""
-    machine = SimpleNamespace(cupy=CuPy(), cudnn=Libraries())
+    cupy = CuPy(opencl)
+    machine = SimpleNamespace(cupy=cupy, cudnn=Libraries(cupy))
     monkeypatch.setitem(sys.modules, "cupy", machine.cupy)
     monkeypatch.setattr(ctypes, "CDLL", machine.cudnn)
-    monkeypatch.delenv("LAYERBOOK_DEVICE", raising=False)
-    forget_probe()
+    for name in "DEVICE", "CUDNN", "TF32":
+        monkeypatch.delenv(f"LAYERBOOK_{name}", raising=False)
+    kept = {key: found for key, found in probe._verdicts.items() if "opencl" in key[0].__name__}
+    monkeypatch.setattr(probe, "_verdicts", kept)
+    monkeypatch.setattr(probe, "_users", {})
+    monkeypatch.setattr(library, "_chosen", {})
+    monkeypatch.setattr(library, "_folder", lambda: tmp_path / "choices")
+    has_driver.cache_clear()
+    devices._say_once.cache_clear()
     yield machine
-    forget_probe()
+    has_driver.cache_clear()
     assert machine.cudnn.faults == []
+
+
+@pytest.fixture
+def real_cupy():
+    try:
+        return probe.cuda_library().runtime.cupy
+    except DeviceError as error:
+        if has_driver() and "cupy" in sys.modules and sys.modules["cupy"].is_available():
+            raise  # a GPU that fails the probe is a finding
+        pytest.skip(f"needs an NVIDIA GPU: {error}")
 
 
 @pytest.fixture(params=["standin", pytest.param("real", marks=pytest.mark.gpu)])
@@ -42,9 +78,4 @@ def cupy(request):
     """CuPy with a working CUDA engine: once the stand-in, and once a real GPU."""
     if request.param == "standin":
         return request.getfixturevalue("standin").cupy
-    try:
-        return probe.cuda_engine().runtime.cupy
-    except DeviceError as error:
-        if probe.has_driver() and "cupy" in sys.modules and sys.modules["cupy"].is_available():
-            raise  # a GPU that fails the probe is a finding
-        pytest.skip(f"needs an NVIDIA GPU: {error}")
+    return request.getfixturevalue("real_cupy")

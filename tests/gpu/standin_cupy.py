@@ -1,15 +1,18 @@
 """A stand-in for the part of CuPy that the engine uses, on host memory, with two GPUs.
 
-It is as strict as CuPy: host and device arrays do not mix, and an array is used only while its
-own GPU is current.
+Kernels run on OpenCL. It is as strict as CUDA, or stricter: host and device arrays do not mix, an
+array is used only while its own GPU is current, a captured stream runs nothing and allows no
+allocation or wait, and a graph holds addresses and so keeps no array alive.
 """
 
 import threading
+import weakref
+from functools import partial
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
-KERNELS = "absolute add arange divide equal full less multiply negative power remainder sqrt where"
+from layerbook.engines.buffers import aligned_empty
 
 
 class CUDARuntimeError(RuntimeError):
@@ -18,16 +21,91 @@ class CUDARuntimeError(RuntimeError):
         self.status = status
 
 
+class CUDADriverError(RuntimeError):
+    pass
+
+
+class CompileException(Exception):
+    pass
+
+
 class OutOfMemoryError(MemoryError):
     pass
 
 
+class Stream:
+    """Work is done as it is queued. `clock` counts the time that it is said to take."""
+
+    known = weakref.WeakValueDictionary()
+
+    def __init__(self, non_blocking=False):
+        self.ptr = 2**40 + id(self)  # too large for a C int, so that a missing argtype would show
+        self.known[self.ptr] = self
+        self.captured, self.clock, self.log, self.followed = None, 0, [], []
+
+    def __enter__(self):
+        current.streams.append(self)
+        return self
+
+    def __exit__(self, *error):
+        current.streams.pop()
+
+    def queue(self, name, cost, work):
+        if self.captured is not None:
+            self.captured.append((cost, work))
+        else:
+            self.log.append(name)
+            self.clock += cost
+            work()
+
+    def wait_event(self, event):
+        assert self.captured is None
+        self.followed.append(event.stream)
+
+    def begin_capture(self):
+        assert self is not DEFAULT_STREAM
+        self.captured = []
+
+    def end_capture(self):
+        graph, self.captured = Graph(self.captured), None
+        return graph
+
+
+class Graph:
+    def __init__(self, nodes):
+        self.nodes = nodes
+
+    def launch(self):
+        cost = sum(cost for cost, _ in self.nodes)
+        get_current_stream().queue("graph", cost, lambda: [work() for _, work in self.nodes])
+
+
+class Event:
+    def __init__(self, disable_timing=False):
+        self.timed = not disable_timing
+
+    def record(self, stream):
+        self.stream = stream
+        assert self.stream.captured is None
+        self.time = self.stream.clock if self.timed else None
+
+    def synchronize(self):
+        assert self.stream
+
+
+DEFAULT_STREAM = Stream()
+
+
 class Current(threading.local):
     def __init__(self):
-        self.device, self.streams = 0, {}
+        self.device, self.streams = 0, [DEFAULT_STREAM]
 
 
 current = Current()
+
+
+def get_current_stream():
+    return current.streams[-1]
 
 
 class Device:
@@ -41,82 +119,92 @@ class Device:
     def __exit__(self, *error):
         current.device = self.before
 
-
-class Stream:
-    """Its address does not fit a C int, so that a missing argtype would show."""
-
-    def __init__(self, non_blocking=False):
-        self.ptr = 2**40 + id(self)
-
-    def __enter__(self):
-        current.streams[current.device] = self
-        return self
-
-    def __exit__(self, *error):
-        del current.streams[current.device]
-
-
-def get_current_stream():
-    return current.streams.get(current.device, SimpleNamespace(ptr=0))
-
-
-def host(x):
-    """What a kernel would be given for this argument."""
-    if isinstance(x, np.ndarray):
-        raise TypeError("Unsupported type <class 'numpy.ndarray'>")
-    if not isinstance(x, Array):
-        return x
-    if x.device.id != current.device:
-        raise ValueError(f"the array is on device {x.device.id}, not {current.device}")
-    return x.cells
+    def synchronize(self):
+        assert get_current_stream().captured is None
 
 
 class Array:
     def __init__(self, cupy, cells):
         self.cupy, self.cells, self.device = cupy, cells, Device()
-        self.shape, self.dtype, self.strides = cells.shape, cells.dtype, cells.strides
+        self.shape, self.dtype, self.flags = cells.shape, cells.dtype, cells.flags
         self.ndim, self.size = cells.ndim, cells.size
         self.data = SimpleNamespace(ptr=cells.ctypes.data)
+        with cupy.lock:
+            cupy.arrays.add(self)
 
     def __array__(self, *args, **options):
         raise TypeError("Implicit conversion to a NumPy array is not allowed")
 
-    def __bool__(self):
-        raise AssertionError("this would make the host wait for the GPU")
-
     def __getitem__(self, index):
-        return Array(self.cupy, host(self)[index])
+        return Array(self.cupy, self.host()[index])
 
-    def __setitem__(self, index, value):
-        host(self)[index] = host(value)
-
-    def reshape(self, shape):
-        return Array(self.cupy, host(self).reshape(shape))
+    def host(self):
+        assert self.device.id == current.device, "the array is on another GPU"
+        return self.cells
 
     def astype(self, dtype, copy=True):
-        if not copy and dtype == self.dtype:
-            return self
-        return self.cupy.kernel(np.ndarray.astype)(self, dtype)
+        same = not copy and dtype == self.dtype
+        return self if same else self.cupy.asarray(self.host().astype(dtype))
+
+    def copy(self, order="C"):
+        return self.cupy.asarray(self.host())
+
+    def any(self):
+        return self.get().any()
 
     def get(self):
         self.cupy.downloads += 1
-        return host(self).copy()
+        return self.host().copy()
+
+
+class RawKernel:
+    def __init__(self, cupy, code, name, options):
+        self.cupy, self.code = cupy, code
+        assert f"KERNEL {name}(" in code and isinstance(options, tuple)
+
+    def compile(self):
+        self.runtime = self.cupy.opencl
+
+    def __call__(self, grid, block, arguments):
+        assert grid[0] > 0 and block == (256,) and isinstance(arguments, tuple)
+        assert all(isinstance(x, Array | np.generic) for x in arguments), "an untyped argument"
+        held = [weakref.ref(x) if isinstance(x, Array) else x for x in arguments]
+        get_current_stream().queue("kernel", self.cupy.kernel_cost, partial(self.run, *grid, held))
+
+    def run(self, groups, held):
+        cl, queue = self.runtime.cl, self.runtime._queue
+        arguments = [x if isinstance(x, np.generic) else x() for x in held]
+        assert None not in arguments, "a graph uses memory that was freed"
+        flags, buffers = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, {}
+        for x in arguments:
+            if isinstance(x, Array) and x not in buffers:
+                assert x.flags.c_contiguous
+                cells = x.host() if x.size else np.zeros(1)
+                buffers[x] = cl.Buffer(queue.context, flags, hostbuf=cells)
+        self.runtime.kernel(self.code)(groups, [buffers.get(x, x) for x in arguments])
+        for buffer in buffers.values():
+            cl.enqueue_map_buffer(queue, buffer, cl.map_flags.READ, 0, buffer.size, "uint8")
+        queue.finish()
 
 
 class CuPy(ModuleType):
     __version__ = "14.0.0"
     ndarray = Array
 
-    def __init__(self):
+    def __init__(self, opencl):
         super().__init__("cupy")
-        self.downloads, self.largest_allocation = 0, 2**30
-        for name in KERNELS.split():
-            setattr(self, name, self.kernel(getattr(np, name)))
-        self.lib = SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=self._as_strided))
+        self.opencl = opencl
+        self.downloads, self.largest_allocation, self.kernel_cost = 0, 2**30, 2
+        self.arrays, self.lock = weakref.WeakSet(), threading.RLock()
+        self.RawKernel = partial(RawKernel, self)
         self.cuda = SimpleNamespace(
             Device=Device,
+            Event=Event,
             Stream=Stream,
             get_current_stream=get_current_stream,
+            get_elapsed_time=lambda start, stop: stop.time - start.time,
+            compiler=SimpleNamespace(CompileException=CompileException),
+            driver=SimpleNamespace(CUDADriverError=CUDADriverError),
             memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
             runtime=SimpleNamespace(
                 CUDARuntimeError=CUDARuntimeError,
@@ -127,36 +215,29 @@ class CuPy(ModuleType):
             ),
         )
 
-    def _allocated(self, cells):
-        if cells.nbytes > self.largest_allocation:
-            raise OutOfMemoryError(f"Out of memory allocating {cells.nbytes:,} bytes")
-        return Array(self, cells)
-
-    def kernel(self, function):
-        def launch(*arguments, **options):
-            with np.errstate(all="ignore"):
-                return self._allocated(np.asarray(function(*map(host, arguments), **options)))
-
-        return launch
+    def holds(self, address, size):
+        """Whether this much memory is all inside one live array of the current GPU."""
+        with self.lock:
+            here = [x for x in self.arrays if x.device.id == current.device]
+        return any(0 <= address - x.data.ptr <= x.cells.nbytes - size for x in here)
 
     def empty(self, shape, dtype):
-        return self.full(shape, 12345, dtype)
+        assert get_current_stream().captured is None
+        cells = aligned_empty((shape,) if isinstance(shape, int) else shape, np.dtype(dtype))
+        if cells.nbytes > self.largest_allocation:
+            raise OutOfMemoryError(f"Out of memory allocating {cells.nbytes:,} bytes")
+        cells.reshape(-1).view("uint8")[:] = 255  # NaN, in every float type
+        return Array(self, cells)
 
-    def array(self, x):
-        return self.kernel(np.array)(x)
+    def zeros(self, shape, dtype):
+        array = self.empty(shape, dtype)
+        array.cells[...] = 0
+        return array
 
-    def asarray(self, x, dtype=None, order=None):
-        if not isinstance(x, Array):
-            return self._allocated(np.array(x, dtype, order=order or "K"))
-        cells = np.asarray(x.cells, dtype, order=order)
-        stays = cells is x.cells and x.device.id == current.device
-        return x if stays else self._allocated(cells.copy())
+    def asarray(self, x, order=None, blocking=False):
+        array = self.empty(x.shape, x.dtype.newbyteorder("="))
+        array.cells[...] = x
+        return array
 
-    def ascontiguousarray(self, x):
-        return x if host(x).flags.c_contiguous else self.asarray(x, order="C")
-
-    def _as_strided(self, x, shape, strides):
-        view = np.lib.stride_tricks.as_strided(host(x), shape, strides)
-        (low, high), (start, end) = map(np.lib.array_utils.byte_bounds, (x.cells, view))
-        assert not view.size or low <= start <= end <= high, "a view reaches outside its array"
-        return Array(self, view)
+    def from_dlpack(self, x):
+        return Array(self, x.__dlpack__(stream=get_current_stream().ptr))

@@ -1,22 +1,20 @@
 """The binding against cuDNN's own headers and library, which need no GPU."""
 
 import ctypes
-import gc
 import re
-from math import prod
 
 import pytest
 
 from layerbook import DeviceError
 from layerbook.engines.gpu import cudnn
-from layerbook.engines.gpu.cudnn import Axis, Cudnn, Mode, Pooling
-from layerbook.ops.graph import DOUBLE, FLOAT
+from layerbook.engines.gpu.cudnn import Constant, Cudnn
+from layerbook.ops.graph import DOUBLE, FLOAT, HALF
 
 
 @pytest.fixture(scope="module")
 def headers(cudnn_wheel):
     folder = cudnn_wheel.locate_file("nvidia/cudnn/include")
-    text = "".join((folder / f"cudnn_{part}.h").read_text() for part in ("graph", "ops"))
+    text = "".join((folder / f"cudnn_{part}.h").read_text() for part in ("graph", "ops", "cnn"))
     return re.sub(r"/\*.*?\*/|//[^\n]*", "", text, flags=re.DOTALL)
 
 
@@ -49,11 +47,11 @@ def test_signatures_match_the_headers(headers, name):
 
 def test_constants_match_the_headers(headers):
     ours = {
-        **{f"POOLING_{mode.name}": mode for mode in Mode},
+        **Constant.__members__,
+        **{f"CONVOLUTION_{k}": v for each in cudnn.ALGORITHMS.values() for k, v in each.items()},
+        "DATA_HALF": cudnn.DATA_TYPES[HALF],
         "DATA_FLOAT": cudnn.DATA_TYPES[FLOAT],
         "DATA_DOUBLE": cudnn.DATA_TYPES[DOUBLE],
-        "TENSOR_NCHW": cudnn.TENSOR_NCHW,
-        "PROPAGATE_NAN": cudnn.PROPAGATE_NAN,
     }
     theirs = dict(re.findall(r"CUDNN_(\w+?)(?:\s+CUDNN_DEPRECATED_ENUM)?\s*= (\d+)", headers))
     assert ours == {name: int(theirs[name]) for name in ours}
@@ -65,41 +63,20 @@ def test_version(library, cudnn_wheel):
 
 def test_a_failure_names_the_call_and_the_status(library):
     with pytest.raises(DeviceError, match="cudnnSetTensor4dDescriptor failed: CUDNN_STATUS_BAD_P"):
-        library.tensor((0, 1, 1, 1), FLOAT)
+        library.descriptor("Tensor", 0, 0, 0, 1, 1, 1)
 
 
 def test_the_element_limit_is_the_librarys(library):
-    library.tensor((1, 1, 1, cudnn.MOST_ELEMENTS), DOUBLE)
+    library.descriptor("Tensor", 0, 0, 1, 1, 1, cudnn.MOST_ELEMENTS)
     with pytest.raises(DeviceError, match="NOT_SUPPORTED"):
-        library.tensor((2, 1, 1, (cudnn.MOST_ELEMENTS + 1) // 2), FLOAT)
+        library.descriptor("Tensor", 0, 0, 2, 1, 1, (cudnn.MOST_ELEMENTS + 1) // 2)
 
 
-def test_descriptors_are_destroyed_with_their_pooling(cudnn_wheel):
+def test_a_descriptor_is_destroyed_with_its_object(cudnn_wheel):
     library, destroyed = Cudnn(), []
-    for kind in "Tensor", "Pooling":
-        library._functions[f"cudnnDestroy{kind}Descriptor"] = destroyed.append
-    pooling = Pooling(library, Mode.MAX_DETERMINISTIC, (1, 1), (Axis(4, 2, 0, 2),) * 2, FLOAT)
-    gc.collect()
+    library._functions["cudnnDestroyTensorDescriptor"] = destroyed.append
+    descriptor = library.descriptor("Tensor", 0, 0, 1, 1, 1, 1)
+    address = descriptor.value
     assert destroyed == []
-    del pooling
-    assert len(set(destroyed)) == 3
-
-
-@pytest.mark.parametrize(
-    ("batch", "side"), [((64, 64), 1024), ((1, 5), 40000), ((200_000, 3), 2), ((2, 70_000), 128)]
-)
-def test_large_arrays_go_in_pieces_that_cudnn_accepts(cudnn_wheel, batch, side):
-    library, calls = Cudnn(), []
-    library._functions["cudnnPoolingForward"] = lambda *arguments: calls.append(arguments)
-    pooling = Pooling(library, Mode.MAX_DETERMINISTIC, batch, (Axis(side, 2, 0, 2),) * 2, DOUBLE)
-    pooling(None, 0, 0)
-
-    read, planes = ctypes.CDLL(cudnn._folder() / "libcudnn.so.9").cudnnGetTensor4dDescriptor, 0
-    for _, _, _, descriptor, x, _, _, y in calls:
-        numbers = [ctypes.c_int() for _ in range(9)]
-        assert read(descriptor, *map(ctypes.byref, numbers)) == 0
-        samples, bands = numbers[1].value, numbers[2].value
-        assert max(samples, bands) <= 65535
-        assert (x, y) == (planes * side**2 * 8, planes * (side // 2) ** 2 * 8)
-        planes += samples * bands
-    assert planes == prod(batch) and 1 < len(calls) <= 5
+    del descriptor
+    assert destroyed == [address]

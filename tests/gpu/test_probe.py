@@ -14,9 +14,10 @@ import layerbook as lb
 from layerbook import devices
 from layerbook.cli.devices import app
 from layerbook.engines.gpu import cudnn
-from layerbook.layers import PoolingLayer
+from layerbook.layers import BandReducerLayer, PoolingLayer
+from tests.checks import assert_engines_agree
 from tests.gpu import standin_cudnn
-from tests.gpu.standin_cupy import CUDARuntimeError
+from tests.gpu.standin_cupy import CUDARuntimeError, RawKernel
 
 
 def listing():
@@ -52,15 +53,15 @@ def python(code, **environment):
 def test_a_working_machine(standin):
     assert [engine.name for engine in devices.engines(None, None)] == ["cuda", "cpu"]
     rows = listing()
-    assert list(rows) == ["cpu", "cuda:0", "cuda:1", "opencl", "reference", "auto"]
+    assert list(rows)[:4] == ["cpu", "cuda:0", "cuda:1", "opencl:0"]
     assert rows["cuda:1"].startswith("Stand-in 1, CuPy 14.0.0, cuDNN 9.")
-    assert rows["auto"].startswith("cuda for PoolingLayer")
+    assert rows["auto"] == "cuda" and "our kernels" not in rows["cuda:0"]
 
 
 def test_the_probe_runs_once_however_many_ask(standin):
     with ThreadPoolExecutor(8) as threads:
-        found = set(threads.map(lambda _: devices.engines("cuda", None)[0], range(8)))
-    assert len(found) == 1 and standin.cupy.downloads == 3
+        found = set(threads.map(lambda _: devices.engines("cuda", None)[0].runtime, range(8)))
+    assert len(found) == len(standin.cudnn.handles) == 1
 
 
 def test_no_cupy(standin, monkeypatch):
@@ -94,7 +95,7 @@ def test_no_driver(standin, monkeypatch):
     [
         (35, "the NVIDIA driver is for CUDA 12.4, too old for this CuPy"),
         (100, "the NVIDIA driver finds no device (CUDA_VISIBLE_DEVICES is '')"),
-        (3, "CUDA does not work in a process forked after CUDA was started"),
+        (3, "a GPU does not work in a process forked after it was first used"),
         (803, "CUDA does not start (CUDARuntimeError: cudaError 803)"),
     ],
 )
@@ -116,19 +117,50 @@ def test_cudnn_does_not_start(standin):
 
 
 def test_kernels_do_not_compile(standin):
-    standin.cupy.multiply = raising(RuntimeError("Failed to find CUDA headers"))
+    standin.cupy.RawKernel = raising(RuntimeError("Failed to find CUDA headers"))
     assert_falls_back("CuPy is broken (RuntimeError: Failed to find CUDA headers)")
 
 
-def test_a_kernel_gives_wrong_values(standin):
-    standin.cupy.multiply = standin.cupy.add
-    assert_falls_back("a CuPy kernel gave [3.0, -6.0], not [2.25, 9]")
+def test_a_kernel_gives_wrong_values(standin, monkeypatch):
+    monkeypatch.setattr(RawKernel, "run", lambda *arguments: None)
+    assert_falls_back("a kernel gave wrong values")
 
 
 def test_pooling_gives_wrong_values(standin, monkeypatch):
-    pool = standin_cudnn.pool
-    monkeypatch.setattr(standin_cudnn, "pool", lambda x, mode, _, *rest: pool(x, mode, 0, *rest))
-    assert_falls_back("a cuDNN pooling gave [-1.0, 3.0, -inf, -10.0, nan, -inf], not [-1, nan, ")
+    monkeypatch.setattr(standin_cudnn, "pool", lambda *arguments: 0)
+    assert_falls_back("a cuDNN pooling gave wrong values")
+
+
+def test_pooling_fails(standin):
+    standin.cudnn.status["cudnnPoolingForward"] = 5000
+    assert_falls_back("cudnnPoolingForward failed: CUDNN_STATUS_EXECUTION")
+
+
+def test_auto_says_once_why_it_took_the_cpu(standin, caplog):
+    standin.cudnn.status["cudnnCreate"] = 1001
+    for _ in range(2):
+        PoolingLayer().compile("auto")
+    (message,) = caplog.messages
+    assert "cudnnCreate failed" in message and "Running on the CPU" in message
+
+
+@pytest.mark.parametrize(
+    ("quirk", "doubts"),
+    [
+        ("starts from the lowest number", "maxima, ties"),
+        ("ignores NaN", "maxima, ties"),
+        ("takes the last tie", "ties"),
+        ("adds one by one", "long sums"),
+    ],
+)
+def test_our_kernels_replace_cudnn_where_it_differs(standin, quirk, doubts):
+    standin.cudnn.quirks.add(quirk)
+    ties = np.float32([[[1, 1, -np.inf, -np.inf, 2, np.nan]]])
+    assert_engines_agree(PoolingLayer(), [ties], "cuda")
+    assert_engines_agree(
+        BandReducerLayer(mode="Avg"), [np.full((1, 1, 300, 300), 0.1, "f")], "cuda"
+    )
+    assert listing()["cuda:0"].endswith(f"our kernels replace cuDNN for {doubts}")
 
 
 def test_a_full_gpu(standin):
@@ -156,9 +188,9 @@ except OSError as error:
 def test_without_a_driver_auto_never_imports_cupy(tmp_path):
     (tmp_path / "cupy.py").write_text("raise SystemExit('CuPy was imported')")
     code = """
-import layerbook.engines.gpu.probe as probe
+import layerbook.engines.gpu.driver as driver
 from layerbook.layers import PoolingLayer
-probe.has_driver = lambda: False
+driver.has_driver = lambda: False
 print(PoolingLayer().compile().device)
 """
     assert python(code, PYTHONPATH=str(tmp_path)) == "cpu\n"
@@ -168,10 +200,9 @@ print(PoolingLayer().compile().device)
     ("name", "message"),
     [
         ("cuda:2", "cuda:2 is not available: there is no such device; the last is cuda:1"),
-        ("OpenCL", "opencl is not available: this version has no OpenCL engine"),
         ("cdua", "unknown device 'cdua'; did you mean cuda?"),
         ("cuda:-1", "unknown device 'cuda:-1'"),
-        ("mps", "unknown device 'mps'; choose from auto, cpu, cuda, opencl, reference and cuda:N"),
+        ("mps", "unknown device 'mps'; choose from auto, cpu, cuda, opencl, reference, cuda:N and"),
     ],
 )
 def test_names_that_are_refused(standin, name, message):

@@ -85,7 +85,7 @@ class Cuda(Runtime):
 
     def mark(self) -> Any:
         event = self.cupy.cuda.Event(disable_timing=True)
-        event.record()
+        event.record(self.cupy.cuda.get_current_stream())
         return event
 
     def follow(self, mark: Any) -> None:
@@ -115,9 +115,9 @@ class Cuda(Runtime):
         cuda, replay, times = self.cupy.cuda, self.recorded(repeated), []
         for _ in range(_ROUNDS):
             start, stop = cuda.Event(), cuda.Event()
-            start.record()
+            start.record(cuda.get_current_stream())
             replay()
-            stop.record()
+            stop.record(cuda.get_current_stream())
             stop.synchronize()
             times.append(float(cuda.get_elapsed_time(start, stop)))
         return min(times) / _REPEATS / 1000

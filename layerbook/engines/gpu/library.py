@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from math import inf
+from pathlib import Path
 
 import numpy as np
 from platformdirs import user_cache_path
@@ -92,7 +93,8 @@ class Library:
         half = all(x.dtype == HALF for x in (*arrays, out))
         if pooling and pooling.alpha != 1:  # a sum may pass half's range before it is finished
             half = half and finish.only_stores
-        last = out.order[-1] == 1 if pooling else self.wants_bands_last(inputs)
+        largest = max(*arrays, out, key=lambda x: x.size)
+        last = largest.order[-1] == 1 if pooling else self.wants_bands_last(inputs)
         calls = Calls(self.runtime, HALF if half else finish.dtype, last)
         order = bands_last(len(out.shape)) if last else list(range(len(out.shape)))
         copies: list[Step] = []
@@ -114,7 +116,7 @@ class Library:
         signatures = [[step.signature for step in steps] for steps in ways]
         key = hashlib.sha256(repr((self.runtime.describe(), signatures)).encode()).hexdigest()
         path, numbered = (
-            user_cache_path("layerbook") / "gpu" / key,
+            _folder() / key,
             {str(i): way for i, way in enumerate(ways)},
         )
         with suppress(OSError, ValueError):
@@ -149,6 +151,11 @@ class Library:
             return runtime.seconds(work) if timed else 0
         except DeviceError:
             return inf
+
+
+def _folder() -> Path:
+    chosen = os.environ.get("LAYERBOOK_CACHE")
+    return Path(chosen or user_cache_path("layerbook", appauthor=False)) / "choices"
 
 
 def _dense(value: Value, x: Buffer, dtype: DType, order: list[int], copies: list[Step]) -> Buffer:

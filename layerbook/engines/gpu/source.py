@@ -117,11 +117,15 @@ class Kernel:
             self.divisor(length := f"{name}_length{i}", loops[i][0])
             code += [f"I {name}{i - 1} = DIVIDE({name}{i}, {length});"]
             code += [f"{name}{i} -= {name}{i - 1} * {length};"]
-        for j, array in enumerate(strides):
-            steps = {f"{name}_{array}_{i}": int(loop[1][j]) for i, loop in enumerate(loops)}
-            self.numbers.update(steps)
-            terms = (f"{name}{i} * {step}" for i, step in enumerate(steps))
-            code += [f"const I {name}_{array} = {' + '.join(terms)};"]
+        offsets: dict[Shape, str] = {}  # arrays that lie alike share one sum
+        for array, steps in zip(strides, zip(*(steps for _, steps in loops))):
+            total = offsets.get(steps)
+            if total is None:
+                offsets[steps] = f"{name}_{array}"
+                terms = {i: f"{name}_{array}_{i}" for i, step in enumerate(steps) if step}
+                self.numbers.update({key: int(steps[i]) for i, key in terms.items()})
+                total = " + ".join(f"{name}{i} * {key}" for i, key in terms.items()) or "0"
+            code += [f"const I {name}_{array} = {total};"]
         self.macros[f"WALK_{name}(i)"] = " ".join(code)
         self.numbers[f"{name}_count"] = count = prod(shape[i] for i in axes)
         return count
