@@ -12,6 +12,7 @@ IMAGES = (2, 3, 5, 6)
 
 SAMPLES = {
     "max": Case(L.PoolingLayer(window=3, stride=2, padding=1), IMAGES),
+    "full windows": Case(L.PoolingLayer(mode="Sum"), IMAGES),
     "max abs": Case(L.PoolingLayer(mode="MaxAbs", window=4, stride=3), (2, 2, 11)),
     "average": Case(L.PoolingLayer(mode="Avg", window=(2, 4), stride=1, padding=1), IMAGES),
     "weighted": Case(L.ResizeLayer(mode="Linear", size=(7, 4)), IMAGES),

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from layerbook.engines.gpu.cudnn import SIGNATURES
-from tests.gpu.standin_cupy import Stream, current, get_current_stream
+from tests.gpu.standin_cupy import STREAMS, current, get_current_stream
 
 CDLL = ctypes.CDLL
 NOT_SUPPORTED, INTERNAL_ERROR = 3000, 4000
@@ -121,7 +121,7 @@ class Libraries:
                 self._cells(out)[...] = alpha * work(*(self._cells(x).astype(wide) for x in inputs))
 
         self.calls.append(SimpleNamespace(name=name, out=out, **notes))
-        Stream.known[handle.stream].queue(name, self.costs.get(notes.get("algorithm"), 1), run)
+        STREAMS[handle.stream].queue(name, self.costs.get(notes.get("algorithm"), 1), run)
         handle.busy.release()
 
     def _read(self, name, count, *descriptors):

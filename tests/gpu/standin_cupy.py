@@ -33,14 +33,15 @@ class OutOfMemoryError(MemoryError):
     pass
 
 
+STREAMS = weakref.WeakValueDictionary()  # by address
+
+
 class Stream:
     """Work is done as it is queued. `clock` counts the time that it is said to take."""
 
-    known = weakref.WeakValueDictionary()
-
     def __init__(self, non_blocking=False):
         self.ptr = 2**40 + id(self)  # too large for a C int, so that a missing argtype would show
-        self.known[self.ptr] = self
+        STREAMS[self.ptr] = self
         self.captured, self.clock, self.log, self.followed = None, 0, [], []
 
     def __enter__(self):

@@ -85,7 +85,14 @@ def test_half_is_stored_in_half_and_a_block_is_one_kernel_for_each_convolution()
         ["a", "convolution,"],
         ["b", "convolution,"],
     ]
-    assert {x.dtype.name for step in plan.steps for x in step.buffers} == {"float16"}
+    varying = [x for step in plan.steps for x in step.buffers if x.block.owner is None]
+    assert {x.dtype.name for x in varying} == {"float16"}
+
+
+def test_half_is_saved_in_half():
+    layer = Case(L.ConvolutionLayer(bands=3, window=3), IMAGES.shape).layer
+    forward, _ = plans(layer.compile("opencl"), IMAGES.astype(np.float16), gradients=True)
+    assert [x.dtype.name for x in forward._results] == ["float16", "float16"]
 
 
 def test_plans_share_their_weights():

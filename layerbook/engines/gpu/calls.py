@@ -63,7 +63,7 @@ def _regular(windows: Sequence[Windows]) -> list[Sliding] | None:
         if (axis.length + 2 * axis.before - axis.span) // axis.stride + 1 != axis.count:
             return None
         axes.append(axis)
-    return axes if len(windows) <= 2 else None
+    return axes if len(windows) in (1, 2) else None
 
 
 class Pooling(NamedTuple):

@@ -62,9 +62,10 @@ class GpuPlan:
         self._engine, self._outputs, self._saved = engine, len(graph.outputs), graph.saved
         library = engine.library
         saved = forward._saved if forward else ()
-        layouts = [x.strides for x in forward._results[forward._outputs :]] if forward else []
-        graph = kernels_only(graph, library.accepts if library else lambda *_: False, saved)
-        planner = Planner(graph, layouts, library)
+        stored = forward._results[forward._outputs :] if forward else []
+        accepts = library.accepts if library else lambda *_: False
+        graph = kernels_only(graph, accepts, saved, [x.dtype for x in stored])
+        planner = Planner(graph, [x.strides for x in stored], library)
         self._inputs, self._results = planner.inputs, planner.results
         self.steps, self._origins = planner.steps, planner.origins
 

@@ -52,7 +52,7 @@ class Library:
         return replace(self, choice=choice, tf32=tf32 == "1")
 
     def accepts(self, op: Op, x: Value) -> bool:
-        if self.choice == "never" or not 0 < x.size <= MOST_ELEMENTS:
+        if self.choice == "never" or x.dtype.kind != "f" or not 0 < x.size <= MOST_ELEMENTS:
             return False
         if not (pooling := as_pooling(op)):
             return as_convolution(op) is not None and "convolution" not in self.doubts

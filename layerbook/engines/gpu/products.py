@@ -24,7 +24,7 @@ _ENOUGH_GROUPS, _SHORTEST, _LONGEST = 256, 256, 8192
 
 
 class Axis(NamedTuple):
-    """A loop, and what a step along it adds: to the factors' offsets, and to a place in b's plane."""
+    """A loop, and what a step along it adds: to each factor's offset, and to a place in b."""
 
     role: Literal["batch", "row", "column", "depth"]
     length: int

@@ -8,13 +8,13 @@ from typing import TypeAlias
 from layerbook.engines.gpu.products import Convolving
 from layerbook.ops.elementwise import Broadcast, Cast, Function, cast, full
 from layerbook.ops.fusion import fused
-from layerbook.ops.graph import FLOAT, HALF, Graph, Op, Value, placeholder
+from layerbook.ops.graph import FLOAT, HALF, DType, Graph, Op, Value, placeholder
 from layerbook.ops.linear import MatMul
 from layerbook.ops.movement import Concat, View
 from layerbook.ops.passes import deduplicated, expanded, substituted
 from layerbook.ops.pooling import Pick, Pool, Put, Take
 from layerbook.ops.reduction import Reduce
-from layerbook.ops.windows import Bins, Windows
+from layerbook.ops.windows import Bins, Windows, transposed
 
 Accepts: TypeAlias = Callable[[Op, Value], bool]  # whether cuDNN can run an op on this input
 
@@ -37,15 +37,16 @@ class MaxGradient(Op):
 _FINISHING = Convolving | MatMul | Pool | Take | Unpick | MaxGradient
 
 
-def kernels_only(graph: Graph, accepts: Accepts, saved: Sequence[Value]) -> Graph:
-    """`saved` are the forward graph's values that a backward graph's first inputs stand for."""
-    graph = deduplicated(expanded(graph))
-    graph = (
-        _saving_maxima(graph, accepts) if graph.saved else _reading_maxima(graph, accepts, saved)
-    )
+def kernels_only(
+    graph: Graph, accepts: Accepts, saved: Sequence[Value], stored: Sequence[DType]
+) -> Graph:
+    """For a backward graph, `saved` are the forward graph's values that its first inputs stand
+    for, and `stored` the types of the arrays that the forward plan really saves.
+    """
+    graph = _reading_maxima(_saving_maxima(deduplicated(expanded(graph)), accepts), accepts, saved)
     sources = dict(zip(graph.inputs, saved))
     graph = deduplicated(expanded(graph.rewritten(partial(_choose, accepts, sources))))
-    return fused(graph.rewritten(_stored_in_half), _can_finish)
+    return fused(_in_half(graph, stored), _can_finish)
 
 
 def _can_finish(value: Value, operands: Sequence[Value], result: Value) -> bool:
@@ -70,6 +71,11 @@ def _choose(accepts: Accepts, sources: Mapping[Value, Value], value: Value) -> V
             pool = Pool(mode, tuple(Bins(length, 1) for length in x.shape[2:]))
             if not isinstance(x.op, Function) and accepts(pool, x):
                 return Value(pool, inputs, value.shape, value.dtype)
+        case Broadcast() if x.shape == value.shape[:2] + (1,) * (value.ndim - 2):
+            # The gradient of a band reducer that sums.
+            pool = Pool("Sum", tuple(transposed(Bins(length, 1)) for length in value.shape[2:]))
+            if accepts(pool, x):
+                return pool(x)
         case Put() if isinstance(pick := sources.get(inputs[1], inputs[1]).op, Pick):
             return Value(Unpick(pick.windows, op.overwrite), inputs, value.shape, value.dtype)
     return None
@@ -125,10 +131,17 @@ def _reading_maxima(graph: Graph, accepts: Accepts, saved: Sequence[Value]) -> G
     return replace(graph, inputs=(*first, *rest)).rewritten(rule)
 
 
-def _stored_in_half(value: Value) -> Value | None:
+def _in_half(graph: Graph, stored: Sequence[DType]) -> Graph:
     """Kernels widen half as they load it, so a float32 copy of it need never be written."""
+    halves = {x: placeholder(x.shape, t) for x, t in zip(graph.inputs, stored) if t != x.dtype}
+    graph = graph.rewritten(lambda x: cast(halves[x], x.dtype) if x in halves else _reading_half(x))
+    inputs = tuple(halves.get(x, x) for x in graph.inputs)
+    return Graph(inputs, graph.outputs, tuple(map(_narrow, graph.saved)))
+
+
+def _reading_half(value: Value) -> Value | None:
     op = value.op
-    narrow = tuple(x.inputs[0] if _widens(x) else x for x in value.inputs)
+    narrow = tuple(map(_narrow, value.inputs))
     if narrow == value.inputs:
         return None
     if isinstance(op, Cast) and op.dtype == HALF:
@@ -142,5 +155,6 @@ def _stored_in_half(value: Value) -> Value | None:
     return Value(op, narrow, value.shape, value.dtype)
 
 
-def _widens(value: Value) -> bool:
-    return value.op == Cast(FLOAT) and value.inputs[0].dtype == HALF
+def _narrow(value: Value) -> Value:
+    widens = value.op == Cast(FLOAT) and value.inputs[0].dtype == HALF
+    return value.inputs[0] if widens else value

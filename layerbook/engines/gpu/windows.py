@@ -39,14 +39,14 @@ def _table(array: Array, axis: int, dtype: DType = INDEX) -> Buffer:
 def _placed(kernel: Kernel, runs: Sequence[Runs]) -> dict[str, Operand]:
     rows, columns = runs
     kernel.numbers.update(row_step=rows.step, column_step=columns.step)
-    if max(rows.cells.max(), columns.cells.max()) <= _SMALL:
-        kernel.macros["SMALL"] = _SMALL
-    return {
-        "tops": _table(rows.first, 0),
-        "heights": _table(rows.cells, 0),
-        "lefts": _table(columns.first, 1),
-        "widths": _table(columns.cells, 1),
-    }
+    tables: dict[str, Operand] = {"tops": _table(rows.first, 0), "lefts": _table(columns.first, 1)}
+    sides = np.concatenate([rows.cells, columns.cells])
+    if sides.max() <= _SMALL:
+        kernel.macros["SMALL"] = max(sides.max(), 2)
+    if (sides == kernel.macros.get("SMALL")).all():  # then no cell needs a test
+        kernel.macros.update(READ_heights="SMALL", READ_widths="SMALL")
+        return tables
+    return tables | {"heights": _table(rows.cells, 0), "widths": _table(columns.cells, 1)}
 
 
 def _launch(
