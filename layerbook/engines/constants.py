@@ -11,7 +11,7 @@ _known: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictiona
 
 
 def constant_array(value: Value) -> Array:
-    """In C order. Packed weights are large, so plans for different shapes must not each hold them."""
+    """In C order. Packed weights are large, so plans for other shapes must share them."""
     steps = ordered([value])
     position = {step: i for i, step in enumerate(steps)}
     recipe = tuple(

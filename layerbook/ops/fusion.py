@@ -70,8 +70,9 @@ def fused(graph: Graph, can_finish: Callable[[Value, Sequence[Value], Value], bo
                     first, operands, arguments = x, [x, *others], [*x.inputs, *others]
                     break
             last = value.op if isinstance(value.op, Reduce) else None
-            head = (None, 0) if first is None else (first.op, len(first.inputs))
-            op = Fused(_formula(operands, members), *head, last)
+            op = Fused(_formula(operands, members), last=last)
+            if first is not None:
+                op = Fused(op.formula, first.op, len(first.inputs))
             new[value] = Value(op, tuple(new[x] for x in arguments), value.shape, value.dtype)
             new[value].origin = (value if first is None else first).origin
     return graph.replaced(new)

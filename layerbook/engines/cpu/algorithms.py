@@ -13,6 +13,7 @@ import numpy as np
 
 from layerbook.engines.buffers import round_up
 from layerbook.engines.cpu import target
+from layerbook.engines.cpu.slicing import EachSlice
 from layerbook.ops.elementwise import broadcast, full
 from layerbook.ops.graph import FLOAT, DType, Op, Shape, Value, constant
 from layerbook.ops.linear import (
@@ -27,6 +28,7 @@ from layerbook.ops.pooling import Pool
 from layerbook.ops.reduction import reduce
 from layerbook.ops.windows import Sliding
 
+_FEW_BANDS = 4  # as in a photo, whose planes are read as they lie rather than interleaved first
 Algorithm = Literal["direct", "depthwise", "winograd2", "winograd4"]
 
 # Evaluates a window at Winograd's points, with the constants that the other transforms leave out.
@@ -63,6 +65,7 @@ class Part(NamedTuple):
     algorithm: Algorithm
     windows: tuple[Sliding, ...]
     positions: tuple[range, ...]
+    has_alternatives: bool  # whether another image size could get another algorithm
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,7 @@ class Product(Op):
 def choose(value: Value, winograd: bool) -> Value | None:
     """What the CPU runs in place of a value, if that is something else."""
     op, inputs = value.op, value.inputs
-    if value.constant:
+    if value.constant or isinstance(op, EachSlice):
         return None
     if not value.size or (isinstance(op, _SUMS) and not all(x.size for x in inputs)):
         return full(value.shape, 0, value.dtype) if inputs else None
@@ -104,7 +107,7 @@ def choose(value: Value, winograd: bool) -> Value | None:
         case ConvolutionWeightGradient():
             return _weight_gradient(value, op.forward)
         case MatMul():
-            return _product(*inputs, value.shape)
+            return _product(inputs[0], inputs[1], value.shape)
         case Pool() if op.whole or op.mode == "MaxAbs":
             simpler = op.decomposed(*inputs)
             assert simpler is not None
@@ -147,13 +150,17 @@ def _product(a: Value, b: Value, shape: Shape) -> Value:
     return Product(shape, prod(batch) > 1)(a, _panels(b))
 
 
+def _suits_winograd(x: Value, weight: Value, windows: tuple[Sliding, ...]) -> bool:
+    # Its error goes with a tile's largest value, which would not be worthy of Double.
+    wide = x.dtype == FLOAT and weight.shape[1] == x.shape[1] and min(weight.shape[:2]) >= 16
+    return wide and [(axis.size, axis.stride, axis.dilation) for axis in windows] == [(3, 1, 1)] * 2
+
+
 def _algorithm(x: Value, weight: Value, windows: tuple[Sliding, ...], winograd: bool) -> Algorithm:
     bands, depth, lanes = *weight.shape[:2], target.lanes(x.dtype)
     if depth == 1 and bands == x.shape[1] >= lanes and 0 < windows[-1].size <= 32:
         return "depthwise"
-    # Winograd's error goes with a tile's largest value, which would not be worthy of Double.
-    suits = winograd and x.dtype == FLOAT and depth == x.shape[1] and min(bands, depth) >= 16
-    if not suits or [(a.size, a.stride, a.dilation) for a in windows] != [(3, 1, 1)] * 2:
+    if not winograd or not _suits_winograd(x, weight, windows):
         return "direct"
 
     def cycles(size: int, cells: int) -> float:
@@ -173,8 +180,8 @@ def _algorithm(x: Value, weight: Value, windows: tuple[Sliding, ...], winograd: 
 
 
 def _padded(x: Value, windows: tuple[Sliding, ...]) -> Value:
-    """x, bands last, cut or padded to just what the windows cover."""
-    x = BandsLast()(x)
+    """x, cut or padded to just what the windows cover."""
+    x = BandsLast()(x) if x.shape[1] > _FEW_BANDS else x
     for axis, window in reversed(list(enumerate(windows, 2))):
         reach = (window.count - 1) * window.stride + max(window.span, 1)
         x = pad(x, axis, window.before, reach - window.before - window.length)
@@ -191,23 +198,24 @@ def _convolve(
     for weight, windows, positions in parts:
         algorithm = _algorithm(x, weight, windows, winograd)
         bands, depth, *sizes = weight.shape
-        weight = reshape(weight, (groups, bands // groups, depth, prod(sizes)))
+        taps = reshape(weight, (groups, bands // groups, depth, prod(sizes)))
         if algorithm == "depthwise":
-            inputs += [BandsLast()(x), transpose(weight, (3, 0, 1, 2))]
+            inputs += [BandsLast()(x), transpose(taps, (3, 0, 1, 2))]
         elif algorithm == "direct":
-            inputs += [_padded(x, windows), _panels(transpose(weight, (0, 1, 3, 2)))]
+            inputs += [_padded(x, windows), _panels(transpose(taps, (0, 1, 3, 2)))]
         else:
-            panels = transpose(_panels(weight), (3, 0, 1, 2, 4))
+            panels = transpose(_panels(taps), (3, 0, 1, 2, 4))
             transform, flat = constant(_WINDOW_TRANSFORMS[algorithm]), (9, panels.size // 9)
-            tiles = MatMul()(transform, reshape(panels, flat))
-            tiles = tiles if tiles.constant else _product(*tiles.inputs, tiles.shape)
+            cells = reshape(panels, flat)
+            tiles = MatMul()(transform, cells)
+            tiles = tiles if tiles.constant else _product(transform, cells, tiles.shape)
             inputs += [BandsLast()(x), reshape(tiles, (tiles.shape[0], *panels.shape[2:]))]
-        chosen.append(Part(algorithm, windows, positions))
+        chosen.append(Part(algorithm, windows, positions, _suits_winograd(x, weight, windows)))
     return Convolve(value.shape, groups, tuple(chosen))(*inputs)
 
 
 def _transposed(value: Value, forward: Convolution, winograd: bool) -> Value:
-    """Outputs that are a whole stride apart meet the same taps, so each such set is a convolution."""
+    """Outputs that are a whole stride apart meet the same taps, so each set is a convolution."""
     weight, groups = value.inputs[1], forward.groups
     inputs, bands, *sizes = weight.shape
     weight = reshape(weight, (groups, inputs // groups, bands, *sizes))

@@ -19,6 +19,18 @@ Indices: TypeAlias = Annotated[Any, "int32"]
 Words: TypeAlias = Annotated[Any, "int64"]
 
 
+class Share(NamedTuple):
+    """Units cut into pieces that are as even as whole grains allow."""
+
+    units: int
+    pieces: int
+    grain: int = 1
+
+    @property
+    def largest(self) -> int:
+        return -(-self.units // (self.grain * self.pieces)) * self.grain
+
+
 class Sweep(NamedTuple):
     """Calls `body` on tiles of rows by columns, which are counted through `axes` lengths.
 
@@ -26,17 +38,16 @@ class Sweep(NamedTuple):
     """
 
     body: int
-    tiles: int
-    tiles_per_piece: int
+    tiles: Share
     axes: int
     lengths: Words
     rows: int
     row_chunk: int
     columns: int
     column_chunk: int
-    count: int
-    operands: Words  # for each: its address, then its stride in bytes along each axis
-    frame: Words  # what `body` reads: FRAME_HEAD words, then OPERAND words for each operand
+    arrays: int
+    operands: Words  # for each array: its address, then its stride in bytes along each axis
+    frame: Words  # what `body` reads: FRAME_HEAD words, then OPERAND words for each array
     scratch: Words
 
 
@@ -46,46 +57,56 @@ FRAME_HEAD, OPERAND = 2, 3
 
 
 class Pixels(NamedTuple):
-    """Images whose bands are adjacent in memory."""
+    """Images, and the strides to the next image, row and column. Bands are adjacent in memory."""
 
     data: Reals
+    height: int
+    width: int
     image: int
     row: int
     column: int
+
+
+class Padded(NamedTuple):
+    """Images whose padding is read from one pixel of zeros."""
+
+    pixels: Pixels
+    top: int
+    left: int
+    zeros: Reals
 
 
 class Output(NamedTuple):
     """Where results go, and the operands of the formula that finishes them."""
 
     pixels: Pixels
-    height: int
-    width: int
     bands: int
     operands: Words  # for each: an address, or the bits of a plain number
     beside: Pixels  # the strides of the operands that have the output's shape
 
 
+class Groups(NamedTuple):
+    """How many independent products there are, and the strides from one to the next."""
+
+    number: int
+    a: int
+    out: int
+    band: int
+
+
 class Multiply(NamedTuple):
-    """A block of pixels times panels of packed weights. Pieces count (block, group, chunk)."""
+    """Blocks of pixels times chunks of packed panels. Pieces count (block, group, chunk)."""
 
     a: Pixels
-    a_depth: int  # the stride along the sum
-    segments: Words  # offset and length of each stretch of the sum
-    segment_count: int
-    segments_per_pass: int
-    b: Reals
+    offsets: Words  # of each term of the sum, from the pixel: this is what makes it a convolution
     depth: int
+    pass_depth: int
+    b: Reals
     out: Output
-    pixels: int
-    block: int
+    groups: Groups
+    pixels: Share
+    panels: Share
     own_block: int  # whether a and out hold just this block, as in a thread's scratch memory
-    groups: int
-    a_group: int
-    b_group: int
-    out_group: int
-    band_group: int
-    panels_per_chunk: int
-    chunks: int
     places: Words
     partial: Reals
 
@@ -96,19 +117,17 @@ PLACES = 3  # words for each pixel: its offset in a, in the output, and in the f
 class Depthwise(NamedTuple):
     """One window for each band. A piece is some rows of the output."""
 
-    x: Pixels
-    height: int
-    width: int
+    x: Padded
     weights: Reals
-    zeros: Reals
     window_height: int
     row_stride: int
     row_dilation: int
-    top: int
-    left: int
     out: Output
-    rows: int
-    rows_per_piece: int
+    lines: Share
+    cells: Words  # room for the addresses of the pixels that a tile reads
+
+
+SIDE_BY_SIDE = 7  # pixels in a depthwise tile; it divides the usual widths, from 7 to 112
 
 
 class Tiles(NamedTuple):
@@ -119,19 +138,13 @@ class Tiles(NamedTuple):
     pitch: int
     down: int
     across: int
-    count: int
-    per_piece: int
+    share: Share
     own_block: int
 
 
 class ToTiles(NamedTuple):
-    x: Pixels
-    height: int
-    width: int
+    x: Padded
     bands: int
-    top: int
-    left: int
-    zeros: Reals
     tiles: Tiles
 
 
@@ -145,13 +158,13 @@ class Axis(NamedTuple):
     """The windows on one axis: see ops.windows.Runs."""
 
     length: int
-    count: int
+    windows: int
     first: Indices
     lowest: Indices  # the least `first` in the vector that starts with this window
     cells: Indices
     step: int
     most: int  # cells in any window
-    factors: Reals  # an average's divisors, or weights of shape (most, count)
+    factors: Reals  # an average's divisors, or weights of shape (most, windows)
 
 
 class PoolPixels(NamedTuple):
@@ -162,8 +175,7 @@ class PoolPixels(NamedTuple):
     bands: int
     rows: Axis
     columns: Axis
-    lines: int
-    lines_per_piece: int
+    lines: Share
 
 
 class PoolPlanes(NamedTuple):
@@ -176,8 +188,7 @@ class PoolPlanes(NamedTuple):
     rows: Axis
     columns: Axis
     near: int  # whether a vector's windows start within two vectors of the input
-    lines: int
-    lines_per_piece: int
+    lines: Share
     strip: int
     pitch: int
     scratch: Reals
@@ -193,8 +204,7 @@ class PickCells(NamedTuple):
     columns: Axis
     tables: int  # planes take their `first` from this many tables in turn
     near: int
-    lines: int
-    lines_per_piece: int
+    lines: Share
 
 
 class MoveCells(NamedTuple):
@@ -205,8 +215,15 @@ class MoveCells(NamedTuple):
     chosen: Reals
     positions: Indices
     chosen_size: int
-    planes: int
-    planes_per_piece: int
+    planes: Share
+
+
+class Repeat(NamedTuple):
+    """Runs a plan alone, on one slice of its arrays for each piece."""
+
+    plan: Words
+    arrays: Words  # for each: its address, and the bytes from one slice to the next
+    memory: Words
 
 
 # Threads meet in these arrays of words. What one thread writes and another polls has a cache

@@ -7,15 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from layerbook.engines.buffers import ALIGNMENT, Buffer, aligned_empty, arrange, round_up
+from layerbook.engines.buffers import Buffer, aligned_empty
 from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu.recycling import LEAST_BYTES, Recycler
-from layerbook.engines.cpu.schedule import WORD, Schedule
+from layerbook.engines.cpu.schedule import WORD, Schedule, out_of_memory
 from layerbook.engines.cpu.team import team
-from layerbook.errors import LayerbookError
 from layerbook.ops.graph import Array, Graph
-
-_PAGE = 4096
 
 
 class Workspace:
@@ -24,7 +21,7 @@ class Workspace:
     def __init__(self, size: int) -> None:
         self.size, self.memory = size, aligned_empty((size // WORD.itemsize,), WORD)
         self.address = self.memory.ctypes.data
-        self.words = memoryview(self.memory)  # far quicker to index than the array
+        self.words = self.memory.data  # far quicker to index than the array
 
 
 class CpuPlan:
@@ -50,19 +47,7 @@ class CpuPlan:
         ]
         # A saved value is an array of the right size, whose cells lie as these strides say.
         self.saved_layouts = [result.strides for result in results[len(graph.outputs) :]]
-        steps, arrays = len(schedule.steps), len(graph.inputs) + len(results)
-        self._threads = min(schedule.threads, max((s.pieces for s in schedule.steps), default=1))
-
-        counters = round_up((at.CALL_HEAD + arrays) * WORD.itemsize, ALIGNMENT)
-        threads = round_up(counters + steps * (self._threads + 1) * at.LINE * WORD.itemsize, _PAGE)
-        scratch = round_up((at.FIRST_ARRAY + arrays) * WORD.itemsize, ALIGNMENT)
-        each = round_up(scratch + schedule.scratch_size, _PAGE)
-        arena = threads + self._threads * each
-        self.size = arena + arrange(block for block in schedule.blocks if block.base == at.ARENA)
-        if self.size >= 2**at.BASE_SHIFT:
-            raise _out_of_memory(self.size)
-        head = steps, self._threads, arrays, counters, threads, each, scratch, arena
-        self._table = schedule.table(head)
+        self._table, self.size, self._threads = schedule.laid_out(len(graph.inputs) + len(results))
         self._address, self._team = self._table.ctypes.data, team()
 
     def __call__(self, inputs: Sequence[Any]) -> list[Array]:
@@ -76,7 +61,7 @@ class CpuPlan:
                 space = Workspace(self.size)
             results = [empty(shape, dtype) for empty, shape, dtype in self._kinds]
         except (MemoryError, ValueError):
-            raise _out_of_memory(self.size + sum(r.block.size for r in self.results)) from None
+            raise out_of_memory(self.size + sum(r.block.size for r in self.results)) from None
         arrays, words = [*map(np.ascontiguousarray, inputs), *results], space.words
         for i, array in enumerate(arrays, at.CALL_HEAD):
             words[i] = id(array)
@@ -104,10 +89,3 @@ class CpuPlan:
     def __str__(self) -> str:
         steps = self.schedule.steps
         return "\n".join(f"{s.origin:30} {s.description}, {s.pieces} pieces" for s in steps)
-
-
-def _out_of_memory(size: int) -> LayerbookError:
-    return LayerbookError(
-        f"this call needs {size / 2**30:,.1f} GiB of memory, which is not to be had; "
-        "use a smaller batch or a smaller input"
-    )

@@ -1,4 +1,4 @@
-"""From a graph to a schedule: each value's place and layout in memory, and the steps that fill it."""
+"""From a graph to a schedule: each value's place in memory, and the steps that fill it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +10,8 @@ from layerbook.engines.constants import constant_array
 from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import pools, products, sweeps, target
 from layerbook.engines.cpu.algorithms import BandsLast, Convolve, Patches, Product, choose
-from layerbook.engines.cpu.schedule import Schedule
+from layerbook.engines.cpu.schedule import WORD, Call, Schedule
+from layerbook.engines.cpu.slicing import EachSlice, Result, sliced
 from layerbook.errors import DeviceError
 from layerbook.ops.elementwise import Broadcast, broadcast_shapes
 from layerbook.ops.fusion import Fused, fused
@@ -22,12 +23,17 @@ from layerbook.ops.reduction import Reduce
 
 
 def plan_graph(
-    graph: Graph, threads: int, layouts: Sequence[Shape], winograd: bool
+    graph: Graph, threads: int, layouts: Sequence[Shape], winograd: bool, whole: bool = True
 ) -> tuple[Schedule, list[Buffer]]:
-    """The schedule and the results. `layouts` has the strides of the leading inputs."""
-    graph = deduplicated(expanded(expanded(graph).rewritten(partial(choose, winograd=winograd))))
+    """The schedule and the results. `layouts` has the strides of the leading inputs.
+
+    A graph that is not `whole` is for one slice of a batch.
+    """
+    if whole:
+        graph = sliced(deduplicated(expanded(graph)), threads)
+    graph = deduplicated(expanded(graph.rewritten(partial(choose, winograd=winograd))))
     graph = fused(graph, _can_finish)
-    planner = _Planner(graph, Schedule(threads))
+    planner = _Planner(graph, Schedule(threads), winograd)
     for i, x in enumerate(graph.inputs):
         block = Block(x.size * x.dtype.itemsize, at.FIRST_ARRAY + i)
         strides = layouts[i] if i < len(layouts) else dense(x.shape)
@@ -69,7 +75,9 @@ def _can_finish(value: Value, operands: Sequence[Value], result: Value) -> bool:
 
 
 class _Planner:
-    def __init__(self, graph: Graph, schedule: Schedule) -> None:
+    def __init__(self, graph: Graph, schedule: Schedule, winograd: bool) -> None:
+        self.winograd = winograd
+        self.slices: dict[Value, list[Buffer]] = {}
         self.values, self.schedule = ordered(graph.results), schedule
         self.buffers: dict[Value, Buffer] = {}
         self.copies: dict[Value, list[Buffer]] = {}  # in other layouts
@@ -121,7 +129,7 @@ class _Planner:
         return view
 
     def allocate(self, value: Value, order: Sequence[int]) -> Buffer:
-        """For kernels that can write with any strides, so long as the innermost axis is adjacent."""
+        """For kernels that write with any strides, so long as the innermost axis is adjacent."""
         chain = [value]  # out to the last home, or to one that already has its memory
         while chain[-1] not in self.reserved and chain[-1] in self.homes:
             home = self.homes[chain[-1]][0]
@@ -143,7 +151,7 @@ class _Planner:
     def result(self, value: Value, base: int, any_layout: bool) -> Buffer:
         """Make a value end up in an array of its own: where it can, by having it made there."""
         x = self.buffer(value)
-        order = x.order if any_layout else None
+        order = sorted(x.order, key=bool) if any_layout else None  # samples stay apart, for slices
         whole = x.block.size == x.size * x.dtype.itemsize and x.is_dense(order)
         if x.block.base != at.ARENA or not whole:
             self.schedule.origin = value.origin
@@ -160,6 +168,10 @@ class _Planner:
                 return self.product(value, op)
             case Convolve() | Product():
                 return self.product(value, Fused(products.plain(value.dtype), op, len(inputs)))
+            case EachSlice():
+                return self.each_slice(value, op)
+            case Result():
+                return self.slices[inputs[0]][op.position]
             case Concat():
                 return self.concat(value, op.axis)
             case Pool() | Pick() | PickInRegions() | Take() | Put():
@@ -183,6 +195,29 @@ class _Planner:
                 )
                 return replace(x, shape=value.shape, strides=(*x.strides[:2], *places, *cells))
         raise DeviceError(f"{value.origin}: the CPU engine has no kernel for {type(op).__name__}")
+
+    def each_slice(self, value: Value, op: EachSlice) -> Buffer:
+        inputs = [self.buffer(x) for x in value.inputs]
+        layouts = [x.strides for x in inputs]
+        inner, parts = plan_graph(op.graph, 1, layouts, self.winograd, whole=False)
+        arrays: list[Buffer | int] = []
+        for x, cut in zip(inputs, op.sliced):
+            arrays += x, cut and x.shape[0] // op.count * x.strides[0] * x.dtype.itemsize
+        self.slices[value] = []
+        for y in parts:
+            order = sorted(y.order, key=bool)
+            self.slices[value].append(
+                Buffer.new((y.shape[0] * op.count, *y.shape[1:]), y.dtype, order)
+            )
+            arrays += self.slices[value][-1], y.block.size
+        layout = inner.laid_out(len(inputs) + len(parts))
+        table = Buffer.of(layout.table)
+        table.block.owner = layout.table, inner  # which keeps its constants alive
+        memory = self.schedule.scratch(layout.size // WORD.itemsize)
+        call = Call(("team.repeat",), at.Repeat(table, arrays, memory))
+        flops = op.count * sum(step.flops for step in inner.steps)
+        self.schedule.add(f"{len(inner.steps)} steps on each slice", op.count, call, flops=flops)
+        return table
 
     def formula(self, value: Value, op: Fused) -> Buffer:
         operands = [self.operand(x) for x in value.inputs]
@@ -247,18 +282,13 @@ class _Planner:
             case Pool() if plain:
                 pools.pool_planes(schedule, op, x, y)
             case Pool():
-                pools.pick(schedule, op.mode, op.windows, x, None, y, None)
+                pools.pick(schedule, op, [x], y, None)
             case Take():
                 pools.move(schedule, "take", x, y, rest[0])
             case Put():
                 pools.move(schedule, "write" if op.overwrite else "add", y, x, rest[0])
             case Pick() | PickInRegions():
                 self.picked[value], positions = y, Buffer.new(value.shape, value.dtype)
-                if isinstance(op, Pick):
-                    pools.pick(
-                        schedule, op.mode, op.windows, x, next(iter(rest), None), y, positions
-                    )
-                else:
-                    pools.pick_in_regions(schedule, op.size, x, rest, y, positions)
+                pools.pick(schedule, op, [x, *rest], y, positions)
                 return positions
         return y

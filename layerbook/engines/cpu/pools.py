@@ -8,10 +8,10 @@ import numpy as np
 from layerbook.engines.buffers import Buffer, round_up
 from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import target
-from layerbook.engines.cpu.products import as_images, pixels
+from layerbook.engines.cpu.products import pixels
 from layerbook.engines.cpu.schedule import Call, Schedule
 from layerbook.ops.graph import INDEX, Array, DType
-from layerbook.ops.pooling import Pool
+from layerbook.ops.pooling import Pick, PickInRegions, Pool
 from layerbook.ops.windows import Covering, Interpolation, Runs, Sliding, Windows
 
 _MOST_UNROLLED = 4
@@ -84,110 +84,66 @@ def suits_pixels(x: Buffer) -> bool:
 def pool_pixels(schedule: Schedule, op: Pool, x: Buffer, y: Buffer) -> None:
     rows, columns, _, mode = _axes(op.windows, op.mode, x.dtype)
     bands, lanes = x.shape[1], target.lanes(x.dtype)
-    lines = x.shape[0] * rows.count
-    each, pieces = schedule.share(lines, y.size / lanes * (rows.most * columns.most + 2))
-    arguments = at.PoolPixels(
-        pixels(as_images(x)), pixels(as_images(y)), bands, rows, columns, lines, each
-    )
-    width = 4 * lanes if bands >= 4 * lanes else lanes
-    call = Call(("pooling.pool_pixels", x.dtype.name, mode, width), arguments)
-    schedule.add(f"{op.mode.lower()} pooling, bands last", pieces, call)
+    work = y.size / lanes * (rows.most * columns.most + 2)
+    lines = schedule.share(x.shape[0] * rows.windows, work)
+    kernel = "pooling.pool_pixels", x.dtype.name, mode, 4 * lanes if bands >= 4 * lanes else lanes
+    call = Call(kernel, at.PoolPixels(pixels(x), pixels(y), bands, rows, columns, lines))
+    schedule.add(f"{op.mode.lower()} pooling, bands last", lines.pieces, call)
 
 
 def pool_planes(schedule: Schedule, op: Pool, x: Buffer, y: Buffer) -> None:
     rows, columns, near, mode = _axes(op.windows, op.mode, x.dtype)
-    lanes, lines = target.lanes(x.dtype), prod(x.shape[:2]) * rows.count
-    vectors = ceil(columns.length / lanes) * rows.most + ceil(columns.count / lanes) * columns.most
-    each, pieces = schedule.share(lines, lines * (3 * vectors + 6))
+    lanes, count = target.lanes(x.dtype), prod(x.shape[:2]) * rows.windows
     pitch = round_up(columns.length, lanes)
+    vectors = pitch // lanes * rows.most + ceil(columns.windows / lanes) * columns.most
+    lines = schedule.share(count, count * (3 * vectors + 6))
     strip = max(_STRIP_BYTES // (pitch * x.dtype.itemsize), 1)
     high, wide = map(_unrolled, _both(op.windows))
     blank = _table(np.empty(0), x.dtype, -np.inf if mode == "Max" else 0, room=pitch)
     beyond = (columns.most + wide) * columns.step + 2 * lanes  # read by lanes that are then ignored
     scratch = schedule.scratch(strip * pitch + beyond, x.dtype)
     arguments = at.PoolPlanes(
-        x, x.size, blank, y, rows, columns, near, lines, each, strip, pitch, scratch
+        x, x.size, blank, y, rows, columns, near, lines, strip, pitch, scratch
     )
     call = Call(("pooling.pool_planes", x.dtype.name, mode, high, wide), arguments)
-    schedule.add(f"{op.mode.lower()} pooling", pieces, call)
+    schedule.add(f"{op.mode.lower()} pooling", lines.pieces, call)
 
 
 def pick(
     schedule: Schedule,
-    mode: str,
-    windows: Sequence[Windows],
-    x: Buffer,
-    draws: Buffer | None,
+    op: Pool | Pick | PickInRegions,
+    inputs: Sequence[Buffer],
     y: Buffer,
     positions: Buffer | None,
 ) -> None:
     """Without `positions`, y is the expectation of the values picked."""
-    rows, columns, near, _ = _axes(windows, mode, x.dtype)
-    _pick(schedule, mode, _unrolled(windows[-1]), rows, columns, near, 1, x, draws, y, positions)
-
-
-def pick_in_regions(
-    schedule: Schedule,
-    size: Sequence[int],
-    x: Buffer,
-    starts: Sequence[Buffer],
-    y: Buffer,
-    positions: Buffer,
-) -> None:
-    rows, columns = (
-        at.Axis(length, count, first, first, _table(np.full(count, cells), INDEX), 1, cells, 0)
-        for length, count, first, cells in zip(x.shape[2:], y.shape[2:], starts, size)
-    )
-    lanes, pitch = (
-        target.lanes(x.dtype),
-        (columns.length - columns.most) / max(columns.count - 1, 1),
-    )
-    near = ceil((min(lanes, columns.count) - 1) * pitch) + 1 < 2 * lanes  # 1 more for rounding
-    _pick(
-        schedule,
-        "Max",
-        _in_equal_parts(size[1]),
-        rows,
-        columns,
-        near,
-        prod(starts[0].shape[:2]),
-        x,
-        None,
-        y,
-        positions,
-    )
-
-
-def _pick(
-    schedule: Schedule,
-    mode: str,
-    wide: int,
-    rows: at.Axis,
-    columns: at.Axis,
-    near: bool,
-    tables: int,
-    x: Buffer,
-    draws: Buffer | None,
-    y: Buffer,
-    positions: Buffer | None,
-) -> None:
-    lines = prod(x.shape[:2]) * rows.count
-    vectors = lines * ceil(columns.count / target.lanes(x.dtype))
-    each, pieces = schedule.share(lines, vectors * (rows.most * columns.most * 6 + 10))
+    x, *rest = inputs
+    lanes, draws, tables = target.lanes(x.dtype), None, 1
+    if isinstance(op, PickInRegions):
+        rows, columns = map(_regions, x.shape[2:], y.shape[2:], rest, op.size)
+        pitch = (columns.length - columns.most) / max(columns.windows - 1, 1)
+        near = ceil((min(lanes, columns.windows) - 1) * pitch) + 1 < 2 * lanes  # 1 for rounding
+        mode, wide, tables = "Max", _in_equal_parts(op.size[1]), prod(rest[0].shape[:2])
+    else:
+        rows, columns, near, mode = _axes(op.windows, op.mode, x.dtype)
+        wide, draws = _unrolled(op.windows[-1]), next(iter(rest), None)
+    count = prod(x.shape[:2]) * rows.windows
+    work = count * ceil(columns.windows / lanes) * (rows.most * columns.most * 6 + 10)
+    lines = schedule.share(count, work)
     arguments = at.PickCells(
-        x, x.size, draws or 0, y, positions or 0, rows, columns, tables, near, lines, each
+        x, x.size, draws or 0, y, positions or 0, rows, columns, tables, near, lines
     )
     call = Call(("picking.pick", x.dtype.name, mode, positions is None, wide), arguments)
-    schedule.add(f"{mode.lower()} {'pick' if positions else 'expectation'}", pieces, call)
+    schedule.add(f"{mode.lower()} {'pick' if positions else 'expectation'}", lines.pieces, call)
 
 
-def move(
-    schedule: Schedule, direction: str, whole: Buffer, chosen: Buffer, positions: Buffer
-) -> None:
-    planes = prod(whole.shape[:2])
-    each, pieces = schedule.share(planes, 2 * chosen.size + whole.size / 4)
-    sizes = prod(whole.shape[2:]), prod(chosen.shape[2:])
-    arguments = at.MoveCells(whole, sizes[0], chosen, positions, sizes[1], planes, each)
-    schedule.add(
-        f"{direction} cells", pieces, Call(("picking.move", whole.dtype.name, direction), arguments)
-    )
+def _regions(length: int, count: int, starts: Buffer, size: int) -> at.Axis:
+    return at.Axis(length, count, starts, starts, _table(np.full(count, size), INDEX), 1, size, 0)
+
+
+def move(schedule: Schedule, way: str, whole: Buffer, chosen: Buffer, positions: Buffer) -> None:
+    planes = schedule.share(prod(whole.shape[:2]), 2 * chosen.size + whole.size / 4)
+    whole_size, chosen_size = prod(whole.shape[2:]), prod(chosen.shape[2:])
+    arguments = at.MoveCells(whole, whole_size, chosen, positions, chosen_size, planes)
+    call = Call(("picking.move", whole.dtype.name, way), arguments)
+    schedule.add(f"{way} cells", planes.pieces, call)

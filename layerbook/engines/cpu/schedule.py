@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from layerbook.engines.buffers import ALIGNMENT, Block, Buffer, aligned_empty, round_up
+from layerbook.engines.buffers import ALIGNMENT, Block, Buffer, aligned_empty, arrange, round_up
 from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import library
+from layerbook.errors import LayerbookError
 from layerbook.ops.graph import Array, DType
 
 WORD = np.dtype("int64")
+_PAGE = 4096
 
 # Work is counted in rough processor cycles. Below this much, a piece costs more to hand to another
 # thread than to do.
@@ -24,7 +26,7 @@ PIECES_PER_THREAD = 4  # enough for a thread that is held up to be helped out
 class Call(NamedTuple):
     """A kernel, run on `repeats` parts of each piece."""
 
-    kernel: tuple[Hashable, ...]
+    kernel: tuple[Any, ...]  # its name, then its settings
     arguments: tuple[Any, ...]
     repeats: int = 1
 
@@ -35,6 +37,19 @@ class Step(NamedTuple):
     origin: str
     description: str
     flops: int  # of the direct algorithm, for a product
+
+
+class Layout(NamedTuple):
+    table: Array
+    size: int  # bytes of memory that a call needs
+    threads: int
+
+
+def out_of_memory(size: int) -> LayerbookError:
+    return LayerbookError(
+        f"this call needs {size / 2**30:,.1f} GiB of memory, which is not to be had; "
+        "use a smaller batch or a smaller input"
+    )
 
 
 @dataclass
@@ -73,13 +88,27 @@ class Schedule:
             return 1
         return wanted - wanted % self.threads if wanted > self.threads else wanted
 
-    def share(self, units: int, work: float) -> tuple[int, int]:
-        """Units in each piece, and pieces, for this much work in all."""
-        each = max(-(-units // self.pieces(work)), 1)
-        return each, -(-units // each)
+    def share(self, units: int, work: float) -> at.Share:
+        """Units cut into pieces, for this much work in all."""
+        pieces = min(self.pieces(work), units)
+        return at.Share(units, pieces - pieces % self.threads if pieces > self.threads else pieces)
 
-    def table(self, head: Sequence[int]) -> Array:
-        """The plan as kernels read it, once every block has its place."""
+    def laid_out(self, arrays: int) -> Layout:
+        """Give every block its place, and write the plan as kernels read it."""
+        threads = min(self.threads, max((step.pieces for step in self.steps), default=1))
+        counters = round_up((at.CALL_HEAD + arrays) * WORD.itemsize, ALIGNMENT)
+        counter_bytes = len(self.steps) * (threads + 1) * at.LINE * WORD.itemsize
+        first_thread = round_up(counters + counter_bytes, _PAGE)
+        scratch = round_up((at.FIRST_ARRAY + arrays) * WORD.itemsize, ALIGNMENT)
+        each = round_up(scratch + self.scratch_size, _PAGE)
+        arena = first_thread + threads * each
+        size = arena + arrange(block for block in self.blocks if block.base == at.ARENA)
+        if size >= 2**at.BASE_SHIFT:
+            raise out_of_memory(size)
+        head = len(self.steps), threads, arrays, counters, first_thread, each, scratch, arena
+        return Layout(self._table(head), size, threads)
+
+    def _table(self, head: Sequence[int]) -> Array:
         words: list[Any] = [*head, *[0] * (at.STEP_WORDS * len(self.steps))]
         inner: list[int] = []  # the words that hold positions in the table itself
 
@@ -99,7 +128,7 @@ class Schedule:
             row = at.PLAN_HEAD + number * at.STEP_WORDS
             words[row] = step.pieces
             for i, call in zip(range(row + 1, row + at.STEP_WORDS, 3), step.calls):
-                words[i : i + 3] = library.address(*call.kernel), 0, call.repeats  # type: ignore[arg-type]
+                words[i : i + 3] = library.address(*call.kernel), 0, call.repeats
                 words[i + 1] = append(call.arguments)
                 inner.append(i + 1)
         table = aligned_empty((len(words),), WORD)

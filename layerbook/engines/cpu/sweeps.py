@@ -1,8 +1,8 @@
 """Planning copies, formulas and reductions: which loops there are, and how they are cut up."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -192,7 +192,7 @@ def _work(formula: Formula, loops: Sequence[Loop]) -> float:
 def _sweep(
     schedule: Schedule,
     name: str,
-    body: tuple[Hashable, ...],
+    body: tuple[Any, ...],
     arrays: Sequence[Operand],
     loops: Sequence[Loop],
     work: float,
@@ -212,21 +212,19 @@ def _sweep(
         operands += [x if isinstance(x, Buffer) else 0]
         operands += [strides[i] * x.dtype.itemsize for _, strides in steps]
         frame += [0, inner[0][1][i], x.bits if isinstance(x, Number) else inner[1][1][i]]
-    tiles = prod(length for length, _ in steps)
-    each, pieces = schedule.share(tiles, work)
+    tiles = schedule.share(prod(length for length, _ in steps), work)
     arguments = Sweep(
-        body=library.address(*body),  # type: ignore[arg-type]
+        body=library.address(*body),
         tiles=tiles,
-        tiles_per_piece=each,
         axes=len(steps),
         lengths=[length for length, _ in steps],
         rows=inner[0][0],
         row_chunk=chunks[0],
         columns=inner[1][0],
         column_chunk=chunks[1],
-        count=len(arrays),
+        arrays=len(arrays),
         operands=operands,
         frame=frame,
         scratch=schedule.scratch(len(frame)),
     )
-    schedule.add(name, pieces, Call(("elementwise.sweep",), arguments))
+    schedule.add(name, tiles.pieces, Call(("elementwise.sweep",), arguments))

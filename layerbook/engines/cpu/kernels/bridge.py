@@ -17,7 +17,8 @@ from layerbook.engines.cpu.kernels.pointers import Pointer
 from layerbook.engines.cpu.kernels.vectors import WORD, Vector, builder, llvm_type
 from layerbook.ops.graph import DType
 
-Parameters, Result = ParamSpec("Parameters"), TypeVar("Result")
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 Kernel: TypeAlias = Any
 # What Numba code holds: there a number is plain, and in traced code it is a Vector of no lanes.
 Held: TypeAlias = Any
@@ -132,7 +133,8 @@ _define_operator(operator.add, operator.add, types.CPointer, types.Integer)
 
 def resolved(word: Vector, bases: Vector) -> Vector:
     """The real address of one that names its base."""
-    return Pointer.at(bases, WORD)[word >> BASE_SHIFT] + (word & (2**BASE_SHIFT - 1))
+    offset: Vector = word & (2**BASE_SHIFT - 1)
+    return Pointer.at(bases, WORD)[word >> BASE_SHIFT] + offset
 
 
 def reader(record: type, dtype: DType = WORD) -> Callable[..., Any]:
@@ -153,6 +155,16 @@ def reader(record: type, dtype: DType = WORD) -> Callable[..., Any]:
         return field(record)
 
     return traced(read)
+
+
+@inline
+def span(share: Held, piece: int) -> tuple[int, int]:
+    """The start and stop of one piece of a Share."""
+    if share.pieces == 1:
+        return 0, share.units
+    grains = (share.units + share.grain - 1) // share.grain
+    start, stop = piece * grains // share.pieces, (piece + 1) * grains // share.pieces
+    return start * share.grain, min(stop * share.grain, share.units)
 
 
 @traced

@@ -3,14 +3,12 @@
 from typing import Any
 
 from layerbook.engines.cpu import target
-from layerbook.engines.cpu.arguments import Depthwise
-from layerbook.engines.cpu.kernels.bridge import Held, Kernel, kernel, reader, traced
+from layerbook.engines.cpu.arguments import SIDE_BY_SIDE, Depthwise
+from layerbook.engines.cpu.kernels.bridge import Held, Kernel, kernel, reader, span, traced
 from layerbook.engines.cpu.kernels.formulas import Finish
 from layerbook.engines.cpu.kernels.pointers import Pointer
-from layerbook.engines.cpu.kernels.vectors import Vector, splat, when
+from layerbook.engines.cpu.kernels.vectors import WORD, Vector, llvm_type, splat, when, where
 from layerbook.ops.fusion import Formula
-
-_PIXELS = 7  # side by side, sharing their loads; it divides the usual widths, from 7 to 112
 
 
 def depthwise(
@@ -20,21 +18,35 @@ def depthwise(
     finish = Finish(formula, kinds)
     dtype, open_operands = finish.dtype, finish.open
     read, lanes = reader(Depthwise, dtype), target.lanes(dtype)
-    zeros = traced(lambda: (splat(0, dtype, lanes),) * _PIXELS)
+    zeros = traced(lambda: (splat(0, dtype, lanes),) * SIDE_BY_SIDE)
     meetings = sorted(
-        (p * stride + t * dilation, p, t) for p in range(_PIXELS) for t in range(size)
+        (p * stride + t * dilation, p, t) for p in range(SIDE_BY_SIDE) for t in range(size)
     )
+    columns = sorted({column for column, _, _ in meetings})
+    row_words, at_once = len(columns), target.lanes(WORD)
 
     @traced
-    def add_row(sums: Any, d: Any, row: Pointer, left: Vector, weights: Pointer) -> Any:
-        taps = [(weights + d.out.bands * t).load(lanes) for t in range(size)]
-        sums, cells = list(sums), {}
-        for offset, pixel, tap in meetings:
-            if offset not in cells:
-                x = left + offset
-                cell = (row + x * d.x.column).unless((x < 0) | (x >= d.width), d.zeros)
-                cells[offset] = cell.load(lanes)
-            sums[pixel] = cells[offset] * taps[tap] + sums[pixel]
+    def locate(x: Any, image: Vector, row: Vector, left: Vector, cells: Pointer) -> None:
+        """The addresses of the pixels that a tile meets in one row, once for all its bands."""
+        p = x.pixels
+        start = (p.data + (image * p.image + row * p.row)).address()
+        for i in range(0, len(columns), at_once):
+            some = (columns[i:] + columns[-1:] * at_once)[:at_once]
+            column = Vector(llvm_type(WORD, at_once)(some), WORD, at_once) + (left - x.left)
+            outside = (column < 0) | (column >= p.width)
+            address = column * (p.column * dtype.itemsize) + start
+            (cells + i).store(where(outside, x.zeros.address(), address))
+
+    @traced
+    def add_row(sums: Any, cells: Pointer, band: Vector, weights: Pointer, bands: Vector) -> Any:
+        taps = [(weights + bands * t).load(lanes) for t in range(size)]
+        sums, loaded = list(sums), {}
+        for column, pixel, tap in meetings:
+            if column not in loaded:
+                loaded[column] = (Pointer.at(cells[columns.index(column)], dtype) + band).load(
+                    lanes
+                )
+            sums[pixel] = loaded[column] * taps[tap] + sums[pixel]
         return tuple(sums)
 
     @traced
@@ -48,26 +60,31 @@ def depthwise(
                 for p in (out.pixels, out.beside)
             )
             (out.pixels.data + here).store(finish(sums[i], shared, beside))
-            if i + 1 < _PIXELS:
-                when(x + i + 1 < out.width, lambda: write_pixel(i + 1))
+            if i + 1 < SIDE_BY_SIDE:
+                when(x + i + 1 < out.pixels.width, lambda: write_pixel(i + 1))
 
         write_pixel(0)
 
     @kernel
     def run(words: Held, bases: int, piece: int) -> None:
         d = read(words, bases)
-        operands, bands = open_operands(d.out, bases), d.out.bands
-        for line in range(piece * d.rows_per_piece, min((piece + 1) * d.rows_per_piece, d.rows)):
-            image, y = line // d.out.height, line % d.out.height
-            for x in range(0, d.out.width, _PIXELS):
-                for start in range(0, bands, lanes):
-                    band, sums = min(start, bands - lanes), zeros()  # the last vector overlaps
-                    for tap in range(d.window_height):
-                        source = y * d.row_stride + tap * d.row_dilation - d.top
-                        if 0 <= source < d.height:
-                            row = d.x.data + (image * d.x.image + source * d.x.row + band)
-                            weights = d.weights + (tap * size * bands + band)
-                            sums = add_row(sums, d, row, x * stride - d.left, weights)
+        operands, bands, out = open_operands(d.out, bases), d.out.bands, d.out.pixels
+        start, stop = span(d.lines, piece)
+        for line in range(start, stop):
+            image, y = line // out.height, line % out.height
+            top = y * d.row_stride - d.x.top
+            first = max(-(top // d.row_dilation), 0)  # the window's rows that are not padding
+            last = min(-((top - d.x.pixels.height) // d.row_dilation), d.window_height)
+            for x in range(0, out.width, SIDE_BY_SIDE):
+                for u in range(first, last):
+                    locate(
+                        d.x, image, top + u * d.row_dilation, x * stride, d.cells + u * row_words
+                    )
+                for each in range(0, bands, lanes):
+                    band, sums = min(each, bands - lanes), zeros()  # the last vector overlaps
+                    for u in range(first, last):
+                        weights = d.weights + (u * size * bands + band)
+                        sums = add_row(sums, d.cells + u * row_words, band, weights, bands)
                     write(sums, d.out, operands, (image, y, x, band))
 
     return run

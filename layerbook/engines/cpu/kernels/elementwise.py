@@ -18,6 +18,7 @@ from layerbook.engines.cpu.kernels.bridge import (
     kernel,
     reader,
     resolved,
+    span,
     traced,
 )
 from layerbook.engines.cpu.kernels.formulas import evaluate, number_in
@@ -47,18 +48,18 @@ def sweep() -> Kernel:
     def run(words: Held, bases: int, piece: int) -> None:
         s = read(words, bases)
         frame = s.scratch
-        for i in range(FRAME_HEAD + OPERAND * s.count):
+        for i in range(FRAME_HEAD + OPERAND * s.arrays):
             frame[i] = s.frame[i]
-        start = piece * s.tiles_per_piece
-        for tile in range(start, min(start + s.tiles_per_piece, s.tiles)):
-            for i in range(s.count):
+        start, stop = span(s.tiles, piece)
+        for tile in range(start, stop):
+            for i in range(s.arrays):
                 frame[FRAME_HEAD + OPERAND * i] = resolve(s.operands[i * (s.axes + 1)], bases)
             rest, rows, columns = tile, s.rows, s.columns
             for axis in range(s.axes - 1, -1, -1):
                 index = 0
                 if s.lengths[axis] > 1:
                     rest, index = rest // s.lengths[axis], rest % s.lengths[axis]
-                    for i in range(s.count):
+                    for i in range(s.arrays):
                         stride = s.operands[i * (s.axes + 1) + 1 + axis]
                         frame[FRAME_HEAD + OPERAND * i] += index * stride
                 if axis == s.axes - 1:
@@ -78,7 +79,8 @@ def _operands(frame: Pointer, count: int) -> tuple[Any, ...]:
 
 
 def _pointer(operand: Any, dtype: DType, row: Vector) -> Pointer:
-    return Pointer.at(operand[0], dtype) + row * operand[1]
+    offset: Vector = row * operand[1]
+    return Pointer.at(operand[0], dtype) + offset
 
 
 def _load(

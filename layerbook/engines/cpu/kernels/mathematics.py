@@ -5,11 +5,15 @@ import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from llvmlite import ir
 
-from layerbook.engines.cpu.kernels.vectors import Vector, call, gathered, where
-from layerbook.ops.graph import DOUBLE, DType
+from layerbook.engines.cpu import target
+from layerbook.engines.cpu.kernels.vectors import Vector, branch, call, every, gathered, where
+from layerbook.ops.graph import DOUBLE, INDEX, DType
 
-# ln 2 in two parts. The first has so few bits that its multiples are exact.
+# ln 2 and pi in two parts. The first has so few bits that its multiples are exact.
+_PI_HIGH = round(math.pi * 2**28) / 2**28
+_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)  # the sine is what the float lacks of pi
 _LN2_HIGH, _LN2_LOW = 355 / 512, -2.12194440054690582767878541823e-4
 
 
@@ -29,32 +33,42 @@ def _clamped(x: Vector, low: float, high: float) -> Vector:
     return where(x > high, high, x)
 
 
-def _exp_parts(x: Vector) -> tuple[Vector, Vector, Vector]:
-    """q, a and b such that exp(x) = (1 + q) a b. Two powers of 2 reach the subnormals and inf."""
+def _exp_parts(x: Vector) -> tuple[Vector, Callable[[Vector], Vector]]:
+    """q, and a function that multiplies by 2^n, such that exp(x) = (1 + q) 2^n."""
     info = np.finfo(x.dtype)
     x = _clamped(x, (info.minexp - info.nmant - 2) * math.log(2), (info.maxexp + 1) * math.log(2))
     magic = x.filled(1.5 * 2.0**info.nmant)  # adding it rounds to a whole number, in the low bits
     shifted = x * (1 / math.log(2)) + magic
     n = shifted - magic
     r = x - n * _LN2_HIGH - n * _LN2_LOW
-    terms = 13 if x.dtype == DOUBLE else 7
-    q = r * r * _polynomial(r, [1 / math.factorial(k) for k in range(2, terms + 1)]) + r
-    whole = shifted.bits_as(_integers(x)) - magic.bits_as(_integers(x))
-    a, b = (
-        ((part + (info.maxexp - 1)) << info.nmant).bits_as(x.dtype)
-        for part in (whole >> 1, whole - (whole >> 1))
-    )
-    return q, a, b
+    series = [1 / math.factorial(k) for k in range(2, 14)]
+    if x.dtype != DOUBLE:
+        series = _fitted(lambda r: sum(c * r**k for k, c in enumerate(series)), -0.35, 0.35, 4)
+    q = r * r * _polynomial(r, series) + r
+
+    def scaled(y: Vector) -> Vector:
+        if target.AVX512 and y.lanes == target.lanes(y.dtype):
+            name = f"llvm.x86.avx512.mask.scalef.{'pd' if y.dtype == DOUBLE else 'ps'}.512"
+            all_lanes, usual_rounding = ir.IntType(y.lanes)(-1), ir.IntType(32)(4)
+            return y.holding(
+                call(name, y.value.type, y.value, n.value, y.value, all_lanes, usual_rounding)
+            )
+        whole = shifted.bits_as(_integers(x)) - magic.bits_as(_integers(x))
+        for part in whole >> 1, whole - (whole >> 1):  # two steps reach the subnormals and infinity
+            y *= ((part + (info.maxexp - 1)) << info.nmant).bits_as(x.dtype)
+        return y
+
+    return q, scaled
 
 
 def exp(x: Vector) -> Vector:
-    q, a, b = _exp_parts(x)
-    return (q * a + a) * b
+    q, scaled = _exp_parts(x)
+    return scaled(q + 1)
 
 
 def expm1(x: Vector) -> Vector:
-    q, a, b = _exp_parts(x)
-    return where(abs(x) < 1, q * (a * b) + (a * b - 1), (q * a + a) * b - 1)
+    q, scaled = _exp_parts(x)
+    return where(abs(x) < 1, scaled(q) + (scaled(x.filled(1)) - 1), scaled(q + 1) - 1)
 
 
 def log(x: Vector) -> Vector:
@@ -101,6 +115,22 @@ def erf(x: Vector) -> Vector:
     return where(size < 1, near, 1 - exp(_polynomial(size - 1, tail))).through("copysign", x)
 
 
+def _sine(x: Vector, name: str) -> Vector:
+    """In float32, as +-sin r with r within a quarter turn. The C library takes what is harder."""
+    if x.dtype == DOUBLE:
+        return x.through(name)
+
+    def near() -> Vector:
+        wide, shift = x.cast(DOUBLE), 0.5 if name == "cos" else 0.0
+        turns = (wide * (1 / math.pi) + (shift + 0.5)).through("floor")
+        r = wide - (turns - shift) * _PI_HIGH - (turns - shift) * _PI_LOW
+        r = where((turns.cast(INDEX) & 1).equals(0), r, -r).cast(x.dtype)
+        series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 7)]
+        return r * (r * r * _polynomial(r * r, series)) + r
+
+    return branch(every(abs(x) < 2**20), near, lambda: x.through(name))  # type: ignore[no-any-return]
+
+
 def power(base: Vector, exponent: Vector) -> Vector:
     """With the special cases of C's pow."""
     size = abs(base)
@@ -134,8 +164,8 @@ PRIMITIVES: dict[str, Callable[..., Vector]] = {
     "absolute": abs,
     "sqrt": lambda x: x.through("sqrt"),
     "floor": lambda x: x.through("floor"),
-    "sin": lambda x: x.through("sin"),
-    "cos": lambda x: x.through("cos"),
+    "sin": lambda x: _sine(x, "sin"),
+    "cos": lambda x: _sine(x, "cos"),
     "less": _as_number(operator.lt),
     "less_equal": _as_number(operator.le),
     "equal": _as_number(Vector.equals),

@@ -6,7 +6,7 @@ from typing import Any
 
 from layerbook.engines.cpu import target
 from layerbook.engines.cpu.arguments import PLACES, Multiply
-from layerbook.engines.cpu.kernels.bridge import Held, Kernel, inline, kernel, reader, traced
+from layerbook.engines.cpu.kernels.bridge import Held, Kernel, inline, kernel, reader, span, traced
 from layerbook.engines.cpu.kernels.formulas import Finish
 from layerbook.engines.cpu.kernels.pointers import Pointer
 from layerbook.engines.cpu.kernels.vectors import Vector, splat, when, where
@@ -19,17 +19,17 @@ _LINE = 64  # bytes
 @inline
 def _locate(m: Held, start: int, count: int) -> None:
     """Work out the places of a block's pixels, so that tiles may run across rows and images."""
-    line, x = start // m.out.width, start % m.out.width
-    image, y = line // m.out.height, line % m.out.height
+    line, x = start // m.out.pixels.width, start % m.out.pixels.width
+    image, y = line // m.out.pixels.height, line % m.out.pixels.height
     a, out, beside = m.a, m.out.pixels, m.out.beside
     for i in range(count):
         m.places[PLACES * i] = image * a.image + y * a.row + x * a.column
         m.places[PLACES * i + 1] = image * out.image + y * out.row + x * out.column
         m.places[PLACES * i + 2] = image * beside.image + y * beside.row + x * beside.column
         x += 1
-        if x == m.out.width:
+        if x == m.out.pixels.width:
             x, y = 0, y + 1
-            if y == m.out.height:
+            if y == m.out.pixels.height:
                 y, image = 0, image + 1
 
 
@@ -52,13 +52,11 @@ def _accumulator(width: int, lanes: int, rows: int) -> Any:
 
     @inline
     def accumulate(
-        sums: Held, a: Held, b: Held, ahead: Held, pace: int, m: Held, span: Held
+        sums: Held, a: Held, offsets: Held, depth: int, b: Held, ahead: Held, pace: int
     ) -> Held:
-        for segment in range(span[0], span[1]):
-            k = m.segments[2 * segment]
-            for _ in range(m.segments[2 * segment + 1]):
-                sums = step(sums, a, k, b, ahead)
-                k, b, ahead = k + m.a_depth, b + width, ahead + pace
+        for k in range(depth):
+            sums = step(sums, a, offsets[k], b, ahead)
+            b, ahead = b + width, ahead + pace
         return sums
 
     return accumulate
@@ -118,40 +116,39 @@ def multiply(width: int, formula: Formula, kinds: tuple[str, ...]) -> Kernel:
     def run(words: Held, bases: int, piece: int) -> None:
         m = read(words, bases)
         operands = open_operands(m.out, bases)
-        rest, chunk = piece // m.chunks, piece % m.chunks
-        start, group = rest // m.groups * m.block, rest % m.groups
-        count = min(m.block, m.pixels - start)
+        rest, chunk = piece // m.panels.pieces, piece % m.panels.pieces
+        group, (start, stop) = rest % m.groups.number, span(m.pixels, rest // m.groups.number)
+        (first, last), count = span(m.panels, chunk), stop - start
         _locate(m, 0 if m.own_block else start, count)
-        a, left = m.a.data + group * m.a_group, chunk * m.panels_per_chunk * width
-        b = m.b + (group * m.b_group + left * m.depth)
+        a = m.a.data + group * m.groups.a
+        b = m.b + (group * m.panels.units + first) * width * m.depth
         # Between them, the tiles of one pass fetch the weights of the next.
         pace = min(-(-width // ((count + TILE_ROWS - 1) // TILE_ROWS)), line)
-        while left < min((chunk + 1) * m.panels_per_chunk * width, m.out.bands):
-            first = 0
-            while first < m.segment_count:
-                span, depth = (first, min(first + m.segments_per_pass, m.segment_count)), 0
-                for segment in range(span[0], span[1]):
-                    depth += m.segments[2 * segment + 1]
+        for left in range(first * width, last * width, width):
+            done = 0
+            while True:
+                depth, offsets = min(m.pass_depth, m.depth - done), m.offsets + done
                 ahead = b + depth * width
                 for top in range(0, count, TILE_ROWS):
                     rows, places = count - top, m.places + PLACES * top
                     starts, partial = _rows_of(a, places, rows), m.partial + top * width
                     if rows > 4:
-                        sums = full_tile(zeros(), starts, b, ahead, pace, m, span)
+                        sums = full_tile(zeros(), starts, offsets, depth, b, ahead, pace)
                     elif rows > 2:
-                        sums = four_rows(zeros(), starts, b, ahead, pace, m, span)
+                        sums = four_rows(zeros(), starts, offsets, depth, b, ahead, pace)
                     else:
-                        sums = two_rows(zeros(), starts, b, ahead, pace, m, span)
+                        sums = two_rows(zeros(), starts, offsets, depth, b, ahead, pace)
                     ahead = ahead + depth * pace
-                    if first:
+                    if done:
                         sums = resumed(sums, partial)
-                    if span[1] < m.segment_count:
+                    if done + depth < m.depth:
                         suspend(sums, partial)
                         continue
-                    column, band = group * m.out_group + left, group * m.band_group + left
+                    column, band = group * m.groups.out + left, group * m.groups.band + left
                     at = rows, column, band, m.out.bands - left
                     write(sums, m.out.pixels.data, operands, places, at)
-                first, b = span[1], b + depth * width
-            left += width
+                done, b = done + depth, b + depth * width
+                if done == m.depth:
+                    break
 
     return run

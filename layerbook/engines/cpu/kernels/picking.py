@@ -8,7 +8,7 @@ import numpy as np
 
 from layerbook.engines.cpu import target
 from layerbook.engines.cpu.arguments import MoveCells, PickCells
-from layerbook.engines.cpu.kernels.bridge import Held, Kernel, inline, kernel, reader, traced
+from layerbook.engines.cpu.kernels.bridge import Held, Kernel, inline, kernel, reader, span, traced
 from layerbook.engines.cpu.kernels.pointers import Pointer
 from layerbook.engines.cpu.kernels.pooling import lookup
 from layerbook.engines.cpu.kernels.vectors import BOOL, Vector, splat, where
@@ -128,7 +128,7 @@ def pick(dtype_name: str, mode: str, expectation: bool, wide: int) -> Kernel:
 
     @traced
     def columns_at(columns: Any, table: Vector, j: Vector) -> tuple[Vector, ...]:
-        first = (columns.first + (table + j)).load(lanes, columns.count - j)
+        first = (columns.first + (table + j)).load(lanes, columns.windows - j)
         return first, (columns.cells + j).load(lanes), columns.lowest[table + j]
 
     @traced
@@ -139,8 +139,8 @@ def pick(dtype_name: str, mode: str, expectation: bool, wide: int) -> Kernel:
     @inline
     def pick_row(p: Held, at: Held, most: int, near: bool) -> None:
         plane, top, rows, table, line = at
-        for j in range(0, p.columns.count, lanes):
-            count, place = p.columns.count - j, line * p.columns.count + j
+        for j in range(0, p.columns.windows, lanes):
+            count, place = p.columns.windows - j, line * p.columns.windows + j
             first, cells, base = columns_at(p.columns, table, j)
             windows = _Windows(plane, top, rows, first, cells, base, most, near)
             write(p, place, choose(windows, p, p.draws + place, count), count)
@@ -149,28 +149,28 @@ def pick(dtype_name: str, mode: str, expectation: bool, wide: int) -> Kernel:
     def run(words: Held, bases: int, piece: int) -> None:
         p = read(words, bases)
         rows, columns, width = p.rows, p.columns, p.columns.length
-        start = piece * p.lines_per_piece
-        plane, i = start // rows.count, start % rows.count
+        start, stop = span(p.lines, piece)
+        plane, i = start // rows.windows, start % rows.windows
         table = plane % p.tables
-        for line in range(start, min(start + p.lines_per_piece, p.lines)):
-            origin, top = plane * rows.length * width, rows.first[table * rows.count + i] * width
+        for line in range(start, stop):
+            origin, top = plane * rows.length * width, rows.first[table * rows.windows + i] * width
             # Permuting reads a little past a row, which the last rows of all have no room for.
             reach = rows.cells[i] * rows.step * width + (columns.most + wide) * columns.step
             near = p.near > 0 and origin + top + reach + 2 * lanes <= p.size
-            at = p.x + origin, top, rows.cells[i], table * columns.count, line
+            at = p.x + origin, top, rows.cells[i], table * columns.windows, line
             if near and columns.most <= wide:  # the usual case gets code of its own
                 pick_row(p, at, wide, True)
             else:
                 pick_row(p, at, columns.most, near)
             i += 1
-            if i == rows.count:
+            if i == rows.windows:
                 plane, i, table = plane + 1, 0, table + 1 if table + 1 < p.tables else 0
 
     return run
 
 
 def move(dtype_name: str, direction: str) -> Kernel:
-    """ "take" reads the chosen cells; "add" and "write" put them into planes of zeros."""
+    """Reads the chosen cells ("take"), or puts them into planes of zeros ("add", "write")."""
     dtype = np.dtype(dtype_name)
     read, lanes = reader(MoveCells, dtype), target.lanes(dtype)
     takes, adds = direction == "take", direction == "add"
@@ -179,8 +179,8 @@ def move(dtype_name: str, direction: str) -> Kernel:
     @kernel
     def run(words: Held, bases: int, piece: int) -> None:
         m = read(words, bases)
-        start = piece * m.planes_per_piece
-        for plane in range(start, min(start + m.planes_per_piece, m.planes)):
+        start, stop = span(m.planes, piece)
+        for plane in range(start, stop):
             whole, chosen = m.whole + plane * m.whole_size, m.chosen + plane * m.chosen_size
             positions = m.positions + plane * m.chosen_size
             if takes:

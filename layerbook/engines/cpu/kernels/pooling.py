@@ -14,6 +14,7 @@ from layerbook.engines.cpu.kernels.bridge import (
     inline,
     kernel,
     reader,
+    span,
     store,
     store_some,
     traced,
@@ -44,7 +45,10 @@ def pool_pixels(dtype_name: str, mode: str, lanes: int) -> Kernel:
         i, u, j, t = at
         x = cell.load(lanes)
         if mode == "Weighted":
-            x *= p.rows.factors[u * p.rows.count + i] * p.columns.factors[t * p.columns.count + j]
+            x *= (
+                p.rows.factors[u * p.rows.windows + i]
+                * p.columns.factors[t * p.columns.windows + j]
+            )
         return step(total, x)
 
     @traced
@@ -55,11 +59,12 @@ def pool_pixels(dtype_name: str, mode: str, lanes: int) -> Kernel:
     def run(words: Held, bases: int, piece: int) -> None:
         p = read(words, bases)
         rows, columns = p.rows, p.columns
-        for line in range(piece * p.lines_per_piece, min((piece + 1) * p.lines_per_piece, p.lines)):
-            image, i = line // rows.count, line % rows.count
+        first, stop = span(p.lines, piece)
+        for line in range(first, stop):
+            image, i = line // rows.windows, line % rows.windows
             top = p.x.data + (image * p.x.image + rows.first[i] * p.x.row)
             out = p.y.data + (image * p.y.image + i * p.y.row)
-            for j in range(columns.count):
+            for j in range(columns.windows):
                 corner = top + columns.first[j] * p.x.column
                 for start in range(0, p.bands, lanes):
                     band, total = min(start, p.bands - lanes), empty()  # the last vector overlaps
@@ -95,7 +100,7 @@ def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
             sources.append(source.unless(past, p.blank))
             last = source.unless(past, last)
             if mode == "Weighted":
-                weights.append(rows.factors[where(past, 0, u) * rows.count + i])
+                weights.append(rows.factors[where(past, 0, u) * rows.windows + i])
         return tuple(sources), tuple(weights), (p.x + p.size) - last
 
     @traced
@@ -117,7 +122,7 @@ def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
             real, offset = cells > t, t * p.columns.step
             x = lookup(row, first, base, offset, real, near)
             if mode == "Weighted":
-                x *= (p.columns.factors + (t * p.columns.count + j)).load(lanes)
+                x *= (p.columns.factors + (t * p.columns.windows + j)).load(lanes)
             total = where(real, step(total, x), total)
         return total
 
@@ -130,7 +135,7 @@ def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
 
     @inline
     def along_rows(p: Held, line: int, top: int, strip: int, near: bool, most: int) -> None:
-        count = p.columns.count
+        count = p.columns.windows
         for j in range(0, count, lanes):
             windows, i = windows_at(p.columns, j), top
             for r in range(strip):
@@ -138,14 +143,14 @@ def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
                 for t in range(0, most, wide):
                     total = along(total, p.scratch + r * p.pitch, windows, p, (j, t, near))
                 store_some(p.y + ((line + r) * count + j), finished(total, p, i, j), count - j)
-                i = i + 1 if i + 1 < p.rows.count else 0
+                i = i + 1 if i + 1 < p.rows.windows else 0
 
     @kernel
     def run(words: Held, bases: int, piece: int) -> None:
         p = read(words, bases)
         rows, width = p.rows, p.columns.length
-        line, stop = piece * p.lines_per_piece, min((piece + 1) * p.lines_per_piece, p.lines)
-        plane, i = p.x + line // rows.count * rows.length * width, line % rows.count
+        line, stop = span(p.lines, piece)
+        plane, i = p.x + line // rows.windows * rows.length * width, line % rows.windows
         while line < stop:
             strip, top = min(p.strip, stop - line), i
             for r in range(strip):
@@ -154,7 +159,7 @@ def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
                     for column in range(0, width, lanes):
                         down(some, column, p.scratch + r * p.pitch, start)
                 i += 1
-                if i == rows.count:
+                if i == rows.windows:
                     plane, i = plane + rows.length * width, 0
             if p.near and p.columns.most <= wide:  # the usual case gets code of its own
                 along_rows(p, line, top, strip, True, wide)

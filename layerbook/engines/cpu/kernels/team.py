@@ -10,7 +10,16 @@ from llvmlite import ir
 
 from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import target
-from layerbook.engines.cpu.kernels.bridge import Held, Kernel, inline, invoke, kernel, traced
+from layerbook.engines.cpu.kernels.bridge import (
+    Held,
+    Kernel,
+    inline,
+    invoke,
+    kernel,
+    reader,
+    resolved,
+    traced,
+)
 from layerbook.engines.cpu.kernels.pointers import Pointer
 from layerbook.engines.cpu.kernels.vectors import WORD, Vector, builder, call
 
@@ -63,6 +72,13 @@ def _wait(team: Held, spins: int) -> int:
 
 
 @inline
+def _do(step: Held, bases: Held, piece: int) -> None:
+    for i in range(1, at.STEP_WORDS, 3):
+        for part in range(piece * step[i + 2], (piece + 1) * step[i + 2]):
+            invoke(step[i], _words(step[i + 1]), _address(bases), part)
+
+
+@inline
 def _walk(team: Held, job: Held, seat: int) -> None:
     plan = _words(job[at.PLAN])
     threads, arrays = plan[at.THREADS], plan[at.ARRAYS]
@@ -85,9 +101,7 @@ def _walk(team: Held, job: Held, seat: int) -> None:
             while start + _read(claimed) < stop:
                 piece = start + _fetch_add(claimed, 1)
                 if piece < stop:
-                    for i in range(1, at.STEP_WORDS, 3):
-                        for part in range(piece * step[i + 2], (piece + 1) * step[i + 2]):
-                            invoke(step[i], _words(step[i + 1]), _address(bases), part)
+                    _do(step, bases, piece)
                     done += 1
         if done:
             _fetch_add(finished, done)
@@ -96,6 +110,28 @@ def _walk(team: Held, job: Held, seat: int) -> None:
             spins = _wait(team, spins)
         if seat == 0:
             finished[at.ENDED] = _ticks()
+
+
+def repeat() -> Kernel:
+    read, resolve = reader(at.Repeat), traced(resolved)
+
+    @kernel
+    def run(words: Held, outer: int, piece: int) -> None:
+        r = read(words, outer)
+        plan, bases = r.plan, r.memory
+        bases[at.ABSOLUTE], bases[at.NOT_FINITE] = 0, _words(outer)[at.NOT_FINITE]
+        bases[at.SCRATCH] = _address(bases) + plan[at.SCRATCH_START]
+        bases[at.ARENA] = _address(bases) + plan[at.THREAD_BYTES]
+        for i in range(plan[at.ARRAYS]):
+            bases[at.FIRST_ARRAY + i] = (
+                resolve(r.arrays[2 * i], outer) + piece * r.arrays[2 * i + 1]
+            )
+        for number in range(plan[at.STEPS]):
+            step = plan + (at.PLAN_HEAD + number * at.STEP_WORDS)
+            for part in range(step[0]):
+                _do(step, bases, part)
+
+    return run
 
 
 def lead() -> Kernel:

@@ -192,6 +192,10 @@ def where(condition: Vector, a: Operand, b: Operand) -> Vector:
     return a.holding(builder.get().select(condition.value, a.value, b.value))
 
 
+def every(mask: Vector) -> Vector:
+    return Vector(call(f"llvm.vector.reduce.and.{mask.suffix}", ir.IntType(1), mask.value), BOOL)
+
+
 def branch(condition: Vector, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
     """An `if` at run time. Its arms give a vector each, or nothing."""
     emit, arms = builder.get(), []

@@ -10,7 +10,7 @@ import numpy as np
 
 from layerbook.engines.cpu import target
 from layerbook.engines.cpu.arguments import FromTiles, ToTiles
-from layerbook.engines.cpu.kernels.bridge import Held, Kernel, inline, kernel, reader, traced
+from layerbook.engines.cpu.kernels.bridge import Held, Kernel, inline, kernel, reader, span, traced
 from layerbook.engines.cpu.kernels.formulas import Finish
 from layerbook.engines.cpu.kernels.pointers import Pointer
 from layerbook.engines.cpu.kernels.vectors import Vector, splat, when
@@ -45,17 +45,18 @@ def _columns_transformed(
 
 
 @inline
-def _tile(tiles: Held, piece: int, i: int, size: int) -> Held:
-    """The image, first row and first column of a piece's i-th tile, and where its matrix row is."""
-    number = piece * tiles.per_piece + i
+def _tile(tiles: Held, number: int, start: int, size: int) -> Held:
+    """A tile's image, first row and first column, and where its row of the matrices is."""
     line, across = number // tiles.across, number % tiles.across
-    data = tiles.data + (i if tiles.own_block else number) * tiles.pitch
+    data = tiles.data + (number - start if tiles.own_block else number) * tiles.pitch
     return line // tiles.down, line % tiles.down * size, across * size, data
 
 
-@inline
-def _tiles_in(tiles: Held, piece: int) -> int:
-    return min(tiles.per_piece, tiles.count - piece * tiles.per_piece)  # type: ignore[no-any-return]
+def _padded_pixel(x: Any, image: Vector, row: Vector, column: Vector) -> Pointer:
+    p, row, column = x.pixels, row - x.top, column - x.left
+    outside = (row < 0) | (row >= p.height) | (column < 0) | (column >= p.width)
+    pixel: Pointer = p.data + (image * p.image + row * p.row + column * p.column)
+    return pixel.unless(outside, x.zeros)
 
 
 def to_tiles(dtype_name: str, size: int) -> Kernel:
@@ -63,13 +64,10 @@ def to_tiles(dtype_name: str, size: int) -> Kernel:
     read, lanes = reader(ToTiles, dtype), target.lanes(dtype)
 
     @traced
-    def locate(t: Any, image: Vector, top: Vector, left: Vector) -> tuple[Pointer, ...]:
-        def cell(y: Vector, x: Vector) -> Pointer:
-            outside = (y < 0) | (y >= t.height) | (x < 0) | (x >= t.width)
-            pixel = t.x.data + (image * t.x.image + y * t.x.row + x * t.x.column)
-            return pixel.unless(outside, t.zeros)  # type: ignore[no-any-return]
-
-        return tuple(cell(top + i, left + j) for i in range(side) for j in range(side))
+    def locate(x: Any, image: Vector, top: Vector, left: Vector) -> tuple[Pointer, ...]:
+        return tuple(
+            _padded_pixel(x, image, top + i, left + j) for i in range(side) for j in range(side)
+        )
 
     @traced
     def transform(cells: Any, band: Vector, out: Pointer, stride: Vector) -> None:
@@ -85,9 +83,10 @@ def to_tiles(dtype_name: str, size: int) -> Kernel:
     @kernel
     def run(words: Held, bases: int, piece: int) -> None:
         t = read(words, bases)
-        for i in range(_tiles_in(t.tiles, piece)):
-            image, top, left, out = _tile(t.tiles, piece, i, size)
-            cells = locate(t, image, top - t.top, left - t.left)
+        start, stop = span(t.tiles.share, piece)
+        for number in range(start, stop):
+            image, top, left, out = _tile(t.tiles, number, start, size)
+            cells = locate(t.x, image, top, left)
             for band in range(0, t.bands, lanes):  # the last vector overlaps the one before
                 transform(cells, min(band, t.bands - lanes), out, t.tiles.cell)
 
@@ -116,7 +115,7 @@ def from_tiles(size: int, formula: Formula, kinds: tuple[str, ...]) -> Kernel:
                 image * p.image + (top + i) * p.row + (left + j) * p.column + band
                 for p in (out.pixels, out.beside)
             )
-            inside = (top + i < out.height) & (left + j < out.width)
+            inside = (top + i < out.pixels.height) & (left + j < out.pixels.width)
             when(inside, lambda: (out.pixels.data + here).store(finish(y, shared, beside)))
 
         for i, row in enumerate(rows):
@@ -135,8 +134,9 @@ def from_tiles(size: int, formula: Formula, kinds: tuple[str, ...]) -> Kernel:
     def run(words: Held, bases: int, piece: int) -> None:
         t = read(words, bases)
         operands, poison = open_operands(t.out, bases), zero()
-        for i in range(_tiles_in(t.tiles, piece)):
-            tile = _tile(t.tiles, piece, i, size)
+        start, stop = span(t.tiles.share, piece)
+        for number in range(start, stop):
+            tile = _tile(t.tiles, number, start, size)
             for band in range(0, t.out.bands, lanes):
                 poison = transform(t, operands, tile, min(band, t.out.bands - lanes), poison)
         report(poison, t.not_finite)

@@ -1,0 +1,146 @@
+"""Taking a large batch through the start of a graph a few samples at a time.
+
+Each thread then keeps its own samples in its own cache, and waits for no other between layers.
+"""
+
+from dataclasses import dataclass, replace
+
+from layerbook.ops.elementwise import Broadcast, Elementwise
+from layerbook.ops.graph import Graph, Op, Value, made_by, ordered, placeholder, rebuilt
+from layerbook.ops.linear import Convolution, MatMul, TransposedConvolution
+from layerbook.ops.movement import Concat, Reshape, Slice, Transpose, View
+from layerbook.ops.pooling import Pick, PickInRegions, Pool, Put, Take
+from layerbook.ops.reduction import Reduce
+
+_SLICE_BYTES = 256 << 10  # of the largest value in a slice, if samples are smaller than that
+_WORTHWHILE_BYTES = 1 << 20  # a smaller batch fits the cache as it is
+_LIGHT = 1 << 16  # weights that stay in the cache from one slice to the next
+
+
+@dataclass(frozen=True, eq=False)
+class EachSlice(Op):
+    """Runs a graph on each of `count` slices. Inputs that are not `sliced` go to it whole."""
+
+    graph: Graph
+    count: int
+    sliced: tuple[bool, ...]
+
+
+@dataclass(frozen=True)
+class Result(Op):
+    """One of an EachSlice's results, for the whole batch."""
+
+    position: int
+
+
+def sliced(graph: Graph, threads: int) -> Graph:
+    largest = max(graph.inputs, key=lambda x: x.size, default=None)
+    if largest is None or largest.ndim < 2 or (batch := largest.shape[0]) < 2:
+        return graph
+    values = ordered(graph.results)
+    inside = _leading_part(values, batch)
+    passes = [x for x in inside if not isinstance(x.op, Elementwise | View)]
+    peak = max((x.size * x.dtype.itemsize for x in inside), default=0)
+    size = _slice_size(batch, peak // batch, threads)
+    if not passes or peak < _WORTHWHILE_BYTES or not size:
+        return graph
+
+    read = {x for value in values if value not in inside for x in value.inputs} | {*graph.saved}
+    outputs = [x for x in inside if x in graph.outputs]
+    saved = [x for x in inside if x in read and x not in graph.outputs]
+    arguments: dict[tuple[Value, bool], Value] = {}
+    new: dict[Value, Value] = {}
+
+    def argument(x: Value, cut: bool) -> Value:
+        shape = (size, *x.shape[1:]) if cut else x.shape
+        if x in new or (x.constant and not cut):
+            return new.get(x, x)
+        if x.constant and isinstance(x.op, Broadcast) and not x.inputs[0].shape:
+            return Broadcast(shape)(*x.inputs)
+        return arguments.setdefault((x, cut), placeholder(shape, x.dtype))
+
+    for value in inside:
+        shape = (size, *value.shape[1:])
+        op = (
+            replace(value.op, shape=shape)
+            if isinstance(value.op, Reshape | Broadcast | Put)
+            else value.op
+        )
+        with made_by(value.origin):
+            inputs = tuple(map(argument, value.inputs, _cuts(value, batch)))
+            new[value] = Value(op, inputs, shape, value.dtype)
+    inner = Graph(
+        tuple(arguments.values()), *(tuple(new[x] for x in xs) for xs in (outputs, saved))
+    )
+    op = EachSlice(inner, batch // size, tuple(cut for _, cut in arguments))
+    with made_by(f"up to {list(inside)[-1].origin}"):
+        each = Value(op, tuple(x for x, _ in arguments), (), largest.dtype)
+    new = {x: Value(Result(i), (each,), x.shape, x.dtype) for i, x in enumerate(outputs + saved)}
+    for value in values:
+        if value not in inside:
+            with made_by(value.origin):
+                new[value] = rebuilt(value, new)
+    return graph.replaced(new)
+
+
+def _slice_size(batch: int, sample_bytes: int, threads: int) -> int:
+    """Samples in a slice, such that the threads share the slices evenly; or 0."""
+    most = min(max(_SLICE_BYTES // max(sample_bytes, 1), 1), batch // threads)
+    for size in range(most, most // 8, -1):
+        slices, rest = divmod(batch, size)
+        if not rest and slices > 1 and (slices % threads == 0 or slices >= 4 * threads):
+            return size
+    return 0
+
+
+def _leading_part(values: list[Value], batch: int) -> dict[Value, None]:
+    """The values that can be made slice by slice before anything that needs them all."""
+    inside: dict[Value, None] = {}
+    later: set[Value] = set()
+    for value in values:
+        if value.constant or not value.inputs:
+            continue
+        cuts = _cuts(value, batch)
+        whole = [x for x, cut in zip(value.inputs, cuts) if not cut]
+        if any(cuts) and later.isdisjoint(value.inputs) and not any(x in inside for x in whole):
+            inside[value] = None
+        elif value.shape[:1] == (batch,) or any(x in inside or x in later for x in value.inputs):
+            later.add(value)
+    return inside
+
+
+def _cuts(value: Value, batch: int) -> list[bool]:
+    """Which inputs to slice to get a slice of a value. None, if it cannot or should not be."""
+    op, inputs = value.op, value.inputs
+    if value.shape[:1] != (batch,) or not value.size:
+        return []
+    batched = [x.ndim == value.ndim and x.shape[0] == batch for x in inputs]
+    match op:
+        case Elementwise() | Pool() | Pick() | Take() | Put():
+            return batched
+        case PickInRegions():
+            return [x.shape[0] == batch for x in inputs]
+        case Reshape():
+            return [inputs[0].shape[:1] == (batch,)]
+        case Transpose() if op.axes[0] == 0:
+            return batched
+        case Slice() | Concat() if op.axis != 0:
+            return batched
+        case Reduce() if 0 not in op.axes:
+            return batched
+        case MatMul() if value.ndim > 2 and batched[1]:
+            return batched
+        case MatMul() if batched[0] and inputs[1].constant and inputs[1].size <= _LIGHT:
+            return [True, False]
+        case Convolution() | TransposedConvolution() if _spreads_its_weights(value):
+            return [True, False]
+    return []
+
+
+def _spreads_its_weights(convolution: Value) -> bool:
+    """Whether one sample has enough pixels to be worth fetching the weights for."""
+    weight = convolution.inputs[1]
+    pixels = convolution.size // (convolution.shape[0] * convolution.shape[1])
+    # Winograd has 4 times the weights, and uses each once for 16 pixels.
+    least = 28 * 28 if weight.shape[2:] == (3, 3) else 14 * 14
+    return weight.constant and (weight.size <= _LIGHT or pixels >= least)
