@@ -49,8 +49,8 @@ def _table(torch, bands, side):
     pool, conv, fused = L.PoolingLayer, L.ConvolutionLayer, {"bands": bands, "activation": "ReLU"}
     activations = {
         "ReLU": "relu", "LeakyReLU": "leaky_relu", "ReLU6": "relu6", "ELU": "elu", "SELU": "selu",
-        "Sigmoid": "sigmoid", "Tanh": "tanh", "Softplus": "softplus", "SiLU": "silu", "Mish": "mish",
-        "GELU": "gelu", "HardSigmoid": "hardsigmoid", "HardSwish": "hardswish",
+        "Sigmoid": "sigmoid", "Tanh": "tanh", "Softplus": "softplus", "SiLU": "silu",
+        "Mish": "mish", "GELU": "gelu", "HardSigmoid": "hardsigmoid", "HardSwish": "hardswish",
     }  # fmt: skip
     return {
         "max pooling 2x2": (pool(), lambda x: F.max_pool2d(x, 2)),
@@ -71,7 +71,8 @@ def _table(torch, bands, side):
         "adaptive max pooling": (
             L.AdaptivePoolingLayer(output_size=17), lambda x: F.adaptive_max_pool2d(x, 17)),
         "adaptive average pooling": (
-            L.AdaptivePoolingLayer(mode="Avg", output_size=5), lambda x: F.adaptive_avg_pool2d(x, 5)),
+            L.AdaptivePoolingLayer(mode="Avg", output_size=5),
+            lambda x: F.adaptive_avg_pool2d(x, 5)),
         "fractional pooling": (
             L.FractionalMaxPoolingLayer(output_ratio=0.7),
             lambda x: F.fractional_max_pool2d(x, 2, output_ratio=(0.7, 0.7))),

@@ -37,7 +37,7 @@ def described(kind, properties):
         yield "| Field | Default | Meaning |\n|---|---|---|"
         for name, field in fields.items():
             default = orjson.dumps(None if field.is_required() else field.default, default=dict)
-            words = choices(kind, name) if name != "activation" else ()
+            words = choices(kind, name) if name not in ("activation", "padding") else ()
             options = " or ".join(f"`{word}`" for word in words) + "." * bool(words)
             meaning = f"{options} {properties[name].get('description', '')}".strip()
             shown = "required" if field.is_required() else f"`{default.decode()}`"

@@ -65,6 +65,27 @@ def test_inputs_large_enough_to_be_cut_into_pieces(layer, shape):
     assert_engines_agree(layer.initialized(0, shape[1:]), [images(*shape)], training=True, seed=0)
 
 
+@pytest.mark.parametrize(
+    "after",
+    [
+        L.FullyConnectedLayer(outputs=3),
+        L.SoftmaxLayer(axis=0),
+        L.BatchNormalizationLayer(),
+        L.DropoutLayer(),
+        L.FractionalMaxPoolingLayer(output_ratio=0.7),
+        L.TransposeLayer(axes=(1, 0, 3, 2)),
+    ],
+    ids=lambda each: type(each).__name__,
+)
+def test_a_large_batch_is_taken_in_slices(after):
+    # With as many bands as samples, an operand could be mistaken for one that has a batch axis.
+    layers = [conv(32, 3, padding=1), BLOCK, L.PoolingLayer(mode="Avg"), after]
+    model, x = L.PipelineNetwork(layers=layers), images(32, 3, 18, 20)
+    model = model.replace(precision="Double").initialized(0, x.shape[1:])
+    assert "on each slice" in steps(model, x)[0]
+    assert_engines_agree(model, [x], training=True, seed=0)
+
+
 @pytest.mark.parametrize("shape", [(1, 20_000_000), (4_000_000, 3)])
 def test_long_sums_stay_accurate(shape):
     y = L.ReductionLayer(mode="Avg", axis=int(np.argmax(shape)))(np.full(shape, 0.1, "f"))

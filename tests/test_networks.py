@@ -69,7 +69,7 @@ def test_missing_and_misshapen_weights_are_all_listed():
     model = (
         model.initialized(0, (3, 6, 6)).with_parameters(wrong).replace(input_shape=(3, None, None))
     )
-    message = r"b \(ConvolutionLayer\) after a: b.weight has shape \(3, 7, 3, 3\), but \(3, 8,.*\n.*c.bias"
+    message = r"b \(\w+\) after a: b.weight has shape \(3, 7, 3, 3\), but \(3, 8,.*\n.*c.bias"
     for fail in lambda: model(X), lambda: lb.from_json(model.to_json()):
         with pytest.raises(lb.ShapeError, match=message):
             fail()

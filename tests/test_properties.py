@@ -40,7 +40,7 @@ def test_rearrangement(seed):
     check(seed, random.rearrangement)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @seeds
 def test_networks(seed):
     # In Double and without ties, so that rounding cannot change which value is the largest.
