@@ -61,7 +61,7 @@ def test_out_of_memory_is_an_error_after_which_the_model_works(real_cupy):
 
 def test_the_behaviour_script(standin, tmp_path, capsys):
     pytest.importorskip("torch")
-    runpy.run_path(SCRIPTS / "behaviour.py")["main"](tmp_path / "saved.npz", side=50)
+    runpy.run_path(str(SCRIPTS / "behaviour.py"))["main"](tmp_path / "saved.npz", side=50)
     saved = np.load(tmp_path / "saved.npz")
     assert saved["dx of overlapping ties, mode 3, NHWC"][0, 1, :, 0].tolist() == [5, 7, 0]
     assert saved["convolution error, float64"] < 1e-14
@@ -71,7 +71,7 @@ def test_the_behaviour_script(standin, tmp_path, capsys):
 def test_the_speed_script_whose_twins_must_agree_with_us(standin, monkeypatch, tmp_path, capsys):
     pytest.importorskip("torch")
     monkeypatch.setenv("LAYERBOOK_CUDNN", "always")
-    script = runpy.run_path(SCRIPTS / "speed.py")
+    script = runpy.run_path(str(SCRIPTS / "speed.py"))
     del script["PRECISIONS"]["Half"]
     bench = script["Bench"](tmp_path, "cpu", duration=0)
     bench.pooling((2, 3, 8, 8))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from layerbook.engines import Plan
-from layerbook.engines.buffers import ABSOLUTE, ARENA, Block, arrange
+from layerbook.engines.buffers import ABSOLUTE, ARENA, Block, Buffer, arrange
 from layerbook.engines.gpu.library import Library
 from layerbook.engines.gpu.planner import PER_CALL, Planner
 from layerbook.engines.gpu.rewrites import kernels_only
@@ -66,7 +66,8 @@ class GpuPlan:
         accepts = library.accepts if library else lambda *_: False
         graph = kernels_only(graph, accepts, saved, [x.dtype for x in stored])
         planner = Planner(graph, [x.strides for x in stored], library)
-        self._inputs, self._results = planner.inputs, planner.results
+        self._inputs = planner.inputs
+        self._results: list[Buffer] = planner.results
         self.steps, self._origins = planner.steps, planner.origins
 
         blocks: dict[Block, None] = {}

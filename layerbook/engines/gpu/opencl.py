@@ -45,7 +45,7 @@ class OpenCl(Runtime):
             raise DeviceError(f"{self.name} failed: {error}") from error
 
     def build(self, source: str) -> Callable[[int, Sequence[Any]], None]:
-        program = self.cl.Program(self._context, source).build(self._options, cache_dir=False)
+        program = self.cl.Program(self._context, source).build(self._options)
         kernel, lock = self.cl.Kernel(program, "run"), Lock()
 
         def launch(groups: int, arguments: Sequence[Any]) -> None:

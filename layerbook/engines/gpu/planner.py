@@ -56,7 +56,7 @@ class Planner:
 
     def _operand(self, value: Value) -> Operand:
         if value.constant and not value.shape:
-            number: Operand = constant_array(value)[()]
+            number: Operand = constant_array(value).flat[0]
             return number
         return self._buffer(value)
 

@@ -9,7 +9,8 @@ KERNEL run(PARAMETERS) {
   SHARED T as[16][TILE + 1], bs[16][TILE];  // the spare column spreads stores over the banks
   START
   const int u = THREAD / 16, v = THREAD % 16;
-  const I row_tiles = (row_count + TILE - 1) / TILE, column_tiles = (column_count + TILE - 1) / TILE;
+  const I row_tiles = (row_count + TILE - 1) / TILE;
+  const I column_tiles = (column_count + TILE - 1) / TILE;
   const I first_row = GROUP % row_tiles * TILE, batch = GROUP / row_tiles / column_tiles;
   const I first_column = GROUP / row_tiles % column_tiles * TILE;
 
