@@ -73,18 +73,18 @@ def test_a_new_size_or_alpha_compiles_nothing(opencl):
 
 
 def test_half_is_stored_in_half_and_a_block_is_one_kernel_for_each_convolution():
-    convolution = L.ConvolutionLayer(bands=3, window=3, padding=1, activation="ReLU")
+    convolution = L.ConvolutionLayer(bands=3, window=3, padding=1, bias=False)
     block = L.DAGNetwork(
         layers=[convolution.replace(name="a"), convolution.replace(name="b"), L.SumLayer(name="c")],
         links={"c": ("a", "b")},
         precision="Half",
         alpha=2.0,
     )
-    (plan,) = plans(Case(block, IMAGES.shape).layer.compile("opencl"), IMAGES.astype(np.float16))
-    assert [line.split()[:2] for line in str(plan).splitlines()] == [
-        ["a", "convolution,"],
-        ["b", "convolution,"],
-    ]
+    block, x = Case(block, IMAGES.shape).layer, IMAGES.astype(np.float16)
+    assert_close(block.compile("opencl")(x), block.compile("reference")(x))
+    (plan,) = plans(block.compile("opencl"), x)
+    rows = sorted(line.split()[:2] for line in str(plan).splitlines())
+    assert rows == [["a", "convolution,"], ["b", "convolution,"]]
     varying = [x for step in plan.steps for x in step.buffers if x.block.owner is None]
     assert {x.dtype.name for x in varying} == {"float16"}
 

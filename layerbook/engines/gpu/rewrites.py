@@ -7,8 +7,20 @@ from typing import TypeAlias
 
 from layerbook.engines.gpu.products import Convolving
 from layerbook.ops.elementwise import Broadcast, Cast, Function, cast, full
-from layerbook.ops.fusion import fused
-from layerbook.ops.graph import FLOAT, HALF, DType, Graph, Op, Value, placeholder
+from layerbook.ops.fusion import Formula, Fused, Step, fused
+from layerbook.ops.graph import (
+    FLOAT,
+    HALF,
+    DType,
+    Graph,
+    Op,
+    Value,
+    made_by,
+    ordered,
+    placeholder,
+    readers,
+    rebuilt,
+)
 from layerbook.ops.linear import MatMul
 from layerbook.ops.movement import Concat, View
 from layerbook.ops.passes import deduplicated, expanded, substituted
@@ -46,7 +58,7 @@ def kernels_only(
     graph = _reading_maxima(_saving_maxima(deduplicated(expanded(graph)), accepts), accepts, saved)
     sources = dict(zip(graph.inputs, saved))
     graph = deduplicated(expanded(graph.rewritten(partial(_choose, accepts, sources))))
-    return fused(_in_half(graph, stored), _can_finish)
+    return _rounded_at_once(fused(_in_half(graph, stored), _can_finish))
 
 
 def _can_finish(value: Value, operands: Sequence[Value], result: Value) -> bool:
@@ -153,6 +165,30 @@ def _reading_half(value: Value) -> Value | None:
     elif value.constant:  # the reference works these out, in their inputs' type
         return None
     return Value(op, narrow, value.shape, value.dtype)
+
+
+def _rounded_at_once(graph: Graph) -> Graph:
+    """A formula finishes only one kernel. Any other whose result it rounds stores half itself."""
+    users = readers(ordered(graph.results))
+    rounding = Formula((FLOAT.name,), (Step("cast", HALF.name, (0,)),))
+    new: dict[Value, Value] = {}
+    for old, others in users.items():
+        with made_by(old.origin):
+            new[old] = value = rebuilt(old, new)
+            bare = isinstance(old.op, _FINISHING) and not old.constant and old not in graph.results
+            if bare and old.dtype == FLOAT and all(_only_rounds(other, old) for other in others):
+                op = Fused(rounding, old.op, len(old.inputs))
+                new[old] = Value(op, value.inputs, old.shape, HALF)
+    return graph.replaced(new)
+
+
+def _only_rounds(reader: Value, x: Value) -> bool:
+    op = reader.op
+    if not isinstance(op, Fused) or x in reader.inputs[: op.arity]:
+        return False
+    position = reader.inputs.index(x) - op.arity + bool(op.first)
+    uses = {step[:2] for step in op.formula.steps if position in step.arguments}
+    return uses == {("cast", HALF.name)}
 
 
 def _narrow(value: Value) -> Value:
