@@ -12,8 +12,6 @@ from layerbook.engines.gpu.driver import has_driver
 from tests.gpu.standin_cudnn import Libraries
 from tests.gpu.standin_cupy import CuPy
 
-# The tests build hundreds of kernels and run each on a few cells.
-os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
 os.environ["OCLGRIND_DATA_RACES"] = "1"
 
 
@@ -39,6 +37,7 @@ def opencl():
         pytest.skip(f"needs OpenCL, which .ci/gpu-packages installs: {error}")
     if "Oclgrind" in runtime.describe():
         pytest.skip("needs an OpenCL device that is no simulator; .ci/gpu-packages installs one")
+    runtime._options.append("-cl-opt-disable")  # hundreds of kernels, each run on a few cells
     return runtime
 
 

@@ -27,7 +27,8 @@ def test_every_case_agrees_with_reference(case):
     assert_engines_agree(case.layer, case.inputs(np.float32), "opencl", **case.options)
 
 
-def test_resnet18_gives_timms_answer(shared):
+def test_resnet18_gives_timms_answer(shared, opencl, monkeypatch):
+    monkeypatch.setattr(opencl, "_options", opencl._options[:-1])  # here, optimising pays
     network = from_hub("resnet18")
     x = prepared(shared / "images/reference.png", network.preprocessing)
     expected = json.loads((shared / "zoo/expected.json").read_text())["resnet18"]
