@@ -8,6 +8,7 @@ twenty times. With every kernel cached, this module never imports it.
 import contextlib
 import hashlib
 import importlib
+import logging
 import os
 import threading
 from collections.abc import Hashable
@@ -85,6 +86,8 @@ def _write(path: Path, code: bytes) -> None:
 
 
 def _compile(name: str, settings: tuple[Hashable, ...], symbol: str) -> bytes:
+    _announce()
+    machine = _machine()
     module_name, factory = name.split(".")
     module = importlib.import_module(f"{__package__}.kernels.{module_name}")
     kernel = getattr(module, factory)(*settings)
@@ -94,7 +97,6 @@ def _compile(name: str, settings: tuple[Hashable, ...], symbol: str) -> bytes:
             item.name = symbol
         elif not item.is_declaration:
             item.linkage = "internal"
-    machine = _machine()
     builder = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options())
     passes = binding.create_new_module_pass_manager()
     # Kernels cannot raise, so this removes the way out through Python that Numba gives them.
@@ -107,9 +109,16 @@ def _compile(name: str, settings: tuple[Hashable, ...], symbol: str) -> bytes:
     return bytes(machine.emit_object(code))
 
 
+@cache
+def _announce() -> None:
+    message = "layerbook: compiling kernels for this processor; later runs will reuse them"
+    logging.getLogger("layerbook").warning(message)
+
+
 def _machine() -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
+    binding.initialize_native_asmparser()
     return binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
         target.NAME, target.FEATURES, opt=3, codemodel="jitdefault", jit=True
     )

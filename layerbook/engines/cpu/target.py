@@ -7,10 +7,18 @@ from llvmlite import binding
 
 from layerbook.ops.graph import DType
 
+
+def _host_features() -> str:
+    try:
+        return str(binding.get_host_cpu_features().flatten())
+    except RuntimeError:  # LLVM cannot tell on some systems, and the name then implies them
+        return ""
+
+
 # Numba's own variables choose another processor, so that one machine can try every path.
 NAME: str = os.environ.get("NUMBA_CPU_NAME") or binding.get_host_cpu_name()
-FEATURES: str = os.environ.get(
-    "NUMBA_CPU_FEATURES", "" if NAME == "generic" else binding.get_host_cpu_features().flatten()
+FEATURES = os.environ.get(
+    "NUMBA_CPU_FEATURES", "" if os.environ.get("NUMBA_CPU_NAME") == "generic" else _host_features()
 )
 
 _FEATURES = set(FEATURES.split(","))
