@@ -1,5 +1,6 @@
 """`layerbook check`, `init`, `convert`, `schema`, `zoo` and `diff`."""
 
+import importlib.metadata
 import importlib.util
 import io
 import json
@@ -116,6 +117,27 @@ def test_convert_to_onnx_and_back(command, tmp_path, monkeypatch, runtime):
     np.testing.assert_allclose(lb.load("new.json")(x), model()(x), atol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["init", "convert"])
+def test_the_output_may_be_named_with_a_flag(command, tmp_path, name):
+    saved(tmp_path)
+    assert command(name, "model.json", "-o", "new.json")[0] == 0
+    assert lb.load("new.json") == model()
+    for rest in [], ["one.json", "-o", "other.json"]:
+        status, _, errors = command(name, "model.json", *rest)
+        assert (status, "name one file to write" in errors) == (2, True)
+
+
+def test_convert_needs_no_input_shape_that_the_layers_tell(command, tmp_path):
+    pytest.importorskip("onnx")
+    saved(tmp_path, layers.BandReducerLayer(mode="Avg"))
+    assert command("convert", "model.json", "model.onnx")[0] == 0
+    assert lb.load("model.onnx").input_shape == (None, None, None)
+
+
+def test_version(command):
+    assert command("--version")[:2] == (0, f"layerbook {importlib.metadata.version('layerbook')}\n")
+
+
 def test_convert_fails_when_the_outputs_differ(command, tmp_path, monkeypatch):
     saved(tmp_path)
     monkeypatch.setattr(convert, "save", lambda it, path: lb.save(it.replace(alpha=1.01), path))
@@ -152,7 +174,8 @@ def test_zoo_lists_sizes_licences_and_sources(command, tmp_path, monkeypatch):
     status, output, _ = command("zoo")
     rows = [line.split() for line in output.splitlines()[1:]]
     zoo = ["efficientnet-b0", "mobilenetv2", "mobilenetv3-small", "resnet18", "resnet50", "vgg16"]
-    assert (status, [row[0] for row in rows]) == (0, zoo)
+    assert (status, [row[0] for row in rows]) == (0, ["digits", *zoo])
+    assert rows[0][:5] == ["digits", "78", "kB", "yes", "CC-BY-4.0"]
     source = "https://huggingface.co/timm/vgg16.tv_in1k"
     assert rows[-1] == ["vgg16", "553", "MB", "no", "BSD-3-Clause", source]
 

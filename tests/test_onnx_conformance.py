@@ -66,16 +66,23 @@ def test_node_tests(operator, node_tests, tmp_path):
                 )
 
 
-def with_random_weights(model):
-    """These networks make each weight with ConstantOfShape. Also exposes their logits."""
+def with_random_weights(model, data):
+    """These networks make each weight with ConstantOfShape. Also exposes their logits.
+
+    The weights go in the open file `data`, which spares protobuf from copying them time and again.
+    """
     graph, pool = model.graph, noise(100_003)
     shapes = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
     for i, node in enumerate([node for node in graph.node if node.op_type == "ConstantOfShape"]):
         shape = tuple(shapes[node.input[0]])
         values = np.roll(pool, 97 * i)
         values = values / sqrt(prod(shape[1:]) or 1) if shape[1:] else 0.5 + abs(values) / 4
-        tensor = onnx.numpy_helper.from_array(np.resize(values, shape), node.output[0])
-        graph.initializer.append(tensor)
+        tensor = graph.initializer.add(name=node.output[0], dims=shape, data_type=1)
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        tensor.external_data.add(key="location", value=Path(data.name).name)
+        tensor.external_data.add(key="offset", value=str(data.tell()))
+        for start in range(0, prod(shape), len(values)):
+            data.write(values[: prod(shape) - start])
         graph.node.remove(node)
     if graph.node[-1].op_type == "Softmax":
         logits = graph.node[-1].input[0]
@@ -86,11 +93,13 @@ def with_random_weights(model):
 
 @pytest.mark.parametrize("path", LIGHT, ids=lambda path: path.stem)
 def test_light_networks_agree_with_the_runtime_at_any_batch(path, tmp_path):
-    network = loaded(with_random_weights(onnx.load(path)), tmp_path)
+    with open(tmp_path / "weights", "wb") as data:
+        model = with_random_weights(onnx.load(path), data)
+    network = loaded(model, tmp_path)
     assert len(LIGHT) == 9 and network.input_shape == (3, 224, 224)
     x, run = noise(2, 3, 224, 224), runtime(tmp_path / "model.onnx")
     expected = [np.concatenate(pair) for pair in zip(run(x[:1]), run(x[1:]))]
-    (tmp_path / "model.onnx").unlink()
+    (tmp_path / "weights").unlink()
     assert np.isfinite(expected[-1]).all() and np.ptp(expected[-1], axis=0).max() > 0
     for actual, wanted in zip(outputs(network.compile("cpu")(x)), expected, strict=True):
         assert_close(actual, wanted)

@@ -1,7 +1,7 @@
 """What every command shares: the application, and printing that keeps users' text as text."""
 
 import sys
-from typing import TextIO
+from typing import Annotated, TextIO
 
 import typer
 
@@ -11,6 +11,23 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _say_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version  # which is slow to import
+
+        say(f"layerbook {version('layerbook')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_say_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def printable(text: str) -> str:

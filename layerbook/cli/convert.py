@@ -14,6 +14,8 @@ from layerbook.cli.options import (
     InputShapes,
     Model,
     Output,
+    OutputFlag,
+    chosen_output,
     example_shapes,
     require_input_shape,
     with_input_shapes,
@@ -27,7 +29,8 @@ from layerbook.serialization import load, save
 @app.command()
 def convert(
     model: Model,
-    output: Output,
+    output: Output = None,
+    flag: OutputFlag = None,
     input_shape: InputShapes = None,
     compare: Annotated[
         bool, typer.Option("--compare", help="Run both models on one random input.")
@@ -37,10 +40,10 @@ def convert(
     ] = 1e-4,
 ) -> None:
     """Read our JSON, MindsEye's JSON or zip, or ONNX, and write our JSON or ONNX."""
+    output = chosen_output(output, flag)
     layer = with_input_shapes(load(model), input_shape)
-    if compare or _is_onnx(output):
-        require_input_shape(layer, "--compare" if compare else "ONNX")
     if compare:  # first, for the output may take the original's place
+        require_input_shape(layer, "--compare")
         original = _Runner(model, layer)
         inputs = original.random_inputs()
         expected = original(inputs)
@@ -70,17 +73,13 @@ def difference(actual: Sequence[Array], expected: Sequence[Array]) -> float:
     return worst
 
 
-def _is_onnx(path: str) -> bool:
-    return Path(path).suffix.lower() == ".onnx"
-
-
 class _Runner:
     """Runs a model file: ONNX in ONNX Runtime if that is installed, as an independent check."""
 
     def __init__(self, path: str, layer: Layer) -> None:
         self.path, self.layer = path, layer
         self.session: Any = None
-        if _is_onnx(path) and importlib.util.find_spec("onnxruntime"):
+        if path.lower().endswith(".onnx") and importlib.util.find_spec("onnxruntime"):
             start = importlib.import_module("onnxruntime").InferenceSession
             file = Path(path).expanduser()
             self.session = self._in_runtime(start, file, providers=["CPUExecutionProvider"])

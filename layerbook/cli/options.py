@@ -10,7 +10,10 @@ from layerbook.layers.base import Layer
 from layerbook.layers.fields import LARGEST, SampleShape
 
 Model = Annotated[str, typer.Argument(help="A zoo name or a model file.")]
-Output = Annotated[str, typer.Argument(help="The file to write: .json or .onnx.")]
+Output = Annotated[str | None, typer.Argument(help="The file to write: .json or .onnx.")]
+OutputFlag = Annotated[
+    str | None, typer.Option("--output", "-o", metavar="FILE", help="The same, as a flag.")
+]
 InputShapes = Annotated[
     list[str] | None,
     typer.Option(
@@ -19,6 +22,14 @@ InputShapes = Annotated[
         help="The shape of one sample, as in 3,224,224 or 3,any,any. Repeat it for each input.",
     ),
 ]
+
+
+def chosen_output(argument: str | None, flag: str | None) -> str:
+    """The file to write, which may be named as for `run`, with -o."""
+    given = [name for name in (argument, flag) if name is not None]
+    if len(given) != 1:
+        raise LayerbookError("name one file to write, after the model or with -o")
+    return given[0]
 
 
 def with_input_shapes(model: Layer, shapes: list[str] | None) -> Layer:

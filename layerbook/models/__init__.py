@@ -1,4 +1,4 @@
-"""The zoo: pretrained networks, each an ordinary model file whose weights are on the hub."""
+"""The zoo: pretrained networks, each an ordinary model file."""
 
 from pathlib import Path
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
+from math import gcd
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -15,6 +16,7 @@ from layerbook.ops.graph import Array
 from layerbook.serialization.onnx.probes import the_same
 from layerbook.serialization.onnx.reading.constants import whole_numbers
 from layerbook.serialization.onnx.reading.draft import (
+    FIX_SIZE,
     Draft,
     Flow,
     Known,
@@ -36,8 +38,8 @@ from layerbook.serialization.onnx.reading.nodes import operator
 from layerbook.serialization.onnx.vocabulary import PADDINGS, ours
 
 Pair = tuple[int, int]
-_NO_RULE = "its amounts depend on the input's size by a rule that no layer has"
-_MULTIPLES = 2, 3, 4, 5, 6, 7, 8, 12, 14, 16, 32, 64, 128
+_NO_RULE = f"its amounts depend on the input's size by a rule that no layer has; {FIX_SIZE}"
+_MOST_SLACK = 512  # cells of padding up to another tensor's size; more means that it grows
 
 
 def pairs(pads: Array | Sequence[int], count: int) -> list[Pair]:
@@ -115,11 +117,12 @@ def _by_rule(
     sizes = {a: [n + sum(c) for n, c in zip(draft.lengths(x, a), changes[a])] for a in changes}
     every = [change for each in changes.values() for change in each]
     like, align = draft.alike(sizes), _alignment(every)
-    if like is None or align is None or (style["mode"] != "Constant" and np.min(every) < 0):
-        raise FormatError(_NO_RULE)
-    axis = _axis_field(x, sorted(changes))
     # Padding to the size of another tensor is padding by plenty, then cropping to it.
     plenty = max(int(np.max(every)), 0)
+    crops_copies = style["mode"] != "Constant" and np.min(every) < 0
+    if like is None or align is None or crops_copies or plenty > _MOST_SLACK:
+        raise FormatError(_NO_RULE)
+    axis = _axis_field(x, sorted(changes))
     padding = (sides(2 * plenty, align),) * len(changes)
     padded = [(L.PaddingLayer(padding=amounts(padding), axis=axis, **style),)] if plenty else []
     return [*padded, (L.CropLayer(align=align, axis=axis), like)]
@@ -151,12 +154,13 @@ def _rules(
     change, length = max((size - n, n) for n, size in zip(lengths, sizes))
     if min(sizes) < 1:
         return
+    multiples = *range(2, 9), gcd(*(size - sizes[0] for size in sizes)) or 1
     if change <= 0:
         yield L.CropLayer(size=sizes[0], **place)
-        yield from (L.CropLayer(multiple=m, remainder=sizes[0] % m, **place) for m in _MULTIPLES)
+        yield from (L.CropLayer(multiple=m, remainder=sizes[0] % m, **place) for m in multiples)
         return
     yield L.PaddingLayer(size=min(sizes), **place, **style)
-    for m in _MULTIPLES:
+    for m in multiples:
         yield L.PaddingLayer(window=change + m - -length % m, stride=m, **place, **style)
         yield L.PaddingLayer(multiple=m, remainder=sizes[0] % m, **place, **style)
 

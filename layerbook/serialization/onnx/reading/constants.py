@@ -11,7 +11,15 @@ from layerbook.errors import FormatError
 from layerbook.layers import ActivationLayer
 from layerbook.ops.graph import Array, DType
 from layerbook.serialization import limits
-from layerbook.serialization.onnx.reading.draft import Draft, Flow, Known, Operand, Sized, shape_at
+from layerbook.serialization.onnx.reading.draft import (
+    Draft,
+    Flow,
+    Known,
+    Operand,
+    Sized,
+    shape_at,
+    values_in,
+)
 from layerbook.serialization.onnx.reading.file import dtype_of
 from layerbook.serialization.onnx.reading.nodes import Unusable, operator
 
@@ -34,7 +42,7 @@ def elementwise(draft: Draft, function: Callable[..., Any], *operands: Known) ->
 
 def stretched(array: Array, shape: Sequence[int]) -> Array:
     """A view that takes no memory."""
-    limits.tensor_values("a constant", shape)
+    values_in(shape)
     return np.broadcast_to(array, tuple(shape))
 
 

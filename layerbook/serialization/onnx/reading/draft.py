@@ -13,7 +13,7 @@ from layerbook.layers import ConstantLayer, Layer
 from layerbook.layers.fields import PRECISIONS
 from layerbook.ops.graph import FLOAT, Array, DType, Shape
 from layerbook.serialization import limits
-from layerbook.serialization.onnx.probes import BATCHES, SIZES, SMALL, the_same
+from layerbook.serialization.onnx.probes import Probe, the_same
 from layerbook.serialization.onnx.reading.file import Input
 from layerbook.tensor import Tensor
 
@@ -21,8 +21,13 @@ from layerbook.tensor import Tensor
 # and as weights, which ConstantOfShape may fill.
 MOST_MADE = {"constant values": 2**25, "weights": 2**28}
 OTHER_BATCH = -1  # probe 0 with a larger batch, in a file that was exported for one batch size
+FIX_SIZE = "export the model again for a fixed input size"
 PRECISION_NAMES = {dtype: name for name, dtype in PRECISIONS.items()}
 Result = TypeVar("Result")
+
+
+class TooLarge(FormatError):
+    """An array that is refused for its size, which only the larger probes may ask for."""
 
 
 @dataclass(eq=False)
@@ -84,15 +89,25 @@ def number(value: Any) -> float:
     return float(array if array.dtype != FLOAT else str(array[()]))
 
 
+def values_in(shape: Sequence[int]) -> int:
+    try:
+        return limits.tensor_values("a constant", shape)
+    except FormatError as error:
+        raise TooLarge(*error.problems) from None
+
+
 class Draft(ABC):
     """The layers so far. `probes` are the input sizes that all of them accept."""
 
-    def __init__(self, inputs: Sequence[Input], opset: int, stored: int) -> None:
+    def __init__(
+        self, inputs: Sequence[Input], probes: Sequence[Probe], opset: int, stored: int
+    ) -> None:
         self.opset, self.label = opset, ""
         self.flows: list[Flow] = []
         self._allowance = {kind: most + 16 * stored for kind, most in MOST_MADE.items()}
         self._parameters: dict[object, tuple[Array, Tensor]] = {}
-        shapes = _input_shapes([x.shape for x in inputs])
+        self._shapes: dict[object, Shape] = {}
+        shapes = _input_shapes([x.shape for x in inputs], probes)
         self.probes = list(shapes)
         self.inputs = [
             Flow({probe: shapes[probe][i] for probe in shapes}, x.dtype, x.name)
@@ -110,7 +125,7 @@ class Draft(ABC):
             try:
                 if probe != OTHER_BATCH or 0 in results:
                     results[probe] = work(probe)
-            except (ShapeError, ValueError, IndexError) as error:
+            except (ShapeError, TooLarge, ValueError, IndexError) as error:
                 errors.append(error)
         if not results:
             raise errors[0]
@@ -164,9 +179,9 @@ class Draft(ABC):
 
     def allow(self, shape: Sequence[int], kind: str = "constant values") -> None:
         """Call this before making an array: a few nodes could otherwise ask for any amount."""
-        self._allowance[kind] -= limits.tensor_values("a constant", shape)
-        if self._allowance[kind] < 0:
-            raise FormatError(f"a graph may make {MOST_MADE[kind]:,} {kind} at most")
+        if (count := values_in(shape)) > self._allowance[kind]:
+            raise TooLarge(f"a graph may make {MOST_MADE[kind]:,} {kind} at most")
+        self._allowance[kind] -= count
 
     def parameter(self, array: Array) -> Tensor:
         """The tensor for a weight: the very same one for each use of the same stored values."""
@@ -206,13 +221,17 @@ class Draft(ABC):
 
     def append(self, layer: Layer, inputs: tuple[Flow, ...], dtype: DType) -> Flow:
         def shape(probe: int) -> Shape:
-            result = cast(Shape, layer.output_shape(*(x.shapes[probe] for x in inputs)))
+            given = tuple(x.shapes[probe] for x in inputs)
+            if (result := self._shapes.get((settings, given))) is None:
+                result = self._shapes[settings, given] = cast(Shape, layer.output_shape(*given))
             empty.append(0 in result)
             if empty[-1] and not empty[0]:
                 raise ShapeError("the input is too small")
             return result
 
         empty: list[bool] = []
+        # Networks repeat themselves, and shapes do not depend on the weights' values.
+        settings = type(layer), *(v.shape if isinstance(v, Tensor) else v for _, v in layer)
         # A comparison works in the type of its operands.
         working = next(
             (t for t in (dtype, *(x.dtype for x in inputs)) if t.kind == "f"), self.dtype
@@ -229,13 +248,10 @@ def _identity(array: Array) -> object:
     return array.__array_interface__["data"][0], array.shape, array.dtype, *strides
 
 
-def _input_shapes(declared: Sequence[tuple[int | None, ...]]) -> dict[int, list[Shape]]:
+def _input_shapes(
+    declared: Sequence[tuple[int | None, ...]], probes: Sequence[Probe]
+) -> dict[int, list[Shape]]:
     samples = [shape[1:] for shape in declared]
-    free_sizes = any(None in shape for shape in samples)
-    free_batch = any(shape[:1] == (None,) for shape in declared)
-    probes = [*BATCHES, *SIZES, *SMALL] if free_sizes else [*BATCHES, SMALL[0]]
-    if not free_batch:
-        probes = [probes[0], *probes[2:]] if free_sizes else probes[:1]
     shapes = {
         i: [
             full if given[:1] == (None,) else (*cast(Shape, given[:1]), *full[1:])
@@ -243,6 +259,6 @@ def _input_shapes(declared: Sequence[tuple[int | None, ...]]) -> dict[int, list[
         ]
         for i, probe in enumerate(probes)
     }
-    if not free_batch:
+    if not any(shape[:1] == (None,) for shape in declared):
         shapes[OTHER_BATCH] = [(*(7 * n for n in shape[:1]), *shape[1:]) for shape in shapes[0]]
     return shapes

@@ -8,13 +8,13 @@ import numpy as np
 from layerbook import layers as L
 from layerbook.errors import FormatError
 from layerbook.serialization.onnx.probes import the_same
-from layerbook.serialization.onnx.reading.draft import Draft, Flow, Sized, number
+from layerbook.serialization.onnx.reading.draft import FIX_SIZE, Draft, Flow, Sized, number
 
-_NO_RULE = "computes with the input's lengths in a way that no layer does"
+_NO_RULE = f"computes with the input's lengths in a way that no layer does; {FIX_SIZE}"
 
 
 def as_data(draft: Draft, x: Sized) -> Flow:
-    """Either a constant that is repeated along free axes, or a factor on a count of cells."""
+    """Either a constant that is repeated along free axes, or one that follows a count of cells."""
     free = [axis for axis in range(x.ndim) if draft.fixed(x, axis) is None]
     return _repeated(draft, x, free) if free else _counted(draft, x)
 
@@ -49,10 +49,13 @@ def _counted(draft: Draft, x: Sized) -> Flow:
     for data in *draft.inputs, *draft.flows:
         free = [axis for axis in range(data.ndim) if not the_same(draft.lengths(data, axis))][:4]
         for axes in (each for count in range(len(free)) for each in combinations(free, count + 1)):
-            factors = values / [float(prod(shape[a] for a in axes)) for shape in draft.shapes(data)]
-            if np.allclose(factors, factors[0], rtol=2e-7, atol=0):
-                slope = number(factors[0])
-                layer = L.ReductionLayer(axis=tuple(range(data.ndim)), alpha=slope)
-                total = draft.add(layer, _ones(draft, data, axes), dtype=x.dtype)
-                return draft.add(L.ReshapeLayer(shape=(1,) * x.ndim), total)
+            cells = np.array([float(prod(shape[a] for a in axes)) for shape in draft.shapes(data)])
+            for offset in 0, -1:  # a variance divides by one less
+                slope = (values[0] - offset) / cells[0]
+                if np.allclose(values, slope * cells + offset, rtol=2e-7, atol=0):
+                    layer = L.ReductionLayer(axis=tuple(range(data.ndim)), alpha=number(slope))
+                    y = draft.add(layer, _ones(draft, data, axes), dtype=x.dtype)
+                    if offset:
+                        y = draft.add(L.ActivationLayer(mode="Linear", offset=offset), y)
+                    return draft.add(L.ReshapeLayer(shape=(1,) * x.ndim), y)
     raise FormatError(_NO_RULE)

@@ -19,7 +19,7 @@ from pydantic import ValidationError
 from layerbook.errors import FormatError, LayerbookError
 from layerbook.layers import ConstantLayer
 from layerbook.ops.graph import Array
-from layerbook.serialization.onnx.reading.draft import Draft, Flow, Known, Sized, number
+from layerbook.serialization.onnx.reading.draft import FIX_SIZE, Draft, Flow, Known, Sized, number
 from layerbook.serialization.onnx.reading.file import DOMAINS, ModelFile, shown
 
 Operator = TypeVar("Operator", bound=Callable[..., Any])
@@ -45,13 +45,19 @@ class Unusable:
 
 
 class Translation:
-    """`values` has each tensor so far, or None after a problem, so that it is reported once."""
+    """A file's graph, added to a draft: its `outputs`, or else its `problems`."""
 
-    def __init__(self, file: ModelFile, draft: Draft, values: dict[str, Any]) -> None:
-        self.file, self.draft, self.values = file, draft, values
+    def __init__(self, file: ModelFile, draft: Draft, weights: dict[str, Array]) -> None:
+        self.file, self.draft, graph = file, draft, file.model.graph
+        # Each tensor so far, or None after a problem, so that it is reported once.
+        self.values: dict[str, Any] = {**weights, **{x.name: x for x in draft.inputs}}
         self.problems: list[str] = []
+        with np.errstate(all="ignore"):
+            for position, node in enumerate(graph.node):
+                self._translate(node, position)
+            self.outputs = self._outputs([output.name for output in graph.output])
 
-    def translate(self, node: onnx.NodeProto, position: int) -> None:
+    def _translate(self, node: onnx.NodeProto, position: int) -> None:
         results: Sequence[Any] = [None] * len(node.output)
         try:
             attributes = self._attributes(node)
@@ -66,13 +72,17 @@ class Translation:
             self._report(node, position, *(line.removeprefix(": ") for line in found))
         except (LayerbookError, ValueError, LookupError, TypeError, ArithmeticError) as error:
             # What NumPy and Python say of operands that break an operator's own rules.
-            self._report(node, position, f"its inputs or attributes do not fit: {error}")
+            free = any(
+                self.draft.fixed(x, a) is None for x in self.draft.inputs for a in range(1, x.ndim)
+            )
+            hint = f" (at each size that was tried; {FIX_SIZE})" if free else ""
+            self._report(node, position, f"its inputs or attributes do not fit: {error}{hint}")
         for i, name in enumerate(node.output):
             extra = Unusable(f"output {i} of {node.op_type!s:.40}")
             self.values[name] = results[i] if i < len(results) else extra
         self.values.pop("", None)
 
-    def outputs(self, names: Sequence[str]) -> list[Flow]:
+    def _outputs(self, names: Sequence[str]) -> list[Flow]:
         flows = []
         for name in names:
             try:

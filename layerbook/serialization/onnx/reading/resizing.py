@@ -6,11 +6,12 @@ from typing import Any, Literal
 import numpy as np
 
 from layerbook.errors import FormatError
-from layerbook.layers import ResizeLayer
+from layerbook.layers import ResizeLayer, SliceLayer
 from layerbook.ops.graph import Array
 from layerbook.serialization.onnx.probes import the_same
 from layerbook.serialization.onnx.reading.constants import whole_numbers
 from layerbook.serialization.onnx.reading.draft import (
+    FIX_SIZE,
     OTHER_BATCH,
     Draft,
     Flow,
@@ -170,4 +171,16 @@ def _target(
     ratios = [list(map(Fraction, sizes[axis], draft.lengths(x, axis))) for axis in plane]
     if all(the_same(each) and each[0] == float(each[0]) for each in ratios):
         return {"scale": compact([float(each[0]) for each in ratios])}, []
-    raise FormatError("its sizes depend on the input's size by a rule that no layer has")
+    for axis, lengths in sizes.items():
+        x = _thinned(draft, x, axis, lengths)
+    return {}, [x]
+
+
+def _thinned(draft: Draft, x: Flow, axis: int, wanted: list[int]) -> Flow:
+    """x with one cell in so many along an axis, for lengths that were divided and rounded."""
+    lengths = draft.lengths(x, axis)
+    step = max(round(max(lengths) / max(wanted)), 1)
+    for start in 0, step - 1:
+        if [len(range(start, n, step)) for n in lengths] == wanted:
+            return draft.add(SliceLayer(axis=axis, start=start, step=step), x)
+    raise FormatError(f"its sizes depend on the input's by a rule that no layer has; {FIX_SIZE}")

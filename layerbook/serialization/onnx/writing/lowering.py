@@ -1,6 +1,6 @@
 """A model's op graph for each probe, with the layers that ONNX has operators for kept whole."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -13,7 +13,16 @@ from layerbook.layers.linear import AffineLayer
 from layerbook.layers.lowering import Scope, Trace
 from layerbook.layers.tree import Tree, transformed
 from layerbook.ops.graph import FLOAT, Op, Shape, Value, placeholder
-from layerbook.serialization.onnx.probes import BATCHES, SIZES, SMALL, Probe
+from layerbook.serialization.onnx.probes import (
+    BATCHES,
+    DIVISIBLE,
+    MIDDLING,
+    SIZES,
+    SMALL,
+    Probe,
+    unit_of,
+    varied,
+)
 
 # How to write a layer as its twin among the operators. A subclass may differ, so it has none.
 TWINS: dict[type[Layer], Callable[..., str | None]] = {}
@@ -76,7 +85,8 @@ def input_choices(model: Layer) -> Iterator[list[Lowering]]:
         raise errors[0]
     raise ShapeError(
         "ONNX needs the input's shape, and the layers do not tell it; give the model an "
-        "input_shape, without the batch, with every length that the layers depend on"
+        "input_shape, without the batch, with every length that the layers depend on "
+        "(on the command line, as in --input-shape 3,224,224)"
     )
 
 
@@ -92,24 +102,26 @@ def _lowerings(
     """One for each probe that the model accepts."""
     dtype = PRECISIONS.get(tree.root.precision, FLOAT)
 
-    def lowered(probes: Sequence[Probe]) -> Iterator[Lowering]:
+    def lowered(probes: Iterable[Probe]) -> dict[Probe, Lowering]:
+        traces = {}
         for probe in probes:
-            trace = Lowering(
-                tree, inputs=tuple(placeholder(s, dtype) for s in probe.shapes(samples))
-            )
+            inputs = tuple(placeholder(shape, dtype) for shape in probe.shapes(samples))
+            trace = Lowering(tree, inputs=inputs)
             try:
-                trace.outputs = _Scope(trace, tree.root, tree.root.root_path, dtype).run(
-                    trace.inputs
-                )
+                trace.outputs = _Scope(trace, tree.root, tree.root.root_path, dtype).run(inputs)
             except ShapeError as error:
                 trace.misfits.append(error)
             errors.extend(trace.misfits)
             if not trace.misfits:
-                yield trace
+                traces[probe] = trace
+        return traces
 
-    if any(None in shape for shape in samples):
-        return list(lowered((*BATCHES, *SIZES)))
-    return list(lowered(BATCHES)) or list(lowered(SMALL[:1]))
+    if not any(None in shape for shape in samples):
+        return list((lowered(BATCHES) or lowered(SMALL[:1])).values())
+    found = lowered(varied(samples))
+    if not found.keys() >= set(SIZES) and (unit := unit_of(lowered(DIVISIBLE))) > 1:
+        found |= lowered(probe.times(unit) for probe in (*MIDDLING, *SIZES))
+    return list(found.values())
 
 
 def _guessed(tree: Tree) -> list[Lowering]:

@@ -272,13 +272,12 @@ def _gathered(
 
 
 def _divisors(w: Writer, x: Wire, by_probe: list[tuple[Any, ...]]) -> str:
-    tables = [
-        functools.reduce(np.multiply.outer, (a.divisors() for a in each)) for each in by_probe
-    ]
-    if the_same([np.unique(table).tolist() for table in tables]) and np.ptp(tables[0]) == 0:
-        return w.constant(tables[0].flat[0], x.dtype)
+    distinct = [[np.unique(axis.divisors()).tolist() for axis in each] for each in by_probe]
+    if the_same(distinct) and all(len(values) == 1 for values in distinct[0]):
+        return w.constant(np.prod(distinct[0]), x.dtype)
     if the_same(by_probe):
-        return w.constant(tables[0], x.dtype)
+        table = functools.reduce(np.multiply.outer, (axis.divisors() for axis in by_probe[0]))
+        return w.constant(table, x.dtype)
     if any(getattr(axis, "count_padding", False) for axis in by_probe[0]):
         raise NeedsFixedSize(w.where)
     return _by_cells(w, x, w.node("Pow", x, w.constant(0, x.dtype)), "Sum", by_probe)
