@@ -54,6 +54,14 @@ def parse(text: str | bytes) -> tuple[Any, list[str]]:
     return data, check_structure(data)
 
 
+def parse_unique(text: str | bytes) -> Any:
+    """The data in JSON text, where a repeated key is an error at once."""
+    data, repeats = parse(text)
+    if repeats:
+        raise FormatError(*repeats)
+    return data
+
+
 def _line_and_column(text: str, position: int) -> str:
     line, start = text.count("\n", 0, position) + 1, text.rfind("\n", 0, position)
     return f"line {line}, column {position - start}"

@@ -15,7 +15,7 @@ import layerbook as lb
 from layerbook import layers
 from layerbook.cli import convert
 from layerbook.serialization.differences import differences
-from tests.model_files import architecture, edit, model, names, saved
+from tests.model_files import architecture, edit, model, names, saved, weights_of
 
 
 @pytest.fixture(autouse=True)
@@ -53,6 +53,18 @@ def test_check_finds_weights_that_are_not_numbers(command, tmp_path):
     (tmp_path / "model.json").write_text('{"class": "BiasLayer", "bias": [1, NaN]}')
     errors = "model.json: these weights hold NaN or infinity: bias\n"
     assert command("check", "model.json") == (2, "", errors)
+
+
+def test_check_reports_mistakes_of_different_kinds_together(command, tmp_path):
+    weights_of(edit(saved(tmp_path), lambda it: it.update(alhpa=1))).unlink()
+    field, weights = command("check", "model.json")[2].splitlines()
+    assert "did you mean alpha?" in field and "safetensors is missing" in weights
+    (tmp_path / "model.json").write_text(
+        '{"class": "PipelineNetwork", "input_shape": [2], "labels": ["cat"],'
+        ' "layers": [{"class": "BiasLayer", "bias": [1, NaN]}]}'
+    )
+    labels, weights = command("check", "model.json")[2].splitlines()
+    assert "1 labels for 2 outputs" in labels and "NaN or infinity: 0.bias" in weights
 
 
 def test_a_name_that_the_terminal_cannot_show_is_spelled_out(command, tmp_path, monkeypatch):

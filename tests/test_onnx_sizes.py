@@ -93,3 +93,10 @@ def test_a_file_that_takes_no_size_that_was_tried_says_what_to_do(tmp_path):
     text = f"({IMAGE} x) => (y) {{ rows = Flatten(x) y = MatMul(rows, weight) }}"
     with pytest.raises(lb.FormatError, match="for a fixed input size"):
         loaded(graph(text, weight=np.ones((28 * 28, 2), np.float32)), tmp_path)
+
+
+def test_free_bands_are_those_of_the_first_convolution(tmp_path):
+    text = "(float[n, c, h, w] x) => (y) { y = Conv<group=2>(x, weight) }"
+    network = loaded(graph(text, weight=noise(4, 3, 2, 2)), tmp_path)
+    assert network.input_shape == (6, None, None)
+    assert_same(network, runtime(tmp_path / "model.onnx"), noise(2, 6, 5, 4))

@@ -8,7 +8,7 @@ import typer
 from layerbook import jsontext
 from layerbook.cli.app import app, counted, report, say
 from layerbook.cli.options import example_shapes
-from layerbook.errors import LayerbookError, WeightsError, listing
+from layerbook.errors import FormatError, LayerbookError, ShapeError, listing
 from layerbook.layers.base import Layer
 from layerbook.layers.tree import Tree
 from layerbook.serialization import disk, load
@@ -53,10 +53,15 @@ def _check_config(file: str) -> str:
 
 def _check_model(file: str) -> str:
     model = load(file)
-    _check_labels(model)
-    tree = Tree(model)
+    tree, mistakes = Tree(model), []
+    try:
+        _check_labels(model)
+    except ShapeError as error:
+        mistakes.append(str(error))
     if spoiled := [key for key, x in tree.tensors().items() if not np.isfinite(x.array).all()]:
-        raise WeightsError(f"these weights hold NaN or infinity: {listing(spoiled)}")
+        mistakes.append(f"these weights hold NaN or infinity: {listing(spoiled)}")
+    if mistakes:
+        raise FormatError(*mistakes)
     layers = sum(not layer.routes_only for layer in tree.layers.values())
     values = sum(tensor.array.size for tensor in tree.tensors().values())
     parts = [f"{counted(layers, 'layer')} and {counted(values, 'weight')}"]

@@ -69,9 +69,6 @@ def run(
 
 def _parsed(text: str) -> object:
     try:
-        data, repeated = jsontext.parse(text)
-        if repeated:
-            raise FormatError(*repeated)
+        return jsontext.parse_unique(text)
     except FormatError as error:
         raise FormatError(f"--preprocessing: {error}") from None
-    return data

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from layerbook.errors import FormatError, ShapeError, WeightsError, listing
+from layerbook.errors import FormatError, LayerbookError, ShapeError, WeightsError, listing
 from layerbook.layers.base import FORMAT, Layer
 from layerbook.layers.fields import Record
 from layerbook.layers.problems import problems
@@ -53,7 +53,12 @@ def read(data: Any, found: Sequence[str], folder: Path) -> Layer:
         # Reading and hashing release the GIL, and take about as long as checking the document.
         # A download, though, waits until the document is known to be good.
         early = pool.submit(source.read, folder) if source.is_at_hand() else None
-        model = Layer.from_document(data, mistakes)
+        try:
+            model = Layer.from_document(data, mistakes)
+        except FormatError as error:
+            if early and isinstance(fault := early.exception(), LayerbookError):
+                raise FormatError(*error.problems, str(fault)) from None
+            raise
         return _filled(model, source, early.result() if early else source.read(folder))
 
 

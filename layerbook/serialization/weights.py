@@ -151,10 +151,10 @@ def _truncated(what: str, size: int, needed: int) -> str:
 def _entries(head: bytes) -> dict[str, Any]:
     """Each tensor's dtype, shape and data_offsets, from the start of a safetensors file."""
     try:
-        header, repeats = jsontext.parse(head[8:])
+        header = jsontext.parse_unique(head[8:])
     except FormatError:
-        header, repeats = None, []
-    if isinstance(header, dict) and not repeats:
+        header = None
+    if isinstance(header, dict):
         header.pop("__metadata__", None)
         if all(map(_is_entry, header.values())):
             return header

@@ -4,7 +4,6 @@ import os
 from typing import Any
 
 from layerbook import jsontext
-from layerbook.errors import FormatError
 from layerbook.layers.base import Layer
 from layerbook.serialization.mindseye.archive import opened
 from layerbook.serialization.mindseye.reader import read
@@ -27,7 +26,5 @@ def read_document(data: Any) -> Layer:
 def read_zip(path: str | os.PathLike[str]) -> Layer:
     """The model in a zip file. Nothing is unpacked to disk."""
     with opened(path) as archive:
-        data, repeats = jsontext.parse(archive.document())
-        if repeats:
-            raise FormatError(*repeats)
+        data = jsontext.parse_unique(archive.document())
         return read(data, archive)

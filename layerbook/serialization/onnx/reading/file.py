@@ -70,8 +70,14 @@ class ModelFile:
 
     def inputs(self) -> list[Input]:
         """An input that has an initializer is a weight, as old files list them."""
-        weights = {tensor.name for tensor in self.model.graph.initializer}
-        return [_input(each) for each in self.model.graph.input if each.name not in weights]
+        graph = self.model.graph
+        weights = {tensor.name: tensor.dims for tensor in graph.initializer}
+        bands = {}  # a file may leave them free, although its first convolution does not
+        for node in graph.node:
+            if node.op_type == "Conv" and node.input[1:] and weights.get(node.input[1], ())[2:]:
+                groups = next((each.i for each in node.attribute if each.name == "group"), 1)
+                bands[node.input[0]] = max(weights[node.input[1]][1] * groups, 0)
+        return [_input(x, bands.get(x.name)) for x in graph.input if x.name not in weights]
 
     def array(self, tensor: TensorProto) -> Array:
         what = f"tensor {shown(tensor.name)}"
@@ -106,15 +112,13 @@ class ModelFile:
         fields: dict[str, Any] = {f: held[key] for f, key in TEXT_METADATA.items() if key in held}
         for field, key in JSON_METADATA.items():
             try:
-                fields[field], repeats = jsontext.parse(held.get(key, "null"))
-                if repeats:
-                    raise FormatError(*repeats)
+                fields[field] = jsontext.parse_unique(held.get(key, "null"))
             except FormatError as error:
                 raise FormatError(f"metadata {key}: {error}") from None
         return fields | {"description": self.model.doc_string or None}
 
 
-def _input(declared: onnx.ValueInfoProto) -> Input:
+def _input(declared: onnx.ValueInfoProto, bands: int | None) -> Input:
     what, tensor = f"input {shown(declared.name)}", declared.type.tensor_type
     if not tensor.HasField("shape"):
         raise FormatError(f"{what} must be a tensor of a declared rank")
@@ -122,5 +126,7 @@ def _input(declared: onnx.ValueInfoProto) -> Input:
         each.dim_value if each.HasField("dim_value") and each.dim_value >= 0 else None
         for each in tensor.shape.dim
     )
+    if shape[1:2] == (None,):
+        shape = (shape[0], bands, *shape[2:])
     limits.tensor_values(what, [n or 1 for n in shape])
     return Input(declared.name, dtype_of(tensor.elem_type, what), shape)
