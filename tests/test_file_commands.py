@@ -1,5 +1,6 @@
 """`layerbook check`, `init`, `convert`, `schema`, `zoo` and `diff`."""
 
+import importlib.metadata
 import importlib.util
 import io
 import json
@@ -14,7 +15,7 @@ import layerbook as lb
 from layerbook import layers
 from layerbook.cli import convert
 from layerbook.serialization.differences import differences
-from tests.model_files import architecture, edit, model, names, saved
+from tests.model_files import architecture, edit, model, names, saved, weights_of
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +53,18 @@ def test_check_finds_weights_that_are_not_numbers(command, tmp_path):
     (tmp_path / "model.json").write_text('{"class": "BiasLayer", "bias": [1, NaN]}')
     errors = "model.json: these weights hold NaN or infinity: bias\n"
     assert command("check", "model.json") == (2, "", errors)
+
+
+def test_check_reports_mistakes_of_different_kinds_together(command, tmp_path):
+    weights_of(edit(saved(tmp_path), lambda it: it.update(alhpa=1))).unlink()
+    field, weights = command("check", "model.json")[2].splitlines()
+    assert "did you mean alpha?" in field and "safetensors is missing" in weights
+    (tmp_path / "model.json").write_text(
+        '{"class": "PipelineNetwork", "input_shape": [2], "labels": ["cat"],'
+        ' "layers": [{"class": "BiasLayer", "bias": [1, NaN]}]}'
+    )
+    labels, weights = command("check", "model.json")[2].splitlines()
+    assert "1 labels for 2 outputs" in labels and "NaN or infinity: 0.bias" in weights
 
 
 def test_a_name_that_the_terminal_cannot_show_is_spelled_out(command, tmp_path, monkeypatch):
@@ -116,6 +129,27 @@ def test_convert_to_onnx_and_back(command, tmp_path, monkeypatch, runtime):
     np.testing.assert_allclose(lb.load("new.json")(x), model()(x), atol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["init", "convert"])
+def test_the_output_may_be_named_with_a_flag(command, tmp_path, name):
+    saved(tmp_path)
+    assert command(name, "model.json", "-o", "new.json")[0] == 0
+    assert lb.load("new.json") == model()
+    for rest in [], ["one.json", "-o", "other.json"]:
+        status, _, errors = command(name, "model.json", *rest)
+        assert (status, "name one file to write" in errors) == (2, True)
+
+
+def test_convert_needs_no_input_shape_that_the_layers_tell(command, tmp_path):
+    pytest.importorskip("onnx")
+    saved(tmp_path, layers.BandReducerLayer(mode="Avg"))
+    assert command("convert", "model.json", "model.onnx")[0] == 0
+    assert lb.load("model.onnx").input_shape == (None, None, None)
+
+
+def test_version(command):
+    assert command("--version")[:2] == (0, f"layerbook {importlib.metadata.version('layerbook')}\n")
+
+
 def test_convert_fails_when_the_outputs_differ(command, tmp_path, monkeypatch):
     saved(tmp_path)
     monkeypatch.setattr(convert, "save", lambda it, path: lb.save(it.replace(alpha=1.01), path))
@@ -152,7 +186,8 @@ def test_zoo_lists_sizes_licences_and_sources(command, tmp_path, monkeypatch):
     status, output, _ = command("zoo")
     rows = [line.split() for line in output.splitlines()[1:]]
     zoo = ["efficientnet-b0", "mobilenetv2", "mobilenetv3-small", "resnet18", "resnet50", "vgg16"]
-    assert (status, [row[0] for row in rows]) == (0, zoo)
+    assert (status, [row[0] for row in rows]) == (0, ["digits", *zoo])
+    assert rows[0][:5] == ["digits", "78", "kB", "yes", "CC-BY-4.0"]
     source = "https://huggingface.co/timm/vgg16.tv_in1k"
     assert rows[-1] == ["vgg16", "553", "MB", "no", "BSD-3-Clause", source]
 
