@@ -12,7 +12,7 @@ import numpy as np
 from layerbook import devices
 from layerbook.arrays import like_inputs, numeric, on_gpu
 from layerbook.engines import Engine, Plan
-from layerbook.errors import DeviceError, LayerbookError, ShapeError
+from layerbook.errors import DeviceError, LayerbookError, ShapeError, out_of_memory
 from layerbook.layers.base import Layer
 from layerbook.layers.fields import PRECISIONS
 from layerbook.layers.tree import Tree
@@ -31,8 +31,8 @@ class Prepared(NamedTuple):
     backward: Plan | None
 
     def adopted(self, arrays: Sequence[Any], values: Sequence[Value]) -> list[Any]:
-        adopt = self.engine.adopt
-        return [adopt(x).astype(v.dtype, copy=False) for x, v in zip(arrays, values, strict=True)]
+        adopted = zip(map(self.engine.adopt, arrays), values, strict=True)
+        return [x if x.dtype is v.dtype else x.astype(v.dtype, copy=False) for x, v in adopted]
 
 
 def prepare(lower: Callable[[Call], Program], engines: list[Engine], call: Call) -> Prepared:
@@ -43,6 +43,8 @@ def prepare(lower: Callable[[Call], Program], engines: list[Engine], call: Call)
             forward = engine.prepare(program.graph)
             backward = engine.prepare(program.backward, forward) if call.gradients else None
             break
+        except MemoryError:
+            raise out_of_memory() from None
         except DeviceError:
             if engine is engines[-1]:
                 raise
@@ -57,8 +59,7 @@ class Gradients:
     """By key, for every weight that training would change."""
 
 
-@dataclass(frozen=True)
-class Backward:
+class Backward(NamedTuple):
     """Call it with each output's gradient, as often as you like. It keeps its own copies."""
 
     prepared: Prepared
@@ -97,8 +98,10 @@ class CompiledLayer:
     ) -> None:
         self.layer = layer
         self._settings = device, threads, precision, outputs
-        self._engines = devices.engines(device, threads)
-        tree, names = Tree(layer), [outputs] if isinstance(outputs, str) else outputs or []
+        self._engines = devices.engines(
+            device, int(threads) if isinstance(threads, np.integer) else threads
+        )
+        tree, names = Tree(layer), [outputs] if isinstance(outputs, str | int) else outputs or []
         taps = [tree.path_of(name) for name in names]
         # From a Call to its Program, which checks shapes and weights and plans nothing.
         self.program = partial(Program, tree, precision=_precision(precision), taps=taps)
@@ -138,13 +141,18 @@ class CompiledLayer:
         draws: Mapping[str, Any] | None = None,
     ) -> Any:
         """The output for these inputs, or a tuple if there are several."""
-        if len(inputs) == 1 and type(x := inputs[0]) is np.ndarray and not (training or draws):
+        if (
+            len(inputs) == 1
+            and type(x := inputs[0]) is np.ndarray
+            and not training
+            and draws is None
+        ):
             prepared, direct = self._direct(x.shape, x.dtype)
             if direct:
                 self._engine = prepared.engine
                 return prepared.forward(inputs)[0]
-            return self._run(inputs, False, seed, {}, prepared=prepared)[0]
-        return self._run(inputs, training, seed, draws or {})[0]
+            return self._run(inputs, False, seed, None, prepared=prepared)[0]
+        return self._run(inputs, training, seed, draws)[0]
 
     def vjp(
         self,
@@ -158,27 +166,34 @@ class CompiledLayer:
         One `seed` gives the same random draws on every device; without one they are fresh.
         `draws` supplies them instead, by layer name.
         """
-        return self._run(inputs, training, seed, draws or {}, gradients=True)
+        return self._run(inputs, training, seed, draws, gradients=True)
 
     def _run(
         self,
         inputs: Sequence[Any],
         training: bool,
         seed: int | None,
-        draws: Mapping[str, Any],
+        draws: Mapping[str, Any] | None,
         gradients: bool = False,
         prepared: Prepared | None = None,
     ) -> tuple[Any, Backward]:
-        arrays = [numeric(x, f"input {i}") for i, x in enumerate(inputs)]
-        kinds = tuple((x.shape, x.dtype) for x in arrays)
+        if draws is None:
+            draws = {}
+        elif not isinstance(draws, Mapping):
+            raise LayerbookError('draws needs the name of a layer for each array: {"name": array}')
+        arrays, gpu = list(inputs), False
+        for i, x in enumerate(inputs):
+            if type(x) is not np.ndarray:  # the program checks the types of those
+                arrays[i] = numeric(x, f"input {i}")
+                gpu = gpu or on_gpu(arrays[i])
+        kinds = tuple([(x.shape, x.dtype) for x in arrays])
         prepared = prepared or self.prepared(Call(kinds, training, frozenset(draws), gradients))
         program, self._engine = prepared.program, prepared.engine
-        gpu = any(map(on_gpu, arrays))
         arrays += program.random_inputs(seed, draws)
         results = prepared.forward(prepared.adopted(arrays, program.graph.inputs))
         outputs, _, saved = program.split(results)
-        y = tuple(like_inputs(output, gpu) for output in outputs)
-        return y[0] if len(y) == 1 else y, Backward(prepared, saved, gpu)
+        y = [like_inputs(output, gpu) for output in outputs]
+        return y[0] if len(y) == 1 else tuple(y), Backward(prepared, saved, gpu)
 
 
 # CUDA does not survive a fork, so in a child, what had the choice of device must choose again.
@@ -198,7 +213,6 @@ def _direct(
     planner: Callable[[Call], Prepared], shape: Shape, dtype: DType
 ) -> tuple[Prepared, bool]:
     """The plan for one NumPy array, and whether it can be called with nothing done around it."""
-    numeric(np.empty(0, dtype), "input 0")
     prepared = planner(Call(((shape, dtype),)))
     graph = prepared.program.graph
     plain = len(graph.inputs) == len(graph.outputs) == 1 and graph.inputs[0].dtype == dtype

@@ -43,6 +43,11 @@ class DeviceError(LayerbookError):
     """A device is absent or broken, or cannot run a network."""
 
 
+def out_of_memory(size: int | None = None) -> LayerbookError:
+    amount = f" ({size / 2**30:,.1f} GiB)" if size else ""
+    return LayerbookError(f"there is not enough memory for this call{amount}; use a smaller input")
+
+
 def suggestion(word: object, choices: Iterable[str]) -> str:
     """The end of a message that offers the nearest valid spelling, if any is near."""
     spellings = {choice.lower(): choice for choice in choices}

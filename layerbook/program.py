@@ -11,8 +11,10 @@ from layerbook.errors import LayerbookError, ShapeError, WeightsError, listing
 from layerbook.layers.lowering import Trace
 from layerbook.layers.tree import Tree
 from layerbook.ops.gradient import differentiate
-from layerbook.ops.graph import DOUBLE, FLOAT, Array, DType, Graph, Shape, placeholder
+from layerbook.ops.graph import DOUBLE, FLOAT, Array, DType, Graph, Shape, ordered, placeholder
 from layerbook.ops.random import random_key
+
+MOST_VALUES = 2**36  # in one array
 
 
 class Call(NamedTuple):
@@ -39,6 +41,8 @@ class Program:
                 f"these weights are missing: {listing(missing)}. Load a model with its weights, or "
                 "ask for random ones with initialized(seed=0) or `layerbook init`"
             )
+        for i, (_, dtype) in enumerate(call.inputs):
+            numeric(np.empty(0, dtype), f"input {i}")
         self.paths = {name: tree.path_of(name) for name in call.draws}
         supplied = frozenset(self.paths.values())
         self.trace = trace = Trace(tree, call.training, precision, supplied, call.variable)
@@ -49,6 +53,12 @@ class Program:
             raise LayerbookError(f"{listing(unlowered)} is never run, so it has no output")
         if taps:
             self.outputs = tuple(y for path in taps for y in trace.results[path])
+        for value in ordered(self.outputs):
+            if value.size > MOST_VALUES:
+                raise ShapeError(
+                    f"{value.origin or 'the layer'} would make an array of shape {value.shape}, "
+                    f"and one may hold {MOST_VALUES:,} values at most"
+                )
         if unused := [name for name, path in self.paths.items() if path not in trace.draws]:
             when = "" if call.training else " unless training=True"
             raise LayerbookError(f"draws were given for {listing(unused)}, which takes none{when}")
@@ -68,21 +78,22 @@ class Program:
     def random_inputs(self, seed: int | None, draws: Mapping[str, Any]) -> list[Array]:
         if seed is None:
             seed = secrets.randbits(64) if self.trace.streams else 0
-        elif isinstance(seed, bool) or not isinstance(seed, int | np.integer):
-            raise LayerbookError(f"seed must be a whole number, got {seed!r:.40}")
         arrays = [random_key(seed, stream) for stream in self.trace.streams]
         for name, path in self.paths.items():
             array = to_host(numeric(draws[name], f"draws[{name!r}]")).astype(DOUBLE)
-            if array.shape != (needed := self.trace.draws[path].shape):
+            needed = self.trace.draws[path].shape
+            if array.shape not in (needed, (1, *needed)):
                 raise ShapeError(f"draws[{name!r}] needs shape {needed}, got {array.shape}")
-            arrays.append(array)
+            arrays.append(array.reshape(needed))
         return arrays
 
     def split(self, results: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any], Sequence[Any]]:
         """Outputs, updated statistics and saved values. Raises if a check failed."""
         outputs, saved = len(self.outputs), len(self.graph.outputs)
+        if outputs == saved:
+            return results[:outputs], {}, results[saved:]
         for (message, _), failures in zip(self.trace.checks, results[outputs:]):
-            if failures.any():
+            if failures.item():
                 raise LayerbookError(message)
         updates = dict(zip(self.updates, results[saved - len(self.updates) : saved]))
         return results[:outputs], updates, results[saved:]

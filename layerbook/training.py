@@ -82,6 +82,8 @@ def fit(
     `learning_rate` is 0.001 for Adam and 0.01 for SGD by default, and `weight_decay` is decoupled
     from the gradient. `on_epoch` is given each epoch's number and mean loss.
     """
+    if not isinstance(model, Layer):
+        raise LayerbookError(f"fit needs a layer, such as lb.load gives; got {model!r:.40}")
     given = {name: value for name, value in locals().items() if name in _Settings.model_fields}
     try:
         settings = _Settings(**given)
@@ -89,6 +91,8 @@ def fit(
         raise LayerbookError("\n".join(problems(error, given, _Settings, {}))) from None
     *samples, targets = data = _data(inputs, targets)
     model = model.initialized(seed, [x.shape[1:] for x in samples])
+    if targets.ndim == 1 and model.output_shape(*((1, *x.shape[1:]) for x in samples)) == (1, 1):
+        data[-1] = targets = targets[:, None]
     trainer = _Trainer(model, _loss(loss, model, samples, targets), len(samples), settings, device)
 
     from rich.console import Console

@@ -122,6 +122,21 @@ def test_winograd_does_not_spread_a_value_that_is_not_finite(value):
     assert_engines_agree(layer, [x])
 
 
+@pytest.mark.parametrize("value", [-9999, 1e6, 1e30])
+def test_winograd_does_not_spread_the_rounding_error_of_an_outlier(value):
+    layer = conv(32, 3, padding=1, activation="Tanh").initialized(0, (32, 20, 20))
+    x = images(2, 32, 20, 20)
+    x[0, 3, 9, 9] = value
+    assert_close(layer(x), layer.compile("reference")(x))
+
+
+def test_the_plan_without_winograd_saves_values_as_the_backward_plan_expects():
+    model = L.PipelineNetwork(layers=[conv(256, 3, padding=1, activation="ReLU")] * 2)
+    x = images(1, 256, 1, 200)
+    x.flat[0] = np.nan
+    assert_engines_agree(model.initialized(0, x.shape[1:]), [x])
+
+
 def test_batch_norm_residual_and_activation_cost_no_steps():
     x, bare = images(1, 32, 20, 20), conv(32, 3, padding=1, bias=False)
     whole, alone = (steps(each.initialized(0, x.shape[1:]), x) for each in (BLOCK, bare))
@@ -212,9 +227,10 @@ def test_a_compiled_layer_can_be_pickled():
 
 
 def test_a_call_too_large_for_memory_is_an_error_and_the_model_still_works():
-    run = L.PaddingLayer(multiple=2**23, axis=(0, 1)).compile("cpu")
-    with pytest.raises(lb.LayerbookError, match="GiB of memory"):
-        run(np.ones((1, 1), "f"))
+    layers = [L.PaddingLayer(multiple=2**18, axis=(0, 1)), L.ActivationLayer()]
+    run = L.PipelineNetwork(layers=layers).compile("cpu", precision="Double")
+    with pytest.raises(lb.LayerbookError, match=r"not enough memory.*GiB"):
+        run(np.ones((1, 1)))
     assert run(np.ones((0, 0), "f")).shape == (0, 0)
 
 
@@ -273,3 +289,10 @@ def test_narrower_vectors():
     paths = [(16, "generic", "")] + [(32, "haswell", "+avx2,+fma")] * target.AVX2
     for size, name, features in paths:
         python("-c", NARROWER.format(size), NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
+
+
+def test_bench_shows_each_layers_kernels_and_time(command):
+    status, output, _ = command("bench", "digits", "--batch-size", 3)
+    (conv1,) = (line for line in output.splitlines() if line.startswith("conv1"))
+    assert status == 0 and "convolution 3x3" in conv1 and "%" in conv1
+    assert "ms for (3, 1, 8, 8)" in output

@@ -1,7 +1,9 @@
 """Wiring, sharing, weights, and users' own layers."""
 
+import gc
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pydantic
@@ -154,3 +156,65 @@ def test_importing_and_reading_json_load_nothing_heavy():
     read = """lb.from_json('{"class": "PoolingLayer"}')"""
     code = f"import sys, layerbook as lb; {read}; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@lb.register
+class StackLayer(lb.Layer):
+    stages: list[lb.Layer]
+    offsets: list[float]
+
+    def lower(self, scope, x):
+        for stage in self.stages:
+            x = scope.apply(stage, x)
+        tail = L.PipelineNetwork(layers=[L.ActivationLayer(), L.DropoutLayer()])
+        return 2 ** scope.apply(tail, x) + np.array(self.offsets)
+
+
+def test_a_users_layer_may_have_lists_repeat_a_layer_and_make_a_network():
+    layer = StackLayer(stages=[L.ScaleLayer()] * 2, offsets=[1.0]).initialized(0, (3, 6, 6))
+    assert lb.from_json(layer.to_json()) == layer and hash(layer)
+    y, backward = layer.vjp(X)
+    np.testing.assert_allclose(y, 2 ** np.maximum(X, 0) + 1, 1e-6)
+    assert list(backward(y).parameters) == ["stages0.weight", "stages1.weight"]
+
+
+def test_half_keeps_statistics_that_float16_cannot_hold():
+    weights = {"weight": [1], "bias": [0], "running_mean": [0], "running_var": [90000]}
+    assert L.BatchNormalizationLayer(precision="Half", **weights)([[300]]).item() == 1
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+def test_the_corners_of_hard_sigmoid_are_the_same_on_every_device(device):
+    y, backward = L.ActivationLayer(mode="HardSigmoid").compile(device).vjp([-3.0, 3.0])
+    assert y.tolist() == [0, 1] and not backward([1, 1]).inputs[0].any()
+
+
+def test_a_layer_that_has_run_is_freed_without_the_collector():
+    gc.disable()
+    try:
+        layer = L.ActivationLayer()
+        layer(X)
+        compiled = weakref.ref(layer._on_default_device())
+        del layer
+        assert compiled() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: L.PaddingLayer(padding=10**9)(X), "values at most"),
+        (lambda: L.DropoutLayer()(X, training=True, draws=X), "name of a layer"),
+        (lambda: L.DropoutLayer()(X, training=True, seed="a"), "seed must be a whole number"),
+        (lambda: L.DropoutLayer().output_shape(2, 2), "a tuple of lengths"),
+        (lambda: conv("a").with_parameters({"a.weight": "x"}), "a.weight: needs an array"),
+        (lambda: conv("a").initialized(input_shape=3), "input_shape: needs a list"),
+        (lambda: ops.reduce("sum", ops.constant([1.0]), 0), "one of Sum"),
+        (lambda: lb.fit("digits", X, X), "needs a layer"),
+        (lambda: lb.register(int), "subclass of Layer"),
+    ],
+)
+def test_mistakes_are_named(mistake, message):
+    with pytest.raises(lb.LayerbookError, match=message):
+        mistake()

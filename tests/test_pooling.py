@@ -193,3 +193,20 @@ def test_bad_draws_are_refused(draws, options, message):
 def test_inputs_that_do_not_fit_are_refused(layer, shape, message):
     with pytest.raises(lb.ShapeError, match=message):
         layer(np.zeros(shape))
+
+
+@on_both
+@pytest.mark.parametrize("p", [3, 16, 50, 500])
+def test_high_powers_neither_overflow_nor_underflow(device, p):
+    x = np.float32([[[300, 300], [1e-3, 1e-3], [3e30, 3e30], [0, 0]]])
+    y, backward = L.PoolingLayer(mode="Lp", p=p).compile(device).vjp(x)
+    np.testing.assert_allclose(y, x[..., :1] * 2 ** (1 / p), 1e-6)
+    np.testing.assert_allclose(backward(y * 0 + 1).inputs[0], (x > 0) * 2 ** (1 / p - 1), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [L.PoolingLayer(mode="Avg", window=10**6), L.AdaptivePoolingLayer(mode="Avg", output_size=2)],
+)
+def test_long_windows_do_not_drift(layer):
+    np.testing.assert_allclose(layer(np.full((1, 1, 2 * 10**6), 0.1, "f")), 0.1, 1e-6)

@@ -118,3 +118,9 @@ def test_the_example_trains_digits_to_98_percent(digits, tmp_path):
     model = lb.load(tmp_path / "digits.json")
     assert digits.accuracy(model, *digits.splits()[1]) >= 0.98
     assert model.predict(tmp_path / "samples" / "seven.png")[0].label == "7"
+
+
+def test_one_output_takes_a_flat_array_of_targets():
+    options = {"epochs": 300, "optimizer": "SGD", "device": "reference"}
+    trained = lb.fit(L.FullyConnectedLayer(outputs=1), X - 2, X[:, 0], **options)
+    np.testing.assert_allclose(trained(X - 2)[:, 0], X[:, 0], atol=1e-3)

@@ -9,6 +9,7 @@ import numpy as np
 
 from layerbook.arrays import to_host
 from layerbook.engines import Plan
+from layerbook.errors import out_of_memory
 from layerbook.ops.elementwise import Broadcast, Cast, Function
 from layerbook.ops.graph import Array, Constant, Graph, Op, Scalar, Value, ordered
 from layerbook.ops.linear import (
@@ -35,8 +36,11 @@ class ReferenceEngine:
 
 
 def _run(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
-    results = evaluate(graph.results, dict(zip(graph.inputs, arrays)))
-    return [np.array(result, order="C") for result in results]
+    try:
+        results = evaluate(graph.results, dict(zip(graph.inputs, arrays)))
+        return [np.array(result, order="C") for result in results]
+    except MemoryError:
+        raise out_of_memory() from None
 
 
 def evaluate(results: Sequence[Value], known: dict[Value, Array]) -> list[Array]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar
 
@@ -49,6 +50,8 @@ LayerClass = TypeVar("LayerClass", bound="type[Layer]")
 
 def register(kind: LayerClass) -> LayerClass:
     """A class decorator that lets JSON name this layer. Loading imports nothing by itself."""
+    if not (isinstance(kind, type) and issubclass(kind, Layer)):
+        raise LayerbookError(f"only a subclass of Layer can be registered, got {kind!r:.60}")
     known = REGISTRY.get(kind.__name__, kind)
     if known.__module__ != kind.__module__:  # the same module may define it anew, as notebooks do
         raise LayerbookError(f"{known.__module__} has already registered a {kind.__name__}")
@@ -154,13 +157,18 @@ class Layer(Record):
         else:
             if cached[0] == device:
                 return cached[1]
-        compiled = self.compile()
+        compiled = copy(self).compile()  # a cycle would keep its memory until the next collection
         object.__setattr__(self, "_compiled", (device, compiled))
         return compiled
 
     def output_shape(self, *input_shapes: Sequence[int]) -> Shape | tuple[Shape, ...]:
         """For inputs of these shapes, batch included. Needs neither data nor weights."""
-        inputs = [placeholder(tuple(shape), FLOAT) for shape in input_shapes]
+        given = [np.asarray(shape) for shape in input_shapes]
+        if any(
+            s.ndim != 1 or (s.size and (s.dtype.kind not in "iu" or s.min() < 0)) for s in given
+        ):
+            raise ShapeError(f"needs a tuple of lengths for each input, got {input_shapes!r:.80}")
+        inputs = [placeholder(tuple(shape.tolist()), FLOAT) for shape in given]
         outputs = lowering.Trace(Tree(self)).lower(inputs, FLOAT)
         return outputs[0].shape if len(outputs) == 1 else tuple(y.shape for y in outputs)
 
@@ -183,7 +191,9 @@ class Layer(Record):
         """The fields that hold layers, with each of `children` changed."""
         changed = iter([change(name, child) for name, child in self.children()])
         return {
-            field: next(changed) if isinstance(value, Layer) else [next(changed) for _ in value]
+            field: next(changed)
+            if isinstance(value, Layer)
+            else tuple(next(changed) for _ in value)
             for field, value in self.__dict__.items()
             if isinstance(value, Layer) or _holds_layers(value)
         }
@@ -206,14 +216,23 @@ class Layer(Record):
 
     def with_parameters(self, parameters: Mapping[str, Any]) -> Self:
         """A copy with these weights, by key, in place of its own."""
-        return with_weights(self, parameters)
+        tensors = {}
+        for key, values in parameters.items():
+            try:
+                tensors[key] = Tensor.read(values)
+            except ValueError as error:
+                raise WeightsError(f"{key}: {error}") from None
+        return with_weights(self, tensors)
 
     def initialized(self, seed: int = 0, input_shape: Sequence[Any] | None = None) -> Self:
         """A copy with random values for the weights that are missing."""
         tree = Tree(self)
         if not tree.missing():
             return self
-        sized = self if input_shape is None else self.replace(input_shape=input_shape)
+        try:
+            sized = self if input_shape is None else self.replace(input_shape=input_shape)
+        except ValidationError as error:
+            raise ShapeError("\n".join(problems(error, {}, Layer, REGISTRY))) from None
         if not sized.input_shapes():
             raise ShapeError(
                 "the weights' shapes depend on the input's: give input_shape, without the batch, "
@@ -281,6 +300,14 @@ class Layer(Record):
             self.__dict__.update(
                 {f: False for f in self.optional_fields() if getattr(self, f) is None}
             )
+        return self
+
+    @model_validator(mode="after")
+    def _tell_children_apart(self) -> Self:
+        """`Scope.apply` knows a field by the very object in it, so no object may be in two."""
+        children = [] if self.routes_only else [id(child) for _, child in self.children()]
+        if len(set(children)) < len(children):
+            self.__dict__.update(self.mapped_children(lambda _, child: copy(child)))
         return self
 
     @model_validator(mode="wrap")

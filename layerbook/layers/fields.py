@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Annotated, Any, Literal, Self, TypeAlias, get_args, get_origin
+from types import UnionType
+from typing import Annotated, Any, Literal, Self, TypeAlias, Union, get_args, get_origin
 
 import numpy as np
 from pydantic import (
@@ -16,6 +17,7 @@ from pydantic import (
     ValidationInfo,
     WithJsonSchema,
     field_validator,
+    model_validator,
 )
 
 from layerbook.errors import ShapeError
@@ -42,7 +44,14 @@ class Record(BaseModel):
         if isinstance(value, str):
             value.encode()  # half a surrogate pair could never be saved
             return _spellings(cls, info.field_name).get(value.lower(), value)
+        if isinstance(value, list | tuple) and _is_declared_list(cls, info.field_name):
+            return list(value)
         return _tuples(value)
+
+    @model_validator(mode="after")
+    def _freeze_lists(self) -> Self:
+        self.__dict__.update({k: _tuples(v) for k, v in self.__dict__.items() if type(v) is list})
+        return self
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed, checked like a new one."""
@@ -64,9 +73,19 @@ def _spellings(record: type[BaseModel], field: str) -> dict[str, str]:
     return {word.lower(): word for word in choices(record, field) if isinstance(word, str)}
 
 
+@cache
+def _is_declared_list(record: type[BaseModel], field: str) -> bool:
+    """Users' layers may say list, though what is held is always a tuple."""
+    annotation = record.model_fields[field].annotation
+    options = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation]
+    return any((get_origin(option) or option) is list for option in options)
+
+
 def _tuples(value: Any, depth: int = 64) -> Any:
     if isinstance(value, list | tuple) and depth:
         return tuple(_tuples(item, depth - 1) for item in value)
+    if isinstance(value, np.ndarray) and value.dtype.kind == "i" and value.size <= 32:
+        return _tuples(value.tolist())
     return value.item() if isinstance(value, np.generic) else value
 
 

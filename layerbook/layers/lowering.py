@@ -100,7 +100,14 @@ class Scope:
 
     @property
     def frozen(self) -> bool:
-        return self._frozen(self.path)
+        if self._is_in_tree or self.outer is None:
+            return self._frozen(self.path)
+        return self.outer.frozen
+
+    @property
+    def _is_in_tree(self) -> bool:
+        """False for a layer that another made on the spot."""
+        return self.trace.tree.layers.get(self.path) is self.layer
 
     def _frozen(self, path: str) -> bool:
         tree = self.trace.tree
@@ -134,10 +141,12 @@ class Scope:
     ) -> Value:
         """The weight in one of this layer's fields, which must have this shape."""
         trace, tree = self.trace, self.trace.tree
-        if tree.layers[self.path] is not self.layer:
+        if not self._is_in_tree:
             raise LayerbookError(
                 f"{self.where}: a layer with weights must be a field of the layer that uses it"
             )
+        if join(self.path, field) not in tree.weights:
+            raise LayerbookError(f"{self.where}: there is no field {field} of type Weight in use")
         key = tree.owner(self.path, field)
         held = tree.weights[key]
         if key not in trace.slots:
@@ -154,7 +163,8 @@ class Scope:
             error = ShapeError(f"{key} has shape {value.shape}, but {shape} is needed", conflict)
             trace.misfits.append(self._located(error))
             value = placeholder(shape, self.dtype)
-        return self.cast(value)
+        # Statistics are not rounded to Half, whose range is too small for a variance.
+        return self.cast(value) if trainable else cast(value, self.dtype)
 
     def held_shape(self, field: str) -> Shape | None:
         """The shape of a weight that is present, for a layer that takes more than one shape."""
@@ -209,9 +219,15 @@ class Scope:
             data = (x if layer.takes_as_is(i) else self.cast(x) for i, x in enumerate(inputs))
             with made_by(self.path):
                 result = layer.lower(self, *data)
-                outputs = tuple(map(self._finished, _as_tuple(result)))
-        if self.trace.tree.layers[self.path] is layer:
+                outputs = tuple(map(self._finished, self._as_tuple(result)))
+        if self._is_in_tree:
             self.trace.results.setdefault(self.path, outputs)  # a shared layer's own use is first
+        return outputs
+
+    def _as_tuple(self, result: Any) -> Sequence[Value]:
+        outputs = result if isinstance(result, tuple | list) else (result,)
+        if not all(isinstance(y, Value) for y in outputs):
+            raise LayerbookError(f"{self.where}: lower must return values, got {result!r:.60}")
         return outputs
 
     def _finished(self, y: Value) -> Value:
@@ -235,10 +251,6 @@ class Scope:
             )
             error.where = self.where + (f" after {' and '.join(sources)}" if sources else "")
         return error
-
-
-def _as_tuple(result: Value | Sequence[Value]) -> tuple[Value, ...]:
-    return (result,) if isinstance(result, Value) else tuple(result)
 
 
 @cache

@@ -166,6 +166,12 @@ class SharedLayer(Layer):
     layer: str
     """Its path, looked up in the enclosing network first, then in the networks around that."""
 
+    @model_validator(mode="after")
+    def _check_frozen(self) -> Self:
+        if self.frozen:
+            raise ValueError(f"has no weights of its own to freeze; freeze {self.layer}")
+        return self
+
     def _target(self, tree: Tree, path: str) -> str:
         target = tree.find(path, self.layer, tree.layers, path)
         if target in tree.lineage(path):

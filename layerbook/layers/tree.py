@@ -48,7 +48,7 @@ class Tree:
 
     def path_of(self, name: str) -> str:
         """A layer's path from that path, or from a name that only one layer has."""
-        if name in self.layers:
+        if (name := str(name)) in self.layers:
             return name
         paths = [path for path, layer in self.layers.items() if layer.name == name]
         if len(paths) > 1:

@@ -7,7 +7,17 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from layerbook.errors import ShapeError
-from layerbook.ops.graph import FUNCTIONS, DType, Gradients, Op, Operand, Shape, Value, scalar
+from layerbook.ops.graph import (
+    FUNCTIONS,
+    DType,
+    Gradients,
+    Op,
+    Operand,
+    Shape,
+    Value,
+    constant,
+    scalar,
+)
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
@@ -48,14 +58,19 @@ class Function(Elementwise):
 
     def __call__(self, *inputs: Operand) -> Value:
         dtype = np.result_type(*(x.dtype for x in inputs if isinstance(x, Value)))
-        values = (cast(x, dtype) if isinstance(x, Value) else scalar(x, dtype) for x in inputs)
-        return super().__call__(*values)
+        return super().__call__(*(_as_value(x, dtype) for x in inputs))
 
     def result(self, *inputs: Value) -> tuple[Shape, DType]:
         return broadcast_shapes(*(x.shape for x in inputs)), inputs[0].dtype
 
     def gradient(self, dy: Value, y: Value) -> Gradients:
         return self.derivative(dy, y, *y.inputs) if self.derivative else [None] * len(y.inputs)
+
+
+def _as_value(x: Operand, dtype: DType) -> Value:
+    if isinstance(x, int | float):
+        return scalar(x, dtype)
+    return cast(x, dtype) if isinstance(x, Value) else constant(np.array(x, dtype))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from math import prod
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -100,6 +100,8 @@ class Value:
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swap=True)
     __xor__, __rshift__ = _operator("bitwise_xor"), _operator("right_shift")
 
+    __rpow__ = _operator("power", swap=True)
+
     def __neg__(self) -> Value:
         return FUNCTIONS["negative"](self)
 
@@ -107,7 +109,7 @@ class Value:
         return FUNCTIONS["absolute"](self)
 
     def __pow__(self, exponent: Operand) -> Value:
-        if not isinstance(exponent, Value) and exponent in _CHEAP_POWERS:
+        if isinstance(exponent, int | float) and exponent in _CHEAP_POWERS:
             return _CHEAP_POWERS[exponent](self)
         return FUNCTIONS["power"](self, exponent)
 
@@ -153,7 +155,8 @@ def scalar(number: float, dtype: DType) -> Value:
     return Value(Scalar(number), (), (), dtype)
 
 
-def constant(array: Array) -> Value:
+def constant(values: ArrayLike) -> Value:
+    array = np.asarray(values)
     return Value(Constant(array), (), array.shape, array.dtype)
 
 

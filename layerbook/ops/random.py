@@ -5,6 +5,7 @@ from math import prod
 
 import numpy as np
 
+from layerbook.errors import LayerbookError
 from layerbook.ops.elementwise import cast
 from layerbook.ops.graph import BITS, FLOAT, Array, Shape, Value
 from layerbook.ops.movement import count, reshape, section
@@ -12,6 +13,8 @@ from layerbook.ops.movement import count, reshape, section
 
 def random_key(seed: int, stream: str) -> Array:
     """The two words that select one stream of numbers."""
+    if isinstance(seed, bool) or not isinstance(seed, int | np.integer):
+        raise LayerbookError(f"seed must be a whole number, got {seed!r:.40}")
     digest = hashlib.blake2b(f"{seed}:{stream}".encode(), digest_size=8).digest()
     return np.frombuffer(digest, "<u4")
 

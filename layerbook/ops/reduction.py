@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf, prod
-from typing import Literal
+from typing import Literal, get_args
 
+from layerbook.errors import LayerbookError
 from layerbook.ops.elementwise import broadcast, cast, equal, exp, log1p, maximum, where
 from layerbook.ops.graph import DOUBLE, DType, Gradients, Op, Shape, Value
 from layerbook.ops.movement import axes_of, count, reshape
@@ -40,6 +41,8 @@ class Reduce(Op):
 
 
 def reduce(mode: Reduction, x: Value, axes: int | Sequence[int]) -> Value:
+    if mode not in (modes := get_args(Reduction)):
+        raise LayerbookError(f"a reduction is one of {', '.join(modes)}, got {mode!r:.40}")
     found = tuple(sorted(axes_of(x, axes)))
     return Reduce(mode, found)(x) if found else x
 

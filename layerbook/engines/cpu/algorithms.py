@@ -14,8 +14,8 @@ import numpy as np
 from layerbook.engines.buffers import round_up
 from layerbook.engines.cpu import target
 from layerbook.engines.cpu.slicing import EachSlice
-from layerbook.ops.elementwise import broadcast, full
-from layerbook.ops.graph import FLOAT, DType, Op, Shape, Value, constant
+from layerbook.ops.elementwise import broadcast, cast, full
+from layerbook.ops.graph import DOUBLE, FLOAT, DType, Op, Shape, Value, constant
 from layerbook.ops.linear import (
     Convolution,
     ConvolutionWeightGradient,
@@ -28,6 +28,7 @@ from layerbook.ops.pooling import Pool
 from layerbook.ops.reduction import reduce
 from layerbook.ops.windows import Sliding
 
+_LONGEST_FLOAT_SUM = 2048  # cells in a window; beyond, their rounding errors could pass 1e-4
 _FEW_BANDS = 4  # as in a photo, whose planes are read as they lie rather than interleaved first
 Algorithm = Literal["direct", "depthwise", "winograd2", "winograd4"]
 
@@ -112,10 +113,18 @@ def choose(value: Value, winograd: bool) -> Value | None:
             simpler = op.decomposed(*inputs)
             assert simpler is not None
             return substituted(simpler, inputs, lambda part: choose(part, winograd))
+        case Pool() if (
+            op.mode != "Max" and value.dtype == FLOAT and _cells(op) > _LONGEST_FLOAT_SUM
+        ):
+            return cast(op(cast(inputs[0], DOUBLE)), FLOAT)
     return None
 
 
 _SUMS = MatMul, Convolution, TransposedConvolution, ConvolutionWeightGradient
+
+
+def _cells(op: Pool) -> int:
+    return prod(int(axis.runs().cells.max()) for axis in op.windows)
 
 
 def panel_width(columns: int, dtype: DType) -> int:

@@ -11,7 +11,7 @@ from layerbook.engines import buffers
 BASE_SHIFT = 48
 # Bases: none, the call's working memory, the thread's own, the call's flag, and then the arrays.
 ABSOLUTE, ARENA = buffers.ABSOLUTE, buffers.ARENA
-SCRATCH, NOT_FINITE, FIRST_ARRAY = range(2, 5)
+SCRATCH, SPOILT, FIRST_ARRAY = range(2, 5)
 
 # The planner gives a Buffer or a list of words; the kernel gets a pointer.
 Reals: TypeAlias = Annotated[Any, "real"]
@@ -151,7 +151,7 @@ class ToTiles(NamedTuple):
 class FromTiles(NamedTuple):
     tiles: Tiles
     out: Output
-    not_finite: Words
+    spoilt: Words
 
 
 class Axis(NamedTuple):

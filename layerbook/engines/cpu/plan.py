@@ -10,8 +10,9 @@ import numpy as np
 from layerbook.engines.buffers import Buffer, aligned_empty
 from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu.recycling import LEAST_BYTES, Recycler
-from layerbook.engines.cpu.schedule import WORD, Schedule, out_of_memory
+from layerbook.engines.cpu.schedule import WORD, Schedule
 from layerbook.engines.cpu.team import team
+from layerbook.errors import out_of_memory
 from layerbook.ops.graph import Array, Graph
 
 
@@ -34,7 +35,7 @@ class CpuPlan:
         recycler: Recycler,
         careful: Callable[[], "CpuPlan"],
     ) -> None:
-        """`careful` plans the graph without Winograd, for calls that meet a NaN or an infinity."""
+        """`careful` plans the graph without Winograd, for calls whose values it would spoil."""
         self.schedule, self.results, self._idle, self._careful = (
             schedule,
             results,
@@ -46,7 +47,7 @@ class CpuPlan:
             for y in results
         ]
         # A saved value is an array of the right size, whose cells lie as these strides say.
-        self.saved_layouts = [result.strides for result in results[len(graph.outputs) :]]
+        self.saved_layouts = [y.broadcast(y.shape).strides for y in results[len(graph.outputs) :]]
         self._table, self.size, self._threads = schedule.laid_out(len(graph.inputs) + len(results))
         self._address, self._team = self._table.ctypes.data, team()
 
@@ -68,9 +69,9 @@ class CpuPlan:
         if self._team.threads < self._threads:
             self._team.grow(self._threads)
         self._team.lead(space.address, self._address, self._team.address)
-        not_finite = words[at.FLAG]
+        spoilt = words[at.FLAG]
         self._idle.append(space)
-        if not not_finite:
+        if not spoilt:
             return results
         careful = self._careful()
         assert careful.saved_layouts == self.saved_layouts

@@ -221,7 +221,7 @@ def _winograd(
         at.Tiles(*where, high, wide, share, together) for where in zip(data, strides, pitches)
     )
 
-    flag = Buffer(Block(0, at.NOT_FINITE), WORD, (1,), (1,))
+    flag = Buffer(Block(0, at.SPOILT), WORD, (1,), (1,))
     to_tiles = at.ToTiles(_surroundings(x, down, across), depth, before)
     first = Call(("winograd.to_tiles", dtype.name, size), to_tiles)
     from_tiles = at.FromTiles(after, out, flag)

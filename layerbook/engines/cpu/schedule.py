@@ -11,7 +11,7 @@ import numpy as np
 from layerbook.engines.buffers import ALIGNMENT, Block, Buffer, aligned_empty, arrange, round_up
 from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import library
-from layerbook.errors import LayerbookError
+from layerbook.errors import out_of_memory
 from layerbook.ops.graph import Array, DType
 
 WORD = np.dtype("int64")
@@ -43,13 +43,6 @@ class Layout(NamedTuple):
     table: Array
     size: int  # bytes of memory that a call needs
     threads: int
-
-
-def out_of_memory(size: int) -> LayerbookError:
-    return LayerbookError(
-        f"this call needs {size / 2**30:,.1f} GiB of memory, which is not to be had; "
-        "use a smaller batch or a smaller input"
-    )
 
 
 @dataclass

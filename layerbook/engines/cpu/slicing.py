@@ -42,7 +42,14 @@ def sliced(graph: Graph, threads: int) -> Graph:
     passes = [x for x in inside if not isinstance(x.op, Elementwise | View)]
     peak = max((x.size * x.dtype.itemsize for x in inside), default=0)
     size = _slice_size(batch, peak // batch, threads)
-    if not passes or peak < _WORTHWHILE_BYTES or not size:
+    # One pass, with nothing made before it or after it, has nothing to keep in the cache.
+    lone = len(passes) == 1 and (isinstance(passes[0].op, Reduce) or len(inside) == 1)
+    if (
+        not passes
+        or (lone and not isinstance(passes[0].op, Convolution))
+        or peak < _WORTHWHILE_BYTES
+        or not size
+    ):
         return graph
 
     read = {x for value in values if value not in inside for x in value.inputs} | {*graph.saved}

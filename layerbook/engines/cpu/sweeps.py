@@ -73,6 +73,8 @@ def reduce(
     kept = tuple(1 if axis in op.axes else n for axis, n in enumerate(shape))
     out = Buffer.new(kept, np.dtype(formula.dtype), order)
     if out.size:
+        # A longer input would need this for its second pass, and must find it compiled.
+        library.address("elementwise.reduce", Formula((formula.dtype,)), (False,), mode)
         arrays = [out.broadcast(shape), *_readable(schedule, operands, shape, order)]
         _reduce(schedule, formula, mode, divisor, arrays, _loops(order, arrays))
     return out

@@ -1,5 +1,6 @@
 """Pooling over regular windows."""
 
+from math import inf
 from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Field
@@ -11,6 +12,7 @@ from layerbook.layers.fields import Padding, Size
 from layerbook.layers.lowering import Scope
 from layerbook.layers.spatial import plane_of, sliding
 from layerbook.ops import Value
+from layerbook.ops.graph import DOUBLE
 from layerbook.ops.pooling import Pool
 from layerbook.ops.windows import Sliding
 
@@ -63,8 +65,16 @@ class PoolingLayer(WindowedLayer):
         windows = self.windows(x, self.count_padding and self.mode == "Avg")
         if self.mode != "Lp":
             return Pool(self.mode, windows)(x)
-        total = Pool("Sum", windows)(_power_flat_at_zero(abs(x), self.p))
-        return _power_flat_at_zero(total, 1 / self.p)
+        size, scale = abs(x), None
+        # High powers soon leave the range of float32, and then that of float64.
+        if self.p > 2:
+            size = ops.cast(size, DOUBLE)
+        if self.p > 8:
+            largest = ops.reduce("Max", ops.where(size < inf, size, 0), range(2, x.ndim))
+            scale = ops.detach(ops.where(largest > 0, largest, 1))
+        powers = _power_flat_at_zero(size if scale is None else size / scale, self.p)
+        y = _power_flat_at_zero(Pool("Sum", windows)(powers), 1 / self.p)
+        return ops.cast(y if scale is None else y * scale, x.dtype)
 
 
 def _power_flat_at_zero(x: Value, exponent: float) -> Value:

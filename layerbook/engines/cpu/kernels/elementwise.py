@@ -28,6 +28,7 @@ from layerbook.engines.cpu.kernels.vectors import (
     Vector,
     branch,
     first_lanes,
+    folded,
     gathered,
     splat,
     when,
@@ -153,10 +154,7 @@ def reduce(formula: Formula, numbers: tuple[bool, ...], mode: str) -> Kernel:
 
     @traced
     def write_row(operands: Any, row: Vector, total: Vector, divisor: Vector) -> None:
-        while total.lanes > 1:
-            half = total.lanes // 2
-            total = step(total.shuffled(range(half)), total.shuffled(range(half, 2 * half)))
-        _pointer(operands[0], dtype, row)[0] = total.lane(0) / divisor
+        _pointer(operands[0], dtype, row)[0] = folded(step, total) / divisor
 
     @traced
     def write_columns(

@@ -85,7 +85,7 @@ def _walk(team: Held, job: Held, seat: int) -> None:
     bases = _words(job[at.THREAD_MEMORY] + seat * plan[at.THREAD_BYTES])
     bases[at.ABSOLUTE], bases[at.ARENA] = 0, _address(job) + plan[at.ARENA_START]
     bases[at.SCRATCH] = _address(bases) + plan[at.SCRATCH_START]
-    bases[at.NOT_FINITE] = _address(job + at.FLAG)
+    bases[at.SPOILT] = _address(job + at.FLAG)
     for i in range(arrays):
         bases[at.FIRST_ARRAY + i] = _words(job[at.CALL_HEAD + i] + team[at.DATA_OFFSET])[0]
 
@@ -119,7 +119,7 @@ def repeat() -> Kernel:
     def run(words: Held, outer: int, piece: int) -> None:
         r = read(words, outer)
         plan, bases = r.plan, r.memory
-        bases[at.ABSOLUTE], bases[at.NOT_FINITE] = 0, _words(outer)[at.NOT_FINITE]
+        bases[at.ABSOLUTE], bases[at.SPOILT] = 0, _words(outer)[at.SPOILT]
         bases[at.SCRATCH] = _address(bases) + plan[at.SCRATCH_START]
         bases[at.ARENA] = _address(bases) + plan[at.THREAD_BYTES]
         for i in range(plan[at.ARRAYS]):

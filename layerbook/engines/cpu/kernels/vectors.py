@@ -192,6 +192,14 @@ def where(condition: Vector, a: Operand, b: Operand) -> Vector:
     return a.holding(builder.get().select(condition.value, a.value, b.value))
 
 
+def folded(step: Callable[[Vector, Vector], Vector], vector: Vector) -> Vector:
+    """A vector's lanes, reduced to one number."""
+    while vector.lanes > 1:
+        half = vector.lanes // 2
+        vector = step(vector.shuffled(range(half)), vector.shuffled(range(half, 2 * half)))
+    return vector.lane(0)
+
+
 def every(mask: Vector) -> Vector:
     return Vector(call(f"llvm.vector.reduce.and.{mask.suffix}", ir.IntType(1), mask.value), BOOL)
 

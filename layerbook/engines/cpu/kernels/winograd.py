@@ -3,7 +3,9 @@
 F(2x2) needs 16 multiplications where the direct sum needs 36, and F(4x4) needs 36 for 144.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -12,11 +14,16 @@ from layerbook.engines.cpu import target
 from layerbook.engines.cpu.arguments import FromTiles, ToTiles
 from layerbook.engines.cpu.kernels.bridge import Held, Kernel, inline, kernel, reader, span, traced
 from layerbook.engines.cpu.kernels.formulas import Finish
+from layerbook.engines.cpu.kernels.mathematics import maximum
 from layerbook.engines.cpu.kernels.pointers import Pointer
-from layerbook.engines.cpu.kernels.vectors import Vector, splat, when
+from layerbook.engines.cpu.kernels.vectors import Vector, every, folded, splat, when
 from layerbook.ops.fusion import Formula
 
 Line = Sequence[Vector]
+
+# Every pixel of a tile gets an error of about 1e-6 of its largest value. That is harmless if the
+# largest is below this, or is within this factor of every pixel's own.
+_HARMLESS = 256
 
 
 def _input_line(d: Line) -> Line:
@@ -94,51 +101,60 @@ def to_tiles(dtype_name: str, size: int) -> Kernel:
 
 
 def from_tiles(size: int, formula: Formula, kinds: tuple[str, ...]) -> Kernel:
-    """Also raises a flag on any NaN or infinity, which the transforms would spread over a tile."""
+    """Also raises a flag where the transforms have let one pixel spoil the others in its tile."""
     finish, side = Finish(formula, kinds), size + 2
     dtype, open_operands = finish.dtype, finish.open
     read, lanes = reader(FromTiles, dtype), target.lanes(dtype)
-    zero = traced(lambda: splat(0, dtype, lanes))
+
+    def results(t: Any, tile: Any, band: Vector) -> Iterator[tuple[Vector, Vector, Vector, Vector]]:
+        """Each pixel of a tile: its values, its row and column, and whether the output has it."""
+        _, top, left, data = tile
+
+        def cell(i: int, j: int) -> Vector:
+            return (data + band + t.tiles.cell * (i * side + j)).load(lanes)  # type: ignore[no-any-return]
+
+        for i, row in enumerate(_columns_transformed(_output_line, cell, side)):
+            for j, y in enumerate(_output_line(row)):
+                inside = (top + i < t.out.pixels.height) & (left + j < t.out.pixels.width)
+                yield y, top + i, left + j, inside
 
     @traced
-    def transform(t: Any, operands: Any, tile: Any, band: Vector, poison: Vector) -> Vector:
-        image, top, left, data = tile
+    def transform(t: Any, operands: Any, tile: Any, band: Vector) -> Vector:
+        """Writes a tile, and says whether all its values are small."""
         out, shared = t.out, finish.shared(operands, band, lanes)
-        rows = _columns_transformed(
-            _output_line,
-            lambda i, j: (data + band + t.tiles.cell * (i * side + j)).load(lanes),
-            side,
-        )
 
-        def write(y: Vector, i: int, j: int) -> None:
+        def write(y: Vector, row: Vector, column: Vector) -> None:
             here, beside = (
-                image * p.image + (top + i) * p.row + (left + j) * p.column + band
+                tile[0] * p.image + row * p.row + column * p.column + band
                 for p in (out.pixels, out.beside)
             )
-            inside = (top + i < out.pixels.height) & (left + j < out.pixels.width)
-            when(inside, lambda: (out.pixels.data + here).store(finish(y, shared, beside)))
+            (out.pixels.data + here).store(finish(y, shared, beside))
 
-        for i, row in enumerate(rows):
-            line = _output_line(row)
-            poison = sum(line[1:], line[0]) * 0 + poison
-            for j, y in enumerate(line):
-                write(y, i, j)
-        return poison
+        total = splat(0, dtype, lanes)
+        for y, row, column, inside in results(t, tile, band):
+            total = y * y + total
+            when(inside, partial(write, y, row, column))
+        return every(total < _HARMLESS**2)
 
     @traced
-    def report(poison: Vector, flag: Pointer) -> None:
-        total = sum((poison.lane(i) for i in range(1, lanes)), poison.lane(0))
-        when(total.is_nan(), lambda: flag.__setitem__(0, 1))
+    def is_even(t: Any, tile: Any, band: Vector) -> Vector:
+        """Whether a tile is finite, and none of its pixels is dwarfed by another."""
+        pixels = [(abs(y), inside) for y, _, _, inside in results(t, tile, band)]
+        largest = folded(maximum, reduce(maximum, (y for y, _ in pixels)))
+        even = largest < math.inf
+        for y, inside in pixels:
+            even &= ~(inside & every(y * _HARMLESS < largest))
+        return even
 
     @kernel
     def run(words: Held, bases: int, piece: int) -> None:
         t = read(words, bases)
-        operands, poison = open_operands(t.out, bases), zero()
-        start, stop = span(t.tiles.share, piece)
+        operands, (start, stop) = open_operands(t.out, bases), span(t.tiles.share, piece)
         for number in range(start, stop):
             tile = _tile(t.tiles, number, start, size)
-            for band in range(0, t.out.bands, lanes):
-                poison = transform(t, operands, tile, min(band, t.out.bands - lanes), poison)
-        report(poison, t.not_finite)
+            for each in range(0, t.out.bands, lanes):
+                band = min(each, t.out.bands - lanes)
+                if not transform(t, operands, tile, band) and not is_even(t, tile, band):
+                    t.spoilt[0] = 1
 
     return run
