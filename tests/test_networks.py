@@ -93,7 +93,7 @@ def test_free_lengths_refuse_no_model_that_some_size_fits():
         ({"layers": [conv("input")]}, "names both"),
         ({"layers": [conv("a")], "links": {"a": ["inptu"]}}, "did you mean input"),
         ({"layers": [conv("a"), conv("b")], "links": {"a": ["b"]}}, "b must come earlier"),
-        ({"layers": [conv("a")], "outputs": ["z"]}, "no layer or input z"),
+        ({"layers": [conv("add")], "outputs": ["z", "ad"]}, "input z\n.*ad; did you mean add"),
     ],
 )
 def test_bad_wiring_is_refused(fields, message):

@@ -2,11 +2,11 @@
 
 import sys
 
-from layerbook.cli import check, convert, devices, diff, init, run, schema, zoo
+from layerbook.cli import bench, check, convert, devices, diff, init, run, schema, zoo
 from layerbook.cli.app import app, report
 from layerbook.errors import LayerbookError
 
-__all__ = ["check", "convert", "devices", "diff", "init", "main", "run", "schema", "zoo"]
+__all__ = ["bench", "check", "convert", "devices", "diff", "init", "main", "run", "schema", "zoo"]
 
 
 def main() -> None:

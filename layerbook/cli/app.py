@@ -1,6 +1,7 @@
 """What every command shares: the application, and printing that keeps users' text as text."""
 
 import sys
+from collections.abc import Sequence
 from typing import Annotated, TextIO
 
 import typer
@@ -37,6 +38,11 @@ def printable(text: str) -> str:
 
 def counted(number: int, thing: str) -> str:
     return f"{number:,} {thing}{'' if number == 1 else 's'}"
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def say(text: str) -> None:

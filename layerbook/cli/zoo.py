@@ -3,7 +3,7 @@
 import orjson
 
 from layerbook import models
-from layerbook.cli.app import app, say
+from layerbook.cli.app import app, say, table
 from layerbook.serialization.weights import WeightsFile
 
 
@@ -18,5 +18,4 @@ def zoo() -> None:
         size = f"{count / 1e6:3.0f} MB" if count >= 1e6 else f"{count / 1e3:3.0f} kB"
         cached = "yes" if weights.is_at_hand() else "no"
         rows.append((name, size, cached, model["licence"], model["source"]))
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    say("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+    say(table(rows))

@@ -319,7 +319,8 @@ class Layer(Record):
         if not isinstance(name, str):
             raise ValueError('needs a "class", such as "PoolingLayer"')
         if name not in REGISTRY:
-            raise ValueError(f"unknown layer class {name:.80}{suggestion(name, REGISTRY)}")
+            hint = "; classes are registered, never imported" if "." in name else ""
+            raise ValueError(f"unknown layer class {name:.80}{hint or suggestion(name, REGISTRY)}")
         if not issubclass(REGISTRY[name], cls):
             raise ValueError(f"needs a {cls.__name__}, got a {name}")
         fields = {key: value for key, value in data.items() if key != "class"}

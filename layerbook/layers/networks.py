@@ -1,7 +1,7 @@
 """Networks: layers made of layers."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
@@ -108,21 +108,25 @@ class DAGNetwork(Network):
         if repeated := [n for n, uses in Counter([*self.inputs, *names]).items() if uses > 1]:
             raise ValueError(f"{listing(repeated)} names both an input and another input or layer")
         order = {name: i for i, name in enumerate([*self.inputs, *names])}
-        layers = set(names)
-        problems = [f"links: there is no layer {n}" for n in self.links if n not in layers]
-        unknown = [name for name in self.links if name not in layers]
+        layers, problems = set(names), list[str]()
+
+        def lacks(where: str, what: str, name: str, known: Iterable[str]) -> None:
+            hint = suggestion(name, known) if len(problems) < 10 else ""  # which is slow
+            problems.append(f"{where}: there is no {what} {name}{hint}")
+
+        for name in self.links:
+            if name not in layers:
+                lacks("links", "layer", name, names)
         users = [(f"links.{n}", s, order[n]) for n, s in self.links.items() if n in layers]
         for user, sources, position in [*users, ("outputs", self.outputs or (), len(order))]:
             for source in sources:
                 name = _split(source, order)[0]
                 if name not in order:
-                    problems.append(f"{user}: there is no layer or input {source}")
-                    unknown.append(source)
+                    lacks(user, "layer or input", source, order)
                 elif order[name] >= position:
                     problems.append(f"{user}: {source} must come earlier in the list of layers")
         if problems:
-            hint = suggestion(unknown[0], order) if unknown else ""
-            raise ValueError(listing(problems) + hint)
+            raise ValueError("\n".join(problems))
         return self
 
     def input_counts(self) -> range:

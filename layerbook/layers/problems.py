@@ -42,7 +42,7 @@ def problems(
             if found["type"] == "literal_error" and hints and owner:
                 message += suggestion(given, choices(owner, field))
         layer = f" (layer {name})" if name else ""
-        lines.append(f"{json_path(place)}: {message}{layer}".removeprefix(": "))
+        lines += (f"{json_path(place)}: {m}{layer}".removeprefix(": ") for m in message.split("\n"))
     return lines
 
 

@@ -1,0 +1,81 @@
+"""`layerbook bench`."""
+
+import time
+from collections.abc import Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING, Annotated
+
+import numpy as np
+import typer
+
+from layerbook.cli.app import app, printable, say, table
+from layerbook.cli.options import (
+    InputShapes,
+    Model,
+    example_shapes,
+    require_input_shape,
+    with_input_shapes,
+)
+from layerbook.layers import FullyConnectedLayer, Layer
+from layerbook.ops.graph import Array
+from layerbook.program import Call
+from layerbook.serialization import load
+
+if TYPE_CHECKING:
+    from layerbook.engines.cpu.schedule import Step
+
+
+@app.command()
+def bench(
+    model: Model,
+    batch_size: Annotated[int, typer.Option(min=1, help="Samples in a call.")] = 1,
+    threads: Annotated[int | None, typer.Option(help="All cores by default.")] = None,
+    input_shape: InputShapes = None,
+) -> None:
+    """Time a model on the CPU, layer by layer. Missing weights get random values."""
+    network = with_input_shapes(load(model), input_shape)
+    require_input_shape(network, "timing")
+    shapes = [(batch_size, *shape[1:]) for shape in example_shapes(network)]
+    steps, seconds = _profile(network.initialized(), shapes, threads)
+    # What this machine does at best: a product whose operands stay in the cache.
+    square = FullyConnectedLayer(outputs=512, bias=False).initialized(0, (256,))
+    (product,), (best,) = _profile(square, [(768, 256)], threads)
+    peak = product.flops / best
+
+    rows = [("layer", "µs", "of peak", "kernels")]
+    for origin, group in groupby(zip(steps, seconds), lambda pair: pair[0].origin):
+        own, times = zip(*group)
+        share = sum(step.flops for step in own) / max(sum(times), 1e-9) / peak
+        kernels = "; ".join(dict.fromkeys(step.description for step in own))
+        rows.append(
+            (
+                printable(origin),
+                f"{sum(times) * 1e6:9,.1f}",
+                f"{share:5.0%}" if share else "",
+                kernels,
+            )
+        )
+    say(table(rows))
+    say(
+        f"{seconds.sum() * 1e3:.3f} ms for {' and '.join(map(str, shapes))}. The peak is "
+        f"{peak / 1e9:.0f} GFLOP/s; Winograd passes it by doing less than the direct sum."
+    )
+
+
+def _profile(
+    model: Layer, shapes: Sequence[Sequence[int]], threads: int | None
+) -> tuple[list["Step"], Array]:
+    """The plan's steps, and the median seconds of each over half a second or three calls."""
+    from layerbook.engines.cpu.plan import CpuPlan
+
+    rng = np.random.default_rng(0)
+    inputs = [rng.standard_normal(shape, np.float32) for shape in shapes]
+    call = Call(tuple((x.shape, x.dtype) for x in inputs))
+    plan = model.compile("cpu", threads).prepared(call).forward
+    assert isinstance(plan, CpuPlan)
+    plan(inputs)
+    runs: list[Array] = []
+    stop = time.perf_counter() + 0.5
+    while len(runs) < 3 or time.perf_counter() < stop:
+        runs.append(plan.timed(inputs))
+    return plan.schedule.steps, np.median(runs, axis=0)
