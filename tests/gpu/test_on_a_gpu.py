@@ -53,7 +53,7 @@ def test_a_pytorch_tensor_goes_in(real_cupy):
 
 @pytest.mark.gpu
 def test_out_of_memory_is_an_error_after_which_the_model_works(real_cupy):
-    run, column = L.MatMulLayer().compile("cuda"), np.ones((1, 2**20, 1), np.float32)
+    run, column = L.MatMulLayer().compile("cuda"), np.ones((1, 2**18, 1), np.float32)
     with pytest.raises(lb.DeviceError, match="cuda is out of memory"):
         run(column, column.mT)
     assert run(column[:, :2], column[:, :2].mT).tolist() == [[[1, 1], [1, 1]]]

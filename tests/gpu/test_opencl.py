@@ -128,7 +128,7 @@ def test_arrays_past_32_bits_get_wide_indices(monkeypatch):
 
 def test_out_of_memory_is_an_error_after_which_the_model_works():
     run = L.MatMulLayer().compile("opencl")
-    column = np.ones((1, 2**20, 1), np.float32)
+    column = np.ones((1, 2**18, 1), np.float32)
     with pytest.raises(lb.DeviceError, match="opencl is out of memory; use a smaller batch"):
         run(column, column.mT)
     assert run(column[:, :2], column[:, :2].mT).tolist() == [[[1, 1], [1, 1]]]
