@@ -28,7 +28,7 @@ def _median_seconds(duration):
 
 
 class Contest:
-    def __init__(self, rounds=5, duration=0.4):
+    def __init__(self, rounds=9, duration=0.3):
         self.rounds, self.duration, self._processes = rounds, duration, {}
 
     def run(self, contestants, *arguments):

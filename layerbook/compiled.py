@@ -141,18 +141,16 @@ class CompiledLayer:
         draws: Mapping[str, Any] | None = None,
     ) -> Any:
         """The output for these inputs, or a tuple if there are several."""
-        if (
-            len(inputs) == 1
-            and type(x := inputs[0]) is np.ndarray
-            and not training
-            and draws is None
-        ):
-            prepared, direct = self._direct(x.shape, x.dtype)
-            if direct:
-                self._engine = prepared.engine
-                return prepared.forward(inputs)[0]
-            return self._run(inputs, False, seed, None, prepared=prepared)[0]
-        return self._run(inputs, training, seed, draws)[0]
+        kinds = tuple([(x.shape, x.dtype) for x in inputs if type(x) is np.ndarray])
+        if draws is not None or len(kinds) < len(inputs):
+            return self._run(inputs, training, seed, draws)[0]
+        prepared, direct = self._direct(kinds, training)
+        if not direct:
+            return self._run(inputs, training, seed, None, prepared=prepared)[0]
+        self._engine = prepared.engine
+        if training:
+            inputs += (*prepared.program.random_inputs(seed, {}),)
+        return prepared.forward(inputs)[0]
 
     def vjp(
         self,
@@ -210,12 +208,13 @@ if hasattr(os, "register_at_fork"):
 
 
 def _direct(
-    planner: Callable[[Call], Prepared], shape: Shape, dtype: DType
+    planner: Callable[[Call], Prepared], kinds: tuple[tuple[Shape, DType], ...], training: bool
 ) -> tuple[Prepared, bool]:
-    """The plan for one NumPy array, and whether it can be called with nothing done around it."""
-    prepared = planner(Call(((shape, dtype),)))
-    graph = prepared.program.graph
-    plain = len(graph.inputs) == len(graph.outputs) == 1 and graph.inputs[0].dtype == dtype
+    """The plan for NumPy arrays, and whether they can go to it as they are, and its output back."""
+    prepared = planner(Call(kinds, training))
+    program = prepared.program
+    as_given = all(x.dtype == dtype for x, (_, dtype) in zip(program.data, kinds))
+    plain = as_given and len(program.graph.outputs) == 1 and (training or not program.trace.streams)
     return prepared, plain and not prepared.engine.name.startswith("cuda")
 
 

@@ -1,6 +1,6 @@
 """A model lowered for one kind of call, and the arrays that its graph takes and gives."""
 
-import secrets
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -77,7 +77,7 @@ class Program:
 
     def random_inputs(self, seed: int | None, draws: Mapping[str, Any]) -> list[Array]:
         if seed is None:
-            seed = secrets.randbits(64) if self.trace.streams else 0
+            seed = int.from_bytes(os.urandom(8)) if self.trace.streams else 0
         arrays = [random_key(seed, stream) for stream in self.trace.streams]
         for name, path in self.paths.items():
             array = to_host(numeric(draws[name], f"draws[{name!r}]")).astype(DOUBLE)

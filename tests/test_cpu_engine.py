@@ -137,6 +137,14 @@ def test_the_plan_without_winograd_saves_values_as_the_backward_plan_expects():
     assert_engines_agree(model.initialized(0, x.shape[1:]), [x])
 
 
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_gate_before_a_convolution(groups, batch):
+    layers = [L.ProductLayer(), conv(10, 3, padding=1, groups=groups)]
+    model = L.PipelineNetwork(layers=layers).initialized(0, [(12, 30, 30), (12, 1, 1)])
+    assert_engines_agree(model, [images(batch, 12, 30, 30), images(batch, 12, 1, 1)])
+
+
 def test_batch_norm_residual_and_activation_cost_no_steps():
     x, bare = images(1, 32, 20, 20), conv(32, 3, padding=1, bias=False)
     whole, alone = (steps(each.initialized(0, x.shape[1:]), x) for each in (BLOCK, bare))

@@ -82,6 +82,12 @@ def test_the_sampler_keeps_to_its_probabilities(device, mode, window, chances):
     np.testing.assert_allclose(run(x), np.dot(window, chances), rtol=1e-6)
 
 
+@on_both
+def test_a_cell_that_is_never_sampled_has_no_part_in_the_expectation(device):
+    run = L.StochasticPoolingLayer().compile(device)
+    assert run([[[-INF, 3]]]).item() == run.vjp([[[-INF, 3]]])[0].item() == 3
+
+
 @pytest.mark.parametrize(
     "layer",
     [L.DropoutLayer(), L.StochasticPoolingLayer(), L.FractionalMaxPoolingLayer(output_ratio=0.6)],

@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from layerbook.ops.elementwise import Broadcast
-from layerbook.ops.graph import Array, DType, Shape, Value
-from layerbook.ops.movement import Slice, Transpose, with_length
+from layerbook.ops.graph import Array, DType, Shape
+from layerbook.ops.movement import with_length
 
 ALIGNMENT = 64
 # What a block's offset counts from: address 0, a call's arena, or bases of an engine's own.
@@ -84,16 +83,6 @@ class Buffer:
 
     def is_adjacent(self, axis: int) -> bool:
         return self.shape[axis] == 1 or self.strides[axis] == 1
-
-    def viewed(self, value: Value) -> Buffer:
-        """The result of a Transpose, Slice or Broadcast of this buffer."""
-        match value.op:
-            case Transpose(axes):
-                return self.transposed(axes)
-            case Slice(axis, positions):
-                return self.sliced(axis, positions)
-        assert isinstance(value.op, Broadcast)
-        return self.broadcast(value.shape)
 
     def transposed(self, axes: Sequence[int]) -> Buffer:
         shape, strides = (tuple(each[axis] for axis in axes) for each in (self.shape, self.strides))

@@ -137,7 +137,8 @@ def _pool(op: Pool, x: Array) -> Any:
     if op.mode == "Avg":
         return mean
     chance = _chances(op.mode, cells)
-    return np.where(chance.sum(-1) == 0, mean, (chance * cells).sum(-1) / chance.sum(-1))
+    weighted = np.where(chance == 0, 0, chance * cells)  # so that -inf counts for nothing
+    return np.where(chance.sum(-1) == 0, mean, weighted.sum(-1) / chance.sum(-1))
 
 
 @_compute.register

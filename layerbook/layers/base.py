@@ -122,7 +122,7 @@ class Layer(Record):
         precision: str | None = None,
         outputs: Sequence[str] | None = None,
     ) -> CompiledLayer:
-        """This layer on a device: "auto", "cpu", "cuda", "cuda:1" or "reference".
+        """This layer on a device: "auto", "cpu", "cuda", "cuda:1", "opencl" or "reference".
 
         `precision` overrides that of every layer inside. `outputs` names inner layers whose
         outputs to give in place of the model's.

@@ -14,7 +14,7 @@ import numpy as np
 from layerbook.engines.buffers import round_up
 from layerbook.engines.cpu import target
 from layerbook.engines.cpu.slicing import EachSlice
-from layerbook.ops.elementwise import broadcast, cast, full
+from layerbook.ops.elementwise import broadcast, cast, full, multiply
 from layerbook.ops.graph import DOUBLE, FLOAT, DType, Op, Shape, Value, constant
 from layerbook.ops.linear import (
     Convolution,
@@ -197,6 +197,15 @@ def _padded(x: Value, windows: tuple[Sliding, ...]) -> Value:
     return x
 
 
+def _ungated(x: Value, panels: Value) -> tuple[Value, Value]:
+    """Where one sample's bands are each scaled, as by a gate, scale the fewer weights instead."""
+    if x.op == multiply and 2 * panels.size < x.size:
+        for source, gate in x.inputs, x.inputs[::-1]:
+            if source.shape == x.shape and gate.shape == (1, x.shape[1], *[1] * (x.ndim - 2)):
+                return source, panels * reshape(gate, (panels.shape[0], 1, 1, panels.shape[3], 1))
+    return x, panels
+
+
 def _convolve(
     value: Value,
     groups: int,
@@ -211,7 +220,8 @@ def _convolve(
         if algorithm == "depthwise":
             inputs += [BandsLast()(x), transpose(taps, (3, 0, 1, 2))]
         elif algorithm == "direct":
-            inputs += [_padded(x, windows), _panels(transpose(taps, (0, 1, 3, 2)))]
+            source, panels = _ungated(x, _panels(transpose(taps, (0, 1, 3, 2))))
+            inputs += [_padded(source, windows), panels]
         else:
             panels = transpose(_panels(taps), (3, 0, 1, 2, 4))
             transform, flat = constant(_WINDOW_TRANSFORMS[algorithm]), (9, panels.size // 9)

@@ -16,9 +16,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 from llvmlite import binding
 
+from layerbook.engines.cache import cache_folder
 from layerbook.engines.cpu import target
 
 _DIGEST = 32  # bytes of SHA-256 that lead each file, since damaged code would crash the process
@@ -41,15 +41,10 @@ def address(name: str, *settings: Hashable) -> int:
     return _addresses[key]
 
 
-def cache_folder() -> Path:
-    chosen = os.environ.get("LAYERBOOK_CACHE")
-    return Path(chosen or platformdirs.user_cache_path("layerbook", appauthor=False)) / "kernels"
-
-
 def _load(name: str, settings: tuple[Hashable, ...]) -> int:
     digest = hashlib.sha256(repr((_edition(), name, settings)).encode()).hexdigest()
     symbol = f"{name.replace('.', '_')}_{digest[:24]}"
-    path = cache_folder() / symbol
+    path = cache_folder() / "kernels" / symbol
     code = _read(path)
     if code is None:
         code = _compile(name, settings, symbol)

@@ -5,18 +5,19 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 
-from layerbook.engines.buffers import Block, Buffer, bands_last, dense
+from layerbook.engines.buffers import Buffer, bands_last
 from layerbook.engines.constants import constant_array
 from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import pools, products, sweeps, target
 from layerbook.engines.cpu.algorithms import BandsLast, Convolve, Patches, Product, choose
 from layerbook.engines.cpu.schedule import WORD, Call, Schedule
 from layerbook.engines.cpu.slicing import EachSlice, Result, sliced
+from layerbook.engines.planning import BasePlanner, batch_first
 from layerbook.errors import DeviceError
 from layerbook.ops.elementwise import Broadcast, broadcast_shapes
 from layerbook.ops.fusion import Fused, fused
-from layerbook.ops.graph import HALF, Graph, Input, Shape, Value, ordered
-from layerbook.ops.movement import Concat, Reshape, Slice, Transpose
+from layerbook.ops.graph import HALF, Graph, Shape, Value, ordered
+from layerbook.ops.movement import Concat
 from layerbook.ops.passes import deduplicated, expanded
 from layerbook.ops.pooling import Pick, PickInRegions, Pool, Put, Take
 from layerbook.ops.reduction import Reduce
@@ -34,24 +35,8 @@ def plan_graph(
     graph = deduplicated(expanded(graph.rewritten(partial(choose, winograd=winograd))))
     graph = fused(graph, _can_finish)
     planner = _Planner(graph, Schedule(threads), winograd)
-    for i, x in enumerate(graph.inputs):
-        block = Block(x.size * x.dtype.itemsize, at.FIRST_ARRAY + i)
-        strides = layouts[i] if i < len(layouts) else dense(x.shape)
-        planner.buffers[x] = Buffer(block, x.dtype, x.shape, strides)
-    for value in planner.values:
-        if value.dtype == HALF and not target.CONVERTS_HALF:
-            raise DeviceError(
-                "Half needs a processor with F16C; use Float, or the reference device"
-            )
-        if not value.constant and not isinstance(value.op, Input):
-            planner.schedule.origin = value.origin
-            planner.buffers[value] = planner.emit(value)
-    first = at.FIRST_ARRAY + len(graph.inputs)
-    results = [
-        planner.result(value, first + i, any_layout=i >= len(graph.outputs))
-        for i, value in enumerate(graph.results)
-    ]
-    return planner.schedule, results
+    planner.plan(graph, layouts, at.FIRST_ARRAY)
+    return planner.schedule, planner.results
 
 
 def _kind(operand: Value, product: Value) -> str | None:
@@ -74,34 +59,31 @@ def _can_finish(value: Value, operands: Sequence[Value], result: Value) -> bool:
     return alike and all(_kind(operand, value) for operand in operands)
 
 
-class _Planner:
+class _Planner(BasePlanner):
     def __init__(self, graph: Graph, schedule: Schedule, winograd: bool) -> None:
-        self.winograd = winograd
-        self.slices: dict[Value, list[Buffer]] = {}
-        self.values, self.schedule = ordered(graph.results), schedule
-        self.buffers: dict[Value, Buffer] = {}
+        self.schedule, self.winograd, values = schedule, winograd, ordered(graph.results)
+        if not target.CONVERTS_HALF and any(value.dtype == HALF for value in values):
+            raise DeviceError(
+                "Half needs a processor with F16C; use Float, or the reference device"
+            )
+        self.slices: dict[Value, list[Buffer]] = {}  # the results of an EachSlice
         self.copies: dict[Value, list[Buffer]] = {}  # in other layouts
         self.picked: dict[Value, Buffer] = {}  # the values at the positions that a pick chose
         # A value that will be joined to others is best made in its place among them.
         self.homes: dict[Value, tuple[Value, int]] = {}
         self.reserved: dict[Value, Buffer] = {}
-        for value in self.values:
+        for value in values:
             if isinstance(value.op, Concat):
                 start = 0
                 for x in value.inputs:
                     self.homes.setdefault(x, (value, start))
                     start += x.shape[value.op.axis]
-        for value in self.values:
+        for value in values:
             if isinstance(value.op, BandsLast) and value in self.homes:
                 self.homes.setdefault(value.inputs[0], (value, 0))
 
-    def buffer(self, value: Value) -> Buffer:
-        if value not in self.buffers:
-            if isinstance(value.op, Broadcast):
-                self.buffers[value] = self.buffer(value.inputs[0]).broadcast(value.shape)
-            else:
-                self.buffers[value] = Buffer.of(constant_array(value))
-        return self.buffers[value]
+    def begin(self, origin: str) -> None:
+        self.schedule.origin = origin
 
     def operand(self, value: Value) -> sweeps.Operand:
         source = value.inputs[0] if isinstance(value.op, Broadcast) else value
@@ -123,11 +105,6 @@ class _Planner:
         sweeps.copy(self.schedule, x, out)
         return out
 
-    def reshaped(self, x: Buffer, shape: Shape) -> Buffer:
-        view = x.reshaped(shape) or self.copied(x, Buffer.new(x.shape, x.dtype)).reshaped(shape)
-        assert view is not None
-        return view
-
     def allocate(self, value: Value, order: Sequence[int]) -> Buffer:
         """For kernels that write with any strides, so long as the innermost axis is adjacent."""
         chain = [value]  # out to the last home, or to one that already has its memory
@@ -148,17 +125,6 @@ class _Planner:
             return Buffer.new(value.shape, value.dtype, order)
         return place
 
-    def result(self, value: Value, base: int, any_layout: bool) -> Buffer:
-        """Make a value end up in an array of its own: where it can, by having it made there."""
-        x = self.buffer(value)
-        order = sorted(x.order, key=bool) if any_layout else None  # samples stay apart, for slices
-        whole = x.block.size == x.size * x.dtype.itemsize and x.is_dense(order)
-        if x.block.base != at.ARENA or not whole:
-            self.schedule.origin = value.origin
-            x = self.copied(x, Buffer.new(x.shape, x.dtype, order))
-        x.block.base = base
-        return x
-
     def emit(self, value: Value) -> Buffer:
         op, inputs = value.op, value.inputs
         match op:
@@ -178,10 +144,6 @@ class _Planner:
                 return self.pooling(value)
         x = self.buffer(inputs[0])
         match op:
-            case Reshape():
-                return self.reshaped(x, op.shape)
-            case Transpose() | Slice() | Broadcast():
-                return x.viewed(value)
             case BandsLast():
                 if not x.is_adjacent(1):
                     x = self.copied(x, self.allocate(value, bands_last(value.ndim)))
@@ -189,10 +151,8 @@ class _Planner:
                 return x
             case Patches():
                 plane = list(zip(x.strides[2:], op.windows))
-                places, cells = (
-                    [s * a.stride for s, a in plane],
-                    [s * a.dilation for s, a in plane],
-                )
+                places = [stride * axis.stride for stride, axis in plane]
+                cells = [stride * axis.dilation for stride, axis in plane]
                 return replace(x, shape=value.shape, strides=(*x.strides[:2], *places, *cells))
         raise DeviceError(f"{value.origin}: the CPU engine has no kernel for {type(op).__name__}")
 
@@ -205,10 +165,8 @@ class _Planner:
             arrays += x, cut and x.shape[0] // op.count * x.strides[0] * x.dtype.itemsize
         self.slices[value] = []
         for y in parts:
-            order = sorted(y.order, key=bool)
-            self.slices[value].append(
-                Buffer.new((y.shape[0] * op.count, *y.shape[1:]), y.dtype, order)
-            )
+            shape = (y.shape[0] * op.count, *y.shape[1:])
+            self.slices[value].append(Buffer.new(shape, y.dtype, batch_first(y)))
             arrays += self.slices[value][-1], y.block.size
         layout = inner.laid_out(len(inputs) + len(parts))
         table = Buffer.of(layout.table)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layerbook.engines.buffers import Buffer, Loop, merged, round_up
+from layerbook.engines.buffers import Buffer, Loop, largest_order, merged, round_up
 from layerbook.engines.cpu import library, target
 from layerbook.engines.cpu.arguments import Sweep
 from layerbook.engines.cpu.schedule import Call, Schedule
@@ -124,13 +124,7 @@ def _reduce(
 
 
 def leading_order(operands: Sequence[Operand], shape: Shape) -> list[int]:
-    """The order in memory of the largest operand. A tie goes to bands last, as convolutions do."""
-    views = [x.broadcast(shape) for x in operands if isinstance(x, Buffer)]
-
-    def rank(x: Buffer) -> tuple[int, list[int]]:
-        return prod(n for n, stride in zip(x.shape, x.strides) if stride), x.order
-
-    return max(views, key=rank).order if views else list(range(len(shape)))
+    return largest_order([x for x in operands if isinstance(x, Buffer)], shape)
 
 
 def _readable(

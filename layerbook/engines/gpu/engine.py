@@ -136,4 +136,4 @@ class GpuPlan:
 
 
 def _is_fixed(step: Step) -> bool:
-    return all(x.block.base != PER_CALL for x in step.buffers)
+    return all(x.block.base < PER_CALL for x in step.buffers)

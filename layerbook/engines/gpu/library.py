@@ -7,15 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from math import inf
-from pathlib import Path
 
 import numpy as np
-from platformdirs import user_cache_path
 
 from layerbook.engines.buffers import ABSOLUTE, Buffer, bands_last
+from layerbook.engines.cache import cache_folder
 from layerbook.engines.constants import constant_array
-from layerbook.engines.gpu import sweeps
-from layerbook.engines.gpu.calls import WAYS, Call, Calls, as_convolution, as_pooling
+from layerbook.engines.gpu import checks, sweeps
+from layerbook.engines.gpu.calls import WAYS, Call, Calls, Pooling, as_convolution, as_pooling
 from layerbook.engines.gpu.cuda import Cuda
 from layerbook.engines.gpu.cudnn import ALGORITHMS, ALIGNMENT, MOST_ELEMENTS, MOST_SAMPLES, Constant
 from layerbook.engines.gpu.runtime import Step, in_turn
@@ -23,7 +22,7 @@ from layerbook.engines.gpu.sweeps import Finish
 from layerbook.engines.gpu.windows import LONG_SUM
 from layerbook.errors import DeviceError
 from layerbook.ops.elementwise import cast
-from layerbook.ops.graph import DOUBLE, FLOAT, HALF, DType, Op, Value
+from layerbook.ops.graph import FLOAT, HALF, DType, Op, Value
 from layerbook.ops.movement import transpose
 
 _CHOICES = "timed", "always", "never"
@@ -35,10 +34,13 @@ _chosen: dict[str, str] = {}
 
 @dataclass(frozen=True)
 class Library:
-    """`doubts` names the kinds of work in which the probe saw cuDNN differ from the reference."""
+    """`passes(kind, dtype, last)` says whether cuDNN does a kind of work as the reference does.
+
+    It has other kernels for each type, and for bands last, so each is asked about when first met.
+    """
 
     runtime: Cuda
-    doubts: frozenset[str] = frozenset()
+    passes: Callable[[str, DType, bool], bool] = lambda *_: True
     choice: str = "required"  # for the probe, which must hear of a call that fails
     tf32: bool = False
 
@@ -51,18 +53,16 @@ class Library:
             raise DeviceError(f"LAYERBOOK_TF32 must be 0 or 1, got {tf32!r:.40}")
         return replace(self, choice=choice, tf32=tf32 == "1")
 
+    @property
+    def doubts(self) -> list[str]:
+        return sorted(kind for kind in checks.OPEN if not self.passes(kind, FLOAT, False))
+
     def accepts(self, op: Op, x: Value) -> bool:
         if self.choice == "never" or x.dtype.kind != "f" or not 0 < x.size <= MOST_ELEMENTS:
             return False
-        if not (pooling := as_pooling(op)):
-            return as_convolution(op) is not None and "convolution" not in self.doubts
-        if pooling.mode == Constant.POOLING_MAX_DETERMINISTIC:
-            kinds = {"maxima", "ties"} if pooling.backward else {"maxima"}
-        elif pooling.backward:
-            kinds = {"spreading"}
-        else:
-            kinds = {"long sums"} if pooling.cells > LONG_SUM and x.dtype != DOUBLE else set()
-        return x.shape[0] <= MOST_SAMPLES and not kinds & self.doubts
+        pooling = as_pooling(op)
+        fits = x.shape[0] <= MOST_SAMPLES if pooling else as_convolution(op) is not None
+        return fits and self.passes(_kind(pooling), np.result_type(x.dtype, FLOAT), False)
 
     def wants_bands_last(self, inputs: Sequence[Value]) -> bool:
         """Tensor Cores read a convolution's bands side by side."""
@@ -90,12 +90,14 @@ class Library:
         self, op: Op, inputs: Sequence[Value], arrays: Sequence[Buffer], finish: Finish
     ) -> Iterator[list[Step]]:
         pooling, out = as_pooling(op), finish.out
-        half = all(x.dtype == HALF for x in (*arrays, out))
-        if pooling and pooling.alpha != 1:  # a sum may pass half's range before it is finished
-            half = half and finish.only_stores
+        kind, halves = _kind(pooling), all(x.dtype == HALF for x in arrays)
+        # From half, cuDNN writes only half, which must not come before a bias or an alpha.
+        half = halves and (kind.endswith("maxima") or sweeps.only_rounds(finish.formula, 0))
         largest = max(*arrays, out, key=lambda x: x.size)
         last = largest.order[-1] == 1 if pooling else self.wants_bands_last(inputs)
         calls = Calls(self.runtime, HALF if half else finish.dtype, last)
+        if not self.passes(kind, calls.dtype, last):
+            return
         order = bands_last(len(out.shape)) if last else list(range(len(out.shape)))
         copies: list[Step] = []
         given = [_dense(*each, calls.dtype, order, copies) for each in zip(inputs, arrays)]
@@ -104,7 +106,8 @@ class Library:
             makers = [partial(calls.pool, pooling, given)]
         else:
             algorithms = ALGORITHMS[WAYS[type(op)]].items()
-            makers = [partial(calls.convolve, op, each, self.tf32, given) for each in algorithms]
+            tf32 = self.tf32 or halves  # TF32 holds every half exactly
+            makers = [partial(calls.convolve, op, each, tf32, given) for each in algorithms]
         for make in makers:
             with suppress(DeviceError):
                 steps = finish.after(lambda y, make=make: [make(y)], calls.dtype, order)  # type: ignore[misc]
@@ -115,10 +118,8 @@ class Library:
         """The choice is kept on disk: ways round differently, and results must not vary by run."""
         signatures = [[step.signature for step in steps] for steps in ways]
         key = hashlib.sha256(repr((self.runtime.describe(), signatures)).encode()).hexdigest()
-        path, numbered = (
-            _folder() / key,
-            {str(i): way for i, way in enumerate(ways)},
-        )
+        path = cache_folder() / "choices" / key
+        numbered = {str(i): way for i, way in enumerate(ways)}
         with suppress(OSError, ValueError):
             if key not in _chosen and (text := path.read_text()) in numbered:
                 _chosen[key] = text
@@ -153,9 +154,14 @@ class Library:
             return inf
 
 
-def _folder() -> Path:
-    chosen = os.environ.get("LAYERBOOK_CACHE")
-    return Path(chosen or user_cache_path("layerbook", appauthor=False)) / "choices"
+def _kind(pooling: Pooling | None) -> str:
+    """The check that vouches for a pooling, or else for a convolution."""
+    if pooling is None:
+        return "convolution"
+    if pooling.mode == Constant.POOLING_MAX_DETERMINISTIC:
+        whole = all(axis.whole for axis in pooling.axes)
+        return "ties" if pooling.backward else "band maxima" if whole else "maxima"
+    return "spreading" if pooling.backward else "long sums" if pooling.cells > LONG_SUM else "sums"
 
 
 def _dense(value: Value, x: Buffer, dtype: DType, order: list[int], copies: list[Step]) -> Buffer:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import prod
 
-from layerbook.engines.buffers import ARENA, Block, Buffer, bands_last, dense
+from layerbook.engines.buffers import ARENA, Buffer, bands_last
 from layerbook.engines.constants import constant_array
 from layerbook.engines.gpu import products, sweeps, windows
 from layerbook.engines.gpu.library import Library
@@ -11,80 +11,43 @@ from layerbook.engines.gpu.rewrites import MaxGradient, Unpick
 from layerbook.engines.gpu.runtime import Step
 from layerbook.engines.gpu.source import Operand
 from layerbook.engines.gpu.sweeps import Finish
+from layerbook.engines.planning import BasePlanner
 from layerbook.errors import DeviceError
-from layerbook.ops.elementwise import Broadcast, broadcast_shapes
+from layerbook.ops.elementwise import broadcast_shapes
 from layerbook.ops.fusion import Formula, Fused
-from layerbook.ops.graph import INDEX, Graph, Op, Shape, Value, ordered
+from layerbook.ops.graph import INDEX, Graph, Op, Shape, Value
 from layerbook.ops.linear import Convolution, MatMul, TransposedConvolution
-from layerbook.ops.movement import Concat, Reshape, Slice, Transpose
+from layerbook.ops.movement import Concat
 from layerbook.ops.pooling import Pick, PickInRegions, Pool, Put, Take
 
-PER_CALL = ARENA + 1  # the base of inputs and results, whose addresses differ on each call
+PER_CALL = ARENA + 1  # bases from this one on are inputs and results, which differ on each call
 
 
-class Planner:
-    """`layouts` has the strides of the leading inputs."""
-
+class Planner(BasePlanner):
     def __init__(self, graph: Graph, layouts: Sequence[Shape], library: Library | None) -> None:
-        self.library = library
+        self.library, self._origin = library, ""
         self.steps: list[Step] = []
         self.origins: list[str] = []
-        self.buffers: dict[Value, Buffer] = {}
-        for i, x in enumerate(graph.inputs):
-            strides = layouts[i] if i < len(layouts) else dense(x.shape)
-            block = Block(x.size * x.dtype.itemsize, PER_CALL)
-            self.buffers[x] = Buffer(block, x.dtype, x.shape, strides)
-        self.inputs = [self.buffers[x] for x in graph.inputs]
-        for value in ordered(graph.results):
-            if value.inputs and not value.constant:
-                self.buffers[value] = self._emit(value)
-                self._attribute(value)
-        self.results = [
-            self._result(value, any_layout=i >= len(graph.outputs))
-            for i, value in enumerate(graph.results)
-        ]
+        self.plan(graph, layouts, PER_CALL)
+        self.begin("")
 
-    def _attribute(self, value: Value) -> None:
-        self.origins += [value.origin] * (len(self.steps) - len(self.origins))
-
-    def _buffer(self, value: Value) -> Buffer:
-        if value not in self.buffers:
-            if isinstance(value.op, Broadcast):
-                return self._buffer(value.inputs[0]).broadcast(value.shape)
-            self.buffers[value] = Buffer.of(constant_array(value))
-        return self.buffers[value]
+    def begin(self, origin: str) -> None:
+        self.origins += [self._origin] * (len(self.steps) - len(self.origins))
+        self._origin = origin
 
     def _operand(self, value: Value) -> Operand:
         if value.constant and not value.shape:
             number: Operand = constant_array(value).flat[0]
             return number
-        return self._buffer(value)
+        return self.buffer(value)
 
-    def _copied(self, x: Buffer, order: Sequence[int] | None = None) -> Buffer:
-        out = Buffer.new(x.shape, x.dtype, order)
+    def copied(self, x: Buffer, out: Buffer) -> Buffer:
         self.steps += sweeps.copy(x, out)
         return out
 
-    def _reshaped(self, x: Buffer, shape: Shape) -> Buffer:
-        return x.reshaped(shape) or sweeps.view(self._copied(x), shape)
-
-    def _result(self, value: Value, any_layout: bool) -> Buffer:
-        x = self._buffer(value)
-        order = x.order if any_layout else None
-        whole = x.block.size == x.size * x.dtype.itemsize and x.is_dense(order)
-        if x.block.base != ARENA or not whole:
-            x = self._copied(x, order)
-            self._attribute(value)
-        x.block.base = PER_CALL
-        return x
-
-    def _emit(self, value: Value) -> Buffer:
+    def emit(self, value: Value) -> Buffer:
         op = value.op
         match op:
-            case Reshape():
-                return self._reshaped(self._buffer(value.inputs[0]), op.shape)
-            case Transpose() | Slice() | Broadcast():
-                return self._buffer(value.inputs[0]).viewed(value)
             case Concat():
                 return self._concat(value, op.axis)
             case Fused(first=None):
@@ -94,7 +57,7 @@ class Planner:
         return self._kernel(value, Fused(Formula((value.dtype.name,)), op, len(value.inputs)))
 
     def _concat(self, value: Value, axis: int) -> Buffer:
-        parts = [self._buffer(x) for x in value.inputs]
+        parts = [self.buffer(x) for x in value.inputs]
         out, start = Buffer.new(value.shape, value.dtype, max(parts, key=lambda x: x.size).order), 0
         for x in parts:
             self.steps += sweeps.copy(x, out.sliced(axis, range(start, start + x.shape[axis])))
@@ -114,7 +77,7 @@ class Planner:
     def _kernel(self, value: Value, fused: Fused) -> Buffer:
         op, inputs = fused.first, value.inputs[: fused.arity]
         assert op is not None
-        arrays = [self._buffer(x) for x in inputs]
+        arrays = [self.buffer(x) for x in inputs]
         if isinstance(op, Convolution | TransposedConvolution):
             last = self.library is not None and self.library.wants_bands_last(inputs)
         else:  # windows are read fastest in the order in which they lie
@@ -140,7 +103,7 @@ class Planner:
             case PickInRegions():
                 return windows.pick_in_regions(op.size, x, arrays[1], arrays[2], out)
             case Take():
-                planes = self._reshaped(x, (*x.shape[:2], prod(x.shape[2:])))
+                planes = self.reshaped(x, (*x.shape[:2], prod(x.shape[2:])))
                 return windows.take(planes, arrays[1], finish)
             case Put():
                 return windows.scatter(op.overwrite, x, arrays[1], out)

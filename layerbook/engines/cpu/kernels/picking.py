@@ -107,7 +107,11 @@ def _sampled(mode: str, dtype: DType, lanes: int, wide: int) -> Any:
 def _expected(mode: str, dtype: DType, lanes: int, wide: int) -> Any:
     def visit(state: Any, x: Vector, position: Vector, real: Vector) -> Any:
         chance, x = _chance(mode, x, real), where(real, x, 0)
-        return state[0] + chance * x, state[1] + chance, state[2] + x
+        return (
+            state[0] + chance * (chance if mode == "Positive" else x),
+            state[1] + chance,
+            state[2] + x,
+        )
 
     @traced
     def mean(state: Any, window: Any) -> Any:

@@ -1,0 +1,10 @@
+"""Where engines keep what is slow to work out again."""
+
+import os
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("LAYERBOOK_CACHE") or user_cache_path("layerbook", appauthor=False))
