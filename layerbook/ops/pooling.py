@@ -51,7 +51,8 @@ class Pool(Op):
         axes = tuple(range(2, x.ndim))
         if mode == "Positive" or mode == "Abs":
             weight, total = chances(mode, x), Pool("Sum", self.windows)
-            return weighted(total(weight * (weight if mode == "Positive" else x)), total(weight), Pool("Avg", self.windows)(x))
+            amount = weight * (weight if mode == "Positive" else x)  # never 0 * -inf
+            return weighted(total(amount), total(weight), Pool("Avg", self.windows)(x))
         if self.whole and mode == "MaxAbs":
             size = abs(x)
             return reduce("Sum", where(is_first(size, reduce("Max", size, axes), axes), x, 0), axes)

@@ -49,7 +49,8 @@ class PoolingLayer(WindowedLayer):
     """One value for each window of each band of an (N, C, H, W) or (N, C, L) input.
 
     Max and MaxAbs (which keeps the sign) take the first of equal values, and NaN if there is one.
-    Lp is sum(abs(x) ** p) ** (1 / p).
+    Lp is sum(abs(x) ** p) ** (1 / p). Above p = 2 the powers are taken in float64, and above 8
+    relative to the band's largest value, so that they stay in range.
 
     >>> PoolingLayer(mode="Avg", window=2)([[[1.0, 2.0, 3.0, 5.0]]]).tolist()
     [[[1.5, 4.0]]]
