@@ -84,7 +84,7 @@ def main(path, side=2000):
     runtime = library.runtime
     print(f"{runtime.describe()}, PyTorch {torch.__version__}")
     print(*(f"cuda-pathfinder {found.version}" for found in distributions(name="cuda-pathfinder")))
-    print("the probe doubts:", ", ".join(sorted(library.doubts)) or "nothing")
+    print("the probe doubts:", ", ".join(library.doubts) or "nothing")
 
     def ask(name, x, function, *arguments):
         try:

@@ -54,7 +54,7 @@ def standin(cudnn_wheel, opencl, monkeypatch, tmp_path):
     monkeypatch.setattr(probe, "_verdicts", kept)
     monkeypatch.setattr(probe, "_users", {})
     monkeypatch.setattr(library, "_chosen", {})
-    monkeypatch.setattr(library, "_folder", lambda: tmp_path / "choices")
+    monkeypatch.setattr(library, "cache_folder", lambda: tmp_path)
     has_driver.cache_clear()
     devices._say_once.cache_clear()
     yield machine

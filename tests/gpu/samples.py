@@ -2,13 +2,25 @@
 
 import numpy as np
 
+from layerbook import Layer
 from layerbook import layers as L
+from layerbook.ops.elementwise import broadcast
+from layerbook.ops.graph import constant
+from layerbook.ops.pooling import take
 from layerbook.program import Call
 from tests.cases.case import Case
 from tests.checks import assert_engines_agree
 
 DTYPES = {"Double": np.float64, "Float": np.float32, "Half": np.float16}
 IMAGES = (2, 3, 5, 6)
+
+
+class Gathering(Layer):
+    """No window bounds its positions, so its gradient needs the general scatter."""
+
+    def lower(self, scope, x):
+        return take(x, broadcast(constant(np.int32([3, 0, 3])), (*x.shape[:2], 3)))
+
 
 SAMPLES = {
     "max": Case(L.PoolingLayer(window=3, stride=2, padding=1), IMAGES),
@@ -18,6 +30,7 @@ SAMPLES = {
     "weighted": Case(L.ResizeLayer(mode="Linear", size=(7, 4)), IMAGES),
     "stochastic": Case(L.StochasticPoolingLayer(depool=True), IMAGES, training=True),
     "regions": Case(L.FractionalMaxPoolingLayer(output_size=(3, 4)), IMAGES, training=True),
+    "anywhere": Case(Gathering(), (2, 3, 5)),
     "overwrite": Case(L.UnpoolingLayer(window=3, stride=1), (2, 3, 3, 4), IMAGES),
     "long rows": Case(L.BandReducerLayer(mode="Avg"), (1, 2, 300)),
     "long columns": Case(L.MeanPoolingLayer(axis=0), (70, 3)),

@@ -7,6 +7,7 @@ must have. `quirks` turns on the behaviours that cuDNN's documents do not rule o
 import ctypes
 from ctypes import CFUNCTYPE, byref, c_int, c_void_p
 from functools import partial
+from pathlib import Path
 from threading import Lock
 from types import SimpleNamespace
 
@@ -18,7 +19,7 @@ from tests.gpu.standin_cupy import STREAMS, current, get_current_stream
 CDLL = ctypes.CDLL
 NOT_SUPPORTED, INTERNAL_ERROR = 3000, 4000
 TYPES = {0: np.dtype("float32"), 1: np.dtype("float64"), 2: np.dtype("float16")}
-MAXIMA = 0, 3
+MAXIMA, FMA_MATH = (0, 3), 3
 WORKSPACE = 100  # bytes, for each step of an algorithm's number
 
 
@@ -27,17 +28,21 @@ class Libraries:
 
     def __init__(self, cupy):
         self.cupy, self.handles, self.calls, self.faults = cupy, [], [], []
+        self.missing = None  # a library that will not load
         self.status = {}  # by function: the failure that it is to report
-        self.quirks, self.costs, self.callbacks = set(), {}, {}
+        self.quirks, self.quirky, self.costs, self.callbacks = set(), None, {}, {}
         for way in "Forward", "BackwardData", "BackwardFilter":
             setattr(self, f"cudnnConvolution{way}", partial(self._convolve, way))
             setattr(self, f"cudnnGetConvolution{way}WorkspaceSize", self._workspace)
 
     def __call__(self, path, *arguments, **options):
-        if path == "libcuda.so.1":
+        name = Path(str(path)).name
+        if (stem := name.partition(".")[0]) == self.missing:
+            raise OSError(f"{name}: cannot open shared object file")
+        if stem in ("libcuda", "libcublasLt"):
             return self
         library = CDLL(path, *arguments, **options)
-        if not str(path).endswith("libcudnn.so.9"):
+        if stem != "libcudnn":
             return library
         self.real = library
         return self
@@ -68,14 +73,19 @@ class Libraries:
         if x.shape[0] > 65535:
             return NOT_SUPPORTED
         mode, table = self._pooling(pooling, x, y)
-        work = partial(pool, mode, table, self.quirks)
+        work = partial(pool, mode, table, self._quirks_for(x))
         return self._queue(handle, "PoolingForward", work, alpha, [x], arguments[2], y)
 
     def cudnnPoolingBackward(self, handle, pooling, alpha, *arguments):
         y, dy, x, dx = (self._tensor(*arguments[i : i + 2]) for i in (0, 2, 4, 7))
         assert (y.shape, x.shape) == (dy.shape, dx.shape)
-        work = partial(unpool, *self._pooling(pooling, x, y), self.quirks)
+        work = partial(unpool, *self._pooling(pooling, x, y), self._quirks_for(x))
         return self._queue(handle, "PoolingBackward", work, alpha, [y, dy, x], arguments[6], dx)
+
+    def _quirks_for(self, x):
+        """A quirk may belong to the kernels of one type, or to those with bands last."""
+        own = {x.dtype.name, "bands last" if x.strides[1] == 1 < x.shape[1] else "bands first"}
+        return self.quirks if self.quirky is None or self.quirky in own else set()
 
     def _pooling(self, pooling, x, y):
         sizes = self._read("cudnnGetPooling2dForwardOutputDim", 4, pooling, x.descriptor)
@@ -103,6 +113,8 @@ class Libraries:
         (math,) = self._read("cudnnGetConvolutionMathType", 1, convolution)
         table = positions(x.shape, y.shape, *w.shape[2:], *settings)
         work = partial(convolve, way, table, groups, c.shape)
+        if x.dtype == np.float32 and math != FMA_MATH:
+            work = partial(in_tf32, work)
         name, notes = f"Convolution{way}", {"math": math, "algorithm": algorithm}
         return self._queue(handle, name, work, alpha, [a, b], beta, c, **notes)
 
@@ -174,6 +186,7 @@ def pool(mode, table, quirks, x):
         largest = np.fmax if "ignores NaN" in quirks else np.maximum
         return largest.reduce(gathered(x, table, least), -1, initial=least)
     wide = x.dtype if "adds one by one" in quirks else np.float64
+    wide = np.float16 if "adds in half" in quirks else wide
     return gathered(x, table).cumsum(-1, wide)[..., -1] / counts(mode, table)
 
 
@@ -185,6 +198,10 @@ def unpool(mode, table, quirks, y, dy, x):
     wins = ((cells == y[..., None]) | np.isnan(cells)) & (table >= 0)
     rank = wins.sum(-1, keepdims=True) if "takes the last tie" in quirks else 1
     return scattered(np.where(wins & (wins.cumsum(-1) == rank), dy[..., None], 0), table, x.shape)
+
+
+def in_tf32(work, *arrays):
+    return work(*((x.view("uint32") >> 13 << 13).view("float32") for x in arrays))
 
 
 def convolve(way, table, groups, shape, a, b):

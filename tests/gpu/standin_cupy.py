@@ -5,6 +5,7 @@ array is used only while its own GPU is current, a captured stream runs nothing 
 allocation or wait, and a graph holds addresses and so keeps no array alive.
 """
 
+import re
 import threading
 import weakref
 from functools import partial
@@ -33,6 +34,13 @@ class OutOfMemoryError(MemoryError):
     pass
 
 
+C_TYPES = {
+    "float32": "float",
+    "float64": "double",
+    "int32": "int",
+    "int64": "i64",
+    "uint32": "unsigned",
+}
 STREAMS = weakref.WeakValueDictionary()  # by address
 
 
@@ -45,11 +53,16 @@ class Stream:
         self.captured, self.clock, self.log, self.followed = None, 0, [], []
 
     def __enter__(self):
-        current.streams.append(self)
-        return self
+        current.blocks.append(self)
+        return self.use()
 
     def __exit__(self, *error):
-        current.streams.pop()
+        current.blocks.pop()
+        current.blocks[-1].use()  # as in CuPy, a stream that was only `use`d is forgotten
+
+    def use(self):
+        current.stream = self
+        return self
 
     def queue(self, name, cost, work):
         if self.captured is not None:
@@ -99,14 +112,14 @@ DEFAULT_STREAM = Stream()
 
 class Current(threading.local):
     def __init__(self):
-        self.device, self.streams = 0, [DEFAULT_STREAM]
+        self.device, self.stream, self.blocks = 0, DEFAULT_STREAM, [DEFAULT_STREAM]
 
 
 current = Current()
 
 
 def get_current_stream():
-    return current.streams[-1]
+    return current.stream
 
 
 class Device:
@@ -148,12 +161,16 @@ class Array:
         return self if same else self.cupy.asarray(self.host().astype(dtype))
 
     def copy(self, order="C"):
-        return self.cupy.asarray(self.host())
+        return self.cupy.asarray(self.host(), order)
+
+    def item(self):
+        return self.get().item()
 
     def any(self):
         return self.get().any()
 
     def get(self):
+        assert get_current_stream().captured is None
         self.cupy.downloads += 1
         return self.host().copy()
 
@@ -162,13 +179,16 @@ class RawKernel:
     def __init__(self, cupy, code, name, options):
         self.cupy, self.code = cupy, code
         assert f"KERNEL {name}(" in code and isinstance(options, tuple)
+        parameters = re.search("#define PARAMETERS (.*)", code)[1].split(", ")
+        self.types = ["*" if "*" in each else each.split()[0] for each in parameters]
 
     def compile(self):
         self.runtime = self.cupy.opencl
 
     def __call__(self, grid, block, arguments):
-        assert grid[0] > 0 and block == (256,) and isinstance(arguments, tuple)
-        assert all(isinstance(x, Array | np.generic) for x in arguments), "an untyped argument"
+        assert 0 < grid[0] < 2**31 and block == (256,) and isinstance(arguments, tuple)
+        given = ["*" if isinstance(x, Array) else C_TYPES[x.dtype.name] for x in arguments]
+        assert given == self.types, "CuPy passes on the bytes of any argument unchecked"
         held = [weakref.ref(x) if isinstance(x, Array) else x for x in arguments]
         get_current_stream().queue("kernel", self.cupy.kernel_cost, partial(self.run, *grid, held))
 
@@ -236,6 +256,8 @@ class CuPy(ModuleType):
         return array
 
     def asarray(self, x, order=None, blocking=False):
+        if order != "C" and x.flags.f_contiguous and not x.flags.c_contiguous:
+            return Array(self, self.asarray(x.T).cells.T)
         array = self.empty(x.shape, x.dtype.newbyteorder("="))
         array.cells[...] = x
         return array

@@ -102,6 +102,16 @@ def test_threads_on_their_own_streams(cupy):
             assert_close(y, reference(IMAGES * scale))
 
 
+def test_a_stream_chosen_with_use_stays_current(cupy):
+    network, before = small_network(), cupy.cuda.get_current_stream()
+    stream = cupy.cuda.Stream(non_blocking=True).use()
+    try:
+        assert_agrees(network, IMAGES)
+        assert cupy.cuda.get_current_stream() is stream
+    finally:
+        before.use()
+
+
 def test_auto_takes_cuda_for_a_network_and_its_gradients(cupy):
     network = small_network()
     assert_engines_agree(network, [IMAGES], "auto")
@@ -124,6 +134,27 @@ def test_float_is_true_float32(cupy, monkeypatch):
     layer = L.ConvolutionLayer(bands=64, window=1, bias=False, weight=weight)
     x = np.full((8, 64, 16, 16), 1 + 2**-12, np.float32)
     np.testing.assert_array_equal(layer.compile("cuda")(x), x)
+
+
+def pointwise(kind, **fields):
+    weight = np.ones((2, 1, 1) if kind is L.TransposedConvolutionLayer else (1, 2, 1), "f")
+    return kind(bands=1, window=1, weight=weight, **fields)
+
+
+@pytest.mark.parametrize(
+    ("layer", "cells", "expected"),
+    [
+        (pointwise(L.ConvolutionLayer, bias=False, alpha=0.25), [6e4, 6e4], 3e4),
+        (pointwise(L.ConvolutionLayer, bias=np.float32([-6e4])), [6e4, 6e4], 6e4),
+        (pointwise(L.TransposedConvolutionLayer, bias=np.float32([-2048])), [2048, 0.5], 0.5),
+        (L.PoolingLayer(mode="Sum", alpha=0.25), [6e4, 6e4], 3e4),
+        (L.PoolingLayer(mode="Avg", alpha=2.0**15), [2**-24, 0], 2**-10),
+    ],
+)
+def test_half_is_rounded_only_after_bias_and_alpha(cupy, monkeypatch, layer, cells, expected):
+    monkeypatch.setenv("LAYERBOOK_CUDNN", "always")
+    x = np.float16(cells).reshape((1, 1, 2) if isinstance(layer, L.PoolingLayer) else (1, 2, 1))
+    assert layer.compile("cuda")(x).tolist() == [[[expected]]]
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
@@ -232,6 +263,18 @@ def test_tensor_cores_serve_half_and_tf32(standin, monkeypatch, precision, tf32,
         DTYPES[precision],
         band_stride,
     )
+
+
+@pytest.mark.parametrize(("bias", "dtype"), [(False, np.float16), (None, np.float32)])
+def test_half_stays_on_tensor_cores_before_a_bias_or_a_batch_norm(
+    standin, monkeypatch, bias, dtype
+):
+    monkeypatch.setenv("LAYERBOOK_CUDNN", "always")
+    layers = [L.ConvolutionLayer(bands=4, window=3, bias=bias), L.BatchNormalizationLayer()]
+    network = Case(L.PipelineNetwork(layers=layers), IMAGES.shape).layer
+    assert_agrees(network, IMAGES.astype(np.float16))
+    call = standin.cudnn.calls[-1]
+    assert (call.math, call.out.dtype, call.out.strides[1]) == (1, dtype, 1)
 
 
 def test_the_settings(standin, monkeypatch):

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 from ctypes import byref, c_char_p, c_size_t, c_void_p
 from importlib.resources import files
 from types import SimpleNamespace
@@ -100,7 +101,7 @@ def nvrtc():
 
 
 def assert_compiles(nvrtc, text, architecture):
-    """To machine code, and with nothing to warn of but an unused name."""
+    """To machine code, and with nothing to warn of but an unused name. Gives the PTX."""
     words = [*CUPY_OPTIONS, *cuda.OPTIONS, f"-arch={architecture}", "-diag-suppress=177"]
     options, program, size = (
         (c_char_p * len(words))(*map(os.fsencode, words)),
@@ -112,8 +113,11 @@ def assert_compiles(nvrtc, text, architecture):
     nvrtc.nvrtcGetProgramLogSize(program, byref(size))
     nvrtc.nvrtcGetProgramLog(program, log := ctypes.create_string_buffer(size.value))
     nvrtc.nvrtcGetCUBINSize(program, byref(size))
-    nvrtc.nvrtcDestroyProgram(byref(program))
     assert (status, log.value.decode()) == (0, "") and size.value > 0
+    nvrtc.nvrtcGetPTXSize(program, byref(size))
+    nvrtc.nvrtcGetPTX(program, ptx := ctypes.create_string_buffer(size.value))
+    nvrtc.nvrtcDestroyProgram(byref(program))
+    return ptx.value.decode()
 
 
 @pytest.mark.parametrize(
@@ -123,6 +127,20 @@ def assert_compiles(nvrtc, text, architecture):
 def test_nvrtc_compiles_every_kernel(opencl, nvrtc, precision, architecture):
     for text in sources(SAMPLES.values(), precision):
         assert_compiles(nvrtc, text, architecture)
+
+
+def test_cuda_rounds_each_step_that_leads_to_a_position(opencl, nvrtc):
+    """In PTX, only an add or a multiply that names its rounding is safe from contraction."""
+    texts = sources([SAMPLES["stochastic"], SAMPLES["regions"]], "Float")
+    ptx = "".join(assert_compiles(nvrtc, text, "sm_90") for text in texts)
+    used = set(re.findall(r"\s((?:add|sub|mul|div|fma|mad)\.\w+)\S*\.f32", ptx))
+    assert used == {"add.rn", "sub.rn", "mul.rn", "div.rn"}
+
+
+def test_nvrtc_compiles_wide_indices(opencl, nvrtc, monkeypatch):
+    monkeypatch.setattr(source, "NARROW", 1)
+    for text in sources([SAMPLES[name] for name in ("max", "tiles", "thin", "anywhere")], "Float"):
+        assert_compiles(nvrtc, text, "sm_90")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -11,6 +11,10 @@ import pytest
 import layerbook as lb
 from layerbook import layers as L
 from layerbook.engines.gpu import probe, source
+from layerbook.engines.gpu.windows import Regions
+from layerbook.engines.reference import evaluate
+from layerbook.layers.pooling import _region_starts
+from layerbook.ops.graph import constant
 from tests import strategies
 from tests.cases import CASES
 from tests.cases.case import Case
@@ -60,6 +64,22 @@ def test_an_empty_batch(name):
 def test_long_sums_stay_within_tolerance(layer):
     x = np.full((1, 1, 400, 400), 0.1, np.float32)
     assert_close(layer.compile("opencl")(x), layer.compile("reference")(x))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_fractional_regions_stay_where_the_gradient_looks_for_them(dtype):
+    rng = np.random.default_rng(0)
+    draws = constant(np.array([0, 2**-24, 0.5, 1 - 2**-24, *rng.random(4)], dtype)[:, None])
+    small = [(n, size, m) for n in range(2, 14) for size in (1, 2) for m in range(1, n - size + 2)]
+    for length, size, count in *small, (4099, 3, 2731), (2**30, 64, 2**16 - 1), (2**30, 64, 3):
+        (starts,) = evaluate([_region_starts(draws, length, size, count)], {})
+        first, cells, *_ = Regions(length, count, size).runs()
+        assert (first <= starts).all() and (starts + size <= first + cells).all()
+
+
+def test_the_gradient_of_fractional_pooling_has_a_thread_for_each_cell():
+    run = SAMPLES["regions"].layer.compile("opencl")
+    assert step_names(run, IMAGES, training=True, gradients=True)[-1] == "unpick"
 
 
 def test_a_product_of_several_tiles_and_parts():

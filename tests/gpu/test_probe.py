@@ -1,6 +1,5 @@
 """Each way in which CUDA can be absent or half there, and what users are told."""
 
-import ctypes
 import os
 import subprocess
 import sys
@@ -14,7 +13,7 @@ import layerbook as lb
 from layerbook import devices
 from layerbook.cli.devices import app
 from layerbook.engines.gpu import cudnn
-from layerbook.layers import BandReducerLayer, PoolingLayer
+from layerbook.layers import BandReducerLayer, PipelineNetwork, PoolingLayer, TransposeLayer
 from tests.checks import assert_engines_agree
 from tests.gpu import standin_cudnn
 from tests.gpu.standin_cupy import CUDARuntimeError, RawKernel
@@ -85,8 +84,8 @@ def test_broken_cupy(standin, monkeypatch, tmp_path, source, reason):
     assert_falls_back(f"CuPy is broken {reason}")
 
 
-def test_no_driver(standin, monkeypatch):
-    monkeypatch.setattr(ctypes, "CDLL", raising(OSError("cannot open shared object file")))
+def test_no_driver(standin):
+    standin.cudnn.missing = "libcuda"
     assert_falls_back("no NVIDIA driver")
 
 
@@ -109,6 +108,12 @@ def test_cuda_does_not_start(standin, monkeypatch, status, reason):
 def test_no_cudnn(standin, monkeypatch, tmp_path):
     monkeypatch.setattr(cudnn, "_folder", lambda: tmp_path)
     assert_falls_back("cuDNN 9 does not load")
+
+
+def test_no_cublas_without_which_cudnn_would_abort(standin):
+    standin.cudnn.missing = "libcublasLt"
+    assert_falls_back("cuDNN 9 does not load (libcublasLt.so.1")
+    assert standin.cudnn.handles == []
 
 
 def test_cudnn_does_not_start(standin):
@@ -136,6 +141,15 @@ def test_pooling_fails(standin):
     assert_falls_back("cudnnPoolingForward failed: CUDNN_STATUS_EXECUTION")
 
 
+def test_a_convolution_that_breaks_cuda_for_good(standin):
+    def crash(*arguments):
+        standin.cudnn.status["cudnnPoolingForward"] = 5000
+        return 5000
+
+    standin.cudnn.cudnnConvolutionForward = crash
+    assert_falls_back("CUDNN_STATUS_EXECUTION")
+
+
 def test_auto_says_once_why_it_took_the_cpu(standin, caplog):
     standin.cudnn.status["cudnnCreate"] = 1001
     for _ in range(2):
@@ -147,8 +161,8 @@ def test_auto_says_once_why_it_took_the_cpu(standin, caplog):
 @pytest.mark.parametrize(
     ("quirk", "doubts"),
     [
-        ("starts from the lowest number", "maxima, ties"),
-        ("ignores NaN", "maxima, ties"),
+        ("starts from the lowest number", "band maxima, maxima, ties"),
+        ("ignores NaN", "band maxima, maxima, ties"),
         ("takes the last tie", "ties"),
         ("adds one by one", "long sums"),
     ],
@@ -161,6 +175,26 @@ def test_our_kernels_replace_cudnn_where_it_differs(standin, quirk, doubts):
         BandReducerLayer(mode="Avg"), [np.full((1, 1, 300, 300), 0.1, "f")], "cuda"
     )
     assert listing()["cuda:0"].endswith(f"our kernels replace cuDNN for {doubts}")
+
+
+@pytest.mark.parametrize(
+    ("quirk", "quirky", "dtype"),
+    [
+        ("ignores NaN", "float64", "float64"),
+        ("ignores NaN", "float16", "float16"),
+        ("adds in half", "float16", "float16"),
+        ("starts from the lowest number", "bands last", "float32"),
+        ("takes the last tie", "bands last", "float32"),
+    ],
+)
+def test_each_type_and_layout_is_checked_for_itself(standin, monkeypatch, quirk, quirky, dtype):
+    monkeypatch.setenv("LAYERBOOK_CUDNN", "always")
+    standin.cudnn.quirks, standin.cudnn.quirky = {quirk}, quirky
+    x = np.array([6e4, 6e4, -np.inf, -np.inf, 2, np.nan], dtype).repeat(2).reshape(1, 6, 2)
+    for mode in "Max", "Avg":
+        layers = [TransposeLayer(axes=(0, 2, 1)), PoolingLayer(mode=mode)]
+        assert_engines_agree(PipelineNetwork(layers=layers), [x], "cuda")
+    assert "our kernels" not in listing()["cuda:0"]
 
 
 def test_a_full_gpu(standin):

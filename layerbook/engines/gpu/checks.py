@@ -1,20 +1,23 @@
 """Small graphs that a device must get right, compared with the reference."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from math import inf, nan
+from typing import NamedTuple
 
 import numpy as np
 
 from layerbook.arrays import to_host
 from layerbook.engines import Engine
+from layerbook.engines.buffers import bands_last
 from layerbook.engines.reference import ReferenceEngine
 from layerbook.errors import DeviceError
+from layerbook.ops.elementwise import cast
 from layerbook.ops.gradient import differentiate
-from layerbook.ops.graph import FLOAT, Array, Graph, Value, constant, placeholder
+from layerbook.ops.graph import FLOAT, HALF, Array, DType, Graph, Value, constant, placeholder
 from layerbook.ops.linear import Convolution
+from layerbook.ops.movement import transpose
 from layerbook.ops.pooling import Pool
-from layerbook.ops.windows import Sliding
+from layerbook.ops.windows import Bins, Sliding
 
 _PLAIN = np.sin(np.arange(96, dtype=FLOAT)).reshape(2, 2, 4, 6)
 # A band of ties, one with NaN before and after larger cells, and one of -inf.
@@ -24,49 +27,59 @@ _WINDOWS = Sliding.fit(4, 3, 1, padding=(1, 1)), Sliding.fit(6, 3, 2, padding=(1
 _WHOLE = Sliding.fit(512, 512, 1), Sliding.fit(512, 512, 1)
 
 
+class Check(NamedTuple):
+    op: Callable[[Value], Value]
+    cells: Array
+    gradient: bool = False
+
+
 def _convolution(x: Value) -> Value:
-    return Convolution(_WINDOWS)(x, constant(_PLAIN[:, :, :3, :3].copy()))
+    weight = constant(_PLAIN[:, :, :3, :3].astype(HALF))
+    return Convolution(_WINDOWS)(x, cast(weight, x.dtype))
 
 
-# What cuDNN's documents leave open: the op, its input, and whether its gradient is checked too.
-_OPEN: dict[str, tuple[Callable[[Value], Value], Array, bool]] = {
-    "maxima": (Pool("Max", _WINDOWS), _AWKWARD, False),
-    "ties": (Pool("Max", _WINDOWS), _AWKWARD, True),
-    "spreading": (Pool("Sum", _WINDOWS), _PLAIN, True),
-    "long sums": (Pool("Avg", _WHOLE), np.full((1, 1, 512, 512), 0.1, FLOAT), False),
-    "convolution": (_convolution, _PLAIN, True),
+# What cuDNN's documents leave open.
+OPEN = {
+    "maxima": Check(Pool("Max", _WINDOWS), _AWKWARD),
+    "band maxima": Check(Pool("Max", (Bins(4, 1), Bins(6, 1))), _AWKWARD),
+    "ties": Check(Pool("Max", _WINDOWS), _AWKWARD, gradient=True),
+    "sums": Check(Pool("Avg", _WINDOWS), abs(_PLAIN) * 6e4),  # which overflow if added in half
+    "long sums": Check(Pool("Avg", _WHOLE), np.broadcast_to(0.1, (1, 2, 512, 512))),
+    "spreading": Check(Pool("Sum", _WINDOWS), _PLAIN, gradient=True),
+    "convolution": Check(_convolution, _PLAIN, gradient=True),
 }
 
 
 def require(what: str, engine: Engine) -> None:
-    if not _agrees(engine, Pool("Avg", _WINDOWS), _PLAIN, False):
+    if not _agrees(engine, Check(Pool("Avg", _WINDOWS), _PLAIN), FLOAT, False):
         raise DeviceError(f"{what} gave wrong values")
 
 
-def doubts(engine: Engine) -> frozenset[str]:
-    """The kinds of work that cuDNN fails at, or does otherwise than the reference."""
-    passed = set()
-    for name, check in _OPEN.items():
-        with suppress(DeviceError):
-            if _agrees(engine, *check):
-                passed.add(name)
-    return frozenset(_OPEN.keys() - passed)
+def passes(engine: Engine, kind: str, dtype: DType, last: bool) -> bool:
+    """Whether a kind of work agrees with the reference in this type, with bands last or not."""
+    try:
+        return _agrees(engine, OPEN[kind], dtype, last)
+    except DeviceError:
+        return False
 
 
-def _agrees(engine: Engine, op: Callable[[Value], Value], cells: Array, gradient: bool) -> bool:
-    actual, expected = (_results(e, op, cells, gradient) for e in (engine, ReferenceEngine()))
-    return all(np.allclose(*pair, 2e-5, 1e-6, equal_nan=True) for pair in zip(actual, expected))
+def _agrees(engine: Engine, check: Check, dtype: DType, last: bool) -> bool:
+    actual, expected = (_results(e, check, dtype, last) for e in (engine, ReferenceEngine()))
+    tolerance = 2e-3 if dtype == HALF else 2e-5
+    pairs = zip(actual, expected)
+    return all(np.allclose(*pair, tolerance, tolerance / 20, equal_nan=True) for pair in pairs)
 
 
-def _results(
-    engine: Engine, op: Callable[[Value], Value], cells: Array, gradient: bool
-) -> list[Array]:
-    x = placeholder(cells.shape, FLOAT)
-    graph = Graph((x,), (op(x),))
-    if not gradient:
+def _results(engine: Engine, check: Check, dtype: DType, last: bool) -> list[Array]:
+    order = bands_last(4) if last else [0, 1, 2, 3]
+    cells = check.cells.transpose(order).astype(dtype, "C")
+    x = placeholder(cells.shape, dtype)
+    images = cast(transpose(x, np.argsort(order).tolist()), np.result_type(dtype, FLOAT))
+    graph = Graph((x,), (transpose(cast(check.op(images), dtype), order),))
+    if not check.gradient:
         return [to_host(engine.prepare(graph)([cells])[0])]
     graph, backward = differentiate(graph, 1, [x])
     forward = engine.prepare(graph)
     y, *saved = forward([cells])
-    dy = np.cos(np.arange(y.size, dtype=FLOAT)).reshape(y.shape)
+    dy = np.cos(np.arange(y.size)).astype(dtype).reshape(y.shape)
     return [to_host(y), to_host(engine.prepare(backward, forward)([*saved, dy])[0])]

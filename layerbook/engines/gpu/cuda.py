@@ -96,12 +96,16 @@ class Cuda(Runtime):
 
     def recorded(self, work: Work) -> Work:
         # The default stream cannot be captured, and other threads may be using the caller's.
-        with self.cupy.cuda.Stream(non_blocking=True) as stream:
-            stream.begin_capture()
-            try:
-                work()
-            finally:
-                graph = stream.end_capture()
+        # Leaving `with stream` would forget a stream that the caller chose with `use`.
+        callers = self.cupy.cuda.get_current_stream()
+        stream = self.cupy.cuda.Stream(non_blocking=True)
+        stream.begin_capture()
+        try:
+            stream.use()
+            work()
+        finally:
+            callers.use()
+            graph = stream.end_capture()
         replay: Work = graph.launch
         return replay
 

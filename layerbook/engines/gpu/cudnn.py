@@ -52,6 +52,7 @@ _MEASURE = [*[c_void_p] * 5, c_int, POINTER(c_size_t)]
 # Each function's result and arguments. Handles and descriptors are pointers, and enums are ints.
 SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "cudnnGetVersion": (c_size_t, []),
+    "cudnnGetCudartVersion": (c_size_t, []),
     "cudnnGetErrorString": (c_char_p, [c_int]),
     "cudnnGetLastErrorString": (None, [c_char_p, c_size_t]),
     "cudnnCreate": (c_int, [POINTER(c_void_p)]),
@@ -93,6 +94,13 @@ class Cudnn:
         self._functions = {name: library[name] for name in SIGNATURES}
         for name, function in self._functions.items():
             function.restype, function.argtypes = SIGNATURES[name]
+
+    def load_cublas(self) -> None:
+        """cuDNN loads cuBLASLt in the middle of a call, and aborts the process if it cannot."""
+        name = f"libcublasLt.so.{self._functions['cudnnGetCudartVersion']() // 1000}"
+        wheels = _folder().parent.parent
+        beside = wheels.glob(f"*/lib/{name}") if wheels.is_absolute() else ()
+        ctypes.CDLL(str(min(beside, default=name)))
 
     @property
     def version(self) -> str:

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 from importlib import import_module
 from threading import Lock
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ from layerbook.engines.gpu.library import Library
 from layerbook.engines.gpu.opencl import OpenCl, ranked_devices
 from layerbook.engines.gpu.runtime import AFTER_FORK
 from layerbook.errors import DeviceError
+from layerbook.ops.graph import FLOAT
 
 T = TypeVar("T")
 
@@ -98,8 +100,11 @@ def _cuda(cupy: Any, name: str, number: int) -> Library:
     library = Library(Cuda(name, cupy, _cudnn(), number))
     checks.require("a kernel", GpuEngine(library.runtime))
     engine = GpuEngine(library.runtime, library)
+    passes = cache(partial(checks.passes, engine))
+    for kind in checks.OPEN:  # first, so that the last check shows if one of these broke CUDA
+        passes(kind, FLOAT, False)
     checks.require("a cuDNN pooling", engine)
-    return replace(library, doubts=checks.doubts(engine))
+    return replace(library, passes=passes)
 
 
 def _started_cupy() -> Any:
@@ -142,9 +147,11 @@ def _check_driver(cupy: Any) -> None:
 
 def _cudnn() -> Cudnn:
     try:
-        return Cudnn()
+        cudnn = Cudnn()
+        cudnn.load_cublas()
     except (OSError, AttributeError) as error:
         raise DeviceError(f"cuDNN 9 does not load ({error}); {_INSTALL}") from error
+    return cudnn
 
 
 def _gist(error: Exception) -> str:

@@ -6,6 +6,8 @@ from functools import partial
 from typing import TypeAlias
 
 from layerbook.engines.gpu.products import Convolving
+from layerbook.engines.gpu.sweeps import only_rounds
+from layerbook.engines.gpu.windows import Regions
 from layerbook.ops.elementwise import Broadcast, Cast, Function, cast, full
 from layerbook.ops.fusion import Formula, Fused, Step, fused
 from layerbook.ops.graph import (
@@ -24,7 +26,7 @@ from layerbook.ops.graph import (
 from layerbook.ops.linear import MatMul
 from layerbook.ops.movement import Concat, View
 from layerbook.ops.passes import deduplicated, expanded, substituted
-from layerbook.ops.pooling import Pick, Pool, Put, Take
+from layerbook.ops.pooling import Pick, PickInRegions, Pool, Put, Take
 from layerbook.ops.reduction import Reduce
 from layerbook.ops.windows import Bins, Windows, transposed
 
@@ -88,8 +90,15 @@ def _choose(accepts: Accepts, sources: Mapping[Value, Value], value: Value) -> V
             pool = Pool("Sum", tuple(transposed(Bins(length, 1)) for length in value.shape[2:]))
             if accepts(pool, x):
                 return pool(x)
-        case Put() if isinstance(pick := sources.get(inputs[1], inputs[1]).op, Pick):
-            return Value(Unpick(pick.windows, op.overwrite), inputs, value.shape, value.dtype)
+        case Put():
+            pick = sources.get(inputs[1], inputs[1]).op
+            if isinstance(pick, Pick):
+                windows = pick.windows
+            elif isinstance(pick, PickInRegions):
+                windows = tuple(map(Regions, value.shape[2:], x.shape[2:], pick.size))
+            else:
+                return None
+            return Value(Unpick(windows, op.overwrite), inputs, value.shape, value.dtype)
     return None
 
 
@@ -186,9 +195,7 @@ def _only_rounds(reader: Value, x: Value) -> bool:
     op = reader.op
     if not isinstance(op, Fused) or x in reader.inputs[: op.arity]:
         return False
-    position = reader.inputs.index(x) - op.arity + bool(op.first)
-    uses = {step[:2] for step in op.formula.steps if position in step.arguments}
-    return uses == {("cast", HALF.name)}
+    return only_rounds(op.formula, reader.inputs.index(x) - op.arity + bool(op.first))
 
 
 def _narrow(value: Value) -> Value:

@@ -10,7 +10,7 @@ from layerbook.engines.buffers import Buffer, largest_order
 from layerbook.engines.gpu.runtime import THREADS, Step
 from layerbook.engines.gpu.source import TYPES, Kernel, Operand, code
 from layerbook.ops.fusion import Formula
-from layerbook.ops.graph import DType, Shape
+from layerbook.ops.graph import HALF, DType, Shape
 
 CELLS = 4  # that one thread makes
 _LONGEST = 256  # items that one thread reduces, which keeps float32 sums accurate
@@ -63,6 +63,12 @@ class Finish:
             return fill(self.out)
         values = Buffer.new(self.out.shape, dtype, order)
         return fill(values) + apply(self.formula, [values, *self.operands], self.out)
+
+
+def only_rounds(formula: Formula, position: int) -> bool:
+    """Whether all that a formula does with this input is round it to half."""
+    uses = {step[:2] for step in formula.steps if position in step.arguments}
+    return uses == {("cast", HALF.name)}
 
 
 def view(x: Buffer, shape: Shape) -> Buffer:

@@ -1,6 +1,7 @@
 """Launches over windows, which reach the kernels as tables. A 1-D plane is one row."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from math import prod
 
 import numpy as np
@@ -18,6 +19,22 @@ from layerbook.ops.windows import Runs, Sliding, Windows
 ONE_ROW = Sliding(1, 1, 1)
 LONG_SUM = 1024  # more float32 cells than this, added one by one, can miss the tolerance
 _SMALL = 3  # cells on a side of a window whose loops are unrolled
+
+
+@dataclass(frozen=True)
+class Regions(Windows):
+    """All that the windows of a PickInRegions can reach, whatever was drawn.
+
+    Each starts within a cell of where even steps would put it, but for float32's rounding.
+    """
+
+    size: int
+
+    def runs(self) -> Runs:
+        last, slack = self.length - self.size, 1 + self.length // 2**20
+        even = last - np.arange(self.count)[::-1] * last // max(self.count - 1, 1)  # rounded up
+        first = np.maximum(even - 1 - slack, 0)
+        return Runs(first, np.minimum(even + slack, last) + self.size - first)
 
 
 def planar(shape: Shape) -> Shape:
