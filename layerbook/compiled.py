@@ -1,5 +1,6 @@
 """CompiledLayer: where layers meet engines."""
 
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -45,9 +46,10 @@ def prepare(lower: Callable[[Call], Program], engines: list[Engine], call: Call)
             break
         except MemoryError:
             raise out_of_memory() from None
-        except DeviceError:
+        except DeviceError as error:
             if engine is engines[-1]:
                 raise
+            logging.getLogger("layerbook").warning("layerbook: using the CPU, since %s", error)
     return Prepared(program, engine, forward, backward)
 
 

@@ -193,6 +193,7 @@ def test_bad_draws_are_refused(draws, options, message):
         (L.BandReducerLayer(), (4, 4), r"^BandReducerLayer: needs an input of shape \(batch"),
         (L.BandReducerLayer(), (1, 1, 0, 4), "at least one cell"),
         (L.FractionalMaxPoolingLayer(output_size=4), (1, 4, 4), "room for 1 to 3 windows"),
+        (L.FractionalMaxPoolingLayer(window=1, output_size=1), (1, 1, 2**21), "cells at most"),
         (L.MeanPoolingLayer(), (3, 0), "empty"),
     ],
 )

@@ -30,6 +30,8 @@ from layerbook.ops.pooling import (
 from layerbook.ops.random import random_key, uniform
 from layerbook.ops.windows import Bins, Sliding, transposed
 
+_LONGEST_FRACTIONAL = 2**20  # so that float32 still finds the regions to a fraction of a cell
+
 
 @register
 class AdaptivePoolingLayer(Layer):
@@ -91,6 +93,7 @@ class FractionalMaxPoolingLayer(Layer):
 
     Takes (N, C, H, W) or (C, H, W). Training draws regions for each sample and band; draws have
     shape (N, C, 2), in [0, 1), the first for the width and the second for the height.
+    An axis may have 1,048,576 cells at most.
     """
 
     mode: Literal["Max"] = "Max"
@@ -148,6 +151,8 @@ def _region_starts(u: Value, length: int, size: int, count: int) -> Value:
             f"an axis of length {length} has room for 1 to {length - size + 1} windows of {size}, "
             f"and {count} are asked for"
         )
+    if length > _LONGEST_FRACTIONAL:
+        raise ShapeError(f"an axis may have {_LONGEST_FRACTIONAL} cells at most, got {length}")
     last, j = length - size, ops.count((count,), u.dtype)
     pitch = ops.full((), last, u.dtype) / max(count - 1, 1)
     starts = ops.floor((j + u) * pitch) - ops.floor(u * pitch)

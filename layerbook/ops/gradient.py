@@ -24,7 +24,7 @@ def differentiate(graph: Graph, outputs: int, variables: Sequence[Value]) -> tup
 
     The backward graph takes what the forward graph saved, then the outputs' gradients.
     """
-    graph = graph.rewritten(lambda value: value.op.decomposed(*value.inputs))
+    graph = graph.rewritten(lambda value: value.op.differentiable(*value.inputs))
     ends = graph.outputs[:outputs]
     seeds = tuple(placeholder(y.shape, y.dtype) for y in ends)
     gradients = _gradients(ends, seeds, variables)

@@ -53,8 +53,12 @@ class Op:
         raise TypeError(f"{self} has no gradient rule")
 
     def decomposed(self, *inputs: Value) -> Value | None:
-        """The same result from simpler ops, where those are what should be differentiated."""
+        """The same result from simpler ops, if it can be had so."""
         return None
+
+    def differentiable(self, *inputs: Value) -> Value | None:
+        """What is differentiated in this op's place, if not the op itself."""
+        return self.decomposed(*inputs)
 
     def __call__(self, *inputs: Value) -> Value:
         return Value(self, inputs, *self.result(*inputs))

@@ -6,10 +6,10 @@ from typing import Literal
 
 from layerbook.errors import ShapeError
 from layerbook.ops.activations import relu
-from layerbook.ops.elementwise import broadcast, equal, where
+from layerbook.ops.elementwise import broadcast, cast, equal, where
 from layerbook.ops.graph import DOUBLE, INDEX, DType, Gradients, Op, Shape, Value
 from layerbook.ops.movement import along, count
-from layerbook.ops.reduction import is_first, reduce
+from layerbook.ops.reduction import first_position, is_first, reduce
 from layerbook.ops.windows import Windows, transposed
 
 DRAW_RANGE = 65536  # a stochastic pick's draws are whole numbers below this
@@ -62,6 +62,10 @@ class Pool(Op):
             return take(x, Pick(mode, self.windows)(x))
         return None
 
+    def differentiable(self, *inputs: Value) -> Value | None:
+        (x,) = inputs  # even over a whole plane: then only the positions need be saved
+        return take(x, Pick("Max", self.windows)(x)) if self.mode == "Max" else self.decomposed(x)
+
 
 def chances(mode: Literal["Positive", "Abs"], x: Value) -> Value:
     """The weight that a stochastic pick gives each cell."""
@@ -111,12 +115,19 @@ class Pick(Op):
     def result(self, *inputs: Value) -> tuple[Shape, DType]:
         return _pooled_shape(inputs[0], self.windows), INDEX
 
+    def decomposed(self, *inputs: Value) -> Value | None:
+        if self.mode != "Max" or not all(axis.whole for axis in self.windows):
+            return None
+        x, axes = inputs[0], tuple(range(2, inputs[0].ndim))
+        return cast(first_position(x, reduce("Max", x, axes), axes)[0], INDEX)
+
 
 @dataclass(frozen=True)
 class PickInRegions(Op):
     """A "Max" Pick in windows of one size, which start at different places in each plane.
 
-    Inputs: x, then the rows' and the columns' starts, each (batch or 1, bands, windows).
+    Inputs: x, then the rows' and the columns' starts, each (batch or 1, bands, windows). They
+    must rise in even steps, to within a cell, from the first place to the last: kernels rely on it.
     """
 
     size: tuple[int, ...]

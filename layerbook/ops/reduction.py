@@ -47,13 +47,17 @@ def reduce(mode: Reduction, x: Value, axes: int | Sequence[int]) -> Value:
     return Reduce(mode, found)(x) if found else x
 
 
+def first_position(x: Value, largest: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
+    """The position along `axes` of the first cell that holds the maximum, and that of each cell."""
+    shape = tuple(n if axis in axes else 1 for axis, n in enumerate(x.shape))
+    positions = count(shape, x.dtype if prod(shape) <= 2**24 else DOUBLE)
+    winners = maximum(equal(x, largest), 1 - equal(x, x))
+    return -reduce("Max", where(winners, -positions, -inf), axes), positions
+
+
 def is_first(x: Value, largest: Value, axes: tuple[int, ...]) -> Value:
     """1 at the first cell along `axes` that holds the maximum `largest`, and 0 elsewhere."""
-    shape = tuple(n if axis in axes else 1 for axis, n in enumerate(x.shape))
-    exact = x.dtype if prod(shape) <= 2**24 else DOUBLE
-    rank = -count(shape, exact)
-    winners = maximum(equal(x, largest), 1 - equal(x, x))
-    return cast(equal(rank, reduce("Max", where(winners, rank, -inf), axes)), x.dtype)
+    return cast(equal(*first_position(x, largest, axes)), x.dtype)
 
 
 def sum_to(x: Value, shape: Shape) -> Value:

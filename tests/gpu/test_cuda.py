@@ -189,7 +189,7 @@ def test_after_a_fork_cuda_gives_the_remedy_and_auto_takes_the_cpu(cupy):
         (L.PoolingLayer(mode="Avg"), ["pooling forward", "pooling backward"]),
         (L.PoolingLayer(mode="Sum"), ["pooling forward", "pooling backward"]),
         (L.BandReducerLayer(mode="Avg"), ["pooling forward", "pooling backward"]),
-        (L.BandReducerLayer(mode="Max"), ["pooling forward"]),
+        (L.BandReducerLayer(mode="Max"), ["pooling forward", "pooling backward"]),
         (L.PoolingLayer(dilation=2), []),
         (L.PoolingLayer(window=3, stride=2, ceil=True), []),
         (

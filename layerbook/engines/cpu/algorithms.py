@@ -24,7 +24,7 @@ from layerbook.ops.linear import (
 )
 from layerbook.ops.movement import View, pad, reshape, section, transpose
 from layerbook.ops.passes import substituted
-from layerbook.ops.pooling import Pool
+from layerbook.ops.pooling import Pick, Pool
 from layerbook.ops.reduction import reduce
 from layerbook.ops.windows import Sliding
 
@@ -109,6 +109,8 @@ def choose(value: Value, winograd: bool) -> Value | None:
             return _weight_gradient(value, op.forward)
         case MatMul():
             return _product(inputs[0], inputs[1], value.shape)
+        case Pick():
+            return op.decomposed(*inputs)
         case Pool() if op.whole or op.mode == "MaxAbs":
             simpler = op.decomposed(*inputs)
             assert simpler is not None

@@ -80,6 +80,8 @@ def _choose(accepts: Accepts, sources: Mapping[Value, Value], value: Value) -> V
             simpler = op.decomposed(x)
             assert simpler is not None
             return substituted(simpler, inputs, partial(_choose, accepts, sources))
+        case Pick():
+            return op.decomposed(*inputs)
         case Reduce(mode, axes) if mode != "Product" and axes == tuple(range(2, x.ndim)):
             # A band reducer that was differentiated. After a formula, one fused pass is better.
             pool = Pool(mode, tuple(Bins(length, 1) for length in x.shape[2:]))
