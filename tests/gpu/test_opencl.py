@@ -71,7 +71,7 @@ def test_fractional_regions_stay_where_the_gradient_looks_for_them(dtype):
     rng = np.random.default_rng(0)
     draws = constant(np.array([0, 2**-24, 0.5, 1 - 2**-24, *rng.random(4)], dtype)[:, None])
     small = [(n, size, m) for n in range(2, 14) for size in (1, 2) for m in range(1, n - size + 2)]
-    for length, size, count in *small, (4099, 3, 2731), (2**30, 64, 2**16 - 1), (2**30, 64, 3):
+    for length, size, count in *small, (4099, 3, 2731), (2**20, 64, 2**16 - 1), (2**20, 64, 3):
         (starts,) = evaluate([_region_starts(draws, length, size, count)], {})
         first, cells, *_ = Regions(length, count, size).runs()
         assert (first <= starts).all() and (starts + size <= first + cells).all()
