@@ -113,9 +113,8 @@ class CompiledLayer:
 
     def _forget_plans(self) -> None:
         self._engine = self._engines[0] if len(self._engines) == 1 else None
-        planner = partial(prepare, self.program, self._engines)
-        self.prepared = lru_cache(MOST_PLANS)(planner)
-        self._direct = lru_cache(MOST_PLANS)(partial(_direct, planner))
+        self.prepared = lru_cache(MOST_PLANS)(partial(prepare, self.program, self._engines))
+        self._direct = lru_cache(MOST_PLANS)(partial(_direct, self.prepared))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.layer, *self._settings)

@@ -1,9 +1,10 @@
 """Where windows lie along one axis. All padding and rounding rules are settled here."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import gcd
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from layerbook.ops.graph import Array
 AxisPadding = tuple[int, int] | Literal["SameUpper", "SameLower"]
 Alignment = Literal["HalfPixel", "Corners", "Asymmetric", "HalfPixelCentred", "HalfPixelOrFirst"]
 Rounding = Literal["Floor", "Ceil", "HalfDown", "HalfUp"]
+AnyWindows = TypeVar("AnyWindows", bound="Windows")
 
 
 class Runs(NamedTuple):
@@ -133,6 +135,11 @@ class Sliding(Windows):
         first = low + (cell // common * pow(self.stride // common, -1, step) - low) % step
         found = np.where(cell % common == 0, np.maximum((high - first) // step + 1, 0), 0)
         return Runs(np.minimum(first, self.count - 1), found, step)
+
+
+def down_and_across(windows: Sequence[AnyWindows]) -> tuple[AnyWindows | Sliding, AnyWindows]:
+    """The windows of the rows and of the columns. Engines take a 1-D plane as one row."""
+    return windows[0] if len(windows) == 2 else Sliding(1, 1, 1), windows[-1]
 
 
 def split(total: int, side: str) -> tuple[int, int]:

@@ -12,14 +12,10 @@ from layerbook.engines.cpu.products import pixels
 from layerbook.engines.cpu.schedule import Call, Schedule
 from layerbook.ops.graph import INDEX, Array, DType
 from layerbook.ops.pooling import Pick, PickInRegions, Pool
-from layerbook.ops.windows import Covering, Interpolation, Runs, Sliding, Windows
+from layerbook.ops.windows import Covering, Interpolation, Runs, Sliding, Windows, down_and_across
 
 _MOST_UNROLLED = 4
 _STRIP_BYTES = 12 << 10  # with the input rows that fill it, within the first-level cache
-
-
-def _both(windows: Sequence[Windows]) -> Sequence[Windows]:
-    return (Sliding(1, 1, 1), *windows)[-2:]
 
 
 def _table(values: Array, dtype: DType, fill: float = 0, room: int = 0) -> Buffer:
@@ -51,7 +47,7 @@ def _axes(
     windows: Sequence[Windows], mode: str, dtype: DType
 ) -> tuple[at.Axis, at.Axis, bool, str]:
     """The rows, the columns, whether those are near, and the kernel's mode."""
-    down, across = _both(windows)
+    down, across = down_and_across(windows)
     rows, columns, lanes = down.runs(), across.runs(), target.lanes(dtype)
     if rows.weights is not None or columns.weights is not None:
         mode = "Weighted"
@@ -98,7 +94,7 @@ def pool_planes(schedule: Schedule, op: Pool, x: Buffer, y: Buffer) -> None:
     vectors = pitch // lanes * rows.most + ceil(columns.windows / lanes) * columns.most
     lines = schedule.share(count, count * (3 * vectors + 6))
     strip = max(_STRIP_BYTES // (pitch * x.dtype.itemsize), 1)
-    high, wide = map(_unrolled, _both(op.windows))
+    high, wide = map(_unrolled, down_and_across(op.windows))
     blank = _table(np.empty(0), x.dtype, -np.inf if mode == "Max" else 0, room=pitch)
     beyond = (columns.most + wide) * columns.step + 2 * lanes  # read by lanes that are then ignored
     scratch = schedule.scratch(strip * pitch + beyond, x.dtype)

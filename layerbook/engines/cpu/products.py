@@ -15,7 +15,7 @@ from layerbook.engines.cpu.schedule import WORD, Call, Schedule
 from layerbook.engines.cpu.target import TILE_ROWS
 from layerbook.ops.fusion import Formula
 from layerbook.ops.graph import Array, DType
-from layerbook.ops.windows import Sliding
+from layerbook.ops.windows import Sliding, down_and_across
 
 _PASS_BYTES = 128 << 10  # of weights, which every tile of a block reads
 _BLOCK_BYTES = 256 << 10  # of a, which every panel of a chunk reads
@@ -62,7 +62,7 @@ def convolve(
         for axis, positions in enumerate(part.positions, 2):
             own, beside = own.sliced(axis, positions), beside.sliced(axis, positions)
         output = at.Output(pixels(own), out.shape[1], list(finish.operands), pixels(beside))
-        down, across = (Sliding(1, 1, 1), *part.windows)[-2:]
+        down, across = down_and_across(part.windows)
         plan = {"direct": _direct, "depthwise": _depthwise}.get(part.algorithm, _winograd)
         plan(schedule, x, down, across, weights, output, finish)
         flops = 2 * own.size * x.shape[1] // op.groups * down.size * across.size

@@ -14,11 +14,11 @@ from layerbook.engines.gpu.cuda import Cuda
 from layerbook.engines.gpu.cudnn import DATA_TYPES, Constant
 from layerbook.engines.gpu.rewrites import MaxGradient
 from layerbook.engines.gpu.runtime import Places, Work
-from layerbook.engines.gpu.windows import ONE_ROW, planar
+from layerbook.engines.gpu.windows import planar
 from layerbook.ops.graph import DOUBLE, FLOAT, HALF, DType, Op, Shape
 from layerbook.ops.linear import Convolution, ConvolutionWeightGradient, TransposedConvolution
 from layerbook.ops.pooling import Pool
-from layerbook.ops.windows import Bins, Covering, Sliding, Windows
+from layerbook.ops.windows import Bins, Covering, Sliding, Windows, down_and_across
 
 WAYS = {
     Convolution: "Forward",
@@ -54,7 +54,7 @@ class Call:
 def _regular(windows: Sequence[Windows]) -> list[Sliding] | None:
     """Rows and columns, if they are as cuDNN places them: with the same padding at both ends."""
     axes = []
-    for axis in (ONE_ROW, *windows)[-2:]:
+    for axis in down_and_across(windows):
         if isinstance(axis, Bins) and axis.length and axis.length % axis.count == 0:
             size = axis.length // axis.count
             axis = Sliding(axis.length, axis.count, size, size)

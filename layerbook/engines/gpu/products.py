@@ -9,10 +9,11 @@ from layerbook.engines.gpu import sweeps
 from layerbook.engines.gpu.runtime import THREADS, Step
 from layerbook.engines.gpu.source import Kernel, code
 from layerbook.engines.gpu.sweeps import Finish, view
-from layerbook.engines.gpu.windows import ONE_ROW, planar
+from layerbook.engines.gpu.windows import planar
 from layerbook.ops.fusion import Formula
 from layerbook.ops.graph import Shape
 from layerbook.ops.linear import Convolution, ConvolutionWeightGradient, TransposedConvolution
+from layerbook.ops.windows import down_and_across
 
 Convolving = Convolution | TransposedConvolution | ConvolutionWeightGradient
 
@@ -59,7 +60,7 @@ def multiply(a: Buffer, b: Buffer, finish: Finish) -> list[Step]:
 def convolve(op: Convolving, b: Buffer, a: Buffer, finish: Finish) -> list[Step]:
     """b is the op's first input, the image; a is the weight or, for its gradient, dy."""
     forward = op if isinstance(op, Convolution) else op.forward
-    groups, (down, across) = forward.groups, (ONE_ROW, *forward.windows)[-2:]
+    groups, (down, across) = forward.groups, down_and_across(forward.windows)
     a, b = (view(each, planar(each.shape)) for each in (a, b))
     (a0, a1, a2, a3), (b0, b1, *plane) = a.strides, b.strides
     samples, bands = b.shape[0], b.shape[1] // groups

@@ -14,9 +14,8 @@ from layerbook.engines.gpu.sweeps import Finish, view
 from layerbook.ops.fusion import Formula
 from layerbook.ops.graph import INDEX, Array, DType, Shape
 from layerbook.ops.pooling import DRAW_RANGE, Pick, Pool
-from layerbook.ops.windows import Runs, Sliding, Windows
+from layerbook.ops.windows import Runs, Windows, down_and_across
 
-ONE_ROW = Sliding(1, 1, 1)
 LONG_SUM = 1024  # more float32 cells than this, added one by one, can miss the tolerance
 _SMALL = 3  # cells on a side of a window whose loops are unrolled
 
@@ -39,10 +38,6 @@ class Regions(Windows):
 
 def planar(shape: Shape) -> Shape:
     return (*shape[:2], 1, *shape[2:]) if len(shape) == 3 else shape
-
-
-def _axes(windows: Sequence[Windows]) -> Sequence[Windows]:
-    return (ONE_ROW, *windows)[-2:]
 
 
 def _table(array: Array, axis: int, dtype: DType = INDEX) -> Buffer:
@@ -90,7 +85,7 @@ def pool(op: Pool, x: Buffer, finish: Finish) -> list[Step]:
     if op.whole and op.mode != "MaxAbs":
         plain = Formula((dtype.name,))
         return finish.after(lambda out: sweeps.reduce(op.mode, plain, [x], x.shape, out), dtype)
-    axes = _axes(op.windows)
+    axes = down_and_across(op.windows)
     runs = [axis.runs() for axis in axes]
     long = prod(int(run.cells.max()) for run in runs) > LONG_SUM
     kernel = Kernel(op.mode, TOTAL="double" if long else "T")
@@ -113,7 +108,7 @@ def _picker(mode: str, x: Buffer) -> Kernel:
 
 def pick(op: Pick, x: Buffer, draws: Sequence[Buffer], out: Buffer) -> list[Step]:
     kernel = _picker(op.mode, x)
-    tables = _placed(kernel, [axis.runs() for axis in _axes(op.windows)])
+    tables = _placed(kernel, [axis.runs() for axis in down_and_across(op.windows)])
     for each in draws:
         tables["draws"] = view(each.broadcast(out.shape), planar(out.shape))
         least = np.finfo(np.result_type(x.dtype, np.float32)).tiny
@@ -137,7 +132,7 @@ def unpick(
     windows: Sequence[Windows], overwrite: bool, x: Buffer, picked: Buffer, finish: Finish
 ) -> list[Step]:
     kernel = Kernel(*["OVERWRITE"] * overwrite)
-    tables = _placed(kernel, [axis.covering() for axis in _axes(windows)])
+    tables = _placed(kernel, [axis.covering() for axis in down_and_across(windows)])
     position = 0, 0, windows[-1].length, 1
     return _launch("unpick", kernel, tables, {"x": x, "picked": picked}, finish, position=position)
 
