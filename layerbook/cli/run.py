@@ -29,9 +29,13 @@ def run(
         str | None, Option(help="Changes to the model's own, such as '{\"resize\": 256}'.")
     ] = None,
     device: Annotated[str | None, Option(help="auto, cpu, cuda, cuda:1 or reference.")] = None,
-    threads: Annotated[int | None, Option(help="All cores by default.")] = None,
+    threads: Annotated[
+        int | None, Option(help="All cores by default; on Ray, each worker's.")
+    ] = None,
     precision: Annotated[str | None, Option(help="Double, Float or Half.")] = None,
     batch_size: Annotated[int | None, Option(help="The most inputs to run at once.")] = None,
+    executor: Annotated[str | None, Option(help="local (the default) or ray.")] = None,
+    workers: Annotated[int | None, Option(help="The most Ray workers to use.")] = None,
     max_pixels: Annotated[int | None, Option(help="Larger images get an error row.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the output file.")] = False,
     resume: Annotated[bool, Option("--resume", help="Add the rows that the output lacks.")] = False,
@@ -51,6 +55,8 @@ def run(
         "threads": threads,
         "precision": precision,
         "batch_size": batch_size,
+        "executor": executor,
+        "workers": workers,
         "max_pixels": max_pixels,
         "overwrite": overwrite or None,
         "resume": resume or None,

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
@@ -41,6 +41,10 @@ class RunConfig(Record):
     precision: Precision = "Auto"
     batch_size: Count | None = None
     """By default, about as many values as 16 photos of 224 x 224."""
+    executor: Literal["local", "ray"] = "local"
+    """Run in this process, or on the workers of a Ray cluster."""
+    workers: Count | None = None
+    """The most Ray workers to use. By default, one for each CPU or GPU of the cluster."""
     max_pixels: Annotated[int, Field(ge=1, le=_PILLOWS_LIMIT)] = MAX_PIXELS
     """A larger image gets an error row, and is not decoded."""
     overwrite: bool = False
@@ -72,6 +76,8 @@ class RunConfig(Record):
             raise ValueError("choose overwrite or resume, not both")
         if self.resume and not self.output:
             raise ValueError("resume needs an output file")
+        if self.workers and self.executor != "ray":
+            raise ValueError(f"workers is for the executor ray, not {self.executor}")
         return self
 
 
@@ -111,9 +117,11 @@ def _names_file(model: str, folder: Path) -> bool:
 
 
 def _overridden(data: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Either of overwrite and resume, as an override, also withdraws the other."""
+    """An override also withdraws the fields that it rules out."""
     if overrides.get("overwrite") or overrides.get("resume"):
         data |= {"overwrite": False, "resume": False}
+    if str(overrides.get("executor")).lower() == "local":
+        data |= {"workers": None}
     return data | dict(overrides)
 
 

@@ -1,21 +1,23 @@
 """A job: every check first, then rows, written as they finish."""
 
 import os
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from layerbook.errors import LayerbookError, listing
+from layerbook import devices
+from layerbook.errors import DeviceError, LayerbookError, listing
 from layerbook.inference import files, threads
-from layerbook.inference.config import Source, resolved
+from layerbook.inference.config import RunConfig, Source, resolved
 from layerbook.inference.conventions import stated_preprocessing
 from layerbook.inference.files import Input
 from layerbook.inference.outputs import Output, Written, check_output
 from layerbook.inference.predictor import Predictor
-from layerbook.inference.rows import Row
+from layerbook.inference.rows import Batch, Row
 from layerbook.layers import Layer
 from layerbook.serialization import load
 
@@ -28,7 +30,7 @@ class Report:
     failed: int = 0
     kept: int = 0
     device: str | None = None
-    """Where the model ran, once it has."""
+    """Where the model ran, once it has. Several devices are joined by commas."""
     passed_over: list[str] = field(default_factory=list)
     """What the folders and globs hold that is hidden, or neither an image nor an array."""
     rows: list[Row] = field(default_factory=list, repr=False)
@@ -44,16 +46,20 @@ class Job:
             overrides["model"] = model.name or type(model).__name__
         config, folder = resolved(config_or_path, overrides)
         self.config = config
+        device = _checking_device(config)
 
         path = Path(os.path.expanduser(config.output)) if config.output else None
         resuming = path is not None and config.resume and os.path.exists(path)
         kind = check_output(path, config.overwrite or resuming) if path else None
         self.files, passed_over = files.find(config.inputs, folder, [path] if path else [])
-        self.model = model if isinstance(model, Layer) else load(os.path.expanduser(config.model))
-        self.predictor = Predictor(self.model, config, self.files)
+        if not isinstance(model, Layer):
+            model = load(os.path.expanduser(config.model))
+        self.predictor = Predictor(model, config, self.files, device)
         self.report = Report(passed_over=passed_over)
         self.remaining = self.predictor.count
 
+        self._on_ray = _ray_executor() if config.executor == "ray" else None
+        self._devices: set[str] = set()
         self._finished: Counter[str] = Counter()
         self._output = None
         if path and kind:
@@ -64,19 +70,19 @@ class Job:
     @property
     def guesses_preprocessing(self) -> bool:
         """Whether there are images, and neither the model nor the config says how to scale them."""
-        stated = self.config.preprocessing or stated_preprocessing(self.model)
+        stated = self.config.preprocessing or stated_preprocessing(self.predictor.model)
         return not stated and not all(file.is_array for file in self.files)
 
     def batches(self) -> Iterator[list[Row]]:
         """The rows that are still to do, in order. Each batch is in the output file by then."""
         output = self._output
         try:
-            with closing(threads.execute(self.predictor, self._unfinished())) as batches:
-                for rows in batches:
+            with closing(self._execute()) as batches:
+                for rows, device in batches:
                     if output:
                         rows = [_fitted(row, output) for row in rows]
                         output.write(rows)
-                    self._count(rows)
+                    self._count(rows, device)
                     yield rows
             if output:
                 output.write([])  # a resumed file may lack no row, and yet end in part of one
@@ -84,13 +90,18 @@ class Job:
             if output:
                 output.close()
 
-    def _count(self, rows: list[Row]) -> None:
-        failed = sum(row.error is not None for row in rows)
+    def _execute(self) -> Generator[Batch, None, None]:
+        if self._on_ray and self.remaining:
+            return self._on_ray(self.predictor, self._unfinished(), self.remaining)
+        return threads.execute(self.predictor, self._unfinished())
+
+    def _count(self, rows: list[Row], device: str | None) -> None:
         self.remaining -= len(rows)
         self.report.done += len(rows)
-        self.report.failed += failed
-        if failed < len(rows):
-            self.report.device = self.predictor.compiled.device
+        self.report.failed += sum(row.error is not None for row in rows)
+        if device:
+            self._devices.add(device)
+            self.report.device = ", ".join(sorted(self._devices))
 
     def _unfinished(self) -> Iterator[Input]:
         finished = self._finished.copy()
@@ -124,6 +135,26 @@ class Job:
                 raise _cannot_resume(output, f"{last.input} gives another result now, so {reason}")
         self.report.done = self.report.kept = self._finished.total()
         self.remaining = sum(1 for _ in self._unfinished())
+
+
+def _checking_device(config: RunConfig) -> str | None:
+    """Where this process runs the model. With Ray that is only to check it, and needs no GPU."""
+    if config.executor == "local":
+        return config.device
+    name = devices.chosen(config.device)
+    if re.fullmatch("cuda:0*[1-9][0-9]*", name):
+        raise DeviceError(f"Ray gives each worker its GPU, so the device must be cuda, not {name}")
+    return "cpu" if re.fullmatch("auto|(cuda|opencl)(:[0-9]+)?", name) else config.device
+
+
+def _ray_executor() -> Callable[[Predictor, Iterable[Input], int], Generator[Batch, None, None]]:
+    try:
+        from layerbook.inference.ray_data import execute
+    except ImportError as error:
+        raise LayerbookError(
+            f'the executor ray needs Ray Data ({error}): pip install "layerbook[ray]"'
+        ) from None
+    return execute
 
 
 def _fitted(row: Row, output: Output) -> Row:

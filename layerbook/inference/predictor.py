@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from functools import lru_cache
 from itertools import groupby
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from PIL import Image
@@ -46,16 +47,17 @@ class Kind(NamedTuple):
 class Predictor:
     """A model set up for a job's files. `rows(load(inputs))` is all that an executor calls.
 
-    Making one checks the model against its inputs, labels and device. Both steps are thread-safe.
+    Making one checks the model against its inputs, labels and `device`, which need not be the
+    config's where others do the work. Both steps are thread-safe.
     """
 
-    def __init__(self, model: Layer, config: RunConfig, files: Sequence[Input]) -> None:
-        self.config = config
+    def __init__(
+        self, model: Layer, config: RunConfig, files: Sequence[Input], device: str | None
+    ) -> None:
+        self.model, self.config, self._device = model, config, device
         self.steps = preprocessing_for(model, config.preprocessing)
         self.classes = Classes.of(model)
-        outputs = [config.features] if config.features else None
-        self.compiled = model.compile(config.device, config.threads, config.precision, outputs)
-        self._output = lru_cache(256)(self._lowered)
+        self.load_model()
 
         self._usual = self._first_kind(files)
         result = self._result(self._usual)
@@ -70,6 +72,19 @@ class Predictor:
         self.batch_size = min(config.batch_size or self._default_batch(files), self.count)
         if not self._takes_batch(self._usual):
             self.batch_size = 1
+
+    def load_model(self) -> None:
+        config = self.config
+        outputs = [config.features] if config.features else None
+        self.compiled = self.model.compile(self._device, config.threads, config.precision, outputs)
+        self._output = lru_cache(256)(self._lowered)
+
+    def for_worker(self, device: str, threads: int) -> Self:
+        """A copy to pickle, without the list of files. It needs `load_model` once it arrives."""
+        other = copy(self)
+        other.config, other._device, other._files = self.config.replace(threads=threads), device, []
+        del other.compiled, other._output
+        return other
 
     def inputs(self) -> Iterator[Input]:
         """One for each row: an array file that holds a batch gives one for each sample."""

@@ -24,6 +24,14 @@ class Row:
     error: str | None = None
 
 
+class Batch(NamedTuple):
+    """Rows that were run together."""
+
+    rows: list[Row]
+    device: str | None
+    """None if no input got a result."""
+
+
 class Layout(NamedTuple):
     """What a job's rows hold: `top_k` predictions or, if that is 0, the array for one sample."""
 

@@ -9,19 +9,19 @@ from typing import TypeVar
 
 from layerbook.inference.files import Input
 from layerbook.inference.predictor import Predictor, Sample
-from layerbook.inference.rows import Row
+from layerbook.inference.rows import Batch
 
 Item = TypeVar("Item")
 _MOST_DECODERS = 8  # each may hold a whole photo, so this bounds memory
 
 
-def execute(predictor: Predictor, inputs: Iterable[Input]) -> Generator[list[Row], None, None]:
+def execute(predictor: Predictor, inputs: Iterable[Input]) -> Generator[Batch, None, None]:
     """The inputs' rows, in order, a batch at a time."""
     decoders = min(predictor.config.threads or os.cpu_count() or 1, _MOST_DECODERS)
     pool = ThreadPoolExecutor(decoders, "layerbook-decode")
 
     def samples() -> Iterator[Sample]:
-        shares = _chunks(inputs, -(-predictor.batch_size // decoders))
+        shares = chunks(inputs, -(-predictor.batch_size // decoders))
         tasks = (pool.submit(predictor.load, share) for share in shares)
         pending = deque(islice(tasks, 2 * decoders))
         while pending:
@@ -29,12 +29,14 @@ def execute(predictor: Predictor, inputs: Iterable[Input]) -> Generator[list[Row
             pending.extend(islice(tasks, 1))
 
     try:
-        yield from map(predictor.rows, _chunks(samples(), predictor.batch_size))
+        for rows in map(predictor.rows, chunks(samples(), predictor.batch_size)):
+            ran = any(row.error is None for row in rows)
+            yield Batch(rows, predictor.compiled.device if ran else None)
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     rest = iter(items)
     while chunk := list(islice(rest, size)):
         yield chunk
