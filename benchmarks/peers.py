@@ -49,7 +49,7 @@ def open_vino(model, x, threads=THREADS):
 
 @cache
 def _ncnn_memory():
-    """With a pool of its caller's, ncnn does not copy its result. It must outlive every network."""
+    """With a pool of its caller's, ncnn does not copy its result. It must outlive the results."""
     import ncnn
 
     return ncnn.PoolAllocator()
@@ -65,9 +65,9 @@ def ncnn(description, weights=None, threads=THREADS, packed=True):
     options.use_fp16_storage = options.use_fp16_packed = options.use_fp16_arithmetic = False
     options.use_bf16_storage = options.use_bf16_packed = options.use_vulkan_compute = False
     options.use_winograd_convolution = options.use_sgemm_convolution = True
-    options.blob_allocator = _ncnn_memory()
     if net.load_param_mem(description) or net.load_model(weights or ncnn.DataReaderFromEmpty()):
         raise RuntimeError("ncnn cannot load the model")
+    options.blob_allocator = _ncnn_memory()  # only now, or weights would be kept in it
 
     def run(x):
         extractor, y = net.create_extractor(), ncnn.Mat()
