@@ -2,11 +2,23 @@
 
 import sys
 
-from layerbook.cli import bench, check, convert, devices, diff, init, run, schema, zoo
+from layerbook.cli import bench, check, convert, devices, diff, init, run, schema, show, zoo
 from layerbook.cli.app import app, report
 from layerbook.errors import LayerbookError
 
-__all__ = ["bench", "check", "convert", "devices", "diff", "init", "main", "run", "schema", "zoo"]
+__all__ = [
+    "bench",
+    "check",
+    "convert",
+    "devices",
+    "diff",
+    "init",
+    "main",
+    "run",
+    "schema",
+    "show",
+    "zoo",
+]
 
 
 def main() -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
-from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
@@ -20,16 +19,8 @@ from layerbook.errors import (
     listing,
     suggestion,
 )
-from layerbook.layers import lowering, shapes
-from layerbook.layers.fields import (
-    IS_WEIGHT,
-    InputShape,
-    Precision,
-    Record,
-    SampleShape,
-    Shared,
-    choices,
-)
+from layerbook.layers import lowering, records, shapes
+from layerbook.layers.fields import InputShape, Precision, Record, SampleShape
 from layerbook.layers.problems import problems
 from layerbook.layers.tree import Tree, with_weights
 from layerbook.ops.graph import FLOAT, Shape, Value, placeholder
@@ -38,12 +29,14 @@ from layerbook.tensor import Tensor
 if TYPE_CHECKING:
     from layerbook.compiled import Backward, CompiledLayer
     from layerbook.inference import Prediction
+    from layerbook.summary import Summary
 
     OnlyMode = str  # so that a subclass may have other modes
 else:
     OnlyMode = Literal["Standard"]
 
 FORMAT = 1
+_MOST_IN_REPR = 32  # layers or labels
 REGISTRY: dict[str, type[Layer]] = {}
 LayerClass = TypeVar("LayerClass", bound="type[Layer]")
 
@@ -108,8 +101,9 @@ class Layer(Record):
 
     def only_in_modes(self, **modes: Sequence[str]) -> Self:
         """For validators: refuse a field that is set although this mode would ignore it."""
+        defaults = records.default_values(type(self))
         for field, using in modes.items():
-            if self.mode not in using and getattr(self, field) != _defaults(type(self))[field]:
+            if self.mode not in using and getattr(self, field) != defaults[field]:
                 raise ValueError(f"{field} is for mode {' or '.join(using)}, not {self.mode}")
         return self
 
@@ -200,11 +194,12 @@ class Layer(Record):
 
     def weight_fields(self) -> list[str]:
         """The fields whose weights this layer needs."""
-        return [field for field in _weight_fields(type(self)) if self.__dict__[field] is not False]
+        fields = records.weight_fields(type(self))
+        return [field for field in fields if self.__dict__[field] is not False]
 
     @classmethod
     def optional_fields(cls) -> list[str]:
-        return [field for field, optional in _weight_fields(cls).items() if optional]
+        return [field for field, optional in records.weight_fields(cls).items() if optional]
 
     def check_references(self, tree: Tree, path: str) -> None:
         for field in self.weight_fields():
@@ -229,16 +224,19 @@ class Layer(Record):
         tree = Tree(self)
         if not tree.missing():
             return self
-        try:
-            sized = self if input_shape is None else self.replace(input_shape=input_shape)
-        except ValidationError as error:
-            raise ShapeError("\n".join(problems(error, {}, Layer, REGISTRY))) from None
+        sized = self._sized(input_shape)
         if not sized.input_shapes():
             raise ShapeError(
                 "the weights' shapes depend on the input's: give input_shape, without the batch, "
                 "to the model or to initialized()"
             )
         return self.with_parameters(shapes.first_weights(tree, sized.input_shapes(), seed))
+
+    def _sized(self, input_shape: Sequence[Any] | None) -> Self:
+        try:
+            return self if input_shape is None else self.replace(input_shape=input_shape)
+        except ValidationError as error:
+            raise ShapeError("\n".join(problems(error, {}, Layer, REGISTRY))) from None
 
     def check(self) -> Self:
         """Raise the errors that show without data: bad references and, given one, input shapes."""
@@ -247,6 +245,24 @@ class Layer(Record):
         if self.input_shapes():
             shapes.check_shapes(tree, self.input_shapes())
         return self
+
+    # Showing
+
+    def summary(self, input_shape: Sequence[Any] | None = None) -> Summary:
+        """Each layer's output shape, parameters and multiply-adds. Needs no data or weights."""
+        from layerbook.summary import summarize
+
+        return summarize(self if input_shape is None else self._sized(input_shape).check())
+
+    def _repr_html_(self) -> str | None:
+        from layerbook.summary import at_a_glance
+
+        return at_a_glance(self)
+
+    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
+        for field, value in records.written(self):
+            is_long = isinstance(value, tuple) and len(value) > _MOST_IN_REPR
+            yield field, (*value[:3], ..., value[-1]) if is_long else value
 
     # JSON
 
@@ -260,7 +276,7 @@ class Layer(Record):
         kind = type(self)
         if kind.__name__ not in REGISTRY or REGISTRY[kind.__name__].__module__ != kind.__module__:
             raise FormatError(f"{kind.__name__} could not be loaded again: give it @lb.register")
-        return {"class": kind.__name__} | _fields(self, defaults)
+        return {"class": kind.__name__} | records.as_data(self, defaults)
 
     @model_serializer(mode="plain")
     def _dump(self) -> dict[str, Any]:
@@ -338,49 +354,3 @@ def _holds_layers(value: Any) -> bool:
 
 def _step(field: str, position: int, child: Layer) -> str:
     return child.name or (str(position) if field == "layers" else f"{field}{position}")
-
-
-@cache
-def _weight_fields(kind: type[Layer]) -> dict[str, bool]:
-    """Each field of type Weight or OptionalWeight, and whether it is the second."""
-    return {
-        name: bool in getattr(field.annotation, "__args__", ())
-        for name, field in kind.model_fields.items()
-        if IS_WEIGHT in field.metadata
-    }
-
-
-@cache
-def _defaults(kind: type[Record]) -> dict[str, Any]:
-    fields = kind.model_fields.items()
-    return {name: field.get_default(call_default_factory=True) for name, field in fields}
-
-
-_WRITTEN_LAST = {"layers": 1, "links": 2, "labels": 3}
-
-
-def _fields(record: Record, defaults: bool) -> dict[str, Any]:
-    kind, fields = type(record), {}
-    for name in sorted(kind.model_fields, key=lambda name: _WRITTEN_LAST.get(name, 0)):
-        value = getattr(record, name)
-        always = defaults or (name == "mode" and len(choices(kind, name)) > 1)
-        if always or value != _defaults(kind)[name]:
-            fields[name] = _plain(value, defaults)
-    return fields
-
-
-def _plain(value: Any, defaults: bool) -> Any:
-    match value:
-        case Layer():
-            return value.document(defaults)
-        case Record():
-            return _fields(value, defaults)
-        case Tensor():
-            return value.document()
-        case Shared():
-            return {"shared": value.key}
-        case tuple() | list():
-            return [_plain(item, defaults) for item in value]
-        case Mapping():
-            return {key: _plain(item, defaults) for key, item in value.items()}
-    return value
