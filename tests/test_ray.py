@@ -6,6 +6,7 @@ Each job waits seconds for its workers to start, so a test here checks several t
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -192,6 +193,18 @@ def test_mistakes_show_before_ray_starts(changes, message, monkeypatch):
     Path("taken.csv").touch()
     with pytest.raises(lb.LayerbookError, match=message):
         run(**job(executor="ray") | changes)
+
+
+def test_a_wrong_ray_address_is_refused_at_once(monkeypatch):
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.delattr(ray, "init")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        closed = f"127.0.0.1:{deaf.getsockname()[1]}"
+        for address, message in (closed, "cannot join"), (f"ray://{closed}", "host:port"):
+            monkeypatch.setenv("RAY_ADDRESS", address)
+            with pytest.raises(lb.LayerbookError, match=message):
+                run(**job(executor="ray"))
 
 
 def test_without_the_extra(monkeypatch):

@@ -3,7 +3,9 @@
 import logging
 import os
 import re
+import socket
 import tempfile
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -66,16 +68,14 @@ def connected() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(_quiet())
         if not ray.is_initialized():
-            # Whatever log_to_driver says, Ray prints its notices on standard output. And its C++
-            # part logs an error, which is none, for every pool of workers that Ray Data makes.
-            stack.enter_context(patch("ray._private.worker.print_to_stdstream", _warn))
-            level = os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")
             address = os.environ.get("RAY_ADDRESS") or "local"
-            # For the whole job, since Ray Data gathers statistics of its own as it runs.
+            # Ray's C++ logs a harmless error for every pool of workers that Ray Data makes. And
+            # statistics stay off for the whole job, since Ray Data gathers its own as it runs.
+            level = os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")
             stack.enter_context(
                 _environment(RAY_BACKEND_LOG_LEVEL=level, RAY_USAGE_STATS_ENABLED="0")
             )
-            with _without_native_log():  # which announces that level
+            with _without_native_log():  # where Ray would announce that level
                 stack.enter_context(started() if address == "local" else _joined(address))
         yield
 
@@ -97,13 +97,16 @@ def started(**options: Any) -> Iterator[Any]:
 
 def _joined(address: str) -> Any:
     """A context that leaves the cluster, and does not stop it."""
-    if "://" in address:  # Ray Client, which Ray Data does not support
+    if not re.fullmatch(r"auto|[^/]+:[0-9]{1,5}", address):  # ray:// is no use to Ray Data
         raise LayerbookError(
             f"RAY_ADDRESS must be auto or host:port, on a machine of the cluster; got {address}"
         )
     try:
+        if address != "auto":  # Ray would go on knocking for minutes
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         return ray.init(address, log_to_driver=False)
-    except (ConnectionError, RuntimeError, ValueError) as error:
+    except (OSError, OverflowError, RuntimeError, ValueError) as error:
         raise LayerbookError(f"cannot join Ray at RAY_ADDRESS, {address}: {error}") from None
 
 
@@ -128,6 +131,8 @@ def _quiet() -> Iterator[None]:
         return False
 
     with ExitStack() as stack:
+        # Whatever log_to_driver says, Ray prints notices, as of a dead worker, on standard output.
+        stack.enter_context(patch("ray._private.worker.print_to_stdstream", _warn))
         for name in "ray", "ray.data":
             for handler in logging.getLogger(name).handlers:
                 if isinstance(handler, logging.StreamHandler):
@@ -151,4 +156,5 @@ def _without_native_log() -> Iterator[None]:
 
 def _warn(notice: Mapping[str, Any], ignore_prefix: bool) -> None:
     for text in notice["lines"]:
-        logging.getLogger("layerbook").warning("Ray: %s", text.strip().partition(". ")[0])
+        if "`ray.kill`" not in text:  # which is how a job that ends early stops its workers
+            logging.getLogger("layerbook").warning("Ray: %s", textwrap.shorten(text, 200))

@@ -1,11 +1,12 @@
 """The Ray executor: each worker runs the local executor on a few whole batches at a time."""
 
+import atexit
 import os
 import pickle
 import socket
 import zlib
 from collections.abc import Generator, Iterable, Sequence
-from contextlib import closing
+from contextlib import ExitStack
 from functools import cached_property
 from itertools import filterfalse
 from math import prod
@@ -39,13 +40,17 @@ def execute(
     predictor: Predictor, inputs: Iterable[Input], count: int
 ) -> Generator[Batch, None, None]:
     """The rows of `count` inputs, in order, and in the batches that a local run would make."""
-    with cluster.connected():
+    with ExitStack() as stack:
+        stack.enter_context(cluster.connected())
+        atexit.register(stack.close)  # an abandoned job is collected too late for Ray to stop
+        stack.callback(atexit.unregister, stack.close)
         batches = -(-count // predictor.batch_size)
         workers = cluster.workers_for(predictor.config, cluster.machines(), batches)
         try:
-            with closing(iter(_results(predictor, inputs, batches, workers))) as results:
-                for result in results:
-                    yield from _checked(pickle.loads(result["data"][0]))
+            results = iter(_results(predictor, inputs, batches, workers))
+            stack.callback(results.close)
+            for result in results:
+                yield from _checked(pickle.loads(result["data"][0]))
         except RayError as error:
             raise LayerbookError(f"Ray could not finish the job: {error}") from error
 
