@@ -5,11 +5,10 @@ from math import prod
 from typing import Self
 
 import numpy as np
-import orjson
 from pydantic import ValidationError
 
 from layerbook.errors import FormatError, ShapeError
-from layerbook.inference.rows import Prediction
+from layerbook.inference.rows import Prediction, shortest
 from layerbook.layers import (
     Layer,
     PipelineNetwork,
@@ -91,9 +90,7 @@ class Classes:
         order = np.argsort(-outputs, axis=1, kind="stable")[:, :top_k]
         chances = self._probabilities(outputs.astype(DOUBLE))
         top = np.take_along_axis(chances, order, axis=1)
-        top = top.astype(np.result_type(outputs.dtype, np.float32))
-        # Through JSON, so that a float32 gets its own few digits and not a float64's seventeen.
-        scores = orjson.loads(orjson.dumps(top, option=orjson.OPT_SERIALIZE_NUMPY))
+        scores = shortest(top.astype(np.result_type(outputs.dtype, np.float32)))
         labels, usable = self.labels, np.isfinite(chances.sum(axis=1)).tolist()
         return [
             tuple(Prediction(i, labels[i] if labels else None, s) for i, s in zip(indices, row))

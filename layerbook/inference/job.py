@@ -51,10 +51,11 @@ class Job:
         path = Path(os.path.expanduser(config.output)) if config.output else None
         resuming = path is not None and config.resume and os.path.exists(path)
         kind = check_output(path, config.overwrite or resuming) if path else None
-        self.files, passed_over = files.find(config.inputs, folder, [path] if path else [])
+        found, passed_over = files.find(config.inputs, folder, [path] if path else [])
         if not isinstance(model, Layer):
             model = load(os.path.expanduser(config.model))
-        self.predictor = Predictor(model, config, self.files, device)
+        self.predictor = Predictor(model, config, found, device)
+        self._has_images = not all(file.is_array for file in found)
         self.report = Report(passed_over=passed_over)
         self.remaining = self.predictor.count
 
@@ -71,7 +72,7 @@ class Job:
     def guesses_preprocessing(self) -> bool:
         """Whether there are images, and neither the model nor the config says how to scale them."""
         stated = self.config.preprocessing or stated_preprocessing(self.predictor.model)
-        return not stated and not all(file.is_array for file in self.files)
+        return not stated and self._has_images
 
     def batches(self) -> Iterator[list[Row]]:
         """The rows that are still to do, in order. Each batch is in the output file by then."""

@@ -15,7 +15,7 @@ import orjson
 from numpy.lib import format as npy
 
 from layerbook.errors import FormatError, LayerbookError
-from layerbook.inference.rows import Layout, Row
+from layerbook.inference.rows import Layout, Row, shortest
 from layerbook.ops.graph import Array
 
 _NUMBER = re.compile(rb"(?<=[,:\[])-?\d+(?:\.\d+)?(?:e[+-]?\d+)?")
@@ -244,12 +244,11 @@ def _cell(text: str | None, guard: str = "'") -> bytes:
 
 def _numbers(values: Array) -> Any:
     """Nested lists of the shortest numbers that give the same bits. JSON lacks the others."""
-    wide = np.array(values, np.result_type(values.dtype, np.float32), order="C", ndmin=1)
-    numbers = orjson.loads(orjson.dumps(wide, option=orjson.OPT_SERIALIZE_NUMPY))
-    if not np.isfinite(wide).all():
+    numbers, given = shortest(values), np.atleast_1d(values)
+    if not np.isfinite(given).all():
         cells = np.array(numbers, object)
-        cells[np.isnan(wide)] = "NaN"
-        cells[wide == np.inf], cells[wide == -np.inf] = "Infinity", "-Infinity"
+        cells[np.isnan(given)] = "NaN"
+        cells[given == np.inf], cells[given == -np.inf] = "Infinity", "-Infinity"
         numbers = cells.tolist()
     return numbers if values.ndim else numbers[0]
 

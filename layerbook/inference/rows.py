@@ -1,7 +1,10 @@
 """What a job gives for each input."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+import orjson
 
 from layerbook.ops.graph import Array, DType, Shape
 
@@ -38,3 +41,12 @@ class Layout(NamedTuple):
     top_k: int
     shape: Shape
     dtype: DType
+
+
+def shortest(values: Array) -> Any:
+    """Nested lists in which a float32 has its own few digits, and not a float64's seventeen.
+
+    They come by way of JSON, so NaN and the infinities are None.
+    """
+    wide = np.array(values, np.result_type(values.dtype, np.float32), order="C", ndmin=1)
+    return orjson.loads(orjson.dumps(wide, option=orjson.OPT_SERIALIZE_NUMPY))
