@@ -177,6 +177,15 @@ def test_layers_are_listed_without_shapes():
     assert "no shapes for an input of 1x224" in narrow.summary().note
 
 
+@pytest.mark.parametrize("name", ["mobilenetv3-small", "efficientnet-b0", "vgg16"])
+def test_a_zoo_model_has_a_line_a_layer_at_80_columns(command, name):
+    lines = command("show", name)[1].splitlines()
+    assert max(map(len, lines)) <= 80
+    assert all(
+        re.match(r" *\S+ +\w+(Layer|Network)", line) for line in lines[4:-4] if "--" not in line
+    )
+
+
 def test_a_long_name_is_never_cut(command, monkeypatch):
     lb.save(conv("n" * 70, input_shape=(4, 8, 8)), "m.json")
     assert re.search(r"\nn{70}\n +ConvolutionLayer", command("show", "m.json")[1])

@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from layerbook.summary.rows import Row, shape_text
 from layerbook.text import counted, printable, rounded
 
-_HEADS = ("layer", "class", "output", "parameters", "mult-adds")
+_HEADS = ("layer", "class", "output", "params", "mult-adds")
 _IS_NUMBER = (False, False, False, True, True)
 _GAP = "  "
 _WIDEST = 40  # of any column but the names'
@@ -32,12 +32,10 @@ def _cells(row: Row, top: int) -> list[list[str]]:
 
 
 def as_text(heading: str, rows: Sequence[Row], totals: Sequence[str], width: int) -> str:
-    lines: list[Sequence[str]] = [_HEADS]
-    for row in rows:
-        lines += zip_longest(*_cells(row, rows[0].depth), fillvalue="")
-    if not any(row.outputs for row in rows):
-        lines[0] = (*_HEADS[:2], "", _HEADS[3], "")
-    names, *others = ([cell_len(cell) for cell in column] for column in zip(*lines))
+    lines = _lines(rows)
+    if sum(max(column) + len(_GAP) for column in _lengths(lines)) - len(_GAP) > width:
+        lines = _lines(rows, max((len(type(row.layer).__name__) for row in rows), default=0))
+    names, *others = _lengths(lines)
     widths = [max(n for n in column if n <= _WIDEST) for column in others]
     room = max(width - sum(n + len(_GAP) for n in widths if n), _LEAST_FOR_NAMES)
     widths.insert(0, max(n for n in names if n <= room))
@@ -46,6 +44,22 @@ def as_text(heading: str, rows: Sequence[Row], totals: Sequence[str], width: int
     prose = TextWrapper(min(width, _PROSE_WIDTH), break_long_words=False, break_on_hyphens=False)
     first, *last = (prose.fill(printable(text)) for text in (heading, *totals))
     return "\n".join([first, "", head, rule, *body, rule, *last])
+
+
+def _lines(rows: Sequence[Row], widest_class: int | None = None) -> list[Sequence[str]]:
+    """To leave room for names, a class that would be wider than that goes without its details."""
+    shaped = any(row.outputs for row in rows)
+    lines: list[Sequence[str]] = [_HEADS if shaped else (*_HEADS[:2], "", _HEADS[3], "")]
+    for row in rows:
+        name, kind, *rest = _cells(row, rows[0].depth)
+        if widest_class and len(row.kind) > widest_class:
+            kind = [type(row.layer).__name__]
+        lines += zip_longest(name, kind, *rest, fillvalue="")
+    return lines
+
+
+def _lengths(lines: Sequence[Sequence[str]]) -> list[list[int]]:
+    return [[cell_len(cell) for cell in column] for column in zip(*lines)]
 
 
 def _line(cells: Sequence[str], widths: Sequence[int]) -> str:
