@@ -57,8 +57,9 @@ class Buffer:
         return cls(Block(prod(shape) * dtype.itemsize), dtype, shape, dense(shape, order))
 
     @classmethod
-    def of(cls, array: Array) -> Buffer:
-        block = Block(array.nbytes, ABSOLUTE, array.ctypes.data, owner=array)
+    def of(cls, array: Array, owner: object = None) -> Buffer:
+        """The array's memory. An `owner` is kept alive in its place, and must hold it."""
+        block = Block(array.nbytes, ABSOLUTE, array.ctypes.data, owner=owner or array)
         return cls(block, array.dtype, array.shape, dense(array.shape))
 
     @property

@@ -1,28 +1,39 @@
 """Constants, worked out once and shared by every plan that needs them."""
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast
 
 from layerbook.engines.buffers import aligned_empty
 from layerbook.engines.reference import evaluate
 from layerbook.ops.graph import Array, Scalar, Value, ordered
 
-_known: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
+Made = TypeVar("Made")
+_known: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
 
 def constant_array(value: Value) -> Array:
-    """In C order. Packed weights are large, so plans for other shapes must share them."""
+    """In C order."""
+    return derived(value, _aligned)
+
+
+def derived(value: Value, make: Callable[[Array], Made]) -> Made:
+    """`make` of a constant's array. Packed weights are large, so all plans share them."""
     steps = ordered([value])
     position = {step: i for i, step in enumerate(steps)}
     recipe = tuple(
         (_what(step), step.dtype, step.shape, *(position[x] for x in step.inputs)) for step in steps
     )
-    array = _known.get(recipe)
-    if array is None:
-        array = aligned_empty(value.shape, value.dtype)
-        array[...] = evaluate([value], {})[0]
-        _known[recipe] = array
-    return array
+    made = _known.get((make, recipe))
+    if made is None and (made := make(evaluate([value], {})[0])) is not None:
+        _known[make, recipe] = made
+    return cast(Made, made)
+
+
+def _aligned(array: Array) -> Array:
+    copy = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
 
 
 def _what(value: Value) -> Hashable:

@@ -1,24 +1,24 @@
 """Rewrites that make a graph ready for an engine and leave its results as they are."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from layerbook.ops.elementwise import Function
 from layerbook.ops.graph import Graph, Op, Rule, Value, ordered, rebuilt
 from layerbook.ops.reduction import Detach
 
 
-def expanded(graph: Graph) -> Graph:
-    """The graph in primitives only, once gradients no longer matter."""
-    return graph.rewritten(_expand)
+def expanded(graph: Graph, native: Container[str] = ()) -> Graph:
+    """The graph in primitives and an engine's `native` functions. It has no gradients."""
 
+    def expand(value: Value) -> Value | None:
+        op = value.op
+        if isinstance(op, Detach):
+            return value.inputs[0]
+        if isinstance(op, Function) and op.definition and (value.constant or op.name not in native):
+            return substituted(op.definition(*value.inputs), value.inputs, expand)
+        return None
 
-def _expand(value: Value) -> Value | None:
-    op = value.op
-    if isinstance(op, Detach):
-        return value.inputs[0]
-    if isinstance(op, Function) and op.definition is not None:
-        return substituted(op.definition(*value.inputs), value.inputs, _expand)
-    return None
+    return graph.rewritten(expand)
 
 
 def substituted(result: Value, inputs: Sequence[Value], rule: Rule) -> Value:

@@ -6,13 +6,16 @@ engine on each call where they are not.
 
 from dataclasses import dataclass
 from itertools import product
-from math import gcd, prod
+from math import ceil, gcd, prod
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from layerbook.engines.buffers import round_up
+from layerbook.engines.constants import derived
 from layerbook.engines.cpu import target
+from layerbook.engines.cpu.arguments import CHUNK, PAIRED_WIDTH
+from layerbook.engines.cpu.pairing import Pairs, paired
 from layerbook.engines.cpu.slicing import EachSlice
 from layerbook.ops.elementwise import broadcast, cast, full, multiply
 from layerbook.ops.graph import DOUBLE, FLOAT, DType, Op, Shape, Value, constant
@@ -29,6 +32,7 @@ from layerbook.ops.reduction import reduce
 from layerbook.ops.windows import Sliding
 
 _LONGEST_FLOAT_SUM = 2048  # cells in a window; beyond, their rounding errors could pass 1e-4
+_MOST_PAIRED = 1 << 23  # weights; more come too slowly from memory for arithmetic to matter
 _FEW_BANDS = 4  # as in a photo, whose planes are read as they lie rather than interleaved first
 Algorithm = Literal["direct", "depthwise", "winograd2", "winograd4"]
 
@@ -67,11 +71,12 @@ class Part(NamedTuple):
     windows: tuple[Sliding, ...]
     positions: tuple[range, ...]
     has_alternatives: bool  # whether another image size could get another algorithm
+    pairs: Pairs | None
 
 
 @dataclass(frozen=True)
 class Convolve(Op):
-    """Inputs: for each part, x and the packed weights."""
+    """Inputs: for each part, x and the packed weights, or the factors of those that are paired."""
 
     shape: Shape
     groups: int
@@ -87,6 +92,7 @@ class Product(Op):
 
     shape: Shape
     batched: bool
+    pairs: Pairs | None
 
     def result(self, *inputs: Value) -> tuple[Shape, DType]:
         return self.shape, inputs[0].dtype
@@ -108,7 +114,7 @@ def choose(value: Value, winograd: bool) -> Value | None:
         case ConvolutionWeightGradient():
             return _weight_gradient(value, op.forward)
         case MatMul():
-            return _product(inputs[0], inputs[1], value.shape)
+            return _product(inputs[0], inputs[1], value.shape, winograd)
         case Pick():
             return op.decomposed(*inputs)
         case Pool() if op.whole or op.mode == "MaxAbs":
@@ -130,26 +136,42 @@ def _cells(op: Pool) -> int:
 
 
 def panel_width(columns: int, dtype: DType) -> int:
-    """The tile width that wastes least. Narrow tiles load more for each multiplication."""
-    lanes = target.lanes(dtype)
-    penalty = {1: 1.6, 2: 1.15, 3: 1.04}
+    """The tile width that wastes least."""
+    widths = (vectors * target.lanes(dtype) for vectors in range(target.TILE_VECTORS, 0, -1))
+    return min(widths, key=lambda width: _panel_cost(columns, width, dtype))
 
-    def cost(vectors: int) -> float:
-        return round_up(columns, vectors * lanes) * penalty.get(vectors, 1)
 
-    return min(range(target.TILE_VECTORS, 0, -1), key=cost) * lanes
+def _panel_cost(columns: int, width: int, dtype: DType) -> float:
+    """Narrow tiles load more for each multiplication."""
+    penalty = {1: 1.6, 2: 1.15, 3: 1.04}.get(width // target.lanes(dtype), 1)
+    return round_up(columns, width) * penalty
 
 
 def _panels(b: Value) -> Value:
-    """(groups, columns, *depth) as (groups, panels, *depth, width), padded with zeros."""
-    groups, columns, *depth = b.shape
-    width = panel_width(columns, b.dtype)
-    b = pad(b, 1, 0, -columns % width)
-    b = reshape(b, (groups, b.shape[1] // width, width, *depth))
-    return transpose(b, (0, 1, *range(3, b.ndim), 2))
+    """(groups, taps, bands, columns) as (groups, panels, taps, bands, width), padded with zeros."""
+    width = panel_width(b.shape[3], b.dtype)
+    b = pad(b, 3, 0, -b.shape[3] % width)
+    return transpose(reshape(b, (*b.shape[:3], b.shape[3] // width, width)), (0, 3, 1, 2, 4))
 
 
-def _product(a: Value, b: Value, shape: Shape) -> Value:
+def is_worth_pairing(taps: int, bands: int, columns: int) -> bool:
+    """By the cycles that a pixel takes each way. Its count must not matter, or kernels would."""
+    if not target.SPARE_ADDERS or taps * bands * columns > _MOST_PAIRED:
+        return False
+    packing = 7 * taps * ceil(bands / CHUNK) + 14
+    pairs = ceil(columns / PAIRED_WIDTH) * (2.1 * taps * ceil(bands / 3) + 2) + packing
+    plain = _panel_cost(columns, panel_width(columns, FLOAT), FLOAT) * taps * bands / 32
+    return pairs < 0.95 * plain
+
+
+def _packed(b: Value, winograd: bool) -> tuple[Value, Pairs | None]:
+    """(groups, taps, bands, columns) as panels; or else their factors, and the pairs."""
+    suits = winograd and b.constant and b.dtype == FLOAT and is_worth_pairing(*b.shape[1:])
+    pairs = derived(b, paired) if suits else None
+    return (constant(pairs.factors), pairs) if pairs else (_panels(b), None)
+
+
+def _product(a: Value, b: Value, shape: Shape, winograd: bool = False) -> Value:
     *batch, depth, columns = b.shape
     if prod(batch) == 1:
         a = reshape(a, (*shape[:-1], depth))
@@ -157,8 +179,8 @@ def _product(a: Value, b: Value, shape: Shape) -> Value:
         batch = list(shape[:-2])
         a = reshape(broadcast(a, (*batch, *a.shape[-2:])), (prod(batch), *a.shape[-2:]))
         b = broadcast(b, (*batch, depth, columns))
-    b = transpose(reshape(b, (prod(batch), depth, columns)), (0, 2, 1))
-    return Product(shape, prod(batch) > 1)(a, _panels(b))
+    b, pairs = _packed(reshape(b, (prod(batch), 1, depth, columns)), winograd)
+    return Product(shape, prod(batch) > 1, pairs)(a, b)
 
 
 def _suits_winograd(x: Value, weight: Value, windows: tuple[Sliding, ...]) -> bool:
@@ -199,13 +221,17 @@ def _padded(x: Value, windows: tuple[Sliding, ...]) -> Value:
     return x
 
 
-def _ungated(x: Value, panels: Value) -> tuple[Value, Value]:
+def _ungated(x: Value, packed: Value) -> tuple[Value, Value]:
     """Where one sample's bands are each scaled, as by a gate, scale the fewer weights instead."""
-    if x.op == multiply and 2 * panels.size < x.size:
+    if x.op == multiply and 2 * packed.size < x.size:
+        groups = packed.shape[0]
+        shape = (
+            (groups, 1, 1, packed.shape[3], 1) if packed.ndim == 5 else (groups, 1, packed.shape[2])
+        )
         for source, gate in x.inputs, x.inputs[::-1]:
             if source.shape == x.shape and gate.shape == (1, x.shape[1], *[1] * (x.ndim - 2)):
-                return source, panels * reshape(gate, (panels.shape[0], 1, 1, panels.shape[3], 1))
-    return x, panels
+                return source, packed * reshape(gate, shape)
+    return x, packed
 
 
 def _convolve(
@@ -216,23 +242,32 @@ def _convolve(
 ) -> Value:
     x, chosen, inputs = value.inputs[0], [], []
     for weight, windows, positions in parts:
-        algorithm = _algorithm(x, weight, windows, winograd)
+        algorithm, pairs = _algorithm(x, weight, windows, winograd), None
         bands, depth, *sizes = weight.shape
-        taps = reshape(weight, (groups, bands // groups, depth, prod(sizes)))
+        b = transpose(reshape(weight, (groups, bands // groups, depth, prod(sizes))), (0, 3, 2, 1))
         if algorithm == "depthwise":
-            inputs += [BandsLast()(x), transpose(taps, (3, 0, 1, 2))]
+            inputs += [BandsLast()(x), transpose(b, (1, 0, 2, 3))]
         elif algorithm == "direct":
-            source, panels = _ungated(x, _panels(transpose(taps, (0, 1, 3, 2))))
-            inputs += [_padded(source, windows), panels]
+            packed, pairs = _packed(b, winograd and x.shape[1] > _FEW_BANDS)
+            source, packed = _ungated(x, packed)
+            inputs += [_padded(source, windows), packed]
         else:
-            panels = transpose(_panels(taps), (3, 0, 1, 2, 4))
-            transform, flat = constant(_WINDOW_TRANSFORMS[algorithm]), (9, panels.size // 9)
-            cells = reshape(panels, flat)
-            tiles = MatMul()(transform, cells)
-            tiles = tiles if tiles.constant else _product(transform, cells, tiles.shape)
-            inputs += [BandsLast()(x), reshape(tiles, (tiles.shape[0], *panels.shape[2:]))]
-        chosen.append(Part(algorithm, windows, positions, _suits_winograd(x, weight, windows)))
+            packed, pairs = _transformed(b, constant(_WINDOW_TRANSFORMS[algorithm]))
+            inputs += [BandsLast()(x), packed]
+        alternatives = winograd and _suits_winograd(x, weight, windows)
+        chosen.append(Part(algorithm, windows, positions, alternatives, pairs))
     return Convolve(value.shape, groups, tuple(chosen))(*inputs)
+
+
+def _transformed(b: Value, transform: Value) -> tuple[Value, Pairs | None]:
+    """A 3x3 window's weights, packed with a group for each cell of Winograd's tile."""
+    cells = transform.shape[0]
+    if b.constant:
+        tiles = MatMul()(transform, reshape(b, (9, b.size // 9)))
+        return _packed(reshape(tiles, (cells, 1, *b.shape[2:])), True)
+    panels = transpose(_panels(b), (2, 1, 0, 3, 4))  # before the transform makes them larger
+    tiles = _product(transform, reshape(panels, (9, panels.size // 9)), (cells, panels.size // 9))
+    return reshape(tiles, (cells, *panels.shape[1:])), None
 
 
 def _transposed(value: Value, forward: Convolution, winograd: bool) -> Value:

@@ -94,14 +94,32 @@ class Groups(NamedTuple):
     band: int
 
 
+class Pairing(NamedTuple):
+    """What a product needs to pair its terms: see cpu.pairing."""
+
+    factors: Reals
+    group: int  # the stride of the factors
+    chunks: Words  # CHUNK_WORDS each: its offset in a and in the factors, its terms, and a third
+    passes: Words  # the chunk that each starts with
+    packed: Reals
+    pitch: int  # of packed pixels
+    spoilt: Words
+
+
+# A tile of paired terms, the terms in a chunk, and the rows of a panel that follow each pass.
+PAIRED_ROWS, PAIRED_WIDTH, CHUNK, TRAILER = 8, 32, 48, 2
+CHUNK_WORDS, PACKED_HEAD = 4, 2 * PAIRED_ROWS
+
+
 class Multiply(NamedTuple):
     """Blocks of pixels times chunks of packed panels. Pieces count (block, group, chunk)."""
 
     a: Pixels
-    offsets: Words  # of each term of the sum, from the pixel: this is what makes it a convolution
-    depth: int
-    pass_depth: int
+    offsets: Words  # of each step of the sum, from the pixel: this is what makes it a convolution
+    passes: int
+    starts: Words  # the step that each pass starts with
     b: Reals
+    panel_size: int
     out: Output
     groups: Groups
     pixels: Share
@@ -109,6 +127,7 @@ class Multiply(NamedTuple):
     own_block: int  # whether a and out hold just this block, as in a thread's scratch memory
     places: Words
     partial: Reals
+    pairing: Pairing
 
 
 PLACES = 3  # words for each pixel: its offset in a, in the output, and in the full operands

@@ -22,6 +22,8 @@ from layerbook.ops.passes import deduplicated, expanded
 from layerbook.ops.pooling import Pick, PickInRegions, Pool, Put, Take
 from layerbook.ops.reduction import Reduce
 
+_NATIVE = {"sigmoid"}  # functions that kernels.mathematics does better than their definitions
+
 
 def plan_graph(
     graph: Graph, threads: int, layouts: Sequence[Shape], winograd: bool, whole: bool = True
@@ -31,8 +33,8 @@ def plan_graph(
     A graph that is not `whole` is for one slice of a batch.
     """
     if whole:
-        graph = sliced(deduplicated(expanded(graph)), threads)
-    graph = deduplicated(expanded(graph.rewritten(partial(choose, winograd=winograd))))
+        graph = sliced(deduplicated(expanded(graph, _NATIVE)), threads)
+    graph = deduplicated(expanded(graph.rewritten(partial(choose, winograd=winograd)), _NATIVE))
     graph = fused(graph, _can_finish)
     planner = _Planner(graph, Schedule(threads), winograd)
     planner.plan(graph, layouts, at.FIRST_ARRAY)
@@ -169,8 +171,7 @@ class _Planner(BasePlanner):
             self.slices[value].append(Buffer.new(shape, y.dtype, batch_first(y)))
             arrays += self.slices[value][-1], y.block.size
         layout = inner.laid_out(len(inputs) + len(parts))
-        table = Buffer.of(layout.table)
-        table.block.owner = layout.table, inner  # which keeps its constants alive
+        table = Buffer.of(layout.table, (layout, inner))  # which keeps its constants alive
         memory = self.schedule.scratch(layout.size // WORD.itemsize)
         call = Call(("team.repeat",), at.Repeat(table, arrays, memory))
         flops = op.count * sum(step.flops for step in inner.steps)
@@ -207,8 +208,10 @@ class _Planner(BasePlanner):
             return out
         a, b = self.buffer(arguments[0]), self.dense(arguments[1])
         a = a if op.first.batched else self.reshaped(a, (1, prod(a.shape[:-1]), a.shape[-1]))
+        if op.first.pairs and not a.is_adjacent(2):
+            a = self.copied(a, Buffer.new(a.shape, a.dtype))
         out = Buffer.new(value.shape, value.dtype)
-        products.multiply(self.schedule, a, b, out, finish)
+        products.multiply(self.schedule, a, products.Weights(b, op.first.pairs), out, finish)
         return out
 
     def concat(self, value: Value, axis: int) -> Buffer:

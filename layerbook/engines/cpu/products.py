@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import ceil, isqrt
+from itertools import accumulate
+from math import ceil, isqrt, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,16 +11,18 @@ import numpy as np
 from layerbook.engines.buffers import Block, Buffer, bands_last, round_up
 from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import library, target
-from layerbook.engines.cpu.algorithms import Convolve
+from layerbook.engines.cpu.algorithms import Convolve, is_worth_pairing, panel_width
+from layerbook.engines.cpu.pairing import Pairs, Terms
 from layerbook.engines.cpu.schedule import WORD, Call, Schedule
-from layerbook.engines.cpu.target import TILE_ROWS
 from layerbook.ops.fusion import Formula
-from layerbook.ops.graph import Array, DType
+from layerbook.ops.graph import FLOAT, Array, DType
 from layerbook.ops.windows import Sliding, down_and_across
 
 _PASS_BYTES = 128 << 10  # of weights, which every tile of a block reads
 _BLOCK_BYTES = 256 << 10  # of a, which every panel of a chunk reads
 _TILES_BYTES = 1 << 19  # of Winograd's transformed tiles, between one transform and the other
+_LEAST_BLOCK = 96  # pixels, among which the cost of fetching the weights is spread
+_SPOILT = Buffer(Block(0, at.SPOILT), WORD, (1,), (1,))
 
 
 class Finish(NamedTuple):
@@ -31,6 +34,29 @@ class Finish(NamedTuple):
 
     def described(self, name: str) -> str:
         return " ".join([name, *dict.fromkeys(step.function for step in self.formula.steps)])
+
+
+class Weights(NamedTuple):
+    """A product's second operand: packed panels, or else the factors of `pairs`."""
+
+    operand: Buffer
+    pairs: Pairs | None
+
+    @property
+    def panels(self) -> Buffer:
+        return Buffer.of(self.pairs.panels, self.pairs) if self.pairs else self.operand
+
+    @property
+    def tile_rows(self) -> int:
+        return at.PAIRED_ROWS if self.pairs else target.TILE_ROWS
+
+    def passes(self, depth: int) -> int:
+        if self.pairs:
+            return len(self.pairs.terms.passes)
+        return ceil(depth * target.TILE_VECTORS * target.VECTOR_BYTES / _PASS_BYTES) or 1
+
+    def described(self, name: str) -> str:
+        return f"paired {name}" if self.pairs else name
 
 
 def plain(dtype: DType) -> Formula:
@@ -64,16 +90,22 @@ def convolve(
         output = at.Output(pixels(own), out.shape[1], list(finish.operands), pixels(beside))
         down, across = down_and_across(part.windows)
         plan = {"direct": _direct, "depthwise": _depthwise}.get(part.algorithm, _winograd)
-        plan(schedule, x, down, across, weights, output, finish)
+        plan(schedule, x, down, across, Weights(weights, part.pairs), output, finish)
         flops = 2 * own.size * x.shape[1] // op.groups * down.size * across.size
         schedule.steps[-1] = schedule.steps[-1]._replace(flops=flops)
-        if part.has_alternatives:  # so that another image size has nothing to compile
-            width, tail = weights.shape[-1], (finish.formula, finish.kinds)
-            library.address("multiply.multiply", width, *tail)
-            library.address("multiply.multiply", width, plain(x.dtype), ())
-            for size in 2, 4:
-                library.address("winograd.to_tiles", x.dtype.name, size)
-                library.address("winograd.from_tiles", size, *tail)
+        if part.has_alternatives:
+            _load_alternatives(x.shape[1], out.shape[1], finish, weights.block.base == at.ABSOLUTE)
+
+
+def _load_alternatives(depth: int, bands: int, finish: Finish, fixed: bool) -> None:
+    """The kernels of every algorithm for a 3x3 window, so that no image size has any to compile."""
+    for taps, ending in (9, finish), (1, Finish(plain(FLOAT))):
+        paired = fixed and is_worth_pairing(taps, depth, bands)
+        width = at.PAIRED_WIDTH if paired else panel_width(bands, FLOAT)
+        library.address("multiply.multiply", width, paired, ending.formula, ending.kinds)
+    for size in 2, 4:
+        library.address("winograd.to_tiles", FLOAT.name, size)
+        library.address("winograd.from_tiles", size, finish.formula, finish.kinds)
 
 
 def _direct(
@@ -81,11 +113,11 @@ def _direct(
     x: Buffer,
     down: Sliding,
     across: Sliding,
-    b: Buffer,
+    b: Weights,
     out: at.Output,
     finish: Finish,
 ) -> None:
-    groups, a = b.shape[0], pixels(x)
+    groups, a = b.panels.shape[0], pixels(x)
     depth, bands = x.shape[1] // groups, out.bands // groups
     u, t, band = np.ogrid[: down.size, : across.size, :depth]
     offsets = u * down.dilation * a.row + t * across.dilation * a.column + band * x.strides[1]
@@ -94,19 +126,20 @@ def _direct(
     layout = at.Groups(groups, depth * x.strides[1], bands, bands)
     cut = _cut(schedule, count, b, offsets.size)
     call = _multiply(schedule, a, offsets, b, out._replace(bands=bands), layout, cut, finish)
-    name = finish.described(f"convolution {down.size}x{across.size}")
+    name = finish.described(b.described(f"convolution {down.size}x{across.size}"))
     schedule.add(name, cut.pixels.pieces * groups * cut.panels.pieces, call)
 
 
-def multiply(schedule: Schedule, a: Buffer, b: Buffer, out: Buffer, finish: Finish) -> None:
-    """(groups, rows, depth) times packed b, into dense (groups, rows, columns)."""
+def multiply(schedule: Schedule, a: Buffer, b: Weights, out: Buffer, finish: Finish) -> None:
+    """(groups, rows, depth) times b, into dense (groups, rows, columns)."""
     (groups, rows, depth), columns = a.shape, out.shape[-1]
     source, offsets = _matrix(a, rows, a.strides[1]), np.arange(depth) * a.strides[2]
     output = _dense_output(_matrix(out, rows, columns), columns, finish)
     layout, cut = at.Groups(groups, a.strides[0], rows * columns, 0), _cut(schedule, rows, b, depth)
     call = _multiply(schedule, source, offsets, b, output, layout, cut, finish)
+    name = finish.described(b.described("matrix product"))
     pieces = cut.pixels.pieces * groups * cut.panels.pieces
-    schedule.add(finish.described("matrix product"), pieces, call, flops=2 * out.size * depth)
+    schedule.add(name, pieces, call, flops=2 * out.size * depth)
 
 
 class _Cut(NamedTuple):
@@ -115,48 +148,83 @@ class _Cut(NamedTuple):
     own_block: bool = False
 
 
-def _cut(schedule: Schedule, count: int, b: Buffer, depth: int) -> _Cut:
+def _cut(schedule: Schedule, count: int, b: Weights, depth: int) -> _Cut:
     """Blocks of pixels, each of which reads all of b, by chunks of panels, which read all of a."""
-    groups, panels, width, itemsize = b.shape[0], b.shape[1], b.shape[-1], b.dtype.itemsize
-    columns, tiles = panels * width, ceil(count / TILE_ROWS)
-    work = groups * (count + 8) * columns / target.lanes(b.dtype) * (depth + 8) / 2
+    (groups, panels, *_, width), dtype = b.panels.shape, b.panels.dtype
+    columns, tiles, passes = panels * width, ceil(count / b.tile_rows), b.passes(depth)
+    work = groups * (count + 8) * columns / target.lanes(dtype) * (depth + 8) / 2
     wanted = ceil(schedule.pieces(work) / groups)
-    row_bytes = (min(depth, 1024) + min(columns, 256)) * itemsize
-    blocks, chunks = ceil(count / max(_BLOCK_BYTES // row_bytes, 16 * TILE_ROWS)), 1
+    row_bytes = (depth // passes + min(columns, 256)) * dtype.itemsize
+    blocks = ceil(count / max(_BLOCK_BYTES // row_bytes, _LEAST_BLOCK))
+    # The sums that wait between passes must stay in the cache too.
+    waiting = (passes > 1) * ceil(count / blocks) * columns * dtype.itemsize
+    chunks = min(ceil(waiting / _BLOCK_BYTES) or 1, panels)
     if depth * columns > count * (min(depth, columns) + columns):  # b is the larger: share it out
-        chunks = min(ceil(wanted / blocks), panels)
+        wanted = min(wanted, schedule.threads) if b.pairs else wanted  # each chunk packs a anew
+        chunks = min(max(chunks, ceil(wanted / blocks)), panels)
     if groups * chunks % schedule.threads and wanted > 1:
         blocks = round_up(max(blocks, wanted // chunks), schedule.threads)
-    return _Cut(at.Share(count, min(blocks, tiles), TILE_ROWS), at.Share(panels, chunks))
+    return _Cut(at.Share(count, min(blocks, tiles), b.tile_rows), at.Share(panels, chunks))
 
 
 def _multiply(
     schedule: Schedule,
     a: at.Pixels,
     offsets: Array,
-    b: Buffer,
+    b: Weights,
     out: at.Output,
     groups: at.Groups,
     cut: _Cut,
     finish: Finish,
 ) -> Call:
-    width, depth, block = b.shape[-1], offsets.size, cut.pixels.largest
-    passes = ceil(depth * target.TILE_VECTORS * target.VECTOR_BYTES / _PASS_BYTES) or 1
+    panels, block, offsets = b.panels, round_up(cut.pixels.largest, b.tile_rows), offsets.ravel()
+    width, pairing = panels.shape[-1], at.Pairing(*[0] * len(at.Pairing._fields))
+    passes = np.array_split(offsets, b.passes(offsets.size))
+    if b.pairs:
+        passes, pairing = _pairing(schedule, b.pairs.terms, b.operand, offsets, block)
+    waiting = (len(passes) > 1) * block * cut.panels.largest * width
     arguments = at.Multiply(
         a=a,
-        offsets=Buffer.of(np.ascontiguousarray(offsets, WORD).reshape(-1)),
-        depth=depth,
-        pass_depth=ceil(depth / passes),
-        b=b,
+        offsets=_words(np.concatenate(passes)),
+        passes=len(passes),
+        starts=[0, *accumulate(map(len, passes))],
+        b=panels,
+        panel_size=prod(panels.shape[2:]),
         out=out,
         groups=groups,
         pixels=cut.pixels,
         panels=cut.panels,
         own_block=cut.own_block,
         places=schedule.scratch(at.PLACES * block),
-        partial=schedule.scratch(round_up(block, TILE_ROWS) * width * (passes > 1), b.dtype),
+        partial=schedule.scratch(waiting, panels.dtype),
+        pairing=pairing,
     )
-    return Call(("multiply.multiply", width, finish.formula, finish.kinds), arguments)
+    kernel = "multiply.multiply", width, bool(b.pairs), finish.formula, finish.kinds
+    return Call(kernel, arguments)
+
+
+def _pairing(
+    schedule: Schedule, terms: Terms, factors: Buffer, offsets: Array, block: int
+) -> tuple[list[Array], at.Pairing]:
+    """For each pass, the offsets of its steps in a packed tile; and how to pack one."""
+    tap, band, count = terms.chunks
+    first = tap * terms.bands + band
+    pitch = at.PACKED_HEAD // at.PAIRED_ROWS + len(terms.passes[0]) * at.CHUNK
+    pairing = at.Pairing(
+        factors=factors,
+        group=terms.taps * terms.bands,
+        chunks=_words(np.stack([offsets[first], first, count, -(-count // 3)], 1)),
+        passes=[0, *accumulate(map(len, terms.passes))],
+        packed=schedule.scratch(block * pitch, FLOAT),
+        pitch=pitch,
+        spoilt=_SPOILT,
+    )
+    steps = map(terms.steps, terms.passes)
+    return [chunk * at.PAIRED_ROWS * at.CHUNK + lane for chunk, lane, _ in steps], pairing
+
+
+def _words(table: Array) -> Buffer:
+    return Buffer.of(np.ascontiguousarray(table, WORD))
 
 
 def _surroundings(x: Buffer, down: Sliding, across: Sliding) -> at.Padded:
@@ -169,7 +237,7 @@ def _depthwise(
     x: Buffer,
     down: Sliding,
     across: Sliding,
-    weights: Buffer,
+    weights: Weights,
     out: at.Output,
     finish: Finish,
 ) -> None:
@@ -178,7 +246,7 @@ def _depthwise(
     cells = schedule.scratch(down.size * (at.SIDE_BY_SIDE * across.size + 16))
     padded = _surroundings(x, down, across)
     arguments = at.Depthwise(
-        padded, weights, down.size, down.stride, down.dilation, out, lines, cells
+        padded, weights.operand, down.size, down.stride, down.dilation, out, lines, cells
     )
     settings = across.size, across.stride, across.dilation, finish.formula, finish.kinds
     name = finish.described(f"depthwise {down.size}x{across.size}")
@@ -190,7 +258,7 @@ def _winograd(
     x: Buffer,
     down: Sliding,
     across: Sliding,
-    b: Buffer,
+    b: Weights,
     out: at.Output,
     finish: Finish,
 ) -> None:
@@ -198,15 +266,16 @@ def _winograd(
 
     With few, that would have every thread read all the weights, so the stages are separate steps.
     """
-    cells, depth, dtype = b.shape[0], x.shape[1], x.dtype
+    cells, depth, dtype = b.panels.shape[0], x.shape[1], x.dtype
     size = isqrt(cells) - 2
     high, wide = ceil(out.pixels.height / size), ceil(out.pixels.width / size)
     count = x.shape[0] * high * wide
     # An odd number of cache lines, or the rows of a tile would compete for the same sets.
     pitches = [round_up(bands, 16) | 16 for bands in (depth, out.bands)]
     fitting = _TILES_BYTES // (cells * max(pitches) * dtype.itemsize)
-    block = max(fitting // TILE_ROWS, 4 if b.block.size < 2 * _TILES_BYTES else 9) * TILE_ROWS
-    together = count >= schedule.threads * 4 * TILE_ROWS and (count >= depth // 2 or count <= block)
+    least = 24 if b.panels.block.size < 2 * _TILES_BYTES else 54
+    block = round_up(max(fitting - fitting % b.tile_rows, least), b.tile_rows)
+    together = count >= schedule.threads * 24 and (count >= depth // 2 or count <= block)
     if together:
         share = at.Share(count, round_up(ceil(count / block), schedule.threads), 2)
         # Each cell's products go where the cell before it was, which halves what the cache holds.
@@ -221,20 +290,18 @@ def _winograd(
         at.Tiles(*where, high, wide, share, together) for where in zip(data, strides, pitches)
     )
 
-    flag = Buffer(Block(0, at.SPOILT), WORD, (1,), (1,))
     to_tiles = at.ToTiles(_surroundings(x, down, across), depth, before)
     first = Call(("winograd.to_tiles", dtype.name, size), to_tiles)
-    from_tiles = at.FromTiles(after, out, flag)
+    from_tiles = at.FromTiles(after, out, _SPOILT)
     last = Call(("winograd.from_tiles", size, finish.formula, finish.kinds), from_tiles)
 
     bare, layout = Finish(plain(dtype)), at.Groups(cells, before.cell, after.cell, 0)
     a, c = (_matrix(tiles.data, count, tiles.pitch) for tiles in (before, after))
-    cut = (
-        _Cut(share, at.Share(b.shape[1], 1), True) if together else _cut(schedule, count, b, depth)
-    )
+    whole = at.Share(b.panels.shape[1], 1)
+    cut = _Cut(share, whole, True) if together else _cut(schedule, count, b, depth)
     output = _dense_output(c, out.bands, bare)
     middle = _multiply(schedule, a, np.arange(depth), b, output, layout, cut, bare)
-    name = f"winograd F({size}x{size})"
+    name = b.described(f"winograd F({size}x{size})")
     if together:
         schedule.add(
             finish.described(name), share.pieces, first, middle._replace(repeats=cells), last

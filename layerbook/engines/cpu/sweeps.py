@@ -176,7 +176,7 @@ def _name(formula: Formula) -> str:
     return " ".join(dict.fromkeys(step.function for step in formula.steps)) or "copy"
 
 
-_COSTLY = {"exp", "expm1", "log", "log1p", "tanh", "erf", "power", "sin", "cos"}
+_COSTLY = {"exp", "expm1", "sigmoid", "log", "log1p", "tanh", "erf", "power", "sin", "cos"}
 
 
 def _work(formula: Formula, loops: Sequence[Loop]) -> float:

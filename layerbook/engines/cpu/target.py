@@ -34,6 +34,9 @@ REGISTERS = 16 if X86 and not AVX512 else 32
 TILE_ROWS = 6
 TILE_VECTORS = (REGISTERS - 1) // (TILE_ROWS + 1)
 
+# Zen 5 has two full-width adders beside its two multipliers: see pairing.py.
+SPARE_ADDERS = AVX512 and NAME == "znver5"
+
 
 def lanes(dtype: DType) -> int:
     return VECTOR_BYTES // max(dtype.itemsize, 4)  # float16 is widened before any arithmetic

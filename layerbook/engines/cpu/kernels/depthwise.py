@@ -7,7 +7,7 @@ from layerbook.engines.cpu.arguments import SIDE_BY_SIDE, Depthwise
 from layerbook.engines.cpu.kernels.bridge import Held, Kernel, kernel, reader, span, traced
 from layerbook.engines.cpu.kernels.formulas import Finish
 from layerbook.engines.cpu.kernels.pointers import Pointer
-from layerbook.engines.cpu.kernels.vectors import WORD, Vector, llvm_type, splat, when, where
+from layerbook.engines.cpu.kernels.vectors import WORD, Vector, llvm_type, splat, where
 from layerbook.ops.fusion import Formula
 
 
@@ -52,18 +52,17 @@ def depthwise(
     @traced
     def write(sums: Any, out: Any, operands: Any, at: Any) -> None:
         image, y, x, band = at
-        shared = finish.shared(operands, band, lanes)
-
-        def write_pixel(i: int) -> None:
-            here, beside = (
-                image * p.image + y * p.row + (x + i) * p.column + band
-                for p in (out.pixels, out.beside)
-            )
-            (out.pixels.data + here).store(finish(sums[i], shared, beside))
-            if i + 1 < SIDE_BY_SIDE:
-                when(x + i + 1 < out.pixels.width, lambda: write_pixel(i + 1))
-
-        write_pixel(0)
+        last = out.pixels.width - 1
+        here, beside = (
+            [
+                image * p.image + y * p.row + where(x + i < last, x + i, last) * p.column + band
+                for i in range(SIDE_BY_SIDE)
+            ]
+            for p in (out.pixels, out.beside)
+        )
+        # Pixels past the end of the row go in the place of the last, which then overwrites them.
+        for result, place in reversed([*zip(finish(sums, operands, band, beside), here)]):
+            (out.pixels.data + place).store(result)
 
     @kernel
     def run(words: Held, bases: int, piece: int) -> None:

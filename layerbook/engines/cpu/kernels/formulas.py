@@ -11,9 +11,11 @@ from layerbook.engines.cpu.arguments import Output
 from layerbook.engines.cpu.kernels.bridge import resolved, traced
 from layerbook.engines.cpu.kernels.mathematics import PRIMITIVES
 from layerbook.engines.cpu.kernels.pointers import Pointer
-from layerbook.engines.cpu.kernels.vectors import Operand, Vector, splat
+from layerbook.engines.cpu.kernels.vectors import Operand, Vector, joined, parted
 from layerbook.ops.fusion import Formula
 from layerbook.ops.graph import DType
+
+_TOGETHER = 2  # vectors that go through a formula side by side; more would run out of registers
 
 
 def evaluate(formula: Formula, inputs: Sequence[Vector]) -> Vector:
@@ -52,20 +54,29 @@ class Finish:
 
         return tuple(operand(out.operands[i], kind) for i, kind in enumerate(self.kinds))
 
-    def shared(self, operands: Any, band: Vector, lanes: int, count: Operand | None = None) -> Any:
-        """The operands, with those that are the same for every pixel loaded."""
-        return [
-            splat(x, self.dtype, lanes)
-            if kind == "number"
-            else (x + band).load(lanes, count)
-            if kind == "band"
-            else x
-            for x, kind in zip(operands, self.kinds)
-        ]
-
     def __call__(
-        self, y: Vector, shared: Any, place: Vector, count: Operand | None = None
-    ) -> Vector:
-        """The formula's result, where `place` is the offset of y in the full operands."""
-        loaded = ((x + place).load(y.lanes, count) if isinstance(x, Pointer) else x for x in shared)
-        return evaluate(self.formula, [y, *loaded])
+        self,
+        ys: Sequence[Vector],
+        operands: Any,
+        band: Vector,
+        places: Sequence[Vector],
+        count: Operand | None = None,
+    ) -> list[Vector]:
+        """The results for the same bands of several pixels, at these places in full operands."""
+        lanes, results = ys[0].lanes, []
+        for some in (slice(i, i + _TOGETHER) for i in range(0, len(ys), _TOGETHER)):
+            inputs = [joined(ys[some])]
+            for x, kind in zip(operands, self.kinds):
+                if kind == "number":
+                    inputs.append(inputs[0].filled(x))
+                else:
+                    starts = places[some] if kind == "full" else [band]
+                    loaded = [(x + start).load(lanes, count) for start in starts]
+                    inputs.append(joined(loaded * (len(ys[some]) // len(loaded))))
+            results += parted(evaluate(self.formula, inputs), lanes)[: len(ys[some])]
+        return results
+
+    def prefetch(self, operands: Any, place: Vector) -> None:
+        for x, kind in zip(operands, self.kinds):
+            if kind == "full":
+                (x + place).prefetch()

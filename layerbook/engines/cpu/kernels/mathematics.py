@@ -8,7 +8,16 @@ import numpy as np
 from llvmlite import ir
 
 from layerbook.engines.cpu import target
-from layerbook.engines.cpu.kernels.vectors import Vector, branch, call, every, gathered, where
+from layerbook.engines.cpu.kernels.vectors import (
+    Vector,
+    branch,
+    call,
+    every,
+    gathered,
+    joined,
+    parted,
+    where,
+)
 from layerbook.ops.graph import DOUBLE, INDEX, DType
 
 # ln 2 and pi in two parts. The first has so few bits that its multiples are exact.
@@ -33,6 +42,19 @@ def _clamped(x: Vector, low: float, high: float) -> Vector:
     return where(x > high, high, x)
 
 
+def _scaled(y: Vector, n: Vector) -> Vector:
+    """y 2^floor(n), for one register of AVX-512."""
+    name = f"llvm.x86.avx512.mask.scalef.{'pd' if y.dtype == DOUBLE else 'ps'}.512"
+    all_lanes, usual_rounding = ir.IntType(y.lanes)(-1), ir.IntType(32)(4)
+    return y.holding(call(name, y.value.type, y.value, n.value, y.value, all_lanes, usual_rounding))
+
+
+def _fraction(x: Vector) -> Vector:
+    """x - floor(x), or 0 for an infinity, for one register of AVX-512."""
+    settings = ir.IntType(32)(9), x.value, ir.IntType(x.lanes)(-1), ir.IntType(32)(4)
+    return x.holding(call("llvm.x86.avx512.mask.reduce.ps.512", x.value.type, x.value, *settings))
+
+
 def _exp_parts(x: Vector) -> tuple[Vector, Callable[[Vector], Vector]]:
     """q, and a function that multiplies by 2^n, such that exp(x) = (1 + q) 2^n."""
     info = np.finfo(x.dtype)
@@ -47,12 +69,8 @@ def _exp_parts(x: Vector) -> tuple[Vector, Callable[[Vector], Vector]]:
     q = r * r * _polynomial(r, series) + r
 
     def scaled(y: Vector) -> Vector:
-        if target.AVX512 and y.lanes == target.lanes(y.dtype):
-            name = f"llvm.x86.avx512.mask.scalef.{'pd' if y.dtype == DOUBLE else 'ps'}.512"
-            all_lanes, usual_rounding = ir.IntType(y.lanes)(-1), ir.IntType(32)(4)
-            return y.holding(
-                call(name, y.value.type, y.value, n.value, y.value, all_lanes, usual_rounding)
-            )
+        if target.AVX512 and y.lanes >= (lanes := target.lanes(y.dtype)):
+            return joined([*map(_scaled, parted(y, lanes), parted(n, lanes))])
         whole = shifted.bits_as(_integers(x)) - magic.bits_as(_integers(x))
         for part in whole >> 1, whole - (whole >> 1):  # two steps reach the subnormals and infinity
             y *= ((part + (info.maxexp - 1)) << info.nmant).bits_as(x.dtype)
@@ -69,6 +87,16 @@ def exp(x: Vector) -> Vector:
 def expm1(x: Vector) -> Vector:
     q, scaled = _exp_parts(x)
     return where(abs(x) < 1, scaled(q) + (scaled(x.filled(1)) - 1), scaled(q + 1) - 1)
+
+
+def sigmoid(x: Vector) -> Vector:
+    """In float32 with AVX-512 this takes half the instructions of `exp`, and errs by 2e-7."""
+    if not target.AVX512 or x.dtype == DOUBLE or x.lanes < (lanes := target.lanes(x.dtype)):
+        return 1 / (1 + exp(-x))
+    powers = parted(x * (-1 / math.log(2)), lanes)
+    series = [1, *_fitted(lambda f: (2**f - 1) / f, 0, 1, 4)]
+    e = _polynomial(joined([*map(_fraction, powers)]), series)
+    return 1 / (1 + joined([*map(_scaled, parted(e, lanes), powers)]))
 
 
 def log(x: Vector) -> Vector:
@@ -155,7 +183,9 @@ def _as_number(compare: Callable[[Vector, Vector], Vector]) -> Callable[[Vector,
 
 
 PRIMITIVES: dict[str, Callable[..., Vector]] = {
-    **{f.__name__: f for f in (exp, expm1, log, log1p, tanh, erf, power, maximum, minimum)},
+    **{
+        f.__name__: f for f in (exp, expm1, sigmoid, log, log1p, tanh, erf, power, maximum, minimum)
+    },
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,

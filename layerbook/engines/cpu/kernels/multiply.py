@@ -1,15 +1,17 @@
 """The matrix product: the one microkernel behind every convolution and fully connected layer."""
 
+from collections.abc import Callable
 from functools import cache
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from layerbook.engines.cpu import target
-from layerbook.engines.cpu.arguments import PLACES, Multiply
+from layerbook.engines.cpu.arguments import PAIRED_ROWS, PLACES, TRAILER, Multiply
+from layerbook.engines.cpu.kernels import pairing
 from layerbook.engines.cpu.kernels.bridge import Held, Kernel, inline, kernel, reader, span, traced
 from layerbook.engines.cpu.kernels.formulas import Finish
 from layerbook.engines.cpu.kernels.pointers import Pointer
-from layerbook.engines.cpu.kernels.vectors import Vector, splat, when, where
+from layerbook.engines.cpu.kernels.vectors import Vector, splat, when
 from layerbook.engines.cpu.target import TILE_ROWS
 from layerbook.ops.fusion import Formula
 
@@ -17,8 +19,11 @@ _LINE = 64  # bytes
 
 
 @inline
-def _locate(m: Held, start: int, count: int) -> None:
-    """Work out the places of a block's pixels, so that tiles may run across rows and images."""
+def _locate(m: Held, start: int, count: int, room: int) -> None:
+    """Work out the places of a block's pixels, so that tiles may run across rows and images.
+
+    The last tile is filled up with repeats of the last pixel.
+    """
     line, x = start // m.out.pixels.width, start % m.out.pixels.width
     image, y = line // m.out.pixels.height, line % m.out.pixels.height
     a, out, beside = m.a, m.out.pixels, m.out.beside
@@ -31,54 +36,77 @@ def _locate(m: Held, start: int, count: int) -> None:
             x, y = 0, y + 1
             if y == m.out.pixels.height:
                 y, image = 0, image + 1
+    for i in range(PLACES * count, PLACES * room):
+        m.places[i] = m.places[i - PLACES]
 
 
-@traced
-def _rows_of(a: Pointer, places: Pointer, rows: Vector) -> tuple[Pointer, ...]:
-    """A short tile repeats its first row, and that row's extra results are never stored."""
-    return tuple(a + places[where(rows > r, rows.filled(PLACES * r), 0)] for r in range(TILE_ROWS))
+class _Method(NamedTuple):
+    """How a tile's sums are taken."""
+
+    rows: int
+    terms: int  # in a step
+    trailer: int  # rows of a panel that follow each pass
+    prepare: Held  # Numba code, for a block's pixels before each pass
+    tile: Callable[..., Any]  # where a tile's pixels are
+    step: Callable[..., Any]
+    settled: Callable[..., Any]
 
 
-def _accumulator(width: int, lanes: int, rows: int) -> Any:
+def _rows_of(m: Any, a: Pointer, top: Vector) -> tuple[Pointer, ...]:
+    return tuple(a + m.places[(top + r) * PLACES] for r in range(TILE_ROWS))
+
+
+def _step(sums: Any, a: Any, k: Vector, b: Pointer) -> list[Any]:
+    lanes = sums[0][0].lanes
+    weights = [(b + v * lanes).load(lanes) for v in range(len(sums[0]))]
+    return [[w * x[k] + y for w, y in zip(weights, row)] for x, row in zip(a, sums)]
+
+
+_PLAIN = _Method(
+    TILE_ROWS, 1, 0, inline(lambda m, a, group, number, count: None), _rows_of, _step,
+    lambda sums, tile, trailer: sums,
+)  # fmt: skip
+_PAIRED = _Method(
+    PAIRED_ROWS, 3, TRAILER, pairing.pack, pairing.tile, pairing.step, pairing.settled
+)
+
+
+@cache
+def _accumulator(method: _Method, width: int, rows: int) -> Any:
     @traced
-    def step(sums: Any, a: Any, k: Vector, b: Pointer, ahead: Pointer) -> tuple[Any, ...]:
-        ahead.prefetch()
-        weights = [(b + column).load(lanes) for column in range(0, width, lanes)]
+    def step(sums: Any, tile: Any, k: Vector, b: Pointer, ahead: Pointer, pace: Vector) -> Any:
+        for term in range(method.terms):
+            (ahead + pace * term).prefetch()
+        return (*map(tuple, method.step(sums[:rows], tile, k, b)), *sums[rows:])
 
-        def row(x: Vector, before: Any) -> tuple[Vector, ...]:
-            return tuple(w * x + y for w, y in zip(weights, before))
-
-        return (*(row(a[r][k], sums[r]) for r in range(rows)), *sums[rows:])
+    terms = method.terms
 
     @inline
     def accumulate(
-        sums: Held, a: Held, offsets: Held, depth: int, b: Held, ahead: Held, pace: int
+        sums: Held, tile: Held, offsets: Held, steps: int, b: Held, ahead: Held, pace: int
     ) -> Held:
-        for k in range(depth):
-            sums = step(sums, a, offsets[k], b, ahead)
-            b, ahead = b + width, ahead + pace
+        for k in range(steps):
+            sums = step(sums, tile, offsets[k], b, ahead, pace)
+            b, ahead = b + terms * width, ahead + terms * pace
         return sums
 
     return accumulate
 
 
-@cache
-def _accumulators(width: int, lanes: int) -> tuple[Any, ...]:
-    return tuple(_accumulator(width, lanes, rows) for rows in (TILE_ROWS, 4, 2))
+def multiply(width: int, paired: bool, formula: Formula, kinds: tuple[str, ...]) -> Kernel:
+    """Tiles of a few pixels by `width` bands stay in registers until the formula is applied.
 
-
-def multiply(width: int, formula: Formula, kinds: tuple[str, ...]) -> Kernel:
-    """Tiles of TILE_ROWS pixels by `width` bands stay in registers until the formula is applied.
-
-    A long sum is taken in passes, so that the part of b in use stays in the cache for every tile.
+    A long sum is taken in passes, so that the parts of a and b in use stay in the cache.
     """
-    finish = Finish(formula, kinds)
+    finish, method = Finish(formula, kinds), _PAIRED if paired else _PLAIN
     dtype, open_operands = finish.dtype, finish.open
     read, line = reader(Multiply, dtype), _LINE // dtype.itemsize
-    lanes = target.lanes(dtype)
-    full_tile, four_rows, two_rows = _accumulators(width, lanes)
+    lanes = _LINE // dtype.itemsize if paired else target.lanes(dtype)
+    height, terms, trailer, prepare = method[:4]
+    tile_at, settled = traced(method.tile), traced(method.settled)
+    full_tile, four_rows, two_rows = (_accumulator(method, width, n) for n in (height, 4, 2))
     columns = range(0, width, lanes)
-    zeros = traced(lambda: ((splat(0, dtype, lanes),) * len(columns),) * TILE_ROWS)
+    zeros = traced(lambda: ((splat(0, dtype, lanes),) * len(columns),) * height)
 
     @traced
     def resumed(sums: Any, partial: Pointer) -> tuple[Any, ...]:
@@ -94,23 +122,30 @@ def multiply(width: int, formula: Formula, kinds: tuple[str, ...]) -> Kernel:
 
     @traced
     def write(sums: Any, out: Pointer, operands: Any, places: Pointer, at: Any) -> None:
-        rows, column, band, left = at
+        column, band, left = at
+        here, beside = (
+            [places[PLACES * r + which] + column for r in range(height)] for which in (1, 2)
+        )
 
         def write_column(v: int) -> None:
             c = columns[v]
-            shared = finish.shared(operands, band + c, lanes, left - c)
-
-            def write_row(r: int) -> None:
-                y = finish(sums[r][v], shared, places[PLACES * r + 2] + column + c, left - c)
-                (out + places[PLACES * r + 1] + column + c).store(y, left - c)
-                if r + 1 < TILE_ROWS:
-                    when(rows > r + 1, lambda: write_row(r + 1))
-
-            write_row(0)
+            ys = finish(
+                [row[v] for row in sums], operands, band + c, [p + c for p in beside], left - c
+            )
+            for y, place in reversed([*zip(ys, here)]):  # a real pixel overwrites its repeats
+                (out + place + c).store(y, left - c)
             if v + 1 < len(columns):
                 when(left > c + lanes, lambda: write_column(v + 1))
 
         write_column(0)
+
+    @traced
+    def expect(out: Pointer, operands: Any, places: Pointer, column: Vector) -> None:
+        """Start fetching what `write` will touch."""
+        for r in range(height):
+            for c in range(0, width, line):
+                (out + places[PLACES * r + 1] + column + c).prefetch()
+                finish.prefetch(operands, places[PLACES * r + 2] + column + c)
 
     @kernel
     def run(words: Held, bases: int, piece: int) -> None:
@@ -119,36 +154,42 @@ def multiply(width: int, formula: Formula, kinds: tuple[str, ...]) -> Kernel:
         rest, chunk = piece // m.panels.pieces, piece % m.panels.pieces
         group, (start, stop) = rest % m.groups.number, span(m.pixels, rest // m.groups.number)
         (first, last), count = span(m.panels, chunk), stop - start
-        _locate(m, 0 if m.own_block else start, count)
+        room = -(-count // height) * height
+        _locate(m, 0 if m.own_block else start, count, room)
         a = m.a.data + group * m.groups.a
-        b = m.b + (group * m.panels.units + first) * width * m.depth
-        # Between them, the tiles of one pass fetch the weights of the next.
-        pace = min(-(-width // ((count + TILE_ROWS - 1) // TILE_ROWS)), line)
-        for left in range(first * width, last * width, width):
-            done = 0
-            while True:
-                depth, offsets = min(m.pass_depth, m.depth - done), m.offsets + done
-                ahead = b + depth * width
-                for top in range(0, count, TILE_ROWS):
-                    rows, places = count - top, m.places + PLACES * top
-                    starts, partial = _rows_of(a, places, rows), m.partial + top * width
+        panels = m.b + group * m.panels.units * m.panel_size
+        # Between them, the tiles of one panel fetch the weights of the next.
+        pace = min(-(-width * height // room), line)
+        for number in range(m.passes):
+            done, steps = m.starts[number], m.starts[number + 1] - m.starts[number]
+            offsets, more = m.offsets + done, number + 1 < m.passes
+            prepare(m, a, group, number, count)
+            for panel in range(first, last):
+                b = panels + (panel * m.panel_size + (done * terms + number * trailer) * width)
+                end, left = b + steps * terms * width, panel * width
+                ahead = b + m.panel_size
+                if more and panel + 1 == last:
+                    ahead = end + (first - panel) * m.panel_size
+                for top in range(0, count, height):
+                    rows = count - top
+                    tile, places = tile_at(m, a, top), m.places + PLACES * top
+                    column, band = group * m.groups.out + left, group * m.groups.band + left
+                    if not more and not m.own_block:
+                        expect(m.out.pixels.data, operands, places, column)
                     if rows > 4:
-                        sums = full_tile(zeros(), starts, offsets, depth, b, ahead, pace)
+                        sums = full_tile(zeros(), tile, offsets, steps, b, ahead, pace)
                     elif rows > 2:
-                        sums = four_rows(zeros(), starts, offsets, depth, b, ahead, pace)
+                        sums = four_rows(zeros(), tile, offsets, steps, b, ahead, pace)
                     else:
-                        sums = two_rows(zeros(), starts, offsets, depth, b, ahead, pace)
-                    ahead = ahead + depth * pace
-                    if done:
+                        sums = two_rows(zeros(), tile, offsets, steps, b, ahead, pace)
+                    sums, ahead = settled(sums, tile, end), ahead + steps * terms * pace
+                    partial = m.partial + ((panel - first) * room + top) * width
+                    if number:
                         sums = resumed(sums, partial)
-                    if done + depth < m.depth:
+                    if more:
                         suspend(sums, partial)
                         continue
-                    column, band = group * m.groups.out + left, group * m.groups.band + left
-                    at = rows, column, band, m.out.bands - left
+                    at = column, band, m.out.bands - left
                     write(sums, m.out.pixels.data, operands, places, at)
-                done, b = done + depth, b + depth * width
-                if done == m.depth:
-                    break
 
     return run

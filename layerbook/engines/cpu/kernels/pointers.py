@@ -108,10 +108,10 @@ class Pointer:
 
         return where(offsets < lanes, permuted(low), permuted(high))
 
-    def prefetch(self) -> None:
-        """Start bringing this address into the second-level cache. It need not be valid."""
+    def prefetch(self, nearest: bool = False) -> None:
+        """Start bringing this address, which need not be valid, to the second or first cache."""
         pointer = builder.get().bitcast(self.value, ir.IntType(8).as_pointer())
-        call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+        call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2 + nearest), I32(1))
 
 
 def _whole_or_masked(count: Operand, like: Vector, whole: Any, masked: Any) -> Any:

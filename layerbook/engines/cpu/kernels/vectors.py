@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -164,6 +165,21 @@ def gathered(scalars: Sequence[Vector]) -> Vector:
     return Vector(value, scalars[0].dtype, len(scalars))
 
 
+def joined(vectors: Sequence[Vector]) -> Vector:
+    """One wide vector, whose registers then take each instruction in turn.
+
+    Long formulas need that: the processor cannot look far enough ahead to overlap them by itself.
+    """
+    while len(vectors) > 1:
+        both = range(2 * vectors[0].lanes)  # LLVM is good only with powers of two
+        vectors = [a.shuffled(both, b) for a, b in zip_longest(vectors[::2], vectors[1::2])]
+    return vectors[0]
+
+
+def parted(vector: Vector, lanes: int) -> list[Vector]:
+    return [vector.shuffled(range(i, i + lanes)) for i in range(0, vector.lanes, lanes)]
+
+
 def lane_numbers(lanes: int) -> Vector:
     return Vector(llvm_type(INDEX, lanes)(list(range(lanes))), INDEX, lanes)
 
@@ -204,10 +220,12 @@ def every(mask: Vector) -> Vector:
     return Vector(call(f"llvm.vector.reduce.and.{mask.suffix}", ir.IntType(1), mask.value), BOOL)
 
 
-def branch(condition: Vector, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+def branch(
+    condition: Vector, then: Callable[[], Any], otherwise: Callable[[], Any], likely: bool = True
+) -> Any:
     """An `if` at run time. Its arms give a vector each, or nothing."""
     emit, arms = builder.get(), []
-    with emit.if_else(condition.value, likely=True) as blocks:
+    with emit.if_else(condition.value, likely=likely) as blocks:
         for block, arm in zip(blocks, (then, otherwise)):
             with block:
                 arms.append((arm(), emit.block))
@@ -219,5 +237,5 @@ def branch(condition: Vector, then: Callable[[], Any], otherwise: Callable[[], A
     return arms[0][0].holding(merged)
 
 
-def when(condition: Vector, then: Callable[[], None]) -> None:
-    branch(condition, then, lambda: None)
+def when(condition: Vector, then: Callable[[], None], likely: bool = True) -> None:
+    branch(condition, then, lambda: None, likely)

@@ -6,6 +6,7 @@ F(2x2) needs 16 multiplications where the direct sum needs 36, and F(4x4) needs 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from layerbook.engines.cpu.kernels.bridge import Held, Kernel, inline, kernel, r
 from layerbook.engines.cpu.kernels.formulas import Finish
 from layerbook.engines.cpu.kernels.mathematics import maximum
 from layerbook.engines.cpu.kernels.pointers import Pointer
-from layerbook.engines.cpu.kernels.vectors import Vector, every, folded, splat, when
+from layerbook.engines.cpu.kernels.vectors import Vector, every, folded, splat, when, where
 from layerbook.ops.fusion import Formula
 
 Line = Sequence[Vector]
@@ -121,19 +122,19 @@ def from_tiles(size: int, formula: Formula, kinds: tuple[str, ...]) -> Kernel:
     @traced
     def transform(t: Any, operands: Any, tile: Any, band: Vector) -> Vector:
         """Writes a tile, and says whether all its values are small."""
-        out, shared = t.out, finish.shared(operands, band, lanes)
-
-        def write(y: Vector, row: Vector, column: Vector) -> None:
+        out, total, pixels = t.out, splat(0, dtype, lanes), results(t, tile, band)
+        while some := list(islice(pixels, 4)):
+            ys, rows, columns, inside = zip(*some)
             here, beside = (
-                tile[0] * p.image + row * p.row + column * p.column + band
+                [
+                    tile[0] * p.image + where(real, row * p.row + column * p.column, 0) + band
+                    for row, column, real in zip(rows, columns, inside)
+                ]
                 for p in (out.pixels, out.beside)
             )
-            (out.pixels.data + here).store(finish(y, shared, beside))
-
-        total = splat(0, dtype, lanes)
-        for y, row, column, inside in results(t, tile, band):
-            total = y * y + total
-            when(inside, partial(write, y, row, column))
+            for y, result, place, real in zip(ys, finish(ys, operands, band, beside), here, inside):
+                total = y * y + total
+                when(real, partial((out.pixels.data + place).store, result))
         return every(total < _HARMLESS**2)
 
     @traced

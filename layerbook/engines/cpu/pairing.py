@@ -1,0 +1,134 @@
+"""Weights for products that take two terms in one multiplication (Winograd, 1968).
+
+    a0 b0 + a1 b1 = (a0 + b1) (a1 + b0) - a0 a1 - b0 b1
+
+The last two products are each shared by a whole row or column of the result. So a processor whose
+adders work beside its multipliers can take three terms, a pair and a single, in the time of two.
+
+Adding a to b is as accurate as multiplying them only if they are alike in size. So the weights'
+rows and columns are scaled to about 1 here, and each pixel is by the kernel, all by powers of two.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import ceil
+
+import numpy as np
+
+from layerbook.engines.buffers import aligned_empty
+from layerbook.engines.cpu.arguments import CHUNK, PAIRED_WIDTH, TRAILER
+from layerbook.ops.graph import FLOAT, Array
+
+_PASS_CHUNKS = 16  # so that a block of pixels stays in the cache, and the sums stay short
+_NEGLIGIBLE = 2.0**-12  # of a typical weight; one in 5,000 of a trained network's is smaller
+_SAMPLE = 64  # weights that speak for a row or a column
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The order of a sum's terms: for each tap, its bands in chunks of up to CHUNK.
+
+    A chunk is cut in thirds, and a step takes a term from each: a pair, and then a single.
+    """
+
+    taps: int
+    bands: int
+
+    @cached_property
+    def chunks(self) -> tuple[Array, Array, Array]:
+        """Each chunk's tap, its first band, and how many it has."""
+        tap, band = np.mgrid[: self.taps, : self.bands : CHUNK].reshape(2, -1)
+        return tap, band, np.minimum(self.bands - band, CHUNK)
+
+    @cached_property
+    def passes(self) -> list[Array]:
+        """The chunks of each pass."""
+        count = len(self.chunks[0])
+        return np.array_split(np.arange(count), ceil(count / _PASS_CHUNKS))
+
+    def steps(self, chunks: Array) -> tuple[Array, Array, Array]:
+        """For each step through these chunks: which of them, which lane, and its three terms.
+
+        Where a chunk has run out, the term is one past the last.
+        """
+        tap, band, count = (each[chunks] for each in self.chunks)
+        third = -(-count // 3)
+        chunk, lane = np.nonzero(np.arange(CHUNK // 3) < third[:, None])
+        within = lane[:, None] + np.arange(3) * third[chunk, None]
+        term = (tap * self.bands + band)[chunk, None] + within
+        return chunk, lane, np.where(within < count[chunk, None], term, self.taps * self.bands)
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    terms: Terms
+    factors: Array
+    """(groups, taps, bands): what the other operand takes on, of the scale that rows have lost."""
+    panels: Array
+    """(groups, panels, rows, width). A pass ends in a TRAILER: its b0 b1, and columns' scales."""
+
+
+def paired(weights: Array) -> Pairs | None:
+    """Of (groups, taps, bands, columns); None if they are too sparse to be safe."""
+    groups, taps, bands, columns = weights.shape
+    terms, depth, count = Terms(taps, bands), taps * bands, ceil(columns / PAIRED_WIDTH)
+    passes = [terms.steps(chunks)[2] for chunks in terms.passes]
+    height = sum(steps.size + TRAILER for steps in passes)
+    factors = aligned_empty((groups, depth), FLOAT)
+    panels = aligned_empty((groups, count, height, PAIRED_WIDTH), FLOAT)
+    padded = np.zeros((depth + 1, count * PAIRED_WIDTH), FLOAT)
+    scales = np.zeros(count * PAIRED_WIDTH, FLOAT)
+    # Inputs are mostly positive. With mixed signs, the sum of a0 a1 cannot swamp the rest.
+    signs = np.ones(depth + 1, FLOAT)
+    signs[np.concatenate(passes)[::2, 0]] = -1
+    signs = signs[:depth]
+    for group, matrix in enumerate(weights):
+        b = padded[:depth, :columns]
+        b.reshape(matrix.shape)[...] = matrix
+        with np.errstate(all="ignore"):
+            rows, scales[:columns] = _sizes(b)
+            b *= (signs * _inverse(rows))[:, None]
+            b *= _inverse(scales[:columns])
+        if not _is_dense(b, rows > 0, scales[:columns] > 0):
+            return None
+        factors[group], start = signs * rows, 0
+        for steps in passes:
+            taken = padded[steps]
+            trailer = np.einsum("ij,ij->j", taken[:, 0], taken[:, 1]), scales
+            for part in taken, np.array(trailer):
+                part = part.reshape(-1, count, PAIRED_WIDTH).swapaxes(0, 1)
+                panels[group, :, start : start + part.shape[1]] = part
+                start += part.shape[1]
+    return Pairs(terms, factors.reshape(groups, taps, bands), panels)
+
+
+def _sizes(b: Array) -> tuple[Array, Array]:
+    """Powers of two for the rows, up to 1, and for the columns, whose products are about |b|."""
+    size, columns = np.abs(b), np.ones(b.shape[1], FLOAT)
+    for _ in range(2):
+        rows = size @ _inverse(columns)
+        rows = _rounded(rows / rows.max())
+        columns = _rounded(_inverse(rows) @ size / len(rows))
+    return rows, columns
+
+
+def _rounded(sizes: Array) -> Array:
+    return np.where(sizes == 0, 0, np.exp2(np.round(np.log2(sizes)).clip(-100, None)))
+
+
+def _inverse(sizes: Array) -> Array:
+    return np.where(sizes == 0, 0, 1 / sizes)
+
+
+def _is_dense(b: Array, live_rows: Array, live_columns: Array) -> bool:
+    """Whether every input counts towards most outputs, as in a trained network.
+
+    Each output gets a little of the rounding error of all of its pixel's inputs. An identity or a
+    mask must keep a large input out of the outputs that do not depend on it.
+    """
+    for matrix, lines, across in (b, live_rows, live_columns), (b.T, live_columns, live_rows):
+        some = np.flatnonzero(across)[:: ceil(len(across) / _SAMPLE)]
+        size = np.abs(matrix[:, some])[lines]
+        if not size.size or not (size > _NEGLIGIBLE).mean(1).min() > 0.75:
+            return False
+    return True
