@@ -27,7 +27,7 @@ def to_host(array: Any) -> Array:
 def like_inputs(array: Any, gpu: bool) -> Any:
     """A result as a CuPy array if the inputs were, and otherwise as a NumPy array."""
     if not gpu:
-        return to_host(array)
+        return array if type(array) is np.ndarray else to_host(array)
     # CuPy's `asarray` would move a result that is on another GPU to the current one.
     return array if on_gpu(array) else sys.modules["cupy"].asarray(array)
 
@@ -37,7 +37,7 @@ def numeric(array: Any, what: str) -> Any:
     if isinstance(array, np.ma.MaskedArray):
         raise LayerbookError(f"{what} is a masked array; fill it first, or the mask would be lost")
     try:
-        array = _wrapped(array)
+        array = array if type(array) is np.ndarray else _wrapped(array)
     except (ValueError, TypeError, RuntimeError, BufferError) as error:
         raise LayerbookError(f"{what} is not an array of numbers: {error}") from error
     if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:

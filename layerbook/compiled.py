@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -21,6 +22,7 @@ from layerbook.ops.graph import FLOAT, DType, Shape, Value
 from layerbook.program import Call, Program
 
 MOST_PLANS = 32  # kept for one compiled layer; the least recently used goes first
+_ONLY_NUMPY, _KIND = {np.ndarray}.issuperset, attrgetter("shape", "dtype")
 
 
 class Prepared(NamedTuple):
@@ -69,22 +71,26 @@ class Backward(NamedTuple):
     gpu: bool
 
     def __call__(self, *output_gradients: Any) -> Gradients:
-        program, _, _, plan = self.prepared
+        program, engine, _, plan = self.prepared
         assert plan is not None
-        count = len(program.outputs)
-        if (
-            count > 1
-            and len(output_gradients) == 1
-            and isinstance(output_gradients[0], tuple | list)
-        ):
-            output_gradients = tuple(output_gradients[0])
-        given = [numeric(dy, "a gradient") for dy in output_gradients]
-        if (got := [dy.shape for dy in given]) != (needed := [y.shape for y in program.outputs]):
-            raise ShapeError(f"needs gradients shaped like the outputs, {needed}, got {got}")
-        results = plan([*self.saved, *self.prepared.adopted(given, program.outputs)])
-        results = [like_inputs(result, self.gpu) for result in results]
+        given: Sequence[Any] = output_gradients
+        as_needed = _ONLY_NUMPY(map(type, given)) and not engine.name.startswith("cuda")
+        if as_needed and not self.gpu and [*map(_KIND, given)] == [*map(_KIND, program.outputs)]:
+            results = plan([*self.saved, *given])
+        else:
+            results = plan([*self.saved, *self._converted(given)])
+            results = [like_inputs(result, self.gpu) for result in results]
         inputs = len(results) - len(program.trained)
         return Gradients(tuple(results[:inputs]), dict(zip(program.trained, results[inputs:])))
+
+    def _converted(self, given: Sequence[Any]) -> list[Any]:
+        outputs = self.prepared.program.outputs
+        if len(outputs) > 1 and len(given) == 1 and isinstance(given[0], tuple | list):
+            given = given[0]
+        given = [numeric(dy, "a gradient") for dy in given]
+        if (got := [dy.shape for dy in given]) != (needed := [y.shape for y in outputs]):
+            raise ShapeError(f"needs gradients shaped like the outputs, {needed}, got {got}")
+        return self.prepared.adopted(given, outputs)
 
 
 class CompiledLayer:
@@ -142,10 +148,9 @@ class CompiledLayer:
         draws: Mapping[str, Any] | None = None,
     ) -> Any:
         """The output for these inputs, or a tuple if there are several."""
-        kinds = tuple([(x.shape, x.dtype) for x in inputs if type(x) is np.ndarray])
-        if draws is not None or len(kinds) < len(inputs):
+        if draws is not None or not _ONLY_NUMPY(map(type, inputs)):
             return self._run(inputs, training, seed, draws)[0]
-        prepared, direct = self._direct(kinds, training)
+        prepared, direct = self._direct(training, *map(_KIND, inputs))
         if not direct:
             return self._run(inputs, training, seed, None, prepared=prepared)[0]
         self._engine = prepared.engine
@@ -181,11 +186,10 @@ class CompiledLayer:
         elif not isinstance(draws, Mapping):
             raise LayerbookError('draws needs the name of a layer for each array: {"name": array}')
         arrays, gpu = list(inputs), False
-        for i, x in enumerate(inputs):
-            if type(x) is not np.ndarray:  # the program checks the types of those
-                arrays[i] = numeric(x, f"input {i}")
-                gpu = gpu or on_gpu(arrays[i])
-        kinds = tuple([(x.shape, x.dtype) for x in arrays])
+        if not _ONLY_NUMPY(map(type, inputs)):  # the program checks the types of those
+            arrays = [numeric(x, f"input {i}") for i, x in enumerate(inputs)]
+            gpu = any(map(on_gpu, arrays))
+        kinds = tuple(map(_KIND, arrays))
         prepared = prepared or self.prepared(Call(kinds, training, frozenset(draws), gradients))
         program, self._engine = prepared.program, prepared.engine
         arrays += program.random_inputs(seed, draws)
@@ -209,7 +213,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def _direct(
-    planner: Callable[[Call], Prepared], kinds: tuple[tuple[Shape, DType], ...], training: bool
+    planner: Callable[[Call], Prepared], training: bool, *kinds: tuple[Shape, DType]
 ) -> tuple[Prepared, bool]:
     """The plan for NumPy arrays, and whether they can go to it as they are, and its output back."""
     prepared = planner(Call(kinds, training))

@@ -1,5 +1,7 @@
 """What the CPU engine promises beyond agreeing with the reference on small inputs."""
 
+import ctypes
+import mmap
 import multiprocessing
 import os
 import pickle
@@ -304,3 +306,36 @@ def test_bench_shows_each_layers_kernels_and_time(command):
     (conv1,) = (line for line in output.splitlines() if line.startswith("conv1"))
     assert status == 0 and "convolution 3x3" in conv1 and "%" in conv1
     assert "ms for (3, 1, 8, 8)" in output
+
+
+def before_a_hole(x):
+    """A copy that ends where unreadable memory begins, so that reading past it is a crash."""
+    size = -(-x.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    hole = ctypes.c_void_p(memory.ctypes.data + size)
+    assert ctypes.CDLL(None).mprotect(hole, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    copy = memory[size - x.nbytes : size].view(x.dtype).reshape(x.shape)
+    copy[...] = x
+    return copy
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        L.PoolingLayer(window=3, stride=2, padding=1),
+        L.PoolingLayer(window=3, stride=1, padding=1, dilation=(2, 19)),
+        L.PoolingLayer(mode="Avg", window=3, stride=1, padding=1),
+        L.PoolingLayer(mode="Avg", window=(2, 40), stride=(3, 37), ceil=True, padding=(0, 19)),
+        L.PoolingLayer(window=11, stride=1, padding=5),
+        L.AdaptivePoolingLayer(mode="Avg", output_size=(5, 3)),
+        L.ResizeLayer(mode="Linear", scale=1.5),
+        L.BandReducerLayer(),
+    ],
+    ids=lambda each: type(each).__name__,
+)
+def test_pooling_planes_of_every_proportion_reads_nothing_past_its_input(layer):
+    run, reference = layer.compile("cpu"), layer.compile("reference")
+    for shape in (3, 43, 7, 39), (1, 9, 90, 41), (1, 1, 70, 131), (2, 1, 3, 1500), (1, 3, 400, 37):
+        x = images(*shape)
+        x.flat[::997] = np.nan
+        assert_close(run(before_a_hole(x)), reference(x))

@@ -7,7 +7,7 @@ from layerbook import layers as L
 from layerbook.engines.cpu import target
 from tests.cases.general import conv, transposed
 from tests.checks import assert_close, assert_engines_agree
-from tests.test_cpu_engine import images, steps
+from tests.test_cpu_engine import before_a_hole, images, steps
 
 RNG = np.random.default_rng(1)
 
@@ -41,7 +41,7 @@ def dense(weight):
 def test_paired_products_agree_with_the_reference(layer, shape):
     layer, x = layer.initialized(0, shape[1:]), images(*shape)
     assert is_paired(layer, x)
-    assert_engines_agree(layer, [x])
+    assert_engines_agree(layer, [before_a_hole(x)])
 
 
 def test_a_gate_and_a_transposed_input_before_a_paired_product():

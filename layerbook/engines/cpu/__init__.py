@@ -6,7 +6,7 @@ from typing import Any
 from layerbook.arrays import to_host
 from layerbook.engines import Plan
 from layerbook.engines.cpu import target
-from layerbook.engines.cpu.plan import CpuPlan, Workspace
+from layerbook.engines.cpu.plan import CpuPlan
 from layerbook.engines.cpu.planner import plan_graph
 from layerbook.engines.cpu.recycling import Recycler
 from layerbook.ops.graph import Array, Graph, Shape
@@ -18,7 +18,7 @@ class CpuEngine:
     def __init__(self, threads: int | None = None) -> None:
         # More threads than cores could only wait for each other.
         self.threads = min(threads or target.cores(), target.cores())
-        self._idle: list[Workspace] = []
+        self._idle: list[Array] = []
         self._recycler = Recycler()
 
     def adopt(self, array: Any) -> Array:

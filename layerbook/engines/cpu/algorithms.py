@@ -32,6 +32,7 @@ from layerbook.ops.reduction import reduce
 from layerbook.ops.windows import Sliding
 
 _LONGEST_FLOAT_SUM = 2048  # cells in a window; beyond, their rounding errors could pass 1e-4
+_MOST_OVERLAP = 8
 _MOST_PAIRED = 1 << 23  # weights; more come too slowly from memory for arithmetic to matter
 _FEW_BANDS = 4  # as in a photo, whose planes are read as they lie rather than interleaved first
 Algorithm = Literal["direct", "depthwise", "winograd2", "winograd4"]
@@ -121,6 +122,15 @@ def choose(value: Value, winograd: bool) -> Value | None:
             simpler = op.decomposed(*inputs)
             assert simpler is not None
             return substituted(simpler, inputs, lambda part: choose(part, winograd))
+        case Pool(mode, (Sliding() as down, Sliding() as across)) if (
+            mode in ("Max", "Sum", "Avg") and min(map(_overlap, (down, across))) > _MOST_OVERLAP
+        ):  # one axis at a time, so that the work goes with the window's side and not its area
+            same_rows, same_columns = (
+                Sliding(down.count, down.count, 1),
+                Sliding(across.length, across.length, 1),
+            )
+            apart = Pool(mode, (same_rows, across))(Pool(mode, (down, same_columns))(*inputs))
+            return substituted(apart, inputs, lambda part: choose(part, winograd))
         case Pool() if (
             op.mode != "Max" and value.dtype == FLOAT and _cells(op) > _LONGEST_FLOAT_SUM
         ):
@@ -129,6 +139,11 @@ def choose(value: Value, winograd: bool) -> Value | None:
 
 
 _SUMS = MatMul, Convolution, TransposedConvolution, ConvolutionWeightGradient
+
+
+def _overlap(axis: Sliding) -> float:
+    """How many windows a cell is in."""
+    return axis.size / axis.stride
 
 
 def _cells(op: Pool) -> int:

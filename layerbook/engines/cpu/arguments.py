@@ -198,19 +198,36 @@ class PoolPixels(NamedTuple):
 
 
 class PoolPlanes(NamedTuple):
-    """Pooling with a row's windows in a vector's lanes. A piece is some rows of the output."""
+    """Pooling with windows in a vector's lanes. Pieces count (block of planes, place).
+
+    Each place is repeated, at these strides, through the planes of a block or down some rows.
+    """
 
     x: Reals
-    size: int
-    blank: Reals  # a row that changes no result
     y: Reals
+    planes: int
+    block: int
+    x_stride: int
+    y_stride: int
+    ahead: int  # how far the input is fetched before it is read, or 0
+    blank: Reals  # two vectors that change no result
     rows: Axis
-    columns: Axis
-    near: int  # whether a vector's windows start within two vectors of the input
-    lines: Share
-    strip: int
-    pitch: int
-    scratch: Reals
+    columns: Axis  # for as many rows as one vector can reach across
+    places: Words
+    place_count: int
+    share: Share
+
+
+class Place(NamedTuple):
+    """A vector of windows: where it starts in a plane of x and of y, and in the axes' tables."""
+
+    source: int
+    target: int
+    row: int
+    column: int
+    lowest: int  # the least `first` of its columns
+    lanes: int
+    rows: int  # that it is repeated down
 
 
 class PickCells(NamedTuple):
@@ -255,13 +272,13 @@ COUNTERS_START, THREADS_START, THREAD_BYTES, SCRATCH_START, ARENA_START, PLAN_HE
 CALLS = 3
 STEP_WORDS = 1 + 3 * CALLS
 
-# A call's memory: this head, the arrays' objects, the counters, each thread's bases and scratch
+# A call's memory: this head, the counters, each thread's bases and scratch
 # memory, and the arena. The plan's head says where each starts, in bytes.
-PLAN, FLAG, COUNTERS, THREAD_MEMORY, STARTED, CALL_HEAD = range(6)
+PLAN, OBJECTS, FLAG, COUNTERS, THREAD_MEMORY, STARTED, CALL_HEAD = range(7)
 # A step has a line for each thread's claims, and one for the pieces finished and this clock tick.
 ENDED = LINE // 2
 
 # The team: the functions that it needs, its state, and then a line for each helper.
-YIELD, LOCK, UNLOCK, DATA_OFFSET = range(4)
+YIELD, LOCK, UNLOCK, LEAVE_PYTHON, RESUME_PYTHON, MAKE_INTEGER = range(6)
 BUSY, JOB, GENERATION, INSIDE, SEATS = LINE, 2 * LINE, 2 * LINE + 1, 3 * LINE, 4 * LINE
 ASLEEP, BED = range(2)

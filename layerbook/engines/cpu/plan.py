@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
+from operator import call
 from typing import Any
 
 import numpy as np
+from numpy import ascontiguousarray
 
 from layerbook.engines.buffers import Buffer, aligned_empty
 from layerbook.engines.cpu import arguments as at
@@ -16,61 +18,46 @@ from layerbook.errors import out_of_memory
 from layerbook.ops.graph import Array, Graph
 
 
-class Workspace:
-    """The memory of one call. An engine keeps as many as it has had calls at once."""
-
-    def __init__(self, size: int) -> None:
-        self.size, self.memory = size, aligned_empty((size // WORD.itemsize,), WORD)
-        self.address = self.memory.ctypes.data
-        self.words = self.memory.data  # far quicker to index than the array
-
-
 class CpuPlan:
     def __init__(
         self,
         graph: Graph,
         schedule: Schedule,
         results: Sequence[Buffer],
-        idle: list[Workspace],
+        idle: list[Array],
         recycler: Recycler,
         careful: Callable[[], "CpuPlan"],
     ) -> None:
-        """`careful` plans the graph without Winograd, for calls whose values it would spoil."""
-        self.schedule, self.results, self._idle, self._careful = (
-            schedule,
-            results,
-            idle,
-            cache(careful),
-        )
-        self._kinds: list[tuple[Any, ...]] = [
-            (recycler.empty if y.block.size >= LEAST_BYTES else np.empty, y.shape, y.dtype)
+        """`idle` has the engine's working memories, one for each call that it has had at once.
+
+        `careful` plans the graph with no shortcuts, for calls whose values they would spoil.
+        """
+        self.schedule, self.results, self._idle = schedule, results, idle
+        self._careful, self._team = cache(careful), team()
+        self._makers = [
+            partial(recycler.empty if y.block.size >= LEAST_BYTES else np.empty, y.shape, y.dtype)
             for y in results
         ]
         # A saved value is an array of the right size, whose cells lie as these strides say.
         self.saved_layouts = [y.broadcast(y.shape).strides for y in results[len(graph.outputs) :]]
         self._table, self.size, self._threads = schedule.laid_out(len(graph.inputs) + len(results))
-        self._address, self._team = self._table.ctypes.data, team()
 
     def __call__(self, inputs: Sequence[Any]) -> list[Array]:
         try:
-            space = self._idle.pop()
+            memory = self._idle.pop()
         except IndexError:
-            space = None
+            memory = None
         try:
-            if space is None or space.size < self.size:
-                space = None  # let go of the small one first
-                space = Workspace(self.size)
-            results = [empty(shape, dtype) for empty, shape, dtype in self._kinds]
+            if memory is None or memory.nbytes < self.size:
+                memory = None  # let go of the small one first
+                memory = aligned_empty((self.size // WORD.itemsize,), WORD)
+            results = [*map(call, self._makers)]
         except (MemoryError, ValueError):
             raise out_of_memory(self.size + sum(r.block.size for r in self.results)) from None
-        arrays, words = [*map(np.ascontiguousarray, inputs), *results], space.words
-        for i, array in enumerate(arrays, at.CALL_HEAD):
-            words[i] = id(array)
         if self._team.threads < self._threads:
             self._team.grow(self._threads)
-        self._team.lead(space.address, self._address, self._team.address)
-        spoilt = words[at.FLAG]
-        self._idle.append(space)
+        spoilt = self._team.lead(memory, self._table, *map(ascontiguousarray, inputs), *results)
+        self._idle.append(memory)
         if not spoilt:
             return results
         careful = self._careful()
@@ -81,7 +68,7 @@ class CpuPlan:
         """The seconds that each step takes in one call. Not for use beside other calls."""
         start = time.perf_counter()
         self(inputs)
-        seconds, words = time.perf_counter() - start, self._idle[-1].memory
+        seconds, words = time.perf_counter() - start, self._idle[-1]
         first = self._table[at.COUNTERS_START] // WORD.itemsize + self._threads * at.LINE
         ends = words[first + at.ENDED :: (self._threads + 1) * at.LINE][: len(self.schedule.steps)]
         ticks = np.diff(ends, prepend=words[at.STARTED])

@@ -1,21 +1,24 @@
 """Planning pooling and picking: the windows as tables, and the kernel that suits the layout."""
 
 from collections.abc import Sequence
+from functools import partial
 from math import ceil, prod
 
 import numpy as np
 
-from layerbook.engines.buffers import Buffer, round_up
+from layerbook.engines.buffers import Buffer
 from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import target
 from layerbook.engines.cpu.products import pixels
-from layerbook.engines.cpu.schedule import Call, Schedule
+from layerbook.engines.cpu.schedule import WORD, Call, Schedule
 from layerbook.ops.graph import INDEX, Array, DType
 from layerbook.ops.pooling import Pick, PickInRegions, Pool
 from layerbook.ops.windows import Covering, Interpolation, Runs, Sliding, Windows, down_and_across
 
-_MOST_UNROLLED = 4
-_STRIP_BYTES = 12 << 10  # with the input rows that fill it, within the first-level cache
+_CACHED_BYTES = 24 << 10  # of the input, which stay in the first-level cache while they are pooled
+_DISTANT_BYTES = 8 << 20  # a larger input comes from main memory, and is worth fetching early
+_LEAST_BLOCK = 8  # planes, among which the cost of setting up a vector is spread
+_MOST_UNROLLED, _MOST_PICKED = 8, 4  # cells of a window's row that a kernel takes at once
 
 
 def _table(values: Array, dtype: DType, fill: float = 0, room: int = 0) -> Buffer:
@@ -25,17 +28,19 @@ def _table(values: Array, dtype: DType, fill: float = 0, room: int = 0) -> Buffe
     return Buffer.of(table)
 
 
-def _axis(windows: Windows, runs: Runs, mode: str, dtype: DType) -> at.Axis:
-    most = int(runs.cells.max())
+def _axis(windows: Windows, mode: str, dtype: DType, repeats: int = 1, shift: int = 0) -> at.Axis:
+    """The windows, and then again for further rows that are each `shift` cells later."""
+    runs = windows.runs()
+    most, first = int(runs.cells.max()), (runs.first + shift * np.arange(repeats)[:, None]).ravel()
     factors: Buffer | int = 0
     if mode == "Avg":
-        factors = _table(windows.divisors(), dtype, 1)
+        factors = _table(np.tile(windows.divisors(), repeats), dtype, 1)
     elif mode == "Weighted":
         weights = np.ones((windows.count, most)) if runs.weights is None else runs.weights
         factors = _table(weights.T, dtype, room=_MOST_UNROLLED * windows.count)
-    first, cells = _table(runs.first, INDEX, runs.first[-1]), _table(runs.cells, INDEX)
-    lowest = _table(_lowest(runs, dtype), INDEX)
-    return at.Axis(windows.length, windows.count, first, lowest, cells, runs.step, most, factors)
+    tables = _table(first, INDEX, first[-1]), _table(_lowest(runs, dtype), INDEX)
+    cells = _table(np.tile(runs.cells, repeats), INDEX)
+    return at.Axis(windows.length, windows.count, *tables, cells, runs.step, most, factors)
 
 
 def _lowest(runs: Runs, dtype: DType) -> Array:
@@ -43,34 +48,27 @@ def _lowest(runs: Runs, dtype: DType) -> Array:
     return np.minimum.reduceat(runs.first, range(0, count, lanes)).repeat(lanes)[:count]
 
 
-def _axes(
-    windows: Sequence[Windows], mode: str, dtype: DType
-) -> tuple[at.Axis, at.Axis, bool, str]:
-    """The rows, the columns, whether those are near, and the kernel's mode."""
-    down, across = down_and_across(windows)
-    rows, columns, lanes = down.runs(), across.runs(), target.lanes(dtype)
-    if rows.weights is not None or columns.weights is not None:
-        mode = "Weighted"
-    near = bool((columns.first - _lowest(columns, dtype)).max() < 2 * lanes)
-    return _axis(down, rows, mode, dtype), _axis(across, columns, mode, dtype), near, mode
+def _kernel_mode(op: Pool) -> str:
+    weighted = any(axis.runs().weights is not None for axis in op.windows)
+    return "Weighted" if weighted else op.mode
 
 
-def _unrolled(windows: Windows) -> int:
-    """How many of a window's cells a kernel takes at once. It must not depend on the input."""
+def _usual_cells(windows: Windows) -> int:
+    """How many cells a window usually has. Kernels are built for it, so no input may change it."""
     match windows:
         case Sliding():
-            cells = windows.size
+            return windows.size
         case Covering(windows=Sliding() as forward):
-            cells = -(-forward.size // forward.stride)
+            return -(-forward.size // forward.stride)
         case Interpolation(rounding=str()):
-            cells = 1
-        case _:
-            cells = 2
-    return _in_equal_parts(cells)
+            return 1
+        case Interpolation(cubic=None):
+            return 2
+    return 4
 
 
-def _in_equal_parts(cells: int) -> int:
-    return -(-cells // -(-cells // _MOST_UNROLLED))
+def _in_equal_parts(cells: int, most: int) -> int:
+    return -(-cells // -(-cells // most))
 
 
 def suits_pixels(x: Buffer) -> bool:
@@ -78,7 +76,8 @@ def suits_pixels(x: Buffer) -> bool:
 
 
 def pool_pixels(schedule: Schedule, op: Pool, x: Buffer, y: Buffer) -> None:
-    rows, columns, _, mode = _axes(op.windows, op.mode, x.dtype)
+    mode = _kernel_mode(op)
+    rows, columns = (_axis(axis, mode, x.dtype) for axis in down_and_across(op.windows))
     bands, lanes = x.shape[1], target.lanes(x.dtype)
     work = y.size / lanes * (rows.most * columns.most + 2)
     lines = schedule.share(x.shape[0] * rows.windows, work)
@@ -88,21 +87,84 @@ def pool_pixels(schedule: Schedule, op: Pool, x: Buffer, y: Buffer) -> None:
 
 
 def pool_planes(schedule: Schedule, op: Pool, x: Buffer, y: Buffer) -> None:
-    rows, columns, near, mode = _axes(op.windows, op.mode, x.dtype)
-    lanes, count = target.lanes(x.dtype), prod(x.shape[:2]) * rows.windows
-    pitch = round_up(columns.length, lanes)
-    vectors = pitch // lanes * rows.most + ceil(columns.windows / lanes) * columns.most
-    lines = schedule.share(count, count * (3 * vectors + 6))
-    strip = max(_STRIP_BYTES // (pitch * x.dtype.itemsize), 1)
-    high, wide = map(_unrolled, down_and_across(op.windows))
-    blank = _table(np.empty(0), x.dtype, -np.inf if mode == "Max" else 0, room=pitch)
-    beyond = (columns.most + wide) * columns.step + 2 * lanes  # read by lanes that are then ignored
-    scratch = schedule.scratch(strip * pitch + beyond, x.dtype)
+    (down, across), mode = down_and_across(op.windows), _kernel_mode(op)
+    lanes, step = target.lanes(x.dtype), across.runs().step
+    high = min(_usual_cells(down), _MOST_UNROLLED)
+    wide = _in_equal_parts(_usual_cells(across), min(_MOST_UNROLLED, lanes // step + 1))
+    planes, size, results = prod(x.shape[:2]), prod(x.shape[2:]), prod(y.shape[2:])
+    (lines, apart), cached = _alike_rows(down), _CACHED_BYTES // x.dtype.itemsize
+    shift = apart * across.length
+    placed = partial(_places, down, across, shift, lanes, 2 * lanes - (wide - 1) * step)
+    if size > cached / 4 >= shift > 0 and 4 * len(lines) <= down.count:
+        # Large planes are read in order, a strip of rows at a time.
+        block, strides, ahead = 1, (shift, across.count), cached - cached % shift
+        run_on, places = 1, placed(_cut(lines, down.count, cached // shift), 1)
+    else:
+        block = ceil(planes / ceil(planes / max(cached // size, _LEAST_BLOCK)))
+        strides, ahead = (size, results), block * size if block * size <= cached else 32 * lanes
+        # Short rows leave lanes idle, unless a vector runs on into the rows below.
+        choices = [1, lanes] if across.count < 4 * lanes and mode != "Weighted" else [1]
+        options = ((n, placed(_cut(lines, down.count, n), n)) for n in choices)
+        run_on, places = min(options, key=lambda option: len(option[1]))
+    rows, columns = _axis(down, mode, x.dtype), _axis(across, mode, x.dtype, run_on, shift)
+    cycles = (2 * rows.most + wide) * ceil(columns.most / wide) + 2
+    work = planes * places[:, -1].sum() * cycles
     arguments = at.PoolPlanes(
-        x, x.size, blank, y, rows, columns, near, lines, strip, pitch, scratch
+        x=x,
+        y=y,
+        planes=planes,
+        block=block,
+        x_stride=strides[0],
+        y_stride=strides[1],
+        ahead=ahead if x.size * x.dtype.itemsize > _DISTANT_BYTES else 0,
+        blank=_table(np.empty(0), x.dtype, -np.inf if mode == "Max" else 0, room=lanes),
+        rows=rows,
+        columns=columns,
+        places=_table(places, WORD),
+        place_count=len(places),
+        share=schedule.share(ceil(planes / block) * len(places), work),
     )
     call = Call(("pooling.pool_planes", x.dtype.name, mode, high, wide), arguments)
-    schedule.add(f"{op.mode.lower()} pooling", lines.pieces, call)
+    schedule.add(f"{op.mode.lower()} pooling", arguments.share.pieces, call)
+
+
+def _alike_rows(down: Windows) -> tuple[Array, int]:
+    """Where each line of rows starts whose windows are alike and evenly spaced; and that space."""
+    rows = down.runs()
+    if down.count == 1 or rows.weights is not None:
+        return np.arange(down.count), 0
+    apart = np.diff(rows.first)
+    usual = int(np.median(apart))
+    alike = (apart == usual) & (np.diff(rows.cells) == 0) & (np.diff(down.divisors()) == 0)
+    return np.flatnonzero(~np.r_[False, alike]), usual
+
+
+def _cut(lines: Array, rows: int, most: int) -> Array:
+    """The starts of the same lines, cut to at most so many rows."""
+    since = np.arange(rows) - np.repeat(lines, np.diff(lines, append=rows))
+    return np.flatnonzero(since % most == 0)
+
+
+def _places(
+    down: Windows, across: Windows, shift: int, lanes: int, reach: int, lines: Array, run_on: int
+) -> Array:
+    """A table of at.Place. Vectors run on through a line's rows, or else are repeated down them.
+
+    The windows of one vector start less than `reach` cells apart.
+    """
+    first = (across.runs().first + shift * np.arange(run_on)[:, None]).ravel()
+    for used in range(lanes, 0, -1):
+        starts = np.arange(0, len(first), used)
+        lowest = np.minimum.reduceat(first, starts)
+        if (np.maximum.reduceat(first, starts) - lowest).max() < reach:
+            break
+    heights = np.diff(lines, append=down.count)
+    left = np.minimum(heights, run_on)[:, None] * across.count - starts
+    line, vector = np.nonzero(left > 0)
+    row, column, lowest = lines[line], starts[vector], lowest[vector]
+    source, place = down.runs().first[row] * across.length + lowest, row * across.count + column
+    sizes = np.minimum(left[line, vector], used), -(-heights[line] // run_on)
+    return np.stack([source, place, row, column, lowest, *sizes], 1)
 
 
 def pick(
@@ -119,10 +181,16 @@ def pick(
         rows, columns = map(_regions, x.shape[2:], y.shape[2:], rest, op.size)
         pitch = (columns.length - columns.most) / max(columns.windows - 1, 1)
         near = ceil((min(lanes, columns.windows) - 1) * pitch) + 1 < 2 * lanes  # 1 for rounding
-        mode, wide, tables = "Max", _in_equal_parts(op.size[1]), prod(rest[0].shape[:2])
+        mode, wide, tables = (
+            "Max",
+            _in_equal_parts(op.size[1], _MOST_PICKED),
+            prod(rest[0].shape[:2]),
+        )
     else:
-        rows, columns, near, mode = _axes(op.windows, op.mode, x.dtype)
-        wide, draws = _unrolled(op.windows[-1]), next(iter(rest), None)
+        rows, columns = (_axis(axis, op.mode, x.dtype) for axis in down_and_across(op.windows))
+        mode, runs, draws = op.mode, op.windows[-1].runs(), next(iter(rest), None)
+        near = bool((runs.first - _lowest(runs, x.dtype)).max() < 2 * lanes)
+        wide = _in_equal_parts(_usual_cells(op.windows[-1]), _MOST_PICKED)
     count = prod(x.shape[:2]) * rows.windows
     work = count * ceil(columns.windows / lanes) * (rows.most * columns.most * 6 + 10)
     lines = schedule.share(count, work)

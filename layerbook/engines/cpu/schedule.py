@@ -89,7 +89,7 @@ class Schedule:
     def laid_out(self, arrays: int) -> Layout:
         """Give every block its place, and write the plan as kernels read it."""
         threads = min(self.threads, max((step.pieces for step in self.steps), default=1))
-        counters = round_up((at.CALL_HEAD + arrays) * WORD.itemsize, ALIGNMENT)
+        counters = round_up(at.CALL_HEAD * WORD.itemsize, ALIGNMENT)
         counter_bytes = len(self.steps) * (threads + 1) * at.LINE * WORD.itemsize
         first_thread = round_up(counters + counter_bytes, _PAGE)
         scratch = round_up((at.FIRST_ARRAY + arrays) * WORD.itemsize, ALIGNMENT)

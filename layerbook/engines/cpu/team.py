@@ -9,11 +9,23 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import library
+from layerbook.ops.graph import Array
 
 MOST_THREADS = 1024
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+_NAME, _FAST_CALL = ctypes.create_string_buffer(b"lead"), 0x80  # METH_FASTCALL
+# All of these are in Python's stable ABI. Its locks are portable, and need no interpreter.
+_PYTHON_FUNCTIONS = {
+    at.LOCK: "PyThread_acquire_lock",
+    at.UNLOCK: "PyThread_release_lock",
+    at.LEAVE_PYTHON: "PyEval_SaveThread",
+    at.RESUME_PYTHON: "PyEval_RestoreThread",
+    at.MAKE_INTEGER: "PyLong_FromLongLong",
+}
 
 
 def _address_of(function: Any) -> int:
@@ -24,27 +36,36 @@ def _python(name: str, *argument_types: Any) -> Any:
     return ctypes.PYFUNCTYPE(ctypes.c_void_p, *argument_types)((name, ctypes.pythonapi))
 
 
+def _builtin(address: int, first: Array) -> Callable[..., int]:
+    """Machine code as a function that Python calls as quickly as one of its own."""
+    name, definition = ctypes.addressof(_NAME), _immortal(4)  # a PyMethodDef
+    definition[:3] = name, address, _FAST_CALL
+    types = ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+    make = ctypes.PYFUNCTYPE(*types)(("PyCFunction_NewEx", ctypes.pythonapi))
+    return make(definition.ctypes.data, first, None)  # type: ignore[no-any-return]
+
+
+def _immortal(words: int) -> Array:
+    """Zeros that are never freed, since they are read until the process ends."""
+    address = _python("PyMem_Calloc", ctypes.c_size_t, ctypes.c_size_t)(words, 8)
+    return np.asarray((ctypes.c_int64 * words).from_address(address))
+
+
 class Team:
     def __init__(self) -> None:
-        # Never freed, since helpers read it until the process ends.
-        words = at.SEATS + MOST_THREADS * at.LINE
-        self.address: int = _python("PyMem_Calloc", ctypes.c_size_t, ctypes.c_size_t)(words, 8)
-        self._words = (ctypes.c_int64 * words).from_address(self.address)
-        self.lead: Callable[[int, int, int], None] = _KERNEL(library.address("team.lead"))
+        self._words = _immortal(at.SEATS + MOST_THREADS * at.LINE)
+        self.lead = _builtin(library.address("team.lead"), self._words)
         self.reset()
 
     def reset(self) -> None:
         """Start with no helpers, as the child of a fork must."""
-        ctypes.memset(self.address, 0, ctypes.sizeof(self._words))
+        self._words[:] = 0
         if sys.platform == "win32":
             self._words[at.YIELD] = _address_of(ctypes.windll.kernel32.SwitchToThread)
         else:
             self._words[at.YIELD] = _address_of(ctypes.CDLL(None).sched_yield)
-        # Python's own locks are portable, and work without the interpreter.
-        self._words[at.LOCK] = _address_of(ctypes.pythonapi.PyThread_acquire_lock)
-        self._words[at.UNLOCK] = _address_of(ctypes.pythonapi.PyThread_release_lock)
-        # NumPy's ABI puts the address of an array's data straight after the object's header.
-        self._words[at.DATA_OFFSET] = object.__basicsize__
+        for place, name in _PYTHON_FUNCTIONS.items():
+            self._words[place] = _address_of(ctypes.pythonapi[name])
         self.threads, self._growing = 1, threading.Lock()
 
     def grow(self, threads: int) -> None:
@@ -54,7 +75,7 @@ class Team:
                 bed = _python("PyThread_allocate_lock")()
                 _python("PyThread_acquire_lock", ctypes.c_void_p, ctypes.c_int)(bed, 1)
                 self._words[at.SEATS + seat * at.LINE + at.BED] = bed
-                arguments, name = (self.address, seat, 0), f"layerbook-{seat}"
+                arguments, name = (self._words.ctypes.data, seat, 0), f"layerbook-{seat}"
                 with contextlib.suppress(RuntimeError):  # with no thread to be had, others do more
                     threading.Thread(target=follow, args=arguments, name=name, daemon=True).start()
             self.threads = max(self.threads, threads)

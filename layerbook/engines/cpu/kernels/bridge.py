@@ -26,11 +26,17 @@ Held: TypeAlias = Any
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # no exceptions, and no reference counts
 
 
+_PARAMETERS = types.CPointer(types.int64), types.int64, types.int64
+
+
 def kernel(function: Callable[[Any, Any, Any], None]) -> Kernel:
     """Compile with the one signature that all kernels have: (words, number, number)."""
-    return cfunc(types.void(types.CPointer(types.int64), types.int64, types.int64), **_OPTIONS)(
-        function
-    )
+    return cfunc(types.void(*_PARAMETERS), **_OPTIONS)(function)
+
+
+def builtin(function: Callable[[Any, Any, Any], int]) -> Kernel:
+    """For Python to call: from its `self`, its arguments and their count, to an object."""
+    return cfunc(types.int64(*_PARAMETERS), **_OPTIONS)(function)
 
 
 def inline(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
@@ -176,10 +182,13 @@ def invoke(function: Vector, words: Pointer, first: Vector, second: Vector) -> N
 
 
 @traced
-def store(pointer: Pointer, vector: Vector) -> None:
-    pointer.store(vector)
+def answer_of(function: Vector, argument: Vector) -> Vector:
+    """Call a C function from one word to one word, by its address."""
+    signature = ir.FunctionType(argument.value.type, [argument.value.type])
+    callee = builder.get().inttoptr(function.value, signature.as_pointer())
+    return argument.holding(builder.get().call(callee, [argument.value]))
 
 
 @traced
-def store_some(pointer: Pointer, vector: Vector, count: Vector) -> None:
-    pointer.store(vector, count)
+def store(pointer: Pointer, vector: Vector) -> None:
+    pointer.store(vector)

@@ -4,7 +4,9 @@ One kernel, `sweep`, walks the arrays. What it calls on each tile is all that is
 a formula, and that depends on no shape.
 """
 
-from collections.abc import Callable
+import functools
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from layerbook.engines.cpu.arguments import FRAME_HEAD, OPERAND, Sweep
 from layerbook.engines.cpu.kernels.bridge import (
     Held,
     Kernel,
+    inline,
     invoke,
     kernel,
     reader,
@@ -28,8 +31,10 @@ from layerbook.engines.cpu.kernels.vectors import (
     Vector,
     branch,
     first_lanes,
-    folded,
+    folded_to,
     gathered,
+    joined,
+    parted,
     splat,
     when,
     where,
@@ -39,6 +44,8 @@ from layerbook.ops.graph import DType
 
 # A sum is taken in blocks of this many vectors, whose rounding errors then do not pile up.
 _BLOCK = 64
+_TOGETHER = 4  # rows whose totals are taken side by side, so that no step waits for the one before
+_AHEAD = 2048  # bytes
 _ROW_BLOCK = 8  # rows that are read side by side, few enough for the prefetcher to follow
 
 
@@ -85,19 +92,33 @@ def _pointer(operand: Any, dtype: DType, row: Vector) -> Pointer:
 
 
 def _load(
-    operand: Any, dtype: DType, row: Vector, column: Vector, count: Vector, lanes: int
+    operand: Any, dtype: DType, rows: Sequence[Vector], column: Vector, count: Vector, lanes: int
 ) -> Any:
-    start, stride = _pointer(operand, dtype, row), operand[2]
+    """The same columns of each row, joined. Only a lone row may have any stride."""
+    starts, stride = [_pointer(operand, dtype, row) for row in rows], operand[2]
+
+    def prefetch() -> None:
+        for start in starts:
+            (start + column + _AHEAD // dtype.itemsize).prefetch(nearest=True)
+
+    def adjacent() -> Any:
+        if len(rows) > 1:  # short rows go by faster than the processor would fetch them
+            when(column < 4 * lanes, prefetch)
+        return branch(
+            count >= lanes,
+            lambda: joined([(start + column).load(lanes) for start in starts]),
+            lambda: joined([(start + column).load(lanes, count, short=True) for start in starts]),
+        )
+
+    def repeated() -> Vector:
+        return joined([splat(start[0], dtype, lanes) for start in starts])
 
     def strided() -> Vector:
         columns = (column + where(count > lane, count.filled(lane), 0) for lane in range(lanes))
-        return gathered([start[each * stride] for each in columns])
+        return gathered([starts[0][each * stride] for each in columns])
 
-    return branch(
-        stride.equals(1),
-        lambda: (start + column).load(lanes, count),
-        lambda: branch(stride.equals(0), lambda: splat(start[0], dtype, lanes), strided),
-    )
+    others = repeated if len(rows) > 1 else lambda: branch(stride.equals(0), repeated, strided)
+    return branch(stride.equals(1), adjacent, others)
 
 
 def _evaluator(formula: Formula, numbers: tuple[bool, ...]) -> tuple[int, Callable[..., Vector]]:
@@ -105,11 +126,11 @@ def _evaluator(formula: Formula, numbers: tuple[bool, ...]) -> tuple[int, Callab
     dtypes = [np.dtype(name) for name in formula.inputs]
     lanes = min(target.lanes(np.dtype(step.dtype)) for step in formula.steps or [formula])
 
-    def values(operands: Any, row: Vector, column: Vector, count: Vector) -> Vector:
+    def values(operands: Any, rows: Sequence[Vector], column: Vector, count: Vector) -> Vector:
         inputs = [
-            splat(number_in(operand[2], dtype), dtype, lanes)
+            splat(number_in(operand[2], dtype), dtype, lanes * len(rows))
             if number
-            else _load(operand, dtype, row, column, count, lanes)
+            else _load(operand, dtype, rows, column, count, lanes)
             for operand, dtype, number in zip(operands[1:], dtypes, numbers)
         ]
         return evaluate(formula, inputs)
@@ -124,7 +145,7 @@ def apply(formula: Formula, numbers: tuple[bool, ...]) -> Kernel:
 
     @traced
     def write(operands: Any, row: Vector, column: Vector, count: Vector) -> None:
-        y = values(operands, row, column, count)
+        y = values(operands, [row], column, count)
         (_pointer(operands[0], y.dtype, row) + column).store(y, count)
 
     @kernel
@@ -143,18 +164,57 @@ def reduce(formula: Formula, numbers: tuple[bool, ...], mode: str) -> Kernel:
     dtype = np.dtype(formula.dtype)
     operands_in = traced(lambda frame: _operands(frame, 1 + len(numbers)))
     empty = traced(lambda: splat(nothing, dtype, lanes))
-    combine = traced(lambda total, parts: step(total, step(*parts)))
+    combine = traced(lambda total, more: step(total, more))
+
+    def taken(operands: Any, rows: Sequence[Vector], column: Vector, count: Vector) -> Any:
+        y = values(operands, rows, column, count)
+
+        def padded() -> Vector:
+            return joined([where(first_lanes(count, lanes), x, nothing) for x in parted(y, lanes)])
+
+        return branch(count >= lanes, lambda: y, padded)
+
+    def row_totals(height: int) -> Held:
+        start = traced(lambda: splat(nothing, dtype, lanes * height))
+
+        # Rows that are far apart each make one long stream, which the prefetcher can follow.
+        rows_from = traced(lambda top, apart: tuple(top + apart * i for i in range(height)))
+        take_in = traced(lambda total, operands, rows, at: step(total, taken(operands, rows, *at)))
+
+        @traced
+        def write(operands: Any, rows: Any, total: Vector, divisor: Vector) -> None:
+            results = folded_to(height, step, total)
+            results = results / divisor if mode == "Sum" else results
+            for i, row in enumerate(rows):
+                _pointer(operands[0], dtype, row)[0] = results.lane(i)
+
+        @inline
+        def totals(operands: Held, top: int, count: int, columns: int, divisor: int) -> None:
+            for row in range(top, top + count):
+                rows, total, left = rows_from(row, count), start(), 0
+                while True:
+                    part, right = start(), min(left + _BLOCK * lanes, columns)
+                    for column in range(left, right, lanes):
+                        part = take_in(part, operands, rows, (column, columns - column))
+                    total, left = combine(total, part) if left else part, right
+                    if right == columns:
+                        break
+                write(operands, rows, total, divisor)
+
+        return totals
+
+    together, alone = row_totals(_TOGETHER), row_totals(1)
+
+    @traced
+    def has_no_gaps(operands: Any) -> Vector:
+        strides = [x[2] for x, number in zip(operands[1:], numbers) if not number]
+        bits: Vector = functools.reduce(operator.or_, strides, operands[0][2].filled(1))
+        return bits.equals(1)  # so each is 0 or 1
 
     @traced
     def take_in(totals: Any, operands: Any, row: Vector, column: Vector, count: Vector) -> Any:
         """The totals take turns, so that no step has to wait for the one before."""
-        y = values(operands, row, column, count)
-        y = branch(count >= lanes, lambda: y, lambda: where(first_lanes(count, lanes), y, nothing))
-        return *totals[1:], step(totals[0], y)
-
-    @traced
-    def write_row(operands: Any, row: Vector, total: Vector, divisor: Vector) -> None:
-        _pointer(operands[0], dtype, row)[0] = folded(step, total) / divisor
+        return *totals[1:], step(totals[0], taken(operands, [row], column, count))
 
     @traced
     def write_columns(
@@ -168,14 +228,9 @@ def reduce(formula: Formula, numbers: tuple[bool, ...], mode: str) -> Kernel:
     def body(frame: Held, rows: int, columns: int) -> None:
         operands, along_rows, divisor = operands_in(frame), frame[0], frame[1]
         if along_rows:
-            for row in range(rows):
-                total = empty()
-                for start in range(0, columns, _BLOCK * lanes):
-                    part = empty(), empty()
-                    for column in range(start, min(start + _BLOCK * lanes, columns), lanes):
-                        part = take_in(part, operands, row, column, columns - column)
-                    total = combine(total, part)
-                write_row(operands, row, total, divisor)
+            each = rows // _TOGETHER if has_no_gaps(operands) else 0
+            together(operands, 0, each, columns, divisor)
+            alone(operands, each * _TOGETHER, rows - each * _TOGETHER, columns, divisor)
             return
         for top in range(0, max(rows, 1), _ROW_BLOCK):
             bottom = min(top + _ROW_BLOCK, rows)
@@ -185,7 +240,7 @@ def reduce(formula: Formula, numbers: tuple[bool, ...], mode: str) -> Kernel:
                 for row in range(top, bottom):
                     part = take_in(part, operands, row, column, columns - column)
                 write_columns(
-                    operands, column, columns - column, combine(empty(), part), top == 0, by
+                    operands, column, columns - column, combine(part[0], part[1]), top == 0, by
                 )
 
     return body

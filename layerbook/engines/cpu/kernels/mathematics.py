@@ -16,6 +16,7 @@ from layerbook.engines.cpu.kernels.vectors import (
     gathered,
     joined,
     parted,
+    splat,
     where,
 )
 from layerbook.ops.graph import DOUBLE, INDEX, DType
@@ -170,12 +171,29 @@ def power(base: Vector, exponent: Vector) -> Vector:
     return where(exponent.equals(0), 1, y)
 
 
+def _keeping_nan(a: Vector, y: Vector) -> Vector:
+    """a where that is NaN, and elsewhere y."""
+    lanes = target.lanes(a.dtype)
+    if not target.AVX512 or a.lanes < lanes or a.dtype.kind != "f":
+        return where(a.is_nan(), a, y)
+    # One instruction, where LLVM would merge this choice with y's and take four for the two.
+    name = f"llvm.x86.avx512.mask.fixupimm.{'pd' if a.dtype == DOUBLE else 'ps'}.512"
+    table = splat(0x11, _integers(a), lanes).value  # for either kind of NaN, take the operand
+    settings = table, ir.IntType(32)(0), ir.IntType(lanes)(-1), ir.IntType(32)(4)
+    return joined(
+        [
+            part.holding(call(name, part.value.type, part.value, own.value, *settings))
+            for part, own in zip(parted(y, lanes), parted(a, lanes))
+        ]
+    )
+
+
 def maximum(a: Vector, b: Vector) -> Vector:
-    return where(b.is_nan(), b, where(b > a, b, a))  # a NaN in `a` stays, since nothing exceeds it
+    return _keeping_nan(b, where(b > a, b, a))  # a NaN in `a` stays, since nothing exceeds it
 
 
 def minimum(a: Vector, b: Vector) -> Vector:
-    return where(b.is_nan(), b, where(b < a, b, a))
+    return _keeping_nan(b, where(b < a, b, a))
 
 
 def _as_number(compare: Callable[[Vector, Vector], Vector]) -> Callable[[Vector, Vector], Vector]:

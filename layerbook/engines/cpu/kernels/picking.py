@@ -10,8 +10,7 @@ from layerbook.engines.cpu import target
 from layerbook.engines.cpu.arguments import MoveCells, PickCells
 from layerbook.engines.cpu.kernels.bridge import Held, Kernel, inline, kernel, reader, span, traced
 from layerbook.engines.cpu.kernels.pointers import Pointer
-from layerbook.engines.cpu.kernels.pooling import lookup
-from layerbook.engines.cpu.kernels.vectors import BOOL, Vector, splat, where
+from layerbook.engines.cpu.kernels.vectors import BOOL, Vector, branch, splat, where
 from layerbook.ops.graph import DType
 from layerbook.ops.pooling import DRAW_RANGE
 
@@ -29,6 +28,16 @@ class _Windows(NamedTuple):
     near: Held
 
 
+def _cells_at(windows: Any, offset: Vector, real: Vector) -> Any:
+    """plane[first + offset] in the real lanes. If `near`, they start two vectors apart at most."""
+    plane, first, base = windows.plane, windows.first, windows.base
+    return branch(
+        windows.near,
+        lambda: (plane + (base + offset)).permute(first - base),
+        lambda: plane.gather(where(real, first + offset, 0)),
+    )
+
+
 def _scanner(visit: Callable[[Any, Vector, Vector, Vector], Any], wide: int) -> Any:
     """Numba code that folds `visit(state, x, position, real)` over a vector of windows."""
 
@@ -36,7 +45,7 @@ def _scanner(visit: Callable[[Any, Vector, Vector, Vector], Any], wide: int) -> 
     def step(state: Any, window: Any, line: Vector, start: Vector, stride: Vector) -> Any:
         for t in (start + t for t in range(wide)):
             real, offset = window.cells > t, line + t * stride
-            x = lookup(window.plane, window.first, window.base, offset, real, window.near)
+            x = _cells_at(window, offset, real)
             state = visit(state, x, window.first + offset, real)
         return state
 

@@ -19,8 +19,8 @@ from layerbook.engines.cpu.kernels.vectors import (
     first_lanes,
     gathered,
     llvm_type,
+    permuted,
     splat,
-    where,
 )
 from layerbook.ops.graph import DType
 
@@ -55,7 +55,7 @@ class Pointer:
     def _to(self, lanes: int) -> Any:
         return builder.get().bitcast(self.value, llvm_type(self.dtype, lanes).as_pointer())
 
-    def load(self, lanes: int, count: Operand | None = None) -> Vector:
+    def load(self, lanes: int, count: Operand | None = None, short: bool = False) -> Vector:
         """With `count`, touches no more elements than that; the other lanes are 0."""
         if count is None:
             return Vector(builder.get().load(self._to(lanes), align=1), self.dtype, lanes)
@@ -67,9 +67,9 @@ class Pointer:
                 call(f"llvm.masked.load.{zero.suffix}.p0", zero.value.type, *arguments)
             )
 
-        return _whole_or_masked(count, zero, lambda: self.load(lanes), masked)  # type: ignore[no-any-return]
+        return _whole_or_masked(count, zero, short, lambda: self.load(lanes), masked)  # type: ignore[no-any-return]
 
-    def store(self, vector: Vector, count: Operand | None = None) -> None:
+    def store(self, vector: Vector, count: Operand | None = None, short: bool = False) -> None:
         if count is None:
             builder.get().store(vector.value, self._to(vector.lanes), align=1)
             return
@@ -79,7 +79,7 @@ class Pointer:
             arguments = vector.value, self._to(vector.lanes), I32(1), mask
             call(f"llvm.masked.store.{vector.suffix}.p0", ir.VoidType(), *arguments)
 
-        _whole_or_masked(count, vector, lambda: self.store(vector), masked)
+        _whole_or_masked(count, vector, short, lambda: self.store(vector), masked)
 
     def gather(self, offsets: Vector) -> Vector:
         # Lane by lane: no slower than the gather instructions, and the same on every processor.
@@ -87,26 +87,8 @@ class Pointer:
 
     def permute(self, offsets: Vector) -> Vector:
         """`gather` for offsets below twice the lanes. It may read all of that span."""
-        lanes, wide = offsets.lanes, self.dtype.itemsize == 8
-        if not target.AVX2:
-            return self.gather(offsets & (2 * lanes - 1))
-        low, high = self.load(lanes), (self + lanes).load(lanes)
-        if target.AVX512:
-            name = f"llvm.x86.avx512.vpermi2var.{'pd' if wide else 'ps'}.512"
-            order = offsets.cast(WORD) if wide else offsets
-            return low.holding(call(name, low.value.type, low.value, order.value, high.value))
-        order = offsets
-        if wide:  # AVX2 permutes only 32-bit lanes by a variable, so move doubles as pairs
-            order = (offsets * 2).shuffled([0, 4, 1, 5, 2, 6, 3, 7], offsets * 2 + 1)
-        emit, singles = builder.get(), ir.VectorType(ir.FloatType(), 8)
-
-        def permuted(source: Vector) -> Vector:
-            moved = call(
-                "llvm.x86.avx2.permps", singles, emit.bitcast(source.value, singles), order.value
-            )
-            return source.holding(emit.bitcast(moved, source.value.type))
-
-        return where(offsets < lanes, permuted(low), permuted(high))
+        lanes = offsets.lanes
+        return permuted(self.load(lanes), (self + lanes).load(lanes), offsets)
 
     def prefetch(self, nearest: bool = False) -> None:
         """Start bringing this address, which need not be valid, to the second or first cache."""
@@ -114,6 +96,9 @@ class Pointer:
         call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2 + nearest), I32(1))
 
 
-def _whole_or_masked(count: Operand, like: Vector, whole: Any, masked: Any) -> Any:
+def _whole_or_masked(count: Operand, like: Vector, short: bool, whole: Any, masked: Any) -> Any:
+    """`short` says that the count is usually less than the lanes."""
+    if short and target.AVX512:
+        return masked()
     # Even where a mask is free, AMD's prefetcher ignores masked loads: 4 times slower from memory.
     return branch(splat(count, WORD, 0) >= like.lanes, whole, masked)

@@ -1,13 +1,12 @@
 """Maximum, sum, average and weighted sum over any windows, in either layout."""
 
-import functools
-import operator
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from layerbook.engines.cpu import target
-from layerbook.engines.cpu.arguments import PoolPixels, PoolPlanes
+from layerbook.engines.cpu.arguments import Place, PoolPixels, PoolPlanes
 from layerbook.engines.cpu.kernels.bridge import (
     Held,
     Kernel,
@@ -16,23 +15,13 @@ from layerbook.engines.cpu.kernels.bridge import (
     reader,
     span,
     store,
-    store_some,
     traced,
 )
 from layerbook.engines.cpu.kernels.mathematics import REDUCTIONS
 from layerbook.engines.cpu.kernels.pointers import Pointer
-from layerbook.engines.cpu.kernels.vectors import Vector, branch, splat, where
+from layerbook.engines.cpu.kernels.vectors import Operand, Vector, permuted, splat, when, where
 
-
-def lookup(
-    row: Pointer, first: Vector, base: Vector, offset: Vector, real: Vector, near: Vector
-) -> Any:
-    """row[first + offset] in the real lanes. If `near`, they start within two vectors of `base`."""
-    return branch(
-        near,
-        lambda: (row + (base + offset)).permute(first - base),
-        lambda: row.gather(where(real, first + offset, 0)),
-    )
+_PLACE = len(Place._fields)
 
 
 def pool_pixels(dtype_name: str, mode: str, lanes: int) -> Kernel:
@@ -79,92 +68,116 @@ def pool_pixels(dtype_name: str, mode: str, lanes: int) -> Kernel:
 
 
 def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
-    """In two passes over a strip that stays in the cache: down the columns, then along the rows.
+    """Two vectors of the input are pooled down their columns, and the windows permuted from those.
 
-    A window's cells are taken `high` rows and `wide` columns at a time, so that a small window
-    needs no loop.
+    A window's columns are taken `wide` at a time. Windows of `high` rows need no loop.
     """
     dtype = np.dtype(dtype_name)
     read, (nothing, step) = reader(PoolPlanes, dtype), REDUCTIONS.get(mode, REDUCTIONS["Sum"])
-    lanes = target.lanes(dtype)
+    lanes, place_at = target.lanes(dtype), reader(Place)
     empty = traced(lambda: splat(nothing, dtype, lanes))
 
+    def row_weight(p: Any, at: Any, u: Operand) -> Any:
+        return p.rows.factors[p.rows.windows * u + at.row] if mode == "Weighted" else 1
+
+    def weighted(x: Vector, weight: Operand) -> Vector:
+        return x * weight if mode == "Weighted" else x
+
     @traced
-    def rows_at(p: Any, plane: Pointer, i: Vector, start: Vector) -> Any:
-        """Pointers to some of a window's rows, their weights, and how far all may be read."""
-        rows, width = p.rows, p.columns.length
-        sources, weights, last = [], [], plane
-        for u in (start + u for u in range(high)):
-            past = u >= rows.cells[i]
-            source = plane + (u * rows.step + rows.first[i]) * width
-            sources.append(source.unless(past, p.blank))
-            last = source.unless(past, last)
+    def rows_at(p: Any, at: Any, x: Pointer) -> tuple[Any, ...]:
+        """Each row's start, its stride from one repeat to the next, and its weight."""
+        rows = []
+        for u in range(high):
+            past, row = p.rows.cells[at.row] <= u, x + p.rows.step * p.columns.length * u
+            weight = splat(row_weight(p, at, where(past, 0, at.row.filled(u))), dtype, 0)
+            rows.append((row.unless(past, p.blank), where(past, 0, p.x_stride), weight))
+        return tuple(rows)
+
+    @traced
+    def all_rows(rows: Any, repeat: Vector, ahead: Vector) -> tuple[Vector, ...]:
+        starts = [row + stride * repeat for row, stride, _ in rows]
+
+        def prefetch() -> None:
+            for row in starts[high > 2 :]:  # the top row is usually the last windows' bottom one
+                for half in 0, lanes:
+                    (row + ahead + half).prefetch(nearest=True)
+
+        when(ahead > 0, prefetch)
+        return tuple(
+            reduce(step, (weighted((x + half).load(lanes), row[2]) for x, row in zip(starts, rows)))
+            for half in (0, lanes)
+        )
+
+    @traced
+    def with_row(halves: Any, p: Any, at: Any, x: Pointer, u: Vector, end: Pointer) -> Any:
+        x, weight = x + p.rows.step * p.columns.length * u, row_weight(p, at, u)
+        rows = (row.load(lanes, where(end - row < 0, 0, end - row)) for row in (x, x + lanes))
+        return tuple(step(half, weighted(row, weight)) for half, row in zip(halves, rows))
+
+    @traced
+    def columns_at(p: Any, at: Any, start: Vector) -> tuple[Any, ...]:
+        """For each of the windows' next columns: its lanes, which are real, and its weights."""
+        c, columns = p.columns, []
+        first, cells = ((table + at.column).load(lanes) for table in (c.first, c.cells))
+        for t in range(wide):
+            weight = splat(1, dtype, lanes)
             if mode == "Weighted":
-                weights.append(rows.factors[where(past, 0, u) * rows.windows + i])
-        return tuple(sources), tuple(weights), (p.x + p.size) - last
+                weight = (c.factors + (c.windows * (start + t) + at.column)).load(lanes)
+            columns.append((first - at.lowest + c.step * t, cells > start + t, weight))
+        return tuple(columns)
 
     @traced
-    def down(some: Any, column: Vector, out: Pointer, again: Vector) -> None:
-        sources, weights, room = some
-        cells = [(source + column).load(lanes, room - column) for source in sources]
-        total = functools.reduce(step, map(operator.mul, cells, weights) if weights else cells)
-        out += column
-        out.store(branch(again.equals(0), lambda: total, lambda: step(out.load(lanes), total)))
+    def along(halves: Any, columns: Any) -> Vector:
+        left, right = halves
+        if mode == "Max":  # a cell that is not real repeats the first, which saves a mask
+            orders = (where(real, order, columns[0][0]) for order, real, _ in columns)
+            return reduce(step, (permuted(left, right, order) for order in orders))
+        cells = (
+            where(real, weighted(permuted(left, right, order), w), 0) for order, real, w in columns
+        )
+        return reduce(step, cells)
+
+    write = traced(lambda y, result, count: y.store(result, count, short=True))
+    distance = traced(lambda start, stop: stop - start)
+    combined = traced(lambda total, more, columns: where(columns[0][1], step(total, more), total))
 
     @traced
-    def windows_at(columns: Any, j: Vector) -> tuple[Vector, ...]:
-        return (columns.first + j).load(lanes), (columns.cells + j).load(lanes), columns.lowest[j]
-
-    @traced
-    def along(total: Vector, row: Pointer, windows: Any, p: Any, at: Any) -> Vector:
-        (first, cells, base), (j, start, near) = windows, at
-        for t in (start + t for t in range(wide)):
-            real, offset = cells > t, t * p.columns.step
-            x = lookup(row, first, base, offset, real, near)
-            if mode == "Weighted":
-                x *= (p.columns.factors + (t * p.columns.windows + j)).load(lanes)
-            total = where(real, step(total, x), total)
-        return total
-
-    @traced
-    def finished(total: Vector, p: Any, i: Vector, j: Vector) -> Vector:
+    def divisors_at(p: Any, at: Any) -> Any:
         if mode != "Avg":
-            return total
-        divisors: Vector = (p.columns.factors + j).load(lanes) * p.rows.factors[i]
-        return total / divisors
+            return splat(1, dtype, lanes)
+        return (p.columns.factors + at.column).load(lanes) * p.rows.factors[at.row]
 
     @inline
-    def along_rows(p: Held, line: int, top: int, strip: int, near: bool, most: int) -> None:
-        count = p.columns.windows
-        for j in range(0, count, lanes):
-            windows, i = windows_at(p.columns, j), top
-            for r in range(strip):
-                total = empty()
-                for t in range(0, most, wide):
-                    total = along(total, p.scratch + r * p.pitch, windows, p, (j, t, near))
-                store_some(p.y + ((line + r) * count + j), finished(total, p, i, j), count - j)
-                i = i + 1 if i + 1 < p.rows.windows else 0
+    def pool_place(p: Held, at: Held, x: Held, y: Held, count: int, end: Held) -> None:
+        divisors, usual = divisors_at(p, at), 0
+        if p.rows.cells[at.row] <= high and p.columns.most <= wide:
+            usual, reach = count, (high - 1) * p.rows.step * p.columns.length + 2 * lanes
+            while usual and (usual - 1) * p.x_stride + reach > distance(x, end):
+                usual -= 1  # it would read past the end of the input
+            rows, columns = rows_at(p, at, x), columns_at(p, at, 0)
+            for k in range(usual):
+                total = along(all_rows(rows, k, p.ahead), columns)
+                write(y + k * p.y_stride, total / divisors, at.lanes)
+        for k in range(usual, count):
+            total = empty()
+            for t in range(0, p.columns.most, wide):
+                halves, cell = (empty(), empty()), x + (k * p.x_stride + t * p.columns.step)
+                for u in range(p.rows.cells[at.row]):
+                    halves = with_row(halves, p, at, cell, u, end)
+                columns = columns_at(p, at, t)
+                total = combined(total, along(halves, columns), columns)
+            write(y + k * p.y_stride, total / divisors, at.lanes)
 
     @kernel
     def run(words: Held, bases: int, piece: int) -> None:
         p = read(words, bases)
-        rows, width = p.rows, p.columns.length
-        line, stop = span(p.lines, piece)
-        plane, i = p.x + line // rows.windows * rows.length * width, line % rows.windows
-        while line < stop:
-            strip, top = min(p.strip, stop - line), i
-            for r in range(strip):
-                for start in range(0, max(rows.cells[i], 1), high):
-                    some = rows_at(p, plane, i, start)
-                    for column in range(0, width, lanes):
-                        down(some, column, p.scratch + r * p.pitch, start)
-                i += 1
-                if i == rows.windows:
-                    plane, i = plane + rows.length * width, 0
-            if p.near and p.columns.most <= wide:  # the usual case gets code of its own
-                along_rows(p, line, top, strip, True, wide)
-            else:
-                along_rows(p, line, top, strip, p.near > 0, p.columns.most)
-            line += strip
+        size, results = p.rows.length * p.columns.length, p.rows.windows * p.columns.windows
+        (start, stop), end = span(p.share, piece), p.x + p.planes * size
+        plane, i = start // p.place_count * p.block, start % p.place_count
+        for _ in range(start, stop):
+            at = place_at(p.places + i * _PLACE, bases)
+            x, y = p.x + (plane * size + at.source), p.y + (plane * results + at.target)
+            pool_place(p, at, x, y, at.rows * min(p.block, p.planes - plane), end)
+            plane, i = (plane, i + 1) if i + 1 < p.place_count else (plane + p.block, 0)
 
     return run

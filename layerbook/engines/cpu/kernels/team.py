@@ -13,6 +13,8 @@ from layerbook.engines.cpu import target
 from layerbook.engines.cpu.kernels.bridge import (
     Held,
     Kernel,
+    answer_of,
+    builtin,
     inline,
     invoke,
     kernel,
@@ -28,6 +30,9 @@ _SPINS_AWAKE = 64 * _SPINS_PER_YIELD  # under a millisecond, which spans the gap
 
 _words = traced(lambda address: Pointer.at(address, WORD))
 _address = traced(lambda pointer: pointer.address())
+
+# NumPy's ABI puts the address of an array's data straight after the object's header.
+_data = traced(lambda array: Pointer.at(array + object.__basicsize__, WORD)[0])
 
 
 def _atomic(operation: str) -> Any:
@@ -87,7 +92,7 @@ def _walk(team: Held, job: Held, seat: int) -> None:
     bases[at.SCRATCH] = _address(bases) + plan[at.SCRATCH_START]
     bases[at.SPOILT] = _address(job + at.FLAG)
     for i in range(arrays):
-        bases[at.FIRST_ARRAY + i] = _words(job[at.CALL_HEAD + i] + team[at.DATA_OFFSET])[0]
+        bases[at.FIRST_ARRAY + i] = _data(_words(job[at.OBJECTS])[i])
 
     for number in range(plan[at.STEPS]):
         step = plan + (at.PLAN_HEAD + number * at.STEP_WORDS)
@@ -135,12 +140,18 @@ def repeat() -> Kernel:
 
 
 def lead() -> Kernel:
-    """Run a plan, with the helpers unless another caller has them. Gives the same bits anyway."""
+    """Run a plan, with the helpers unless another caller has them. Gives the same bits anyway.
 
-    @kernel
-    def run(job: Held, plan_address: int, team_address: int) -> None:
-        plan, team = _words(plan_address), _words(team_address)
-        job[at.PLAN], job[at.FLAG] = plan_address, 0
+    Its `self` and its arguments are all arrays: the team; the call's memory, the plan, the inputs
+    and the results. It returns the call's flag.
+    """
+
+    @builtin
+    def run(self: Held, arguments: int, _: int) -> int:
+        arrays, team = _words(arguments), _words(_data(_address(self)))
+        job, plan = _words(_data(arrays[0])), _words(_data(arrays[1]))
+        interpreter = answer_of(team[at.LEAVE_PYTHON], 0)
+        job[at.PLAN], job[at.OBJECTS], job[at.FLAG] = _address(plan), _address(arrays + 2), 0
         job[at.COUNTERS] = _address(job) + plan[at.COUNTERS_START]
         job[at.THREAD_MEMORY] = _address(job) + plan[at.THREADS_START]
         for i in range(plan[at.STEPS] * (plan[at.THREADS] + 1)):
@@ -161,6 +172,8 @@ def lead() -> Kernel:
             while _read(team + at.INSIDE):  # the job's memory is about to be used again
                 spins = _wait(team, spins)
             _exchange(team + at.BUSY, 0)
+        invoke(team[at.RESUME_PYTHON], _words(interpreter), 0, 0)
+        return answer_of(team[at.MAKE_INTEGER], job[at.FLAG])  # type: ignore[no-any-return]
 
     return run
 

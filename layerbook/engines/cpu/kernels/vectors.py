@@ -208,12 +208,40 @@ def where(condition: Vector, a: Operand, b: Operand) -> Vector:
     return a.holding(builder.get().select(condition.value, a.value, b.value))
 
 
+def permuted(low: Vector, high: Vector, order: Vector) -> Vector:
+    """For each lane of `order`, that lane of the two vectors. Others give any of their lanes."""
+    emit, lanes, wide = builder.get(), low.lanes, low.dtype.itemsize == 8
+    if target.AVX512:
+        name = f"llvm.x86.avx512.vpermi2var.{'pd' if wide else 'ps'}.512"
+        order = order.cast(WORD) if wide else order
+        return low.holding(call(name, low.value.type, low.value, order.value, high.value))
+    if not target.AVX2:
+        both, order = joined([low, high]).value, order & (2 * lanes - 1)
+        picked = (emit.extract_element(both, order.lane(i).value) for i in range(lanes))
+        return gathered([Vector(value, low.dtype) for value in picked])
+    # AVX2 permutes only 32-bit lanes by a variable, so it moves doubles as pairs.
+    parts = (order * 2).shuffled([0, 4, 1, 5, 2, 6, 3, 7], order * 2 + 1) if wide else order
+    singles = ir.VectorType(ir.FloatType(), 8)
+
+    def from_one(source: Vector) -> Vector:
+        bits = emit.bitcast(source.value, singles)
+        moved = call("llvm.x86.avx2.permps", singles, bits, parts.value)
+        return source.holding(emit.bitcast(moved, source.value.type))
+
+    return where(order < lanes, from_one(low), from_one(high))
+
+
 def folded(step: Callable[[Vector, Vector], Vector], vector: Vector) -> Vector:
     """A vector's lanes, reduced to one number."""
-    while vector.lanes > 1:
-        half = vector.lanes // 2
-        vector = step(vector.shuffled(range(half)), vector.shuffled(range(half, 2 * half)))
-    return vector.lane(0)
+    return folded_to(1, step, vector).lane(0)
+
+
+def folded_to(count: int, step: Callable[[Vector, Vector], Vector], vector: Vector) -> Vector:
+    """The lanes of each of so many joined vectors, reduced to one."""
+    while (each := vector.lanes // count) > 1:
+        low = [i for i in range(vector.lanes) if i % each < each // 2]
+        vector = step(vector.shuffled(low), vector.shuffled([i + each // 2 for i in low]))
+    return vector
 
 
 def every(mask: Vector) -> Vector:
