@@ -157,6 +157,30 @@ def arrange(blocks: Iterable[Block]) -> int:
     return total
 
 
+def arrange_centred(blocks: Iterable[Block]) -> int:
+    """Like `arrange`, but blocks that share memory also share their midpoint.
+
+    Threads take a block's halves, so each then goes on writing to lines that its own cache holds.
+    """
+    slots: list[list[Block]] = []  # each in order of use
+    for block in sorted(blocks, key=lambda block: -block.size):
+        for slot in slots:
+            i = bisect.bisect(slot, block.first, key=lambda other: other.first)
+            if all(o.last < block.first or block.last < o.first for o in slot[max(i - 1, 0) : i + 1]):
+                slot.insert(i, block)
+                break
+        else:
+            slots.append([block])
+    total = 0
+    for slot in slots:
+        halves = [round_up(block.size, 2 * ALIGNMENT) // 2 for block in slot]
+        middle = total + max(halves)
+        for block, half in zip(slot, halves):
+            block.offset = middle - half
+        total = middle + max(halves)
+    return total
+
+
 def largest_order(views: Iterable[Buffer], shape: Shape) -> list[int]:
     """The order in memory of the largest of these. A tie goes to bands last, as convolutions do."""
 

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from layerbook.engines.buffers import round_up
+from layerbook.engines.buffers import bands_last, round_up
 from layerbook.engines.constants import derived
 from layerbook.engines.cpu import target
 from layerbook.engines.cpu.arguments import CHUNK, PAIRED_WIDTH
@@ -47,11 +47,17 @@ _WINDOW_TRANSFORMS = {k: np.kron(g, g).astype(FLOAT) for k, g in _WINDOW_TRANSFO
 
 
 @dataclass(frozen=True)
-class BandsLast(View):
-    """Its input, with the bands of each pixel adjacent in memory."""
+class Laid(View):
+    """Its input, with its axes in memory in this order, from the outermost."""
+
+    order: tuple[int, ...]
 
     def result(self, *inputs: Value) -> tuple[Shape, DType]:
         return inputs[0].shape, inputs[0].dtype
+
+
+def _bands_last(x: Value) -> Value:
+    return Laid(tuple(bands_last(x.ndim)))(x)
 
 
 @dataclass(frozen=True)
@@ -173,10 +179,10 @@ def is_worth_pairing(taps: int, bands: int, columns: int) -> bool:
     """By the cycles that a pixel takes each way. Its count must not matter, or kernels would."""
     if not target.SPARE_ADDERS or taps * bands * columns > _MOST_PAIRED:
         return False
-    packing = 7 * taps * ceil(bands / CHUNK) + 14
-    pairs = ceil(columns / PAIRED_WIDTH) * (2.1 * taps * ceil(bands / 3) + 2) + packing
+    packing = 12 * taps * ceil(bands / CHUNK) + 20
+    pairs = ceil(columns / PAIRED_WIDTH) * (2.2 * taps * ceil(bands / 3) + 3) + packing
     plain = _panel_cost(columns, panel_width(columns, FLOAT), FLOAT) * taps * bands / 32
-    return pairs < 0.95 * plain
+    return pairs < plain
 
 
 def _packed(b: Value, winograd: bool) -> tuple[Value, Pairs | None]:
@@ -229,7 +235,10 @@ def _algorithm(x: Value, weight: Value, windows: tuple[Sliding, ...], winograd: 
 
 def _padded(x: Value, windows: tuple[Sliding, ...]) -> Value:
     """x, cut or padded to just what the windows cover."""
-    x = BandsLast()(x) if x.shape[1] > _FEW_BANDS else x
+    if x.shape[1] > _FEW_BANDS:
+        x = _bands_last(x)
+    elif x.ndim == 4 and any(axis.before for axis in windows):
+        x = Laid((0, 2, 1, 3))(x)  # so that a thread pads the rows that it will read
     for axis, window in reversed(list(enumerate(windows, 2))):
         reach = (window.count - 1) * window.stride + max(window.span, 1)
         x = pad(x, axis, window.before, reach - window.before - window.length)
@@ -261,14 +270,14 @@ def _convolve(
         bands, depth, *sizes = weight.shape
         b = transpose(reshape(weight, (groups, bands // groups, depth, prod(sizes))), (0, 3, 2, 1))
         if algorithm == "depthwise":
-            inputs += [BandsLast()(x), transpose(b, (1, 0, 2, 3))]
+            inputs += [_bands_last(x), transpose(b, (1, 0, 2, 3))]
         elif algorithm == "direct":
             packed, pairs = _packed(b, winograd and x.shape[1] > _FEW_BANDS)
             source, packed = _ungated(x, packed)
             inputs += [_padded(source, windows), packed]
         else:
             packed, pairs = _transformed(b, constant(_WINDOW_TRANSFORMS[algorithm]))
-            inputs += [BandsLast()(x), packed]
+            inputs += [_bands_last(x), packed]
         alternatives = winograd and _suits_winograd(x, weight, windows)
         chosen.append(Part(algorithm, windows, positions, alternatives, pairs))
     return Convolve(value.shape, groups, tuple(chosen))(*inputs)
@@ -319,7 +328,7 @@ def _phases(axis: Sliding) -> list[tuple[range, Sliding, range]]:
 
 def _weight_gradient(value: Value, forward: Convolution) -> Value:
     (x, dy), groups, rank = value.inputs, forward.groups, len(forward.windows)
-    patches, dy = Patches(forward.windows)(_padded(x, forward.windows)), BandsLast()(dy)
+    patches, dy = Patches(forward.windows)(_padded(x, forward.windows)), _bands_last(dy)
     places, cells = range(2, 2 + rank), range(2 + rank, 2 + 2 * rank)
     bands, depth, *sizes = value.shape
     if bands == groups == x.shape[1]:

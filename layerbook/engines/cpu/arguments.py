@@ -134,7 +134,7 @@ PLACES = 3  # words for each pixel: its offset in a, in the output, and in the f
 
 
 class Depthwise(NamedTuple):
-    """One window for each band. A piece is some rows of the output."""
+    """One window for each band. Pieces count (some bands, some rows of the output)."""
 
     x: Padded
     weights: Reals
@@ -142,8 +142,10 @@ class Depthwise(NamedTuple):
     row_stride: int
     row_dilation: int
     out: Output
+    bands: Share
     lines: Share
     cells: Words  # room for the addresses of the pixels that a tile reads
+    totals: Reals  # (rows, bands) for the sum of each row of the output, or 0
 
 
 SIDE_BY_SIDE = 7  # pixels in a depthwise tile; it divides the usual widths, from 7 to 112

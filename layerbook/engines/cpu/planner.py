@@ -8,8 +8,8 @@ from math import prod
 from layerbook.engines.buffers import Buffer, bands_last
 from layerbook.engines.constants import constant_array
 from layerbook.engines.cpu import arguments as at
-from layerbook.engines.cpu import pools, products, sweeps, target
-from layerbook.engines.cpu.algorithms import BandsLast, Convolve, Patches, Product, choose
+from layerbook.engines.cpu import library, pools, products, sweeps, target
+from layerbook.engines.cpu.algorithms import Convolve, Laid, Patches, Product, choose
 from layerbook.engines.cpu.schedule import WORD, Call, Schedule
 from layerbook.engines.cpu.slicing import EachSlice, Result, sliced
 from layerbook.engines.planning import BasePlanner, batch_first
@@ -22,6 +22,7 @@ from layerbook.ops.passes import deduplicated, expanded
 from layerbook.ops.pooling import Pick, PickInRegions, Pool, Put, Take
 from layerbook.ops.reduction import Reduce
 
+_LONGEST_ROW = 2048  # that is summed in one run, so that rounding errors do not pile up
 _NATIVE = {"sigmoid"}  # functions that kernels.mathematics does better than their definitions
 
 
@@ -38,6 +39,9 @@ def plan_graph(
     graph = fused(graph, _can_finish)
     planner = _Planner(graph, Schedule(threads), winograd)
     planner.plan(graph, layouts, at.FIRST_ARRAY)
+    steps = planner.schedule.steps
+    if len(steps) > 1 or any(step.flops for step in steps):
+        library.address("team.repeat")  # so that a larger batch has nothing to compile
     return planner.schedule, planner.results
 
 
@@ -49,9 +53,11 @@ def _kind(operand: Value, product: Value) -> str | None:
         return None
     if operand.constant and not operand.shape:
         return "number"
-    if operand.size == shape[axis] == product.shape[axis]:
-        return "band"
-    return "full" if shape == product.shape else None
+    per_band = operand.size == shape[axis] == product.shape[axis]
+    # For a single pixel it may be either. It must be what it would be for more, or need a kernel.
+    if shape == product.shape and not (per_band and operand.constant):
+        return "full"
+    return "band" if per_band else None
 
 
 def _can_finish(value: Value, operands: Sequence[Value], result: Value) -> bool:
@@ -59,6 +65,11 @@ def _can_finish(value: Value, operands: Sequence[Value], result: Value) -> bool:
         return False
     alike = (value.shape, value.dtype) == (result.shape, result.dtype)
     return alike and all(_kind(operand, value) for operand in operands)
+
+
+def _is_band_average(value: Value) -> bool:
+    op = value.op
+    return isinstance(op, Fused) and not op.formula.steps and op.last == Reduce("Avg", (2, 3))
 
 
 class _Planner(BasePlanner):
@@ -73,6 +84,9 @@ class _Planner(BasePlanner):
         self.picked: dict[Value, Buffer] = {}  # the values at the positions that a pick chose
         # A value that will be joined to others is best made in its place among them.
         self.homes: dict[Value, tuple[Value, int]] = {}
+        # What a depthwise convolution adds up as it goes, which saves reading its output again.
+        self.averaged = {value.inputs[0] for value in values if _is_band_average(value)}
+        self.row_sums: dict[Value, Buffer] = {}
         self.reserved: dict[Value, Buffer] = {}
         for value in values:
             if isinstance(value.op, Concat):
@@ -81,7 +95,7 @@ class _Planner(BasePlanner):
                     self.homes.setdefault(x, (value, start))
                     start += x.shape[value.op.axis]
         for value in values:
-            if isinstance(value.op, BandsLast) and value in self.homes:
+            if isinstance(value.op, Laid) and value in self.homes:
                 self.homes.setdefault(value.inputs[0], (value, 0))
 
     def begin(self, origin: str) -> None:
@@ -112,7 +126,7 @@ class _Planner(BasePlanner):
         chain = [value]  # out to the last home, or to one that already has its memory
         while chain[-1] not in self.reserved and chain[-1] in self.homes:
             home = self.homes[chain[-1]][0]
-            if isinstance(home.op, BandsLast) and order[-1] != 1:
+            if isinstance(home.op, Laid) and order[-1] != home.op.order[-1]:
                 break
             chain.append(home)
         outer = chain.pop()
@@ -146,9 +160,9 @@ class _Planner(BasePlanner):
                 return self.pooling(value)
         x = self.buffer(inputs[0])
         match op:
-            case BandsLast():
-                if not x.is_adjacent(1):
-                    x = self.copied(x, self.allocate(value, bands_last(value.ndim)))
+            case Laid(order):
+                if not x.is_adjacent(order[-1]):
+                    x = self.copied(x, self.allocate(value, order))
                     self.copies.setdefault(inputs[0], []).append(x)
                 return x
             case Patches():
@@ -180,9 +194,15 @@ class _Planner(BasePlanner):
 
     def formula(self, value: Value, op: Fused) -> Buffer:
         operands = [self.operand(x) for x in value.inputs]
+        if _is_band_average(value) and (sums := self.row_sums.get(value.inputs[0])):
+            cells = prod(value.inputs[0].shape[2:])
+            return sweeps.reduce(self.schedule, op.formula, [sums], (2,), "Sum", sums.shape, cells)
         if op.last:
             shape = broadcast_shapes(*(x.shape for x in value.inputs))
-            return sweeps.reduce(self.schedule, op.formula, operands, op.last, shape)
+            mode, axes, divisor = op.last.mode, op.last.axes, 1
+            if mode == "Avg":
+                mode, divisor = "Sum", prod(shape[axis] for axis in axes)
+            return sweeps.reduce(self.schedule, op.formula, operands, axes, mode, shape, divisor)
         order = sweeps.leading_order(operands, value.shape)
         out = self.allocate(value, order)
         sweeps.apply(self.schedule, op.formula, operands, out)
@@ -204,6 +224,10 @@ class _Planner(BasePlanner):
         if isinstance(op.first, Convolve):
             buffers = [self.dense(x) if i % 2 else self.buffer(x) for i, x in enumerate(arguments)]
             out = self.allocate(value, bands_last(value.ndim))
+            whole = [part.algorithm for part in op.first.parts] == ["depthwise"]
+            if whole and value in self.averaged and value.shape[3] <= _LONGEST_ROW:
+                self.row_sums[value] = Buffer.new((*value.shape[:3], 1), value.dtype, order)
+                finish = finish._replace(row_sums=self.row_sums[value])
             products.convolve(self.schedule, op.first, buffers, out, finish)
             return out
         a, b = self.buffer(arguments[0]), self.dense(arguments[1])
@@ -218,8 +242,9 @@ class _Planner(BasePlanner):
         parts = [self.operand(x) for x in value.inputs]
         views = [part for part in parts if isinstance(part, Buffer)]
         order = max(views, key=lambda x: x.size).order
-        if any(isinstance(x.op, BandsLast) for x in value.inputs):
-            order = bands_last(value.ndim)  # an axis of length 1 would have hidden that
+        for x in value.inputs:
+            if isinstance(x.op, Laid):
+                order = list(x.op.order)  # an axis of length 1 would have hidden that
         out, start = self.allocate(value, order), 0
         for x, part in zip(value.inputs, parts):
             place = out.sliced(axis, range(start, start + x.shape[axis]))

@@ -31,6 +31,7 @@ class Finish(NamedTuple):
     formula: Formula
     kinds: tuple[str, ...] = ()
     operands: tuple[Any, ...] = ()
+    row_sums: Buffer | None = None  # for a depthwise convolution to fill as well
 
     def described(self, name: str) -> str:
         return " ".join([name, *dict.fromkeys(step.function for step in self.formula.steps)])
@@ -241,16 +242,28 @@ def _depthwise(
     out: at.Output,
     finish: Finish,
 ) -> None:
-    rows, vectors = x.shape[0] * out.pixels.height, out.bands / target.lanes(x.dtype)
-    lines = schedule.share(rows, rows * out.pixels.width * vectors * (down.size * across.size + 4))
-    cells = schedule.scratch(down.size * (at.SIDE_BY_SIDE * across.size + 16))
-    padded = _surroundings(x, down, across)
+    lanes, rows = target.lanes(x.dtype), x.shape[0] * out.pixels.height
+    work = rows * out.pixels.width * out.bands / lanes * (down.size * across.size + 4)
+    bands, lines = at.Share(out.bands, 1), schedule.share(rows, work)
+    # If most rows would be read by two threads, they had better share out the bands.
+    if rows < 2 * (down.size - 1) * schedule.threads and not out.bands % lanes:
+        pieces = min(lines.pieces, ceil(out.bands / at.PAIRED_WIDTH))
+        bands, lines = at.Share(out.bands, pieces, at.PAIRED_WIDTH), at.Share(rows, 1)
     arguments = at.Depthwise(
-        padded, weights.operand, down.size, down.stride, down.dilation, out, lines, cells
+        x=_surroundings(x, down, across),
+        weights=weights.operand,
+        window_height=down.size,
+        row_stride=down.stride,
+        row_dilation=down.dilation,
+        out=out,
+        bands=bands,
+        lines=lines,
+        cells=schedule.scratch(down.size * (at.SIDE_BY_SIDE * across.size + 16)),
+        totals=finish.row_sums or 0,
     )
     settings = across.size, across.stride, across.dilation, finish.formula, finish.kinds
     name = finish.described(f"depthwise {down.size}x{across.size}")
-    schedule.add(name, lines.pieces, Call(("depthwise.depthwise", *settings), arguments))
+    schedule.add(name, bands.pieces * lines.pieces, Call(("depthwise.depthwise", *settings), arguments))
 
 
 def _winograd(

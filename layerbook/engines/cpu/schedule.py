@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layerbook.engines.buffers import ALIGNMENT, Block, Buffer, aligned_empty, arrange, round_up
+from layerbook.engines.buffers import ALIGNMENT, Block, Buffer, aligned_empty, arrange, arrange_centred, round_up
 from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import library
 from layerbook.errors import out_of_memory
@@ -95,7 +95,8 @@ class Schedule:
         scratch = round_up((at.FIRST_ARRAY + arrays) * WORD.itemsize, ALIGNMENT)
         each = round_up(scratch + self.scratch_size, _PAGE)
         arena = first_thread + threads * each
-        size = arena + arrange(block for block in self.blocks if block.base == at.ARENA)
+        blocks = [block for block in self.blocks if block.base == at.ARENA]
+        size = arena + (arrange_centred if threads > 1 else arrange)(blocks)
         if size >= 2**at.BASE_SHIFT:
             raise out_of_memory(size)
         head = len(self.steps), threads, arrays, counters, first_thread, each, scratch, arena

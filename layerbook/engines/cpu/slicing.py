@@ -6,7 +6,7 @@ Each thread then keeps its own samples in its own cache, and waits for no other 
 from dataclasses import dataclass, replace
 
 from layerbook.ops.elementwise import Broadcast, Elementwise
-from layerbook.ops.graph import Graph, Op, Value, made_by, ordered, placeholder, rebuilt
+from layerbook.ops.graph import Graph, Op, Value, made_by, ordered, placeholder, readers, rebuilt
 from layerbook.ops.linear import Convolution, MatMul, TransposedConvolution
 from layerbook.ops.movement import Concat, Reshape, Slice, Transpose, View
 from layerbook.ops.pooling import Pick, PickInRegions, Pool, Put, Take
@@ -113,6 +113,12 @@ def _leading_part(values: list[Value], batch: int) -> dict[Value, None]:
             inside[value] = None
         elif value.shape[:1] == (batch,) or any(x in inside or x in later for x in value.inputs):
             later.add(value)
+    # The part must not end inside a formula, which would then need kernels of its own.
+    users = readers(values)
+    for value in reversed(list(inside)):
+        after = users[value]
+        if after and all(isinstance(x.op, Elementwise) and x not in inside for x in after):
+            del inside[value]
     return inside
 
 

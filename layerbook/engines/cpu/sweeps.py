@@ -12,7 +12,6 @@ from layerbook.engines.cpu.arguments import Sweep
 from layerbook.engines.cpu.schedule import Call, Schedule
 from layerbook.ops.fusion import Formula
 from layerbook.ops.graph import DType, Shape
-from layerbook.ops.reduction import Reduce
 
 # The longest sums that one tile takes, along a row and down a column. Longer ones are split, which
 # keeps them accurate and lets threads share them.
@@ -64,13 +63,17 @@ def apply(schedule: Schedule, formula: Formula, operands: Sequence[Operand], out
 
 
 def reduce(
-    schedule: Schedule, formula: Formula, operands: Sequence[Operand], op: Reduce, shape: Shape
+    schedule: Schedule,
+    formula: Formula,
+    operands: Sequence[Operand],
+    axes: Sequence[int],
+    mode: str,
+    shape: Shape,
+    divisor: int,
 ) -> Buffer:
     """The formula over `shape`, reduced. What one pass cannot finish, further passes do."""
-    divisor = prod(shape[axis] for axis in op.axes) if op.mode == "Avg" else 1
-    mode = "Sum" if op.mode == "Avg" else op.mode
     order = leading_order(operands, shape)
-    kept = tuple(1 if axis in op.axes else n for axis, n in enumerate(shape))
+    kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
     out = Buffer.new(kept, np.dtype(formula.dtype), order)
     if out.size:
         # A longer input would need this for its second pass, and must find it compiled.

@@ -55,6 +55,7 @@ class Team:
     def __init__(self) -> None:
         self._words = _immortal(at.SEATS + MOST_THREADS * at.LINE)
         self.lead = _builtin(library.address("team.lead"), self._words)
+        self._follow = _KERNEL(library.address("team.follow"))
         self.reset()
 
     def reset(self) -> None:
@@ -69,7 +70,6 @@ class Team:
         self.threads, self._growing = 1, threading.Lock()
 
     def grow(self, threads: int) -> None:
-        follow = _KERNEL(library.address("team.follow"))
         with self._growing:
             for seat in range(self.threads, threads):
                 bed = _python("PyThread_allocate_lock")()
@@ -77,7 +77,7 @@ class Team:
                 self._words[at.SEATS + seat * at.LINE + at.BED] = bed
                 arguments, name = (self._words.ctypes.data, seat, 0), f"layerbook-{seat}"
                 with contextlib.suppress(RuntimeError):  # with no thread to be had, others do more
-                    threading.Thread(target=follow, args=arguments, name=name, daemon=True).start()
+                    threading.Thread(None, self._follow, name, arguments, daemon=True).start()
             self.threads = max(self.threads, threads)
 
 

@@ -1,13 +1,15 @@
 """Convolution with one window for each band, which has no sum over bands to multiply out."""
 
+from functools import reduce
+from operator import add
 from typing import Any
 
 from layerbook.engines.cpu import target
 from layerbook.engines.cpu.arguments import SIDE_BY_SIDE, Depthwise
-from layerbook.engines.cpu.kernels.bridge import Held, Kernel, kernel, reader, span, traced
+from layerbook.engines.cpu.kernels.bridge import Held, Kernel, inline, kernel, reader, span, traced
 from layerbook.engines.cpu.kernels.formulas import Finish
 from layerbook.engines.cpu.kernels.pointers import Pointer
-from layerbook.engines.cpu.kernels.vectors import WORD, Vector, llvm_type, splat, where
+from layerbook.engines.cpu.kernels.vectors import WORD, Vector, lane_numbers, llvm_type, splat, when, where
 from layerbook.ops.fusion import Formula
 
 
@@ -50,40 +52,52 @@ def depthwise(
         return tuple(sums)
 
     @traced
-    def write(sums: Any, out: Any, operands: Any, at: Any) -> None:
-        image, y, x, band = at
-        last = out.pixels.width - 1
+    def write(sums: Any, d: Any, operands: Any, at: Any) -> None:
+        image, y, x, band, repeated = at
+        out, last = d.out, d.out.pixels.width - 1
+        across = [where(x + i < last, x + i, last) for i in range(SIDE_BY_SIDE)]
         here, beside = (
-            [
-                image * p.image + y * p.row + where(x + i < last, x + i, last) * p.column + band
-                for i in range(SIDE_BY_SIDE)
-            ]
+            [image * p.image + y * p.row + column * p.column + band for column in across]
             for p in (out.pixels, out.beside)
         )
+        results = finish(sums, operands, band, beside)
         # Pixels past the end of the row go in the place of the last, which then overwrites them.
-        for result, place in reversed([*zip(finish(sums, operands, band, beside), here)]):
+        for result, place in reversed([*zip(results, here)]):
             (out.pixels.data + place).store(result)
+
+        def add_up() -> None:
+            total = d.totals + ((image * out.pixels.height + y) * out.bands + band)
+            more = reduce(add, (where(x + i <= last, each, 0) for i, each in enumerate(results)))
+            before = total.load(lanes)
+            after = where(x.equals(0), more, before + more)
+            total.store(where(lane_numbers(lanes) < repeated, before, after))
+
+        when(d.totals.address() > 0, add_up)
+
+    @inline
+    def convolve_row(d: Held, operands: Held, line: int, start: int, stop: int) -> None:
+        bands, out = d.out.bands, d.out.pixels
+        image, y = line // out.height, line % out.height
+        top = y * d.row_stride - d.x.top
+        first = max(-(top // d.row_dilation), 0)  # the window's rows that are not padding
+        last = min(-((top - d.x.pixels.height) // d.row_dilation), d.window_height)
+        for x in range(0, out.width, SIDE_BY_SIDE):
+            for u in range(first, last):
+                locate(d.x, image, top + u * d.row_dilation, x * stride, d.cells + u * row_words)
+            for each in range(start, stop, lanes):
+                band, sums = min(each, bands - lanes), zeros()  # the last vector overlaps
+                for u in range(first, last):
+                    weights = d.weights + (u * size * bands + band)
+                    sums = add_row(sums, d.cells + u * row_words, band, weights, bands)
+                write(sums, d, operands, (image, y, x, band, each - band))
 
     @kernel
     def run(words: Held, bases: int, piece: int) -> None:
         d = read(words, bases)
-        operands, bands, out = open_operands(d.out, bases), d.out.bands, d.out.pixels
-        start, stop = span(d.lines, piece)
+        operands = open_operands(d.out, bases)
+        low, high = span(d.bands, piece // d.lines.pieces)
+        start, stop = span(d.lines, piece % d.lines.pieces)
         for line in range(start, stop):
-            image, y = line // out.height, line % out.height
-            top = y * d.row_stride - d.x.top
-            first = max(-(top // d.row_dilation), 0)  # the window's rows that are not padding
-            last = min(-((top - d.x.pixels.height) // d.row_dilation), d.window_height)
-            for x in range(0, out.width, SIDE_BY_SIDE):
-                for u in range(first, last):
-                    locate(
-                        d.x, image, top + u * d.row_dilation, x * stride, d.cells + u * row_words
-                    )
-                for each in range(0, bands, lanes):
-                    band, sums = min(each, bands - lanes), zeros()  # the last vector overlaps
-                    for u in range(first, last):
-                        weights = d.weights + (u * size * bands + band)
-                        sums = add_row(sums, d.cells + u * row_words, band, weights, bands)
-                    write(sums, d.out, operands, (image, y, x, band))
+            convolve_row(d, operands, line, low, high)
 
     return run
