@@ -166,7 +166,9 @@ def arrange_centred(blocks: Iterable[Block]) -> int:
     for block in sorted(blocks, key=lambda block: -block.size):
         for slot in slots:
             i = bisect.bisect(slot, block.first, key=lambda other: other.first)
-            if all(o.last < block.first or block.last < o.first for o in slot[max(i - 1, 0) : i + 1]):
+            if all(
+                o.last < block.first or block.last < o.first for o in slot[max(i - 1, 0) : i + 1]
+            ):
                 slot.insert(i, block)
                 break
         else:

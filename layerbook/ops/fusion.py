@@ -49,7 +49,19 @@ def fused(graph: Graph, can_finish: Callable[[Value, Sequence[Value], Value], bo
     """
     values = ordered(graph.results)
     users, results = readers(values), set(graph.results)
-    groups, group_of = _groups(values, users, results)
+    # What can be worked out as a product is stored had better not wait for a reduction to read it.
+    finishing: set[Value] = set()
+
+    def only_in_formulas(x: Value) -> bool:
+        return x not in results and all(isinstance(user.op, Function | Cast) for user in users[x])
+
+    for value in values:
+        if isinstance(value.op, Function | Cast) and any(
+            (x in finishing or can_finish(x, [], value)) and only_in_formulas(x)
+            for x in value.inputs
+        ):
+            finishing.add(value)
+    groups, group_of = _groups(values, users, results, finishing)
 
     def read_only_by(x: Value, root: Value) -> bool:
         return x not in results and all(group_of.get(user) is root for user in users[x])
@@ -79,7 +91,7 @@ def fused(graph: Graph, can_finish: Callable[[Value, Sequence[Value], Value], bo
 
 
 def _groups(
-    values: list[Value], users: dict[Value, list[Value]], results: set[Value]
+    values: list[Value], users: dict[Value, list[Value]], results: set[Value], finishing: set[Value]
 ) -> tuple[dict[Value, list[Value]], dict[Value, Value]]:
     """Each formula's members, last first, by its last member; and that for each member."""
     groups: dict[Value, list[Value]] = {}
@@ -96,6 +108,7 @@ def _groups(
                 theirs is not None
                 and _span(theirs) == value.shape
                 and len(groups[theirs]) < LONGEST
+                and not (value in finishing and isinstance(theirs.op, Reduce))
             ):
                 root = theirs
         group_of[value] = root

@@ -14,11 +14,11 @@ import numpy as np
 from layerbook.engines.buffers import bands_last, round_up
 from layerbook.engines.constants import derived
 from layerbook.engines.cpu import target
-from layerbook.engines.cpu.arguments import CHUNK, PAIRED_WIDTH
+from layerbook.engines.cpu.arguments import CHUNK, PAIRED_WIDTH, POINTS
 from layerbook.engines.cpu.pairing import Pairs, paired
 from layerbook.engines.cpu.slicing import EachSlice
 from layerbook.ops.elementwise import broadcast, cast, full, multiply
-from layerbook.ops.graph import DOUBLE, FLOAT, DType, Op, Shape, Value, constant
+from layerbook.ops.graph import DOUBLE, FLOAT, Array, DType, Op, Shape, Value, constant
 from layerbook.ops.linear import (
     Convolution,
     ConvolutionWeightGradient,
@@ -37,13 +37,18 @@ _MOST_PAIRED = 1 << 23  # weights; more come too slowly from memory for arithmet
 _FEW_BANDS = 4  # as in a photo, whose planes are read as they lie rather than interleaved first
 Algorithm = Literal["direct", "depthwise", "winograd2", "winograd4"]
 
-# Evaluates a window at Winograd's points, with the constants that the other transforms leave out.
+
+def _window_transform(points: Array) -> Array:
+    """Evaluates a window there and at infinity, with the constants that the kernels leave out."""
+    apart = points[:, None] - points + np.eye(len(points))
+    line = np.vstack([points[:, None] ** np.arange(3) / apart.prod(1, keepdims=True), [0, 0, 1]])
+    return np.kron(line, line).astype(FLOAT)
+
+
 _WINDOW_TRANSFORMS = {
-    "winograd2": np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
-    "winograd4": np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]])
-    / 24,
+    "winograd2": _window_transform(np.array([0, 1, -1])),
+    "winograd4": _window_transform(np.array([0, *np.outer(POINTS, [1, -1]).flat])),
 }
-_WINDOW_TRANSFORMS = {k: np.kron(g, g).astype(FLOAT) for k, g in _WINDOW_TRANSFORMS.items()}
 
 
 @dataclass(frozen=True)

@@ -151,6 +151,10 @@ class Depthwise(NamedTuple):
 SIDE_BY_SIDE = 7  # pixels in a depthwise tile; it divides the usual widths, from 7 to 112
 
 
+# F(4x4) evaluates at these and their negatives. They make half the rounding error that 1 and 2 do.
+POINTS = 11 / 16, 23 / 16
+
+
 class Tiles(NamedTuple):
     """Winograd's tiles, transformed: a matrix of tiles by bands for each cell of a tile."""
 

@@ -21,7 +21,7 @@ from layerbook.ops.graph import FLOAT, Array
 
 _PASS_CHUNKS = 16  # so that a block of pixels stays in the cache, and the sums stay short
 _NEGLIGIBLE = 2.0**-12  # of a typical weight; one in 5,000 of a trained network's is smaller
-_SAMPLE = 64  # weights that speak for a row or a column
+_SAMPLE = 32  # weights that speak for a row or a column
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def paired(weights: Array) -> Pairs | None:
             rows, scales[:columns] = _sizes(b)
             b *= (signs * _inverse(rows))[:, None]
             b *= _inverse(scales[:columns])
-        if not _is_dense(b, rows > 0, scales[:columns] > 0):
+        if not np.isfinite(scales).all() or not _is_dense(b, rows > 0, scales[:columns] > 0):
             return None
         factors[group], start = signs * rows, 0
         for steps in passes:
@@ -127,8 +127,8 @@ def _is_dense(b: Array, live_rows: Array, live_columns: Array) -> bool:
     mask must keep a large input out of the outputs that do not depend on it.
     """
     for matrix, lines, across in (b, live_rows, live_columns), (b.T, live_columns, live_rows):
-        some = np.flatnonzero(across)[:: ceil(len(across) / _SAMPLE)]
-        size = np.abs(matrix[:, some])[lines]
-        if not size.size or not (size > _NEGLIGIBLE).mean(1).min() > 0.75:
+        some = slice(0, None, ceil(len(across) / _SAMPLE))
+        counts = (np.abs(matrix[:, some]) > _NEGLIGIBLE).sum(1)[lines]
+        if not counts.size or not counts.min() > 0.75 * across[some].sum():
             return False
     return True

@@ -263,7 +263,9 @@ def _depthwise(
     )
     settings = across.size, across.stride, across.dilation, finish.formula, finish.kinds
     name = finish.described(f"depthwise {down.size}x{across.size}")
-    schedule.add(name, bands.pieces * lines.pieces, Call(("depthwise.depthwise", *settings), arguments))
+    schedule.add(
+        name, bands.pieces * lines.pieces, Call(("depthwise.depthwise", *settings), arguments)
+    )
 
 
 def _winograd(

@@ -8,7 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layerbook.engines.buffers import ALIGNMENT, Block, Buffer, aligned_empty, arrange, arrange_centred, round_up
+from layerbook.engines.buffers import (
+    ALIGNMENT,
+    Block,
+    Buffer,
+    aligned_empty,
+    arrange,
+    arrange_centred,
+    round_up,
+)
 from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import library
 from layerbook.errors import out_of_memory

@@ -203,7 +203,10 @@ def reduce(formula: Formula, numbers: tuple[bool, ...], mode: str) -> Kernel:
 
         return totals
 
-    together, alone = row_totals(_TOGETHER), row_totals(1)
+    # With more arrays there is enough to do in one row, and the code would take seconds to compile.
+    height = _TOGETHER if numbers.count(False) <= 2 else 1
+    together = row_totals(height) if height > 1 else inline(lambda a, b, c, d, e: None)
+    alone = row_totals(1)
 
     @traced
     def has_no_gaps(operands: Any) -> Vector:
@@ -228,9 +231,9 @@ def reduce(formula: Formula, numbers: tuple[bool, ...], mode: str) -> Kernel:
     def body(frame: Held, rows: int, columns: int) -> None:
         operands, along_rows, divisor = operands_in(frame), frame[0], frame[1]
         if along_rows:
-            each = rows // _TOGETHER if has_no_gaps(operands) else 0
+            each = rows // height if height > 1 and has_no_gaps(operands) else 0
             together(operands, 0, each, columns, divisor)
-            alone(operands, each * _TOGETHER, rows - each * _TOGETHER, columns, divisor)
+            alone(operands, each * height, rows - each * height, columns, divisor)
             return
         for top in range(0, max(rows, 1), _ROW_BLOCK):
             bottom = min(top + _ROW_BLOCK, rows)

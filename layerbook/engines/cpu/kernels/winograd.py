@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from layerbook.engines.cpu import target
-from layerbook.engines.cpu.arguments import FromTiles, ToTiles
+from layerbook.engines.cpu.arguments import POINTS, FromTiles, ToTiles
 from layerbook.engines.cpu.kernels.bridge import Held, Kernel, inline, kernel, reader, span, traced
 from layerbook.engines.cpu.kernels.formulas import Finish
 from layerbook.engines.cpu.kernels.mathematics import maximum
@@ -28,21 +28,31 @@ _HARMLESS = 256
 
 
 def _input_line(d: Line) -> Line:
-    """Evaluates at 0, 1, -1, for F(4) also 2 and -2, and infinity. Pairs share their terms."""
+    """Evaluates at 0, at pairs of opposite points, which share their terms, and at infinity."""
     if len(d) == 4:
-        return d[0] - d[2], d[1] + d[2], d[2] - d[1], d[3] - d[1]
-    even, odd = d[4] - 4 * d[2], d[3] - 4 * d[1]
-    far_even, far_odd = d[4] - d[2], d[3] - d[1]
-    first, last = 4 * (d[0] - d[2]) + far_even, d[5] - d[3] - 4 * far_odd
-    return first, even + odd, even - odd, far_even + 2 * far_odd, far_even - 2 * far_odd, last
+        return d[2] - d[0], d[1] + d[2], d[2] - d[1], d[3] - d[1]
+    near, far = POINTS
+    first, last = (
+        d[i + 4] - (near**2 + far**2) * d[i + 2] + (near * far) ** 2 * d[i] for i in (0, 1)
+    )
+    pairs: list[Vector] = []
+    for point, other in POINTS, POINTS[::-1]:
+        even, odd = d[4] - other**2 * d[2], d[3] - other**2 * d[1]
+        pairs += even + point * odd, even + -point * odd
+    return first, *pairs, last
 
 
 def _output_line(m: Line) -> Line:
     even, odd = m[1] + m[2], m[1] - m[2]
     if len(m) == 4:
         return m[0] + even, odd + m[3]
-    far_even, far_odd = m[3] + m[4], m[3] - m[4]
-    return m[0] + even + far_even, odd + 2 * far_odd, even + 4 * far_even, odd + 8 * far_odd + m[5]
+    (near, far), far_even, far_odd = POINTS, m[3] + m[4], m[3] - m[4]
+    return (
+        m[0] + even + far_even,
+        near * odd + far * far_odd,
+        near**2 * even + far**2 * far_even,
+        m[5] + near**3 * odd + far**3 * far_odd,
+    )
 
 
 def _columns_transformed(
