@@ -100,10 +100,13 @@ class Convolve(Op):
 
 @dataclass(frozen=True)
 class Product(Op):
-    """a (groups, rows, depth) or (..., depth), times packed b. Rows of the result are dense."""
+    """a (groups, *rows, *depth) times packed b, which has a panel for each group.
+
+    a has up to three `row_axes`, or with none is (..., depth). Rows of the result are dense.
+    """
 
     shape: Shape
-    batched: bool
+    row_axes: int
     pairs: Pairs | None
 
     def result(self, *inputs: Value) -> tuple[Shape, DType]:
@@ -206,7 +209,7 @@ def _product(a: Value, b: Value, shape: Shape, winograd: bool = False) -> Value:
         a = reshape(broadcast(a, (*batch, *a.shape[-2:])), (prod(batch), *a.shape[-2:]))
         b = broadcast(b, (*batch, depth, columns))
     b, pairs = _packed(reshape(b, (prod(batch), 1, depth, columns)), winograd)
-    return Product(shape, prod(batch) > 1, pairs)(a, b)
+    return Product(shape, int(prod(batch) > 1), pairs)(a, b)
 
 
 def _suits_winograd(x: Value, weight: Value, windows: tuple[Sliding, ...]) -> bool:
@@ -339,11 +342,10 @@ def _weight_gradient(value: Value, forward: Convolution) -> Value:
     if bands == groups == x.shape[1]:
         terms = patches * reshape(dy, (*dy.shape, *[1] * rank))
         return reshape(reduce("Sum", terms, [0, *places]), value.shape)
-    pixels, taps = dy.size // bands, prod(sizes)
-    a = reshape(transpose(patches, (0, *places, *cells, 1)), (pixels, taps, groups, depth))
-    a = reshape(transpose(a, (2, 0, 1, 3)), (groups, pixels, taps * depth))
-    b = reshape(transpose(dy, (0, *places, 1)), (pixels, groups, bands // groups))
-    shape = (groups, taps * depth, bands // groups)
-    total = _product(transpose(a, (0, 2, 1)), transpose(b, (1, 0, 2)), shape)
-    total = transpose(reshape(total, (groups, taps, depth, bands // groups)), (0, 3, 2, 1))
-    return reshape(total, value.shape)
+    # The sum runs over pixels, and its rows are taps and bands, all read from x as it lies.
+    a = reshape(patches, (x.shape[0], groups, depth, *patches.shape[2:]))
+    a = transpose(a, (1, *(axis + 1 for axis in cells), 2, 0, *(axis + 1 for axis in places)))
+    b = reshape(transpose(dy, (0, *places, 1)), (1, dy.size // bands, groups, bands // groups))
+    shape = (groups, *sizes, depth, bands // groups)
+    total = Product(shape, rank + 1, None)(a, _panels(transpose(b, (2, 0, 1, 3))))
+    return reshape(transpose(total, (0, -1, -2, *range(1, rank + 1))), value.shape)

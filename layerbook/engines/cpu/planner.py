@@ -231,11 +231,12 @@ class _Planner(BasePlanner):
             products.convolve(self.schedule, op.first, buffers, out, finish)
             return out
         a, b = self.buffer(arguments[0]), self.dense(arguments[1])
-        a = a if op.first.batched else self.reshaped(a, (1, prod(a.shape[:-1]), a.shape[-1]))
+        a = a if op.first.row_axes else self.reshaped(a, (1, prod(a.shape[:-1]), a.shape[-1]))
         if op.first.pairs and not a.is_adjacent(2):
             a = self.copied(a, Buffer.new(a.shape, a.dtype))
         out = Buffer.new(value.shape, value.dtype)
-        products.multiply(self.schedule, a, products.Weights(b, op.first.pairs), out, finish)
+        weights = products.Weights(b, op.first.pairs)
+        products.multiply(self.schedule, a, op.first.row_axes or 1, weights, out, finish)
         return out
 
     def concat(self, value: Value, axis: int) -> Buffer:

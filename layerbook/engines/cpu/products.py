@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layerbook.engines.buffers import Block, Buffer, bands_last, round_up
+from layerbook.engines.buffers import Block, Buffer, bands_last, dense, round_up
 from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import library, target
 from layerbook.engines.cpu.algorithms import Convolve, is_worth_pairing, panel_width
@@ -82,8 +82,8 @@ def convolve(
     schedule: Schedule, op: Convolve, inputs: Sequence[Buffer], out: Buffer, finish: Finish
 ) -> None:
     # Full operands are dense. This view of nothing gives a part's offset and strides in them.
-    dense = Buffer.new(out.shape, out.dtype, bands_last(len(out.shape)))
-    nowhere = replace(dense, block=Block(0, at.ABSOLUTE))
+    whole = Buffer.new(out.shape, out.dtype, bands_last(len(out.shape)))
+    nowhere = replace(whole, block=Block(0, at.ABSOLUTE))
     for part, x, weights in zip(op.parts, inputs[::2], inputs[1::2]):
         own, beside = out, nowhere
         for axis, positions in enumerate(part.positions, 2):
@@ -131,11 +131,17 @@ def _direct(
     schedule.add(name, cut.pixels.pieces * groups * cut.panels.pieces, call)
 
 
-def multiply(schedule: Schedule, a: Buffer, b: Weights, out: Buffer, finish: Finish) -> None:
-    """(groups, rows, depth) times b, into dense (groups, rows, columns)."""
-    (groups, rows, depth), columns = a.shape, out.shape[-1]
-    source, offsets = _matrix(a, rows, a.strides[1]), np.arange(depth) * a.strides[2]
-    output = _dense_output(_matrix(out, rows, columns), columns, finish)
+def multiply(
+    schedule: Schedule, a: Buffer, row_axes: int, b: Weights, out: Buffer, finish: Finish
+) -> None:
+    """(groups, *rows, *depth) times b, into dense (groups, *rows, columns)."""
+    split, groups, columns = 1 + row_axes, a.shape[0], out.shape[-1]
+    lengths, strides = (1, 1, *a.shape[1:split])[-3:], (0, 0, *a.strides[1:split])[-3:]
+    steps = (np.arange(n) * stride for n, stride in zip(a.shape[split:], a.strides[split:]))
+    offsets, rows = np.asarray(sum(np.ix_(*steps))), prod(lengths)
+    source, depth = at.Pixels(a, *lengths[1:], *strides), offsets.size
+    results = at.Pixels(out, *lengths[1:], *dense((*lengths, columns))[:3])
+    output = _dense_output(results, columns, finish)
     layout, cut = at.Groups(groups, a.strides[0], rows * columns, 0), _cut(schedule, rows, b, depth)
     call = _multiply(schedule, source, offsets, b, output, layout, cut, finish)
     name = finish.described(b.described("matrix product"))
