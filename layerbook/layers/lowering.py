@@ -69,11 +69,16 @@ class Trace:
     uses: Counter[str] = field(default_factory=Counter)
     layers_run: int = 0
 
-    def lower(self, inputs: Sequence[Value], precision: DType) -> tuple[Value, ...]:
-        """The model's outputs. `precision` is what Auto means at the top."""
+    def lower(
+        self, inputs: Sequence[Value], precision: DType, kind: type[Scope] | None = None
+    ) -> tuple[Value, ...]:
+        """The model's outputs. `precision` is what Auto means at the top.
+
+        Every layer gets a scope of this `kind`, through which a subclass can watch the walk.
+        """
         root = self.tree.root
         try:
-            outputs = Scope(self, root, root.root_path, precision).run(inputs)
+            outputs = (kind or Scope)(self, root, root.root_path, precision).run(inputs)
         except ShapeError as error:
             self.misfits.append(error)
         if self.misfits:
@@ -126,7 +131,7 @@ class Scope:
             raise FormatError(
                 f"{path}: layers are nested more than {DEEPEST} deep, or one shares its own network"
             )
-        return Scope(self.trace, layer, path, self.precision, self).run(inputs)
+        return type(self)(self.trace, layer, path, self.precision, self).run(inputs)
 
     def cast(self, x: Value) -> Value:
         """Round to this layer's precision, giving the type in which the layer works."""

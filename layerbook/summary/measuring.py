@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import prod
 
-from layerbook.errors import FormatError, ShapeError
-from layerbook.jsontext import DEEPEST
-from layerbook.layers.base import Layer
+from layerbook.errors import FormatError
 from layerbook.layers.lowering import Initial, Scope, Trace
 from layerbook.layers.tree import Tree
 from layerbook.ops.graph import FLOAT, Shape, Value, ordered, placeholder
@@ -49,10 +47,7 @@ def measure(tree: Tree, shapes: Sequence[Shape], most_runs: int) -> Measures:
     """Lower a model for inference on inputs of these shapes, batch included."""
     inputs = [placeholder(shape, FLOAT) for shape in shapes]
     trace = _Trace(tree, most_runs=most_runs)
-    scope = _Scope(trace, tree.root, tree.root.root_path, FLOAT)
-    scope.run(inputs)
-    if trace.misfits:
-        raise ShapeError("\n".join(map(str, trace.misfits)))
+    trace.lower(inputs, FLOAT, _Scope)
     weights = {key: slot.value.shape for key, slot in trace.slots.items()}
     measures = Measures({}, weights, trace.statistics)
 
@@ -65,39 +60,37 @@ def measure(tree: Tree, shapes: Sequence[Shape], most_runs: int) -> Measures:
             if inner.path == run.path or tree.parents[inner.path] == run.path:
                 note(inner, inner.path != run.path)
 
-    note(scope.record, True)
+    note(trace.whole, True)
     return measures
 
 
 @dataclass
 class _Trace(Trace):
     most_runs: int = 0
+    whole: Run = field(init=False)
     counted: set[Value] = field(default_factory=set)
     statistics: set[str] = field(default_factory=set)
 
 
 class _Scope(Scope):
     trace: _Trace
+    outer: "_Scope | None"
 
     def run(self, inputs: Sequence[Value]) -> tuple[Value, ...]:
-        if self.trace.layers_run >= self.trace.most_runs:
-            raise FormatError(f"the model runs more than {self.trace.most_runs:,} layers")
-        self.record = Run(self.path, tuple(x.shape for x in inputs))
+        trace, outer = self.trace, self.outer
+        if trace.layers_run >= trace.most_runs:
+            raise FormatError(f"the model runs more than {trace.most_runs:,} layers")
+        if outer:
+            outer._count(inputs)
+        self.record, misfits = Run(self.path, tuple(x.shape for x in inputs)), len(trace.misfits)
         outputs = super().run(inputs)
         self.record.outputs = tuple(y.shape for y in outputs)
         self._count(outputs)
-        return outputs
-
-    def enter(self, layer: Layer, path: str, inputs: Sequence[Value]) -> tuple[Value, ...]:
-        if self.depth >= DEEPEST:
-            return super().enter(layer, path, inputs)  # which refuses
-        self._count(inputs)
-        inner = _Scope(self.trace, layer, path, self.precision, self)
-        misfits = len(self.trace.misfits)
-        outputs = inner.run(inputs)
-        if len(self.trace.misfits) == misfits:  # or else a switch will try another layer
-            self.record.inside.append(inner.record)
-            self.record.multiply_adds += inner.record.multiply_adds
+        if outer is None:
+            trace.whole = self.record
+        elif len(trace.misfits) == misfits:  # or else a switch will try another layer
+            outer.record.inside.append(self.record)
+            outer.record.multiply_adds += self.record.multiply_adds
         return outputs
 
     def weight(

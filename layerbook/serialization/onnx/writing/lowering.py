@@ -6,9 +6,8 @@ from itertools import islice
 from typing import Any
 
 from layerbook.errors import ShapeError, WeightsError, listing
-from layerbook.jsontext import DEEPEST
 from layerbook.layers import ActivationLayer, Layer, SwitchLayer
-from layerbook.layers.fields import PRECISIONS, SampleShape, per_axis
+from layerbook.layers.fields import PRECISIONS, SampleShape
 from layerbook.layers.linear import AffineLayer
 from layerbook.layers.lowering import Scope, Trace
 from layerbook.layers.tree import Tree, transformed
@@ -46,11 +45,6 @@ class Lowering(Trace):
 
 class _Scope(Scope):
     trace: Lowering
-
-    def enter(self, layer: Layer, path: str, inputs: Sequence[Value]) -> tuple[Value, ...]:
-        if self.depth >= DEEPEST:
-            return super().enter(layer, path, inputs)  # which refuses
-        return _Scope(self.trace, layer, path, self.precision, self).run(inputs)
 
     def _finished(self, y: Value) -> Value:
         layer = self.layer
@@ -108,12 +102,10 @@ def _lowerings(
             inputs = tuple(placeholder(shape, dtype) for shape in probe.shapes(samples))
             trace = Lowering(tree, inputs=inputs)
             try:
-                trace.outputs = _Scope(trace, tree.root, tree.root.root_path, dtype).run(inputs)
-            except ShapeError as error:
-                trace.misfits.append(error)
-            errors.extend(trace.misfits)
-            if not trace.misfits:
+                trace.outputs = trace.lower(inputs, dtype, _Scope)
                 traces[probe] = trace
+            except ShapeError:
+                errors.extend(trace.misfits)
         return traces
 
     if not any(None in shape for shape in samples):
@@ -143,6 +135,4 @@ def _guessed(tree: Tree) -> list[Lowering]:
 def _preprocessed(model: Layer) -> Shape | None:
     """The one shape that the model's own preprocessing gives."""
     steps = getattr(model, "preprocessing", None)
-    if steps is None or not (steps.crop or isinstance(steps.resize, tuple)):
-        return None
-    return steps.band_count, *per_axis(steps.crop or steps.resize, 2, "crop")
+    return (steps.band_count, *steps.size) if steps and steps.size else None
