@@ -47,6 +47,16 @@ def test_precision_is_inherited_and_alpha_is_not():
     assert y.dtype == np.float64 and y.item() == 2 * float(np.float16(0.1))
 
 
+@pytest.mark.parametrize(
+    ("inner", "own", "alpha", "dtype"),
+    [("Half", "Float", 1e3, "f4"), ("Float", "Double", 1e40, "f8")],
+)
+def test_a_networks_alpha_has_the_range_of_its_own_precision(inner, own, alpha, dtype):
+    last = L.ActivationLayer(precision=inner)
+    y = L.PipelineNetwork(layers=[last], precision=own, alpha=alpha).compile("reference")([[512.0]])
+    assert y.dtype == dtype and y.item() == 512 * alpha
+
+
 def test_integers_and_lists_are_taken_as_float():
     assert L.SumLayer()(np.uint8([200]), np.int64([100])).tolist() == [300]
     assert L.SumLayer()(np.uint8([200]), np.int64([100])).dtype == np.float32

@@ -239,7 +239,8 @@ class Scope:
         # A network leaves a value in the precision of the layer inside that made it.
         dtype = y.dtype if self.layer.routes_only and y not in self.inputs else self.precision
         if self.layer.alpha != 1:
-            y = self.widened(y) * self.layer.alpha
+            dtype = np.result_type(dtype, self.precision)  # the product is this layer's own
+            y = cast(y, np.result_type(y.dtype, dtype, FLOAT)) * self.layer.alpha
         return cast(y, dtype)
 
     @contextmanager
