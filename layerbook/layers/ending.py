@@ -13,13 +13,12 @@ KEEP_VALUES = (Network, FlattenLayer, ReshapeLayer, DropoutLayer)
 def from_the_end(layer: Layer) -> Iterator[Layer]:
     """A layer, then those inside it that its output has come through, latest first."""
     yield layer
-    if isinstance(layer, Network) and layer.layers:
-        inside = dict(layer.children())
-        before = dict(zip(inside, ["", *inside]))
-        name = list(inside)[-1]
-        if isinstance(layer, DAGNetwork):
-            before |= {user: sources[0] for user, sources in layer.links.items() if sources}
-            name = layer.outputs[0] if layer.outputs else name
-        while name in inside:
-            yield from from_the_end(inside[name])
-            name = before[name]
+    if isinstance(layer, DAGNetwork):
+        inside, sources = dict(layer.children()), layer.sources()
+        names = layer.output_sources()
+        while names and names[0] in inside:
+            yield from from_the_end(inside[names[0]])
+            names = sources[names[0]]
+    elif isinstance(layer, Network):
+        for inner in reversed(layer.layers):
+            yield from from_the_end(inner)

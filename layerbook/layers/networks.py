@@ -1,7 +1,7 @@
 """Networks: layers made of layers."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
@@ -49,6 +49,13 @@ class PipelineNetwork(Network):
         for name, layer in self.children():
             inputs = scope.enter(layer, join(scope.path, name), inputs)
         return inputs
+
+
+def stated_preprocessing(model: Layer) -> Preprocessing | None:
+    """The model's own, or that of the network which it begins with."""
+    if isinstance(model, PipelineNetwork) and model.layers and not model.preprocessing:
+        return stated_preprocessing(model.layers[0])
+    return model.preprocessing if isinstance(model, Network) else None
 
 
 class Links(Mapping[str, tuple[str, ...]]):
@@ -120,7 +127,7 @@ class DAGNetwork(Network):
         users = [(f"links.{n}", s, order[n]) for n, s in self.links.items() if n in layers]
         for user, sources, position in [*users, ("outputs", self.outputs or (), len(order))]:
             for source in sources:
-                name = _split(source, order)[0]
+                name = split_source(source, order)[0]
                 if name not in order:
                     lacks(user, "layer or input", source, order)
                 elif order[name] >= position:
@@ -132,19 +139,34 @@ class DAGNetwork(Network):
     def input_counts(self) -> range:
         return range(len(self.inputs), len(self.inputs) + 1)
 
+    def sources(self) -> dict[str, tuple[str, ...]]:
+        """What each layer takes, in the layers' order, whether or not `links` says so."""
+        return implied_links(self.inputs, self.children()) | dict(self.links)
+
+    def output_sources(self) -> tuple[str, ...]:
+        """What the network gives, whether or not `outputs` says so."""
+        return self.outputs or tuple(name for name, _ in self.children())[-1:] or self.inputs
+
     def lower(self, scope: Scope, *inputs: Value) -> tuple[Value, ...]:
         results: dict[str, tuple[Value, ...]] = {n: (x,) for n, x in zip(self.inputs, inputs)}
-        latest = inputs
-        for name, layer in self.children():
-            if name in self.links:
-                latest = _gathered(self.links[name], results)
-            elif layer.input_counts() == range(1):
-                latest = ()
-            latest = results[name] = scope.enter(layer, join(scope.path, name), latest)
-        return _gathered(self.outputs, results) if self.outputs else latest
+        for layer, (name, sources) in zip(self.layers, self.sources().items()):
+            results[name] = scope.enter(layer, join(scope.path, name), _gathered(sources, results))
+        return _gathered(self.output_sources(), results)
 
 
-def _split(source: str, names: Mapping[str, Any]) -> tuple[str, int | None]:
+def implied_links(
+    inputs: Iterable[str], layers: Iterable[tuple[str, Layer]]
+) -> dict[str, tuple[str, ...]]:
+    """What each of a DAGNetwork's named layers takes if it has no link."""
+    links, before = {}, tuple(inputs)
+    for name, layer in layers:
+        links[name] = () if layer.input_counts() == range(1) else before
+        before = (name,)
+    return links
+
+
+def split_source(source: str, names: Container[str]) -> tuple[str, int | None]:
+    """The name in a link, and the position of the one output that it asks for, if any."""
     name, _, position = source.rpartition(":")
     if source in names or not (position.isdecimal() and len(position) < 10):
         return source, None
@@ -154,7 +176,7 @@ def _split(source: str, names: Mapping[str, Any]) -> tuple[str, int | None]:
 def _gathered(sources: tuple[str, ...], results: dict[str, tuple[Value, ...]]) -> tuple[Value, ...]:
     values: list[Value] = []
     for source in sources:
-        name, position = _split(source, results)
+        name, position = split_source(source, results)
         if position is not None and position >= len(results[name]):
             raise ShapeError(f"there is no {source}: {name} has {len(results[name])} outputs")
         values += results[name] if position is None else [results[name][position]]

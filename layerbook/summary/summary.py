@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 
 from layerbook.errors import LayerbookError
-from layerbook.inference.conventions import stated_preprocessing
 from layerbook.jsontext import MOST_LAYERS
 from layerbook.layers import Layer, PipelineNetwork
 from layerbook.layers.fields import SampleShape, per_axis
-from layerbook.layers.networks import Network
+from layerbook.layers.networks import Network, stated_preprocessing
 from layerbook.layers.tree import Tree
 from layerbook.ops.graph import Shape
 from layerbook.summary import page, tables
@@ -15,7 +14,7 @@ from layerbook.summary.measuring import Measures, measure
 from layerbook.summary.rows import Role, Row, outline, shape_text, size
 from layerbook.text import counted, rounded
 
-_FREE_LENGTH = 224
+FREE_LENGTH = 224
 _MOST_RUNS_UNASKED = 5000  # about half a second of lowering
 _HOW = "without the batch, as in --input-shape 3,224,224 or summary(input_shape=(3, 224, 224))"
 
@@ -104,7 +103,7 @@ def summarize(model: Layer, most_runs: int = MOST_LAYERS) -> Summary:
     if not shapes and 0 not in model.input_counts():
         note = f"Shapes and operations need the input's shape. Give it {_HOW}."
         return Summary(outline(tree, measures), note)
-    note = f"Free lengths are taken as {_FREE_LENGTH}. Give others {_HOW}." if guessed else ""
+    note = f"Free lengths are taken as {FREE_LENGTH}. Give others {_HOW}." if guessed else ""
     try:
         measures = measure(tree, shapes, most_runs)
     except LayerbookError as error:
@@ -132,7 +131,7 @@ def _input_shapes(model: Layer) -> tuple[list[Shape], bool]:
             samples = [image]
         elif len(samples[0]) == len(image):
             samples[0] = tuple(n or m for n, m in zip(samples[0], image))
-    shapes = [(1, *(n or _FREE_LENGTH for n in sample)) for sample in samples]
+    shapes = [(1, *(n or FREE_LENGTH for n in sample)) for sample in samples]
     return shapes, any(None in sample for sample in samples)
 
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from layerbook.layers import DAGNetwork, PipelineNetwork
+from layerbook.layers.networks import split_source
 from layerbook.summary.rows import Row
 
 
@@ -18,7 +19,7 @@ def wiring(row: Row) -> Wiring | None:
     """None for a layer that may do work of its own between the layers in it."""
     layer, count = row.layer, len(row.inside)
     if isinstance(layer, DAGNetwork):
-        return _linked(layer, row)
+        return _linked(layer)
     if isinstance(layer, PipelineNetwork):
         return in_a_row(count)
     if layer.routes_only:  # each of its layers stands between its input and its output
@@ -30,18 +31,13 @@ def in_a_row(count: int) -> Wiring:
     return Wiring(["input"], [[i] for i in range(count)], [("output", [count])])
 
 
-def _linked(network: DAGNetwork, row: Row) -> Wiring:
-    names = [*network.inputs, *(inner.name for inner in row.inside)]
-    positions = {name: i for i, name in enumerate(names)}
+def _linked(network: DAGNetwork) -> Wiring:
+    sources = network.sources()
+    order = {name: i for i, name in enumerate([*network.inputs, *sources])}
 
-    def position(source: str) -> int:
-        return positions[source if source in positions else source.rpartition(":")[0]]
+    def positions(*names: str) -> list[int]:
+        return [order[split_source(name, order)[0]] for name in names]
 
-    sources, latest = [], list(range(len(network.inputs)))
-    for inner in row.inside:
-        if inner.name in network.links:
-            latest = [position(source) for source in network.links[inner.name]]
-        sources.append([] if inner.layer.input_counts() == range(1) else latest)
-        latest = [positions[inner.name]]
-    outputs = [(name, [position(name)]) for name in network.outputs or ()]
-    return Wiring(list(network.inputs), sources, outputs or [("output", latest)])
+    named = [(name, positions(name)) for name in network.outputs or ()]
+    outputs = named or [("output", positions(*network.output_sources()))]
+    return Wiring(list(network.inputs), [positions(*each) for each in sources.values()], outputs)
