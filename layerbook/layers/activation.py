@@ -91,15 +91,18 @@ class ActivationLayer(Layer):
     def weight_fields(self) -> list[str]:
         return ["weight"] if self.mode == "PReLU" else []
 
+    def settings(self) -> dict[str, float]:
+        """The numbers that this mode takes, by field, with defaults for those left out."""
+        defaults = {} if self.mode == "PReLU" else _MODES[self.mode][1]
+        return defaults | {f: given for f in defaults if (given := getattr(self, f)) is not None}
+
     def lower(self, scope: Scope, x: Value) -> Value:
         if self.mode == "PReLU":
             if scope.held_shape("weight") == (1,):
                 return functions.leaky_relu(x, ops.reshape(scope.weight("weight", (1,)), ()))
             slopes = scope.weight("weight", (x.shape[axis_of(x, 1)],), 0.25)
             return functions.leaky_relu(x, ops.along(slopes, 1, x.ndim))
-        function, defaults = _MODES[self.mode]
-        given = {field: getattr(self, field) for field in defaults}
-        return function(x, *(defaults[f] if v is None else v for f, v in given.items()))
+        return _MODES[self.mode][0](x, *self.settings().values())
 
 
 def _read_activation(value: Any) -> str | Layer | None:

@@ -24,7 +24,8 @@ def sides(change: int, align: Placement) -> tuple[int, int]:
     return before, change - before
 
 
-def _axes(x: Value, axis: Axes | None) -> tuple[int, ...]:
+def border_axes(x: Value, axis: Axes | None) -> tuple[int, ...]:
+    """The axes that a padding or a crop changes."""
     if axis is None and x.ndim < 3:
         raise ShapeError(f"an input of rank {x.ndim} has no axes after batch and band; give axis")
     return axes_of(x, range(2, x.ndim) if axis is None else axis)
@@ -77,7 +78,7 @@ class PaddingLayer(Layer):
         return self.only_in_modes(value=["Constant"]) if self.repeat else self
 
     def lower(self, scope: Scope, x: Value) -> Value:
-        axes = _axes(x, self.axis)
+        axes = border_axes(x, self.axis)
         for axis, (before, after) in zip(axes, self._amounts([x.shape[axis] for axis in axes])):
             length = x.shape[axis]
             if length + before + after < 0:
@@ -159,7 +160,7 @@ class CropLayer(Layer):
         return range(1, 2) if self.size or self.multiple else range(2, 3)
 
     def lower(self, scope: Scope, x: Value, like: Value | None = None) -> Value:
-        axes = _axes(x, self.axis)
+        axes = border_axes(x, self.axis)
         lengths = [x.shape[axis] for axis in axes]
         if like is not None:
             sizes = [like.shape[axis] for axis in axes_of(like, axes)]

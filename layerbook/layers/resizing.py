@@ -74,6 +74,10 @@ class ResizeLayer(Layer):
     def input_counts(self) -> range:
         return range(1, 2) if self.size or self.scale else range(2, 3)
 
+    @property
+    def aligned_by(self) -> Alignment:
+        return self.alignment or ("Asymmetric" if self.mode == "Nearest" else "HalfPixel")
+
     def windows(self, plane: Shape, like: Shape | None = None) -> tuple[Interpolation, ...]:
         """The cells that are read on each axis, for bands of that shape."""
         stretched = self._stretched(plane, like or self.size)
@@ -82,7 +86,7 @@ class ResizeLayer(Layer):
             raise ShapeError(f"resizing leaves nothing of a band of shape {plane}")
         nearest = self.mode == "Nearest"
         rule = (
-            self.alignment or ("Asymmetric" if nearest else "HalfPixel"),
+            self.aligned_by,
             self.rounding if nearest else None,
             self.coefficient if self.mode == "Cubic" else None,
             self.antialias,

@@ -6,10 +6,11 @@ from typing import TypeAlias
 
 from layerbook import layers as L
 from layerbook.serialization.mindseye import arithmetic, formulas, placing, windows
-from layerbook.serialization.mindseye.composing import chain, flat, flattened, one
+from layerbook.serialization.mindseye.composing import chain, flat, flattened
 from layerbook.serialization.mindseye.formulas import function
 from layerbook.serialization.mindseye.networks import network
 from layerbook.serialization.mindseye.source import Source
+from layerbook.serialization.shorthand import compact
 
 Translation: TypeAlias = Callable[[Source], L.Layer]
 
@@ -24,7 +25,7 @@ def _inner(source: Source) -> L.Layer:
 
 
 def _zero_padding(source: Source) -> L.Layer:
-    return L.PaddingLayer(padding=one(source.pair("size")))
+    return L.PaddingLayer(padding=compact(source.pair("size")))
 
 
 CUDNN: dict[str, Translation] = {
@@ -43,7 +44,7 @@ CUDNN: dict[str, Translation] = {
     "ImgConcatLayer": placing.concat,
     "ImgCropLayer": placing.crop,
     "ImgLinearSubnetLayer": placing.linear_subnet,
-    "ImgMinSizeLayer": lambda s: L.PaddingLayer(size=one([max(n, 1) for n in s.pair("size")])),
+    "ImgMinSizeLayer": lambda s: L.PaddingLayer(size=compact([max(n, 1) for n in s.pair("size")])),
     "ImgModulusCropLayer": lambda s: placing.to_modulus(s, grows=False),
     "ImgModulusPaddingLayer": lambda s: placing.to_modulus(s, grows=True),
     "ImgPaddingLayer": placing.mirror_to_size,

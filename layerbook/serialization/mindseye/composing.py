@@ -1,12 +1,12 @@
 """Putting our layers together, with no more of them than a translation needs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
 
 from layerbook import layers as L
 from layerbook.layers import Layer
 from layerbook.serialization.mindseye.source import Ranks, Source, common_rank
+from layerbook.serialization.shorthand import needed_links
 
 IDENTITY = L.ActivationLayer(mode="Identity")
 
@@ -22,18 +22,7 @@ def chain(*layers: Layer | None) -> Layer:
 def wired(inputs: Sequence[str], /, **steps: tuple[Layer, *tuple[str, ...]]) -> Layer:
     """A network from `name=(layer, *its inputs)`. The last is the output."""
     layers = [step[0].replace(name=name) for name, step in steps.items()]
-    return linked(inputs, layers, {name: step[1:] for name, step in steps.items()})
-
-
-def linked(
-    inputs: Sequence[str], layers: Sequence[Layer], sources: Mapping[str, tuple[str, ...]]
-) -> L.DAGNetwork:
-    """A network of named layers, with a link only where the order does not already say it."""
-    links, before = {}, tuple(inputs)
-    for layer, (name, taken) in zip(layers, sources.items()):
-        if taken != (() if layer.input_counts() == range(1) else before):
-            links[name] = taken
-        before = (name,)
+    links = needed_links(inputs, layers, {name: step[1:] for name, step in steps.items()})
     return L.DAGNetwork(inputs=tuple(inputs), layers=tuple(layers), links=links)
 
 
@@ -48,17 +37,6 @@ def by_remainder(axis: int, layers: Sequence[Layer]) -> Layer:
         ranges=tuple((run[0], run[-1]) for _, run in runs),
         layers=tuple(layer for layer, _ in runs),
     )
-
-
-def one(pair: Sequence[Any]) -> Any:
-    """A value for each axis, as the one value that stands for all if they are equal."""
-    return pair[0] if len(set(pair)) == 1 else tuple(pair)
-
-
-def amounts(sides: Sequence[tuple[int, int]]) -> Any:
-    """(before, after) for each axis, in the shortest form that a padding field takes."""
-    short = tuple(map(one, sides))
-    return one(short) if isinstance(short[0], int) else short
 
 
 def each(source: Source, layer: Layer) -> Layer:

@@ -6,8 +6,9 @@ from typing import Any
 
 from layerbook import layers as L
 from layerbook.serialization.mindseye import names
-from layerbook.serialization.mindseye.composing import linked, rank_after
+from layerbook.serialization.mindseye.composing import rank_after
 from layerbook.serialization.mindseye.source import Source
+from layerbook.serialization.shorthand import needed_links
 
 
 def _is_id(value: Any) -> bool:
@@ -48,9 +49,10 @@ def network(source: Source) -> L.Layer:
             inputs=input_names, outputs=(name_of[head],), layers=(), precision="Double"
         )
     sources = {name_of[node]: tuple(name_of[x] for x in taken) for node, taken in links.items()}
-    graph = linked(input_names, made, sources)
-    in_a_row = len(inputs) == 1 and not graph.links and all(links.values())
-    return L.PipelineNetwork(layers=graph.layers) if in_a_row else graph
+    needed = needed_links(input_names, made, sources)
+    if len(inputs) == 1 and not needed and all(links.values()):
+        return L.PipelineNetwork(layers=tuple(made))
+    return L.DAGNetwork(inputs=input_names, layers=tuple(made), links=needed)
 
 
 def _needed(source: Source, inputs: list[str], head: str) -> dict[str, list[str]]:

@@ -7,15 +7,16 @@ from typing import Any
 from layerbook import layers as L
 from layerbook.layers import Layer
 from layerbook.layers.padding import Placement, sides
-from layerbook.serialization.mindseye.composing import amounts, chain, one, wired
+from layerbook.serialization.mindseye.composing import chain, wired
 from layerbook.serialization.mindseye.source import Source
+from layerbook.serialization.shorthand import amounts, compact
 
 MOST_PARTS = 4096  # tiles, or runs of bands: a few bytes of the file could ask for billions
 _MIRRORED: dict[str, Any] = {"mode": "Symmetric", "repeat": False}
 
 
 def zero_padding(amount: Sequence[int]) -> Layer | None:
-    return L.PaddingLayer(padding=one(amount)) if any(amount) else None
+    return L.PaddingLayer(padding=compact(amount)) if any(amount) else None
 
 
 def _alignments(source: Source, up: bool, default: str | None = None) -> list[Placement]:
@@ -35,7 +36,7 @@ def _by_axis(steps: Callable[..., list[Layer]], *rules: Sequence[Any]) -> list[L
 
 def _sized(source: Source, aligns: list[Placement], **fill: Any) -> Layer:
     def steps(axis: int | None, align: Placement) -> list[Layer]:
-        length = one(size) if axis is None else size[axis - 2]
+        length = compact(size) if axis is None else size[axis - 2]
         place: dict[str, Any] = {"size": length, "align": align, "axis": axis}
         return [L.PaddingLayer(**place, **fill), L.CropLayer(**place)]
 
@@ -57,7 +58,7 @@ def crop(source: Source) -> Layer:
 
 
 def java_crop(source: Source) -> Layer:
-    size = one(source.pair("size", 1))
+    size = compact(source.pair("size", 1))
     return chain(L.PaddingLayer(size=size), L.CropLayer(size=size, align="CentreUp"))
 
 
@@ -99,7 +100,7 @@ def to_modulus(source: Source, grows: bool) -> Layer:
 def tile_select(source: Source) -> Layer:
     corner = [(-start, 0) for start in source.pair("position", 0)]
     skip = L.PaddingLayer(padding=amounts(corner))
-    return chain(skip, L.CropLayer(size=one(source.pair("size", 1)), align="Start"))
+    return chain(skip, L.CropLayer(size=compact(source.pair("size", 1)), align="Start"))
 
 
 def tile_assembly(source: Source) -> Layer:

@@ -9,16 +9,10 @@ from layerbook import layers as L
 from layerbook.layers import Layer
 from layerbook.layers.padding import sides
 from layerbook.ops.graph import Array
-from layerbook.serialization.mindseye.composing import (
-    IDENTITY,
-    amounts,
-    by_remainder,
-    chain,
-    one,
-    wired,
-)
+from layerbook.serialization.mindseye.composing import IDENTITY, by_remainder, chain, wired
 from layerbook.serialization.mindseye.placing import zero_padding
 from layerbook.serialization.mindseye.source import Source
+from layerbook.serialization.shorthand import amounts, compact
 from layerbook.tensor import Tensor
 
 POOLING_MODES: dict[int, Literal["Max", "Avg"]] = {0: "Max", 2: "Avg"}
@@ -64,12 +58,14 @@ def pooling(source: Source) -> Layer:
     if any(a.window < a.stride or a.pooling_padding(0) != a.pooling_padding(1) for a in axes):
         _limit_strides(source, axes)
         return _pooling_by_remainder(mode, axes)
-    padding = one([a.pooling_padding(0) for a in axes])
-    steps = None if stride == window else one(stride)
-    pool = L.PoolingLayer(mode=mode, window=one(window), stride=steps, padding=padding)
+    padding = compact([a.pooling_padding(0) for a in axes])
+    steps = None if stride == window else compact(stride)
+    pool = L.PoolingLayer(mode=mode, window=compact(window), stride=steps, padding=padding)
     if not padding and max(window) <= (3 if mode == "Max" else 2):
         return pool.replace(padding="SameUpper")  # a mirrored cell only repeats its neighbour
-    mirror = L.PaddingLayer(mode="Symmetric", window=one(window), stride=one(stride), repeat=False)
+    mirror = L.PaddingLayer(
+        mode="Symmetric", window=compact(window), stride=compact(stride), repeat=False
+    )
     return chain(mirror, pool)
 
 
@@ -83,7 +79,7 @@ def _pooling_by_remainder(mode: Literal["Max", "Avg"], axes: list[_Axis]) -> Lay
         change = amounts([sides(a.excess(length), "Centre")])
         mirror = L.PaddingLayer(mode="Symmetric", padding=change, axis=a.axis, repeat=False)
         pool = L.PoolingLayer(
-            mode=mode, window=one(window), stride=one(stride), padding=one(padding)
+            mode=mode, window=compact(window), stride=compact(stride), padding=compact(padding)
         )
         return chain(mirror if resize and change else None, pool)
 
@@ -107,7 +103,7 @@ def simple_convolution(source: Source) -> Layer:
     filters = _filters(source)
     window, stride = filters.shape[1:], source.pair("stride", 1)
     layer = L.FilterBankLayer(
-        filters=len(filters), window=one(window), stride=one(stride), weight=Tensor(filters)
+        filters=len(filters), window=compact(window), stride=compact(stride), weight=Tensor(filters)
     )
     return chain(*_padded(source, layer, _axes(window, stride, source.pair("padding"))))
 
@@ -121,14 +117,14 @@ def convolution(source: Source) -> Layer:
     window, stride = filters.shape[1:], source.pair("stride", 1)
     weight = Tensor(filters.reshape(inputs, outputs, *window).swapaxes(0, 1))
     layer = L.ConvolutionLayer(
-        bands=outputs, window=one(window), stride=one(stride), weight=weight, bias=False
+        bands=outputs, window=compact(window), stride=compact(stride), weight=weight, bias=False
     )
     given = source.has("paddingX") or source.has("paddingY")
     extra = source.pair("padding") if given else (0, 0)
     crop = [min(p, 0) for p in extra]
     grow = [max(p, 0) for p in extra]
     if stride == (1, 1):
-        padded = layer.replace(padding=one([p + k // 2 for p, k in zip(grow, window)]))
+        padded = layer.replace(padding=compact([p + k // 2 for p, k in zip(grow, window)]))
         return chain(zero_padding(crop), padded, zero_padding(crop))
     margin = [(k - 1) // 2 for k in window]
     return chain(
@@ -188,7 +184,7 @@ def block_pooling(source: Source, mode: Literal["Max", "Avg"]) -> Layer:
     blocks = [(axis, k) for axis, k in enumerate(window, 1) if k > 1]
     whole = [_whole_blocks(mode, axis, k) for axis, k in blocks]
     if len(window) == 3 and window[0] == 1 and prod(window) > 1:
-        pool = L.PoolingLayer(mode=mode, window=one(window[1:]))
+        pool = L.PoolingLayer(mode=mode, window=compact(window[1:]))
         return pool if mode == "Avg" else chain(*whole, pool)
     rank = len(window) + 1
     steps = (step for axis, k in blocks for step in _reduce_blocks(mode, rank, axis, k))

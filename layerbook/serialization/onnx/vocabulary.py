@@ -6,18 +6,17 @@ from typing import NamedTuple, TypeVar
 
 class Setting(NamedTuple):
     attribute: str
-    their_default: float
-    our_default: float
+    default: float
 
 
 # Activations that are one operator, each with its fields.
 ACTIVATIONS: dict[str, tuple[str, dict[str, Setting]]] = {
     "ReLU": ("Relu", {}),
-    "LeakyReLU": ("LeakyRelu", {"slope": Setting("alpha", 0.01, 0.01)}),
-    "ELU": ("Elu", {"scale": Setting("alpha", 1.0, 1.0)}),
+    "LeakyReLU": ("LeakyRelu", {"slope": Setting("alpha", 0.01)}),
+    "ELU": ("Elu", {"scale": Setting("alpha", 1.0)}),
     "HardSigmoid": (
         "HardSigmoid",
-        {"slope": Setting("alpha", 0.2, 1 / 6), "offset": Setting("beta", 0.5, 0.5)},
+        {"slope": Setting("alpha", 0.2), "offset": Setting("beta", 0.5)},
     ),
     "Negative": ("Neg", {}),
     **{

@@ -11,18 +11,11 @@ from layerbook import layers as L
 from layerbook.errors import FormatError
 from layerbook.ops.graph import Array
 from layerbook.serialization.onnx.reading.constants import elementwise, whole_numbers
-from layerbook.serialization.onnx.reading.draft import (
-    Draft,
-    Flow,
-    Operand,
-    Sized,
-    axis_in,
-    compact,
-    number,
-)
+from layerbook.serialization.onnx.reading.draft import Draft, Flow, Operand, Sized, axis_in, number
 from layerbook.serialization.onnx.reading.movement import squeezed, swapped, unsqueezed
 from layerbook.serialization.onnx.reading.nodes import operator
 from layerbook.serialization.onnx.vocabulary import ACTIVATIONS, REDUCTIONS
+from layerbook.serialization.shorthand import compact
 
 _ON_SHAPES = {"Negative": np.negative, "Abs": np.abs, "Sqrt": np.sqrt, "Reciprocal": np.reciprocal}
 
@@ -43,11 +36,11 @@ def _activation(
 ) -> Operand:
     if not isinstance(x, Flow) and mode in _ON_SHAPES:
         return elementwise(draft, _ON_SHAPES[mode], x)
-    fields = {}
-    for field, (attribute, theirs, ours) in ACTIVATIONS[mode][1].items():
+    fields, ours = {}, L.ActivationLayer.model_validate({"mode": mode}).settings()
+    for field, (attribute, theirs) in ACTIVATIONS[mode][1].items():
         given = alpha if attribute == "alpha" else beta
         value = theirs if given is None else given
-        if not isclose(value, ours, rel_tol=1e-7):
+        if not isclose(value, ours[field], rel_tol=1e-7):
             fields[field] = value
     return activated(draft, mode, draft.flow(x), **fields)
 

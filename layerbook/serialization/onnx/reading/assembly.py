@@ -20,6 +20,7 @@ from layerbook.layers import (
 )
 from layerbook.serialization import limits
 from layerbook.serialization.onnx.reading.draft import PRECISION_NAMES, Draft, Flow
+from layerbook.serialization.shorthand import needed_links
 
 _AFFINE = ConvolutionLayer, TransposedConvolutionLayer, FullyConnectedLayer
 _SHORT_NAMES = {
@@ -40,22 +41,16 @@ def assembled(draft: Draft, outputs: Sequence[Flow], metadata: dict[str, Any]) -
     if len(steps) > limits.MOST_LAYERS:
         raise FormatError(f"a model may have {limits.MOST_LAYERS:,} layers at most")
     names = _names(draft.inputs, steps)
-    fields = metadata | {
-        "precision": PRECISION_NAMES[draft.dtype],
-        "layers": _sharing([_layer(step).replace(name=names[step]) for step in steps]),
-    }
-    # What each layer, and then the output, takes if no link says otherwise.
-    *defaults, last = [tuple(draft.inputs), *((step,) for step in steps)]
-    links = {
-        names[step]: [names[x] for x in step.inputs]
-        for step, default in zip(steps, defaults)
-        if step.inputs and step.inputs != default
-    }
-    ends = None if tuple(outputs) == last else [names[y] for y in outputs]
+    layers = _sharing([_layer(step).replace(name=names[step]) for step in steps])
+    fields = metadata | {"precision": PRECISION_NAMES[draft.dtype], "layers": layers}
+    inputs = [names[x] for x in draft.inputs]
+    sources = {names[step]: tuple(names[x] for x in step.inputs) for step in steps}
+    links = needed_links(inputs, layers, sources)
+    ends = None if outputs == (steps[-1:] or draft.inputs) else [names[y] for y in outputs]
     if draft.inputs and not links and not ends and all(step.inputs for step in steps) and steps:
         network: Layer = PipelineNetwork.from_document(fields)
     else:
-        wiring = {"inputs": [names[x] for x in draft.inputs], "links": links, "outputs": ends}
+        wiring = {"inputs": inputs, "links": links, "outputs": ends}
         network = DAGNetwork.from_document(fields | wiring)
     return _with_input_shape(network, draft)
 

@@ -23,7 +23,6 @@ from layerbook.serialization.onnx.reading.draft import (
     Operand,
     at,
     axis_in,
-    compact,
     number,
     shape_at,
 )
@@ -36,6 +35,7 @@ from layerbook.serialization.onnx.reading.movement import (
 )
 from layerbook.serialization.onnx.reading.nodes import operator
 from layerbook.serialization.onnx.vocabulary import PADDINGS, ours
+from layerbook.serialization.shorthand import amounts, compact
 
 Pair = tuple[int, int]
 _NO_RULE = f"its amounts depend on the input's size by a rule that no layer has; {FIX_SIZE}"
@@ -48,12 +48,6 @@ def pairs(pads: Array | Sequence[int], count: int) -> list[Pair]:
     if len(numbers) != 2 * count:
         raise FormatError(f"pads has {len(numbers)} numbers for {count} axes")
     return list(zip(numbers[:count], numbers[count:]))
-
-
-def amounts(padding: Sequence[Pair]) -> Any:
-    """A `padding` field in its shortest form."""
-    even = all(before == after for before, after in padding)
-    return compact([before for before, _ in padding]) if even else tuple(padding)
 
 
 def _axis_field(x: Flow, axes: Sequence[int]) -> Any:

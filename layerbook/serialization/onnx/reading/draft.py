@@ -78,11 +78,6 @@ def axis_in(rank: int, axis: int) -> int:
     return int(axis % rank)
 
 
-def compact(values: Sequence[Any]) -> Any:
-    """A field's values for each axis, as one if they are equal."""
-    return values[0] if the_same(values) and not isinstance(values[0], tuple) else tuple(values)
-
-
 def number(value: Any) -> float:
     """The shortest decimal that stands for this number: 0.1, not 0.10000000149."""
     array = np.reshape(value, ())

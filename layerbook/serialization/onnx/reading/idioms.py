@@ -7,8 +7,9 @@ import numpy as np
 from layerbook import layers as L
 from layerbook.layers import Layer
 from layerbook.ops.graph import DType
-from layerbook.serialization.onnx.reading.draft import Draft, Flow, Sized, compact
+from layerbook.serialization.onnx.reading.draft import Draft, Flow, Sized
 from layerbook.serialization.onnx.reading.lengths import as_data
+from layerbook.serialization.shorthand import compact
 
 _CHANNELS_LAST = 0, 2, 3, 1
 

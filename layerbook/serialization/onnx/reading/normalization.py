@@ -9,8 +9,9 @@ from layerbook.errors import FormatError
 from layerbook.ops.graph import Array
 from layerbook.serialization.onnx.reading.arithmetic import activated
 from layerbook.serialization.onnx.reading.constants import stretched
-from layerbook.serialization.onnx.reading.draft import Draft, Flow, axis_in, compact
+from layerbook.serialization.onnx.reading.draft import Draft, Flow, axis_in
 from layerbook.serialization.onnx.reading.nodes import operator
+from layerbook.serialization.shorthand import compact
 
 
 @operator("BatchNormalization")

@@ -20,12 +20,12 @@ from layerbook.serialization.onnx.reading.draft import (
     Sized,
     at,
     axis_in,
-    compact,
     number,
 )
 from layerbook.serialization.onnx.reading.movement import squeezed, transpose, unsqueezed
 from layerbook.serialization.onnx.reading.nodes import operator
 from layerbook.serialization.onnx.vocabulary import ALIGNMENTS, FITS, ROUNDINGS, ours
+from layerbook.serialization.shorthand import compact
 
 Coordinates = Literal[
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",

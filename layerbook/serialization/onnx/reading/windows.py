@@ -11,12 +11,13 @@ from layerbook.errors import FormatError
 from layerbook.layers.fields import per_axis, per_side
 from layerbook.ops.graph import Array
 from layerbook.ops.windows import split
-from layerbook.serialization.onnx.reading.borders import amounts, pairs
+from layerbook.serialization.onnx.reading.borders import pairs
 from layerbook.serialization.onnx.reading.constants import whole_numbers
-from layerbook.serialization.onnx.reading.draft import Draft, Flow, Known, Operand, at, compact
+from layerbook.serialization.onnx.reading.draft import Draft, Flow, Known, Operand, at
 from layerbook.serialization.onnx.reading.movement import unsqueezed
 from layerbook.serialization.onnx.reading.nodes import Unusable, operator
 from layerbook.serialization.onnx.vocabulary import SAME, ours
+from layerbook.serialization.shorthand import amounts, compact
 
 AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Ints: TypeAlias = list[int] | None

@@ -3,14 +3,13 @@
 Each rule may give None, and then the layer is written from its ops, like any other.
 """
 
-from math import inf
 from typing import Any
 
 import numpy as np
 
 from layerbook import layers as L
 from layerbook.layers.fields import per_axis, per_side
-from layerbook.layers.padding import sides
+from layerbook.layers.padding import border_axes, sides
 from layerbook.ops.graph import DOUBLE
 from layerbook.ops.movement import along, axes_of
 from layerbook.serialization.onnx.vocabulary import (
@@ -23,7 +22,13 @@ from layerbook.serialization.onnx.writing.primitives import sliced
 from layerbook.serialization.onnx.writing.windows import padded, same_padding
 from layerbook.serialization.onnx.writing.writer import Wire, Writer, at_least, writes
 
-_BOUNDS = {"ReLU6": (0, 6), "HardTanh": (-1, 1), "ClippedReLU": (0, 20), "Clip": (-inf, inf)}
+# The modes that are a Clip, with the bounds that are not fields.
+_BOUNDS: dict[str, tuple[float, ...]] = {
+    "ReLU6": (0, 6),
+    "HardTanh": (-1, 1),
+    "ClippedReLU": (0,),
+    "Clip": (),
+}
 _OTHERS: dict[str, tuple[str, dict[str, str]]] = {
     "SELU": ("Selu", {}),
     "GELU": ("Gelu", {}),
@@ -34,9 +39,9 @@ _OTHERS: dict[str, tuple[str, dict[str, str]]] = {
 @writes(L.ActivationLayer)
 def activation(w: Writer, y: Wire, x: Wire, weight: Wire | None = None) -> str | None:
     layer = y.op.layer
-    given = {field: value for field, value in layer if value is not None}
+    settings = layer.settings()
     if layer.mode in _BOUNDS:
-        bounds = map(given.get, ("floor", "cap"), _BOUNDS[layer.mode])
+        bounds = *_BOUNDS[layer.mode], *settings.values()
         return w.node("Clip", x, *(w.constant(bound, x.dtype) for bound in bounds))
     if y.dtype == DOUBLE:  # in which ONNX Runtime lacks most of these
         return None
@@ -48,8 +53,7 @@ def activation(w: Writer, y: Wire, x: Wire, weight: Wire | None = None) -> str |
     if layer.mode not in ACTIVATIONS:
         return None
     kind, fields = ACTIVATIONS[layer.mode]
-    attributes = {each.attribute: given.get(f, each.our_default) for f, each in fields.items()}
-    return w.node(kind, x, **attributes)
+    return w.node(kind, x, **{each.attribute: settings[f] for f, each in fields.items()})
 
 
 @writes(L.SoftmaxLayer)
@@ -97,10 +101,6 @@ def section(w: Writer, y: Wire, x: Wire) -> str:
     return sliced(w, x, layer.axis, layer.start, layer.stop, layer.step)
 
 
-def _border_axes(layer: L.PaddingLayer | L.CropLayer, x: Wire) -> tuple[int, ...]:
-    return axes_of(x.values[0], range(2, x.ndim) if layer.axis is None else layer.axis)
-
-
 def _by_axis(layer: L.Layer, count: int, *fields: str) -> list[tuple[Any, ...]]:
     return list(zip(*(per_axis(getattr(layer, field), count, field) for field in fields)))
 
@@ -108,7 +108,7 @@ def _by_axis(layer: L.Layer, count: int, *fields: str) -> list[tuple[Any, ...]]:
 @writes(L.PaddingLayer)
 def padding(w: Writer, y: Wire, x: Wire) -> str | None:
     layer = y.op.layer
-    axes = _border_axes(layer, x)
+    axes = border_axes(x.values[0], layer.axis)
     pairs: dict[int, Any] = dict(zip(axes, per_side(layer.padding or 0, len(axes))))
     rules = _by_axis(layer, len(axes), "size", "multiple", "remainder", "window", "stride")
     for axis, (size, multiple, remainder, window, stride) in zip(axes, rules):
@@ -158,7 +158,7 @@ def _mirrored(w: Writer, name: str, pairs: dict[int, list[int]]) -> str:
 @writes(L.CropLayer)
 def crop(w: Writer, y: Wire, x: Wire, like: Wire | None = None) -> str:
     layer = y.op.layer
-    axes, starts, stops = _border_axes(layer, x), [], []
+    axes, starts, stops = border_axes(x.values[0], layer.axis), [], []
     rules = _by_axis(layer, len(axes), "size", "multiple", "remainder")
     for axis, (size, multiple, remainder) in zip(axes, rules):
         n: Any = w.length(x, axis)
@@ -174,10 +174,9 @@ def resize(w: Writer, y: Wire, x: Wire, like: Wire | None = None) -> str | None:
     nearest, cubic = layer.mode == "Nearest", layer.mode == "Cubic"
     if y.dtype == DOUBLE or layer.region or layer.fit != "Stretch" or (cubic and x.ndim != 4):
         return None
-    alignment = layer.alignment or ("Asymmetric" if nearest else "HalfPixel")
     attributes = {
         "mode": layer.mode.lower(),
-        "coordinate_transformation_mode": ALIGNMENTS[alignment],
+        "coordinate_transformation_mode": ALIGNMENTS[layer.aligned_by],
         "nearest_mode": ROUNDINGS[layer.rounding] if nearest else None,
         "antialias": 1 if layer.antialias else None,
         "exclude_outside": 1 if layer.edges == "Exclude" and (cubic or layer.antialias) else None,
