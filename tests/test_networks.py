@@ -228,3 +228,35 @@ def test_a_layer_that_has_run_is_freed_without_the_collector():
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(lb.LayerbookError, match=message):
         mistake()
+
+
+@pytest.mark.parametrize(
+    ("shape", "advice"),
+    [
+        ([None, 1, 8, 8], "input_shape leaves out the batch; did you mean [1, 8, 8]?"),
+        ([8, 8, 1], "input_shape is [bands, height, width]; did you mean [1, 8, 8]?"),
+        ([None, 8, 8, 1], "input_shape is [bands, height, width]; did you mean [1, 8, 8]?"),
+        ([2, 2, 1], None),
+        ([1, 2, 8], None),
+    ],
+)
+def test_an_input_shape_in_another_librarys_order_gets_ours_if_that_fits(shape, advice):
+    model = L.PipelineNetwork(layers=[L.ConvolutionLayer(bands=4, window=3)])
+    for attempt in model.replace(input_shape=shape).check, lambda: model.initialized(0, shape):
+        with pytest.raises(lb.ShapeError) as caught:
+            attempt()
+        assert str(caught.value).splitlines()[1:] == ([advice] if advice else [])
+
+
+@pytest.mark.parametrize(
+    ("shape", "ending"),
+    [
+        ((1, 8, 8), "x[None] adds the batch"),
+        ((20, 8, 8, 1), "x.transpose(0, 3, 1, 2) puts them first"),
+        ((20, 8, 8, 3), "got (20, 8, 8, 3)"),
+    ],
+)
+def test_an_input_without_a_batch_or_with_bands_last_is_told_the_remedy(shape, ending):
+    with pytest.raises(lb.ShapeError) as caught:
+        L.ActivationLayer(input_shape=[1, 8, 8]).compile("reference")(np.zeros(shape))
+    assert str(caught.value).endswith(ending)

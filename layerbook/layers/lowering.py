@@ -282,4 +282,18 @@ def _check_shapes(declared: Sequence[SampleShape], inputs: Sequence[Value]) -> N
         clashes = [(a, b) for a, b in zip(shape, x.shape[1:]) if a not in (None, b)]
         if clashes or x.ndim != len(shape) + 1:
             needs = ", ".join(["batch", *("any" if n is None else str(n) for n in shape)])
-            raise ShapeError(f"needs an input of shape ({needs}), got {x.shape}", (x.ndim, clashes))
+            message = f"needs an input of shape ({needs}), got {x.shape}{_remedy(shape, x.shape)}"
+            raise ShapeError(message, (x.ndim, clashes))
+
+
+def _remedy(sample: SampleShape, given: Shape) -> str:
+    """The end of a message, for an input that lacks only its batch or has its bands last."""
+
+    def fits(shape: Shape) -> bool:
+        return len(shape) == len(sample) and all(a in (None, b) for a, b in zip(sample, shape))
+
+    if fits(given):
+        return "; for one sample, x[None] adds the batch"
+    if len(given) == 4 and fits((given[3], *given[1:3])):
+        return "; if its bands come last, x.transpose(0, 3, 1, 2) puts them first"
+    return ""

@@ -9,6 +9,7 @@ from math import prod
 import numpy as np
 
 from layerbook.errors import ShapeError, WeightsError
+from layerbook.jsontext import inline
 from layerbook.layers.fields import SampleShape
 from layerbook.layers.lowering import Slot, Trace
 from layerbook.layers.tree import Tree
@@ -33,21 +34,33 @@ def _probes(tree: Tree, shapes: Sequence[SampleShape]) -> list[Trace]:
     return traces
 
 
-def _raise_certain(first: Trace, second: Trace) -> None:
+def check_shapes(tree: Tree, shapes: Sequence[SampleShape]) -> list[Trace]:
+    """The lowering for each probe. Raises the errors that no choice of free lengths would mend."""
+    first, second = traces = _probes(tree, shapes)
     again = {(error.where, repr(error.conflict)) for error in second.misfits}
     if certain := [str(e) for e in first.misfits if (e.where, repr(e.conflict)) in again]:
-        raise ShapeError("\n".join(certain))
+        advice = [] if shapes[1:] else _advice(tree, shapes[0])
+        raise ShapeError("\n".join(certain + advice))
+    return traces
 
 
-def check_shapes(tree: Tree, shapes: Sequence[SampleShape]) -> None:
-    """Raise the shape errors that no choice of the free lengths would mend."""
-    _raise_certain(*_probes(tree, shapes))
+def _advice(tree: Tree, shape: SampleShape) -> list[str]:
+    """For a shape that is written as other libraries have it, if ours would fit."""
+    guesses = {}
+    if shape[1:] and (shape[0] is None or len(shape) == 4):
+        guesses["leaves out the batch"] = shape[1:]
+    if len(shape) in (3, 4) and shape[-1] in (1, 3):
+        guesses["is [bands, height, width]"] = (shape[-1], *shape[-3:-1])
+    for rule, guess in guesses.items():
+        meant = tree.root.replace(input_shape=guess)
+        if not _probes(Tree(meant), [guess])[0].misfits:
+            return [f"input_shape {rule}; did you mean {inline(guess)}?"]
+    return []
 
 
 def first_weights(tree: Tree, shapes: Sequence[SampleShape], seed: int) -> dict[str, Tensor]:
     """Values for the missing weights. Each depends only on the seed, its key and its shape."""
-    first, second = _probes(tree, shapes)
-    _raise_certain(first, second)
+    first, second = check_shapes(tree, shapes)
     slots = {}
     for key in tree.missing():
         found = [trace.slots[key] for trace in (first, second) if key in trace.slots]
