@@ -251,3 +251,16 @@ def test_mutated_files_give_only_a_model_or_our_error(tmp_path, pytestconfig):
     command = [sys.executable, "-m", "tests.file_mutation", tmp_path, "3000", "0"]
     outcomes = json.loads(subprocess.check_output(command, cwd=pytestconfig.rootpath))
     assert min(outcomes["loaded"], outcomes["refused"]) > 100
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "words"),
+    [
+        ("net.pt", b"PK\x03\x04", "export this one as ONNX"),
+        ("net.H5", b"\x89HDF\r\n", "export this one as ONNX"),
+        ("cat.jpg", b"\xff\xd8\xff", "this looks like an input"),
+    ],
+)
+def test_a_file_of_another_kind_is_told_what_can_be_read(tmp_path, name, start, words):
+    (tmp_path / name).write_bytes(start + bytes(64))
+    assert words in refusal(tmp_path / name, lb.FormatError)

@@ -11,6 +11,11 @@ from layerbook.layers.base import Layer
 from layerbook.serialization import disk, reading, writing
 from layerbook.serialization.limits import MOST_FILE_BYTES
 
+# What else gets given as a model: other libraries' files, and an input in the model's place.
+_FOREIGN = {".pt", ".pth", ".ckpt", ".pkl", ".h5", ".hdf5", ".keras", ".pb", ".tflite"}
+_DATA = {".jpg", ".jpeg", ".png", ".npy"}
+_READABLE = "a model is layerbook's JSON, MindsEye's JSON or zip, or ONNX"
+
 
 def load(source: str | os.PathLike[str]) -> Layer:
     """The model in a file (our JSON, MindsEye's JSON or zip, or ONNX), or a zoo model by name.
@@ -92,11 +97,15 @@ def _version(path: Path) -> tuple[int, int]:
 
 def _read(path: Path) -> Layer:
     with disk.opened(path, "the file", MOST_FILE_BYTES) as file:
-        start = file.peek(16)
+        start, suffix = file.peek(16), path.suffix.lower()
         is_zip = start.startswith(b"PK")
-        is_onnx = path.suffix.lower() == ".onnx" or start.startswith(b"\x08")  # its IR version
-        if path.suffix == ".safetensors":
+        is_onnx = suffix == ".onnx" or start.startswith(b"\x08")  # its IR version
+        if suffix == ".safetensors":
             raise FormatError("this holds only weights; load the JSON file that names it")
+        if suffix in _FOREIGN and not is_onnx:
+            raise FormatError(f"{_READABLE}; export this one as ONNX from the library that made it")
+        if suffix in _DATA:
+            raise FormatError(f"this looks like an input; {_READABLE}")
         text = b"" if is_zip or is_onnx else file.read()
     if is_onnx and not is_zip:
         from layerbook.serialization import onnx
