@@ -26,7 +26,8 @@ def engines(device: str | None, threads: int | None) -> list[Engine]:
     if gpu := re.fullmatch("(cuda|opencl)(?::([0-9]{1,9}))?", name):
         return [_gpu(name, gpu[1], int(gpu[2]) if gpu[2] else None)]
     source = "" if device else " in LAYERBOOK_DEVICE"
-    hint = suggestion(name, NAMES) or f"; choose from {', '.join(NAMES)}, cuda:N and opencl:N"
+    near = "; did you mean cuda or opencl?" if name.startswith("gpu") else suggestion(name, NAMES)
+    hint = near or f"; choose from {', '.join(NAMES)}, cuda:N and opencl:N"
     raise DeviceError(f"unknown device {name!r:.40}{source}{hint}")
 
 

@@ -235,6 +235,7 @@ print(PoolingLayer().compile().device)
     [
         ("cuda:2", "cuda:2 is not available: there is no such device; the last is cuda:1"),
         ("cdua", "unknown device 'cdua'; did you mean cuda?"),
+        ("gpu", "unknown device 'gpu'; did you mean cuda or opencl?"),
         ("cuda:-1", "unknown device 'cuda:-1'"),
         ("mps", "unknown device 'mps'; choose from auto, cpu, cuda, opencl, reference, cuda:N and"),
     ],
