@@ -21,6 +21,16 @@ _DEEPEST_JSON = 4 * DEEPEST  # lists and objects inside each other
 _TOO_DEEP = f"the JSON is nested more than {_DEEPEST_JSON} deep"
 _HALF_PAIR = re.compile("[\ud800-\udfff]")  # JSON can spell one, but it is not text
 
+# What people write where the reader stops, and what to tell them.
+_HABITS = {
+    r"//|/\*|#": "JSON has no comments",
+    "['\u201c\u201d]": 'text goes in plain double quotes, "like this"',
+    r"(None|True|False)\b": "Python's None, True and False are written null, true and false",
+    r"\(": "a list goes in square brackets, [like this]",
+    r"-?\.[0-9]": "a number needs a digit on each side of its point, as in 0.5",
+    "```": "remove the lines of backticks around it",
+}
+
 
 class _Object(dict[str, Any]):
     repeated: Sequence[str] = ()
@@ -69,14 +79,19 @@ def _line_and_column(text: str, position: int) -> str:
 
 def _syntax_problem(error: json.JSONDecodeError) -> str:
     before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
-    if after.startswith(("//", "/*", "#")):
-        return "JSON has no comments"
-    if before.endswith(",") and after.startswith(("]", "}")):
-        return f"remove the trailing comma at {_line_and_column(error.doc, len(before) - 1)}"
-    if after.startswith(("'", "\u201c", "\u201d")):
-        return 'text goes in plain double quotes, "like this"'
     if not after or error.msg.startswith("Unterminated"):
         return "the text ends too soon, so it may be truncated" if before else "there is no text"
+    if before.endswith(",") and after.startswith(("]", "}")):
+        return f"remove the trailing comma at {_line_and_column(error.doc, len(before) - 1)}"
+    if error.msg.startswith("Invalid \\"):
+        return "a backslash in text is written twice; in a path, / will also do"
+    for habit, advice in _HABITS.items():
+        if re.match(habit, after):
+            return advice
+    if not before:
+        return f"it should start with {{, but starts with {after[:20]!r}"
+    if after[0].isalpha() and before.endswith(("{", "[", ",", ":")):
+        return 'names and text go in double quotes, "like this"'
     return error.msg.removesuffix(" at")
 
 

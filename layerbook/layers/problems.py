@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from layerbook.errors import suggestion
 from layerbook.jsontext import json_path
+from layerbook.layers import other_names
 from layerbook.layers.fields import choices
 
 _MOST_HINTS = 100  # looking for near spellings is slow, and nobody reads past this many
@@ -30,20 +30,31 @@ def problems(
             message = "this names another file, so read the model with lb.load(path)"
         elif found["type"] == "extra_forbidden":
             known = owner.model_fields if hints and owner else ()
-            message = f"unknown field{suggestion(field, known)}"
+            message = f"unknown field{other_names.field_hint(field, known)}"
         elif found["type"] == "missing":
             message = "this field is required"
         elif found["type"] == "value_error":
-            message = str(found["ctx"]["error"])
+            message = _translated(field, given, classes) or str(found["ctx"]["error"])
         else:
             message = f"{found['msg'].replace('Input should', 'should')}, got {given!r:.60}"
             for python, json in _JSON_WORDS.items():
                 message = message.replace(f"valid {python}", json, 1)
             if found["type"] == "literal_error" and hints and owner:
-                message += suggestion(given, choices(owner, field))
+                message += other_names.word_hint(given, choices(owner, field))
         layer = f" (layer {name})" if name else ""
         lines += (f"{json_path(place)}: {m}{layer}".removeprefix(": ") for m in message.split("\n"))
     return lines
+
+
+def _translated(field: str, given: Any, classes: Mapping[str, type[BaseModel]]) -> str | None:
+    """The message for another library's name for a layer or an activation."""
+    name = given.get("class") if isinstance(given, dict) else None
+    if isinstance(name, str) and classes and name not in classes:
+        ours = other_names.layer_for(name, choices(classes["ActivationLayer"], "mode"))
+        return ours and f"unknown layer class {name:.80}; here that is {ours}"
+    if field == "activation" and (ours := other_names.activation_for(given)):
+        return f"unknown activation {given!s:.60}; here that is {ours}"
+    return None
 
 
 def _names_file(place: tuple[Any, ...], given: Any) -> bool:
