@@ -1,6 +1,6 @@
 """Training by minibatch gradient descent."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import cos, isfinite, pi
 from typing import Annotated, Any, Literal, TypeVar
@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field, ValidationError
 
 from layerbook.arrays import numeric, to_host
-from layerbook.errors import LayerbookError, ShapeError, WeightsError, listing
+from layerbook.errors import FormatError, LayerbookError, ShapeError, WeightsError, listing
 from layerbook.layers import DAGNetwork, Layer, LossLayer
 from layerbook.layers.ending import KEEP_VALUES, from_the_end
 from layerbook.layers.fields import Count, Record
@@ -91,9 +91,12 @@ def fit(
         raise LayerbookError("\n".join(problems(error, given, _Settings, {}))) from None
     *samples, targets = data = _data(inputs, targets)
     model = model.initialized(seed, [x.shape[1:] for x in samples])
-    if targets.ndim == 1 and model.output_shape(*((1, *x.shape[1:]) for x in samples)) == (1, 1):
-        data[-1] = targets = targets[:, None]
-    trainer = _Trainer(model, _loss(loss, model, samples, targets), len(samples), settings, device)
+    output = model.output_shape(*(x[:1].shape for x in samples))
+    if targets.ndim == 1 and output == (1, 1):
+        data[-1] = targets[:, None]
+    if not isinstance(loss, Layer):
+        loss, data[-1] = _loss_and_targets(loss, model, output, data[-1])
+    trainer = _Trainer(model, loss, len(samples), settings, device)
 
     from rich.console import Console
     from rich.progress import Progress
@@ -116,26 +119,53 @@ def fit(
 
 def _data(inputs: Any, targets: Any) -> list[Array]:
     samples = inputs if isinstance(inputs, tuple) else (inputs,)
+    listed = isinstance(targets, list | tuple | np.ndarray) and np.iterable(targets)
+    if listed and any(isinstance(first, str) for first in targets[:1]):
+        raise LayerbookError(
+            "targets must be numbers, got names; "
+            "labels, targets = np.unique(names, return_inverse=True) numbers them"
+        )
     data = [*(to_host(numeric(x, "inputs")) for x in samples), to_host(numeric(targets, "targets"))]
     counts = [len(x) if x.ndim else 0 for x in data]
     if len(set(counts)) > 1 or not counts[0]:
-        raise ShapeError(f"needs as many targets as samples, and at least one; got {counts}")
+        raise ShapeError(
+            "needs as many targets as samples, and at least one; got "
+            f"{' and '.join(map(str, counts[:-1]))} samples and {counts[-1]} targets"
+        )
     return data
 
 
-def _loss(
-    loss: str | Layer | None, model: Layer, samples: Sequence[Array], targets: Array
-) -> Layer:
-    if isinstance(loss, Layer):
-        return loss
-    if loss is None:
-        shape = model.output_shape(*((1, *x.shape[1:]) for x in samples))
-        classes = len(shape) == targets.ndim + 1 and shape[1] != 1
-        loss = "CrossEntropy" if classes else "MeanSquare"
+def _loss_and_targets(
+    mode: str | None, model: Layer, output: Any, targets: Array
+) -> tuple[Layer, Array]:
+    """The LossLayer for an output of this shape, and the targets in the form that it takes."""
+    classes = output[1] if len(output) > 1 and isinstance(output[1], int) else 1
+    if classes > 1 and targets.shape[1:] == (1, *output[2:]) and targets.dtype.kind in "iu":
+        targets = targets[:, 0]  # a column of class indices, as Keras's data sets have
+    indices = classes > 1 and targets.ndim == len(output) - 1
+    if mode is None:
+        mode = "CrossEntropy" if indices else "MeanSquare"
     last = next((x for x in from_the_end(model) if not isinstance(x, KEEP_VALUES)), model)
-    if str(loss).lower() == "crossentropy" and last.mode == "Softmax":
-        loss = "ProbabilityCrossEntropy"
-    return LossLayer.from_document({"mode": loss})
+    if str(mode).lower() == "crossentropy" and last.mode == "Softmax":
+        mode = "ProbabilityCrossEntropy"
+    try:
+        loss = LossLayer.from_document({"mode": mode})
+    except FormatError as error:
+        raise LayerbookError(f"loss{str(error).removeprefix('mode')}") from None
+    if indices and loss.mode != "MeanSquare":
+        _check_indices(targets, classes)
+    return loss, targets
+
+
+def _check_indices(targets: Array, classes: int) -> None:
+    """The loss would notice too, but only at the batch that has the sample, and not say which."""
+    wrong = (targets < 0) | (targets >= classes) | (targets != np.floor(targets))
+    if wrong.any():
+        place = np.unravel_index(wrong.argmax(), wrong.shape)
+        raise LayerbookError(
+            f"the model has {classes} outputs, so class indices must be whole numbers from 0 to "
+            f"{classes - 1}; sample {place[0]} has {targets[place]}"
+        )
 
 
 class _Trainer:

@@ -74,6 +74,13 @@ def test_a_final_softmax_is_not_applied_twice():
     np.testing.assert_allclose(a.layers[2].weight.array, b.layers[2].weight.array, rtol=1e-9)
 
 
+def test_class_indices_may_be_a_column():
+    a, b = (
+        lb.fit(small(), X, y, epochs=1, device="reference") for y in (CLASSES, CLASSES[:, None])
+    )
+    assert a == b
+
+
 def test_the_seed_decides_the_result():
     model = small().replace(layers=[L.DropoutLayer(), *small().layers])
     a, b, c = (lb.fit(model, X, CLASSES, epochs=1, seed=s, device="reference") for s in (1, 1, 2))
@@ -83,8 +90,12 @@ def test_the_seed_decides_the_result():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"targets": CLASSES[1:]}, "as many targets as samples"),
+        ({"targets": CLASSES[1:]}, "got 24 samples and 23 targets"),
         ({"targets": CLASSES + 1}, "class indices must be whole numbers from 0 to 2"),
+        ({"targets": np.where(np.arange(24) == 7, -1, CLASSES)}, "sample 7 has -1"),
+        ({"targets": CLASSES + 0.5}, r"sample 0 has \d.5"),
+        ({"targets": ["cat", "dog"] * 12}, "np.unique"),
+        ({"loss": "sparse_categorical_crossentropy"}, "^loss: .*did you mean CrossEntropy"),
         ({"inputs": X * np.nan}, "the loss became nan at step 1"),
         ({"optimizer": "adamm"}, "did you mean Adam"),
         ({"loss": "CrossEntropi"}, "did you mean CrossEntropy"),
