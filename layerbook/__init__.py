@@ -1,5 +1,7 @@
 """Neural networks as readable, schema-checked JSON, with a fast engine to run them."""
 
+from typing import TYPE_CHECKING
+
 from layerbook import layers, ops
 from layerbook.compiled import CompiledLayer, Gradients
 from layerbook.errors import DeviceError, FormatError, LayerbookError, ShapeError, WeightsError
@@ -9,6 +11,18 @@ from layerbook.layers.lowering import Scope
 from layerbook.serialization import load, save
 from layerbook.tensor import Tensor
 from layerbook.training import fit
+
+if TYPE_CHECKING:
+    from layerbook.inference import run
+else:
+
+    def __getattr__(name):
+        if name != "run":
+            raise AttributeError(f"module 'layerbook' has no attribute {name!r}")
+        from layerbook.inference import run  # only now, because it brings Pillow
+
+        return run
+
 
 from_json = Layer.from_json
 
@@ -31,5 +45,6 @@ __all__ = [
     "load",
     "ops",
     "register",
+    "run",
     "save",
 ]

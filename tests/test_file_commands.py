@@ -123,7 +123,8 @@ def test_convert_to_onnx_and_back(command, tmp_path, monkeypatch, runtime):
     status, _, errors = command("convert", "model.json", "model.onnx")
     assert (status, "--input-shape 3,224,224" in errors) == (2, True)
     for step in ["model.json", "model.onnx", "--input-shape", "3,8,8"], ["model.onnx", "new.json"]:
-        status, output, _ = command("convert", *step, "--compare")
+        status, output, errors = command("convert", *step, "--compare")
+        assert ("install onnxruntime" in errors) == (runtime == "layerbook")
         assert (status, f"model.onnx in {runtime}" in output) == (0, True)
     x = np.random.default_rng(0).normal(size=(5, 3, 8, 8)).astype(np.float32)
     np.testing.assert_allclose(lb.load("new.json")(x), model()(x), atol=1e-5)

@@ -6,9 +6,12 @@ from typing import Annotated, TextIO
 
 import typer
 
+from layerbook.text import printable
+
 app = typer.Typer(
     help="Neural networks as readable JSON.",
     no_args_is_help=True,
+    context_settings={"help_option_names": ["--help", "-h"]},
     add_completion=False,
     pretty_exceptions_enable=False,
 )
@@ -29,15 +32,6 @@ def _options(
     ] = False,
 ) -> None:
     pass
-
-
-def printable(text: str) -> str:
-    """With control characters spelled out, so that a name cannot steer the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def counted(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'' if number == 1 else 's'}"
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

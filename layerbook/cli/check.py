@@ -6,14 +6,15 @@ import numpy as np
 import typer
 
 from layerbook import jsontext
-from layerbook.cli.app import app, counted, report, say
+from layerbook.cli.app import app, report, say
 from layerbook.cli.options import example_shapes
 from layerbook.errors import FormatError, LayerbookError, ShapeError, listing
-from layerbook.layers.base import Layer
+from layerbook.layers import ConvolutionLayer, Layer
 from layerbook.layers.tree import Tree
 from layerbook.serialization import disk, load
 from layerbook.serialization.files import locate, naming
 from layerbook.serialization.limits import MOST_FILE_BYTES
+from layerbook.text import counted
 
 
 @app.command()
@@ -69,7 +70,20 @@ def _check_model(file: str) -> str:
         parts.append(f"still to be initialized: {listing(missing, 3)}")
     if not model.input_shapes():
         parts.append("shapes are not checked without an input_shape")
+    elif _seems_bands_last(model, tree):
+        parts.append(
+            "but input_shape is (bands, height, width), and this one seems to end in bands"
+        )
     return "; ".join(parts)
+
+
+def _seems_bands_last(model: Layer, tree: Tree) -> bool:
+    """A shape such as Keras's (28, 28, 3) passes every check, as 28 bands of 28 x 3."""
+    first = next((layer for layer in tree.layers.values() if not layer.routes_only), None)
+    match model.input_shapes():
+        case [(height, width, 1 | 3)] if isinstance(first, ConvolutionLayer):
+            return first.weight is None and all(n is None or n > 4 for n in (height, width))
+    return False
 
 
 def _check_labels(model: Layer) -> None:

@@ -15,6 +15,7 @@ from layerbook.cli.options import (
     Model,
     Output,
     OutputFlag,
+    Overwrite,
     chosen_output,
     example_shapes,
     require_input_shape,
@@ -38,9 +39,10 @@ def convert(
     tolerance: Annotated[
         float, typer.Option(min=0, help="The share of the largest output that they may differ by.")
     ] = 1e-4,
+    overwrite: Overwrite = False,
 ) -> None:
     """Read our JSON, MindsEye's JSON or zip, or ONNX, and write our JSON or ONNX."""
-    output = chosen_output(output, flag)
+    output = chosen_output(model, output, flag, overwrite)
     layer = with_input_shapes(load(model), input_shape)
     if compare:  # first, for the output may take the original's place
         require_input_shape(layer, "--compare")
@@ -53,6 +55,8 @@ def convert(
         converted = _Runner(output, load(output))
         gap = difference(converted(inputs), expected)
         say(f"{converted} differs from {original} by {gap:.2g} of the largest output")
+        if any(runner.is_onnx and not runner.session for runner in (original, converted)):
+            report("layerbook ran both; install onnxruntime for an independent check")
         if not gap <= tolerance:
             report(f"error: that is more than the tolerance, {tolerance:g}")
             raise typer.Exit(1)
@@ -79,7 +83,8 @@ class _Runner:
     def __init__(self, path: str, layer: Layer) -> None:
         self.path, self.layer = path, layer
         self.session: Any = None
-        if path.lower().endswith(".onnx") and importlib.util.find_spec("onnxruntime"):
+        self.is_onnx = path.lower().endswith(".onnx")
+        if self.is_onnx and importlib.util.find_spec("onnxruntime"):
             start = importlib.import_module("onnxruntime").InferenceSession
             file = Path(path).expanduser()
             self.session = self._in_runtime(start, file, providers=["CPUExecutionProvider"])

@@ -1,5 +1,6 @@
 """Arguments and options that several commands take."""
 
+import os
 import re
 from typing import Annotated
 
@@ -14,6 +15,7 @@ Output = Annotated[str | None, typer.Argument(help="The file to write: .json or 
 OutputFlag = Annotated[
     str | None, typer.Option("--output", "-o", metavar="FILE", help="The same, as a flag.")
 ]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output file.")]
 InputShapes = Annotated[
     list[str] | None,
     typer.Option(
@@ -24,11 +26,17 @@ InputShapes = Annotated[
 ]
 
 
-def chosen_output(argument: str | None, flag: str | None) -> str:
-    """The file to write, which may be named as for `run`, with -o."""
+def chosen_output(model: str, argument: str | None, flag: str | None, overwrite: bool) -> str:
+    """The file to write, which may be named as for `run`, with -o.
+
+    A file that is there may hold trained weights, so it is kept, unless it is the model's own.
+    """
     given = [name for name in (argument, flag) if name is not None]
     if len(given) != 1:
         raise LayerbookError("name one file to write, after the model or with -o")
+    source, output = (os.path.realpath(os.path.expanduser(name)) for name in (model, *given))
+    if os.path.isfile(output) and os.path.getsize(output) and output != source and not overwrite:
+        raise LayerbookError(f"{given[0]} exists; use --overwrite to replace it")
     return given[0]
 
 
@@ -49,8 +57,10 @@ def require_input_shape(model: Layer, purpose: str) -> None:
 
 
 def example_shapes(model: Layer) -> list[list[int]]:
-    """Inputs that the model declares it takes: two samples, with 224 for each free length."""
-    return [[2, *(n or 224 for n in sample)] for sample in model.input_shapes()]
+    """Inputs that the model declares it takes: two samples, with free lengths filled in."""
+    from layerbook.summary.summary import FREE_LENGTH  # which `run` need not wait for
+
+    return [[2, *(n or FREE_LENGTH for n in sample)] for sample in model.input_shapes()]
 
 
 def _shape(text: str) -> SampleShape:

@@ -9,9 +9,10 @@ from contextlib import contextmanager
 import numpy as np
 from rich.cells import cell_len
 
-from layerbook.cli.app import counted, printable, report, say
+from layerbook.cli.app import report, say
 from layerbook.errors import listing
 from layerbook.inference import Job, Row
+from layerbook.text import counted, printable
 
 _WIDEST = 60  # of a column; a longer name pushes its own line along, and is never cut
 _MOST_ERRORS = 20  # shown of those that an output file also has
@@ -25,7 +26,7 @@ def follow(job: Job) -> None:
     if job.guesses_preprocessing:
         report("the model states no preprocessing, so pixels are only scaled to 0-1")
     table, errors, started = _Table(job), 0, time.monotonic()
-    with _bar(job.remaining) as advance:
+    with _resumable(job), _bar(job.remaining) as advance:
         for rows in job.batches():
             if not job.config.output:
                 table.show(rows)
@@ -46,6 +47,17 @@ def _summary(job: Job, seconds: float) -> str:
     if tally.device:
         parts.append(f"{seconds:.1f} s on {tally.device}")
     return ", ".join(parts) + (f"; written to {job.config.output}" if job.config.output else "")
+
+
+@contextmanager
+def _resumable(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        if job.config.output and job.report.done:
+            rows = counted(job.report.done, "row")
+            report(f"stopped after {rows}; use --resume to finish {job.config.output}")
+        raise
 
 
 @contextmanager

@@ -1,12 +1,14 @@
 """`layerbook run`."""
 
+import os
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from layerbook import jsontext
+from layerbook import jsontext, models
 from layerbook.cli.app import app
+from layerbook.cli.options import Overwrite
 from layerbook.errors import FormatError, LayerbookError
 
 
@@ -28,7 +30,9 @@ def run(
     preprocessing: Annotated[
         str | None, Option(help="Changes to the model's own, such as '{\"resize\": 256}'.")
     ] = None,
-    device: Annotated[str | None, Option(help="auto, cpu, cuda, cuda:1 or reference.")] = None,
+    device: Annotated[
+        str | None, Option(help="auto, cpu, cuda, cuda:1, opencl or reference.")
+    ] = None,
     threads: Annotated[
         int | None, Option(help="All cores by default; on Ray, each worker's.")
     ] = None,
@@ -37,7 +41,7 @@ def run(
     executor: Annotated[str | None, Option(help="local (the default) or ray.")] = None,
     workers: Annotated[int | None, Option(help="The most Ray workers to use.")] = None,
     max_pixels: Annotated[int | None, Option(help="Larger images get an error row.")] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the output file.")] = False,
+    overwrite: Overwrite = False,
     resume: Annotated[bool, Option("--resume", help="Add the rows that the output lacks.")] = False,
 ) -> None:
     """Run a model on images or arrays, with a row of results for each."""
@@ -62,6 +66,7 @@ def run(
         "resume": resume or None,
     }
     given = {name: value for name, value in flags.items() if value is not None}
+    _check_order(model, inputs or [])
     if inputs:
         job = Job(None, model=model, inputs=inputs, **given)
     elif model.lower().endswith(".json"):
@@ -71,6 +76,18 @@ def run(
     follow(job)
     if job.report.failed:
         raise typer.Exit(2 if job.report.failed == job.report.done else 1)
+
+
+def _check_order(model: str, inputs: list[str]) -> None:
+    """A job would only say that it cannot find or read what is in the wrong place."""
+    from layerbook.inference.images import SUFFIXES
+
+    is_folder = os.path.isdir(os.path.expanduser(model)) and model not in models.files()
+    if is_folder or model.lower().endswith((*SUFFIXES, ".npy")):
+        raise LayerbookError(f"the model comes first, as in: layerbook run resnet18 {model}")
+    for name in inputs:
+        if name.lower().endswith((".csv", ".jsonl")) and not os.path.exists(name):
+            raise LayerbookError(f"{name} is not an image or an array; to write it, use -o {name}")
 
 
 def _parsed(text: str) -> object:

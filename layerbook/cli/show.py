@@ -8,7 +8,7 @@ import typer
 
 from layerbook import jsontext, models
 from layerbook.cli.app import app, report, say
-from layerbook.cli.options import InputShapes, Model, with_input_shapes
+from layerbook.cli.options import InputShapes, Model, example_shapes, with_input_shapes
 from layerbook.errors import LayerbookError
 from layerbook.layers.base import Layer
 from layerbook.serialization import disk, load, reading
@@ -32,7 +32,7 @@ def show(
 ) -> None:
     """List a model's layers with their output shapes, parameters and operations, or draw them."""
     path = None if output is None else _page_path(output, overwrite)
-    summary = with_input_shapes(_without_download(model), input_shape).summary()
+    summary = _without_download(model, input_shape).summary()
     if path is None:
         say(summary.text(shutil.get_terminal_size(_PIPE_SIZE).columns))
         return
@@ -43,17 +43,21 @@ def show(
     say(f"wrote {output}")
 
 
-def _without_download(source: str) -> Layer:
+def _without_download(source: str, shapes: list[str] | None) -> Layer:
     """A zoo model comes as its architecture, from which every count follows."""
     path = locate(source)
     if path not in models.files().values():
-        return load(source)
+        return with_input_shapes(load(source), shapes)
     data, found = jsontext.parse(path.read_bytes())
-    return reading.read(data | {"weights": None}, found, path.parent)
+    architecture = reading.read(data | {"weights": None}, found, path.parent)
+    resized = with_input_shapes(architecture, shapes)
+    # With no weights to object, any shape would pass, and be counted as some other network.
+    architecture.output_shape(*((1, *shape[1:]) for shape in example_shapes(resized)))
+    return resized
 
 
 def _page_path(name: str, overwrite: bool) -> Path:
-    """An earlier page is replaced, as by `convert`. Any other file is kept, as by `run`."""
+    """An earlier page is replaced, since it can be drawn again. Any other file is kept."""
     from layerbook.summary.page import SIGNATURE  # which the other commands need not wait for
 
     path, start = Path(name).expanduser(), SIGNATURE.encode()

@@ -131,7 +131,7 @@ class Csv(Output):
         with open(self.path, "rb") as file:
             header = self.header()
             if not header.startswith(found := file.read(len(header))):
-                raise ValueError("its columns differ")
+                raise ValueError("its columns differ, as with another model or top_k")
             self.kept = len(header) if found == header else 0
             record = b""
             for line in file:
