@@ -28,8 +28,8 @@ def test_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(base, "REGISTRY", base.REGISTRY.copy())
     base.REGISTRY.pop("GateLayer", None)
-    Path("photos").mkdir(), Path("scans").mkdir()
-    for copy in "cat.png", "photos/cat.png", "scans/cat.tif":
+    Path("photos").mkdir(), Path("scans").mkdir(), Path("examples").mkdir()
+    for copy in "cat.png", "examples/cat.png", "photos/cat.png", "scans/cat.tif":
         shutil.copy(ROOT / "examples/cat.png", copy)
     for config in re.findall(r'```json\n(\{\s*"model".*?)```', text, re.DOTALL):
         Path("job.json").write_text(config)
