@@ -17,6 +17,7 @@ from layerbook.engines import Engine, Plan
 from layerbook.errors import DeviceError, LayerbookError, ShapeError, out_of_memory
 from layerbook.layers.base import Layer
 from layerbook.layers.fields import PRECISIONS
+from layerbook.layers.shapes import FREE_LENGTH
 from layerbook.layers.tree import Tree
 from layerbook.ops.graph import FLOAT, DType, Shape, Value
 from layerbook.program import Call, Program
@@ -133,7 +134,7 @@ class CompiledLayer:
         """Where the latest call ran. Before any call, where a batch of images would run."""
         if self._engine is None:
             shapes = self.layer.input_shapes() or [(None, None, None)]
-            inputs = tuple(((1, *(n or 224 for n in shape)), FLOAT) for shape in shapes)
+            inputs = tuple(((1, *(n or FREE_LENGTH for n in shape)), FLOAT) for shape in shapes)
             try:
                 return self.prepared(Call(inputs)).engine.name
             except LayerbookError:
@@ -148,9 +149,12 @@ class CompiledLayer:
         draws: Mapping[str, Any] | None = None,
     ) -> Any:
         """The output for these inputs, or a tuple if there are several."""
-        if draws is not None or not _ONLY_NUMPY(map(type, inputs)):
+        if draws is None and len(inputs) == 1 and type(x := inputs[0]) is np.ndarray:
+            prepared, direct = self._direct(training, (x.shape, x.dtype))  # the quickest way there
+        elif draws is None and _ONLY_NUMPY(map(type, inputs)):
+            prepared, direct = self._direct(training, *map(_KIND, inputs))
+        else:
             return self._run(inputs, training, seed, draws)[0]
-        prepared, direct = self._direct(training, *map(_KIND, inputs))
         if not direct:
             return self._run(inputs, training, seed, None, prepared=prepared)[0]
         self._engine = prepared.engine

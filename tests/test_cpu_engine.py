@@ -15,7 +15,7 @@ import pytest
 
 import layerbook as lb
 from layerbook import layers as L
-from layerbook.engines.cpu import library, target
+from layerbook.engines.cpu import library, pools, target
 from layerbook.program import Call
 from tests.cases.general import conv, transposed
 from tests.checks import assert_close, assert_engines_agree
@@ -106,6 +106,16 @@ def test_functions_are_right_to_a_few_units_in_the_last_place(mode, dtype):
     np.testing.assert_allclose(layer(x), expected, 4 * info.eps, 2 * info.smallest_subnormal)
 
 
+def test_sigmoid_is_right_over_its_whole_range():
+    x = np.array([*np.linspace(-80, 30, 9000), 0, -1e30, 1e30, -np.inf, np.inf, np.nan], "f")
+    with np.errstate(over="ignore"):
+        expected = 1 / (1 + np.exp(-x.astype("d")))
+    y = L.ActivationLayer(mode="Sigmoid")(x)
+    np.testing.assert_array_equal(y[-6:], expected[-6:])
+    # As near as the rounding of x itself allows.
+    assert (abs(y[:-6] / expected[:-6] - 1) <= 3e-7 + 1e-7 * np.maximum(-x[:-6], 0)).all()
+
+
 def test_powers_have_the_special_cases_of_c():
     values = np.array([0, 0.5, 1, 2, 3, 2.5, np.inf, np.nan])
     base, exponent = np.meshgrid(*[np.concatenate([values, -values])] * 2)
@@ -145,6 +155,18 @@ def test_a_gate_before_a_convolution(groups, batch):
     layers = [L.ProductLayer(), conv(10, 3, padding=1, groups=groups)]
     model = L.PipelineNetwork(layers=layers).initialized(0, [(12, 30, 30), (12, 1, 1)])
     assert_engines_agree(model, [images(batch, 12, 30, 30), images(batch, 12, 1, 1)])
+
+
+@pytest.mark.parametrize("shape", [(1, 40, 7, 9), (1, 96, 5, 30), (3, 21, 40, 15)])
+def test_a_depthwise_convolution_sums_its_rows_for_the_average_after_it(shape):
+    bands = shape[1]
+    layers = [
+        conv(bands, 5, groups=bands, padding=2, activation="SiLU"),
+        L.BandReducerLayer(mode="Avg"),
+    ]
+    assert_engines_agree(
+        L.PipelineNetwork(layers=layers).initialized(0, shape[1:]), [images(*shape)]
+    )
 
 
 def test_batch_norm_residual_and_activation_cost_no_steps():
@@ -278,7 +300,7 @@ def test_it_runs_with_nowhere_to_write(tmp_path):
 def test_a_new_image_size_compiles_no_kernel():
     MODEL(images(1, 3, 48, 48))
     kernels = set(library._addresses)
-    for shape in (1, 3, 7, 9), (5, 3, 64, 33), (2, 3, 200, 150):
+    for shape in (1, 3, 7, 9), (5, 3, 64, 33), (2, 3, 200, 150), (16, 3, 99, 99):
         MODEL(images(*shape))
     assert set(library._addresses) == kernels
 
@@ -301,11 +323,12 @@ def test_narrower_vectors():
         python("-c", NARROWER.format(size), NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
 
 
-def test_bench_shows_each_layers_kernels_and_time(command):
-    status, output, _ = command("bench", "digits", "--batch-size", 3)
+@pytest.mark.parametrize("batch", [3, 1024])  # the larger is taken in slices
+def test_bench_shows_each_layers_kernels_and_time(command, batch):
+    status, output, _ = command("bench", "digits", "--batch-size", batch)
     (conv1,) = (line for line in output.splitlines() if line.startswith("conv1"))
     assert status == 0 and "convolution 3x3" in conv1 and "%" in conv1
-    assert "ms for (3, 1, 8, 8)" in output
+    assert f"ms for ({batch}, 1, 8, 8)" in output
 
 
 def before_a_hole(x):
@@ -333,7 +356,11 @@ def before_a_hole(x):
     ],
     ids=lambda each: type(each).__name__,
 )
-def test_pooling_planes_of_every_proportion_reads_nothing_past_its_input(layer):
+@pytest.mark.parametrize("distant_bytes", [0, 1 << 30])  # as if in main memory, and as if cached
+def test_pooling_planes_of_every_proportion_reads_nothing_past_its_input(
+    layer, distant_bytes, monkeypatch
+):
+    monkeypatch.setattr(pools, "_DISTANT_BYTES", distant_bytes)
     run, reference = layer.compile("cpu"), layer.compile("reference")
     for shape in (3, 43, 7, 39), (1, 9, 90, 41), (1, 1, 70, 131), (2, 1, 3, 1500), (1, 3, 400, 37):
         x = images(*shape)

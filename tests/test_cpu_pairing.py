@@ -33,6 +33,7 @@ def dense(weight):
         (conv(250, 3, stride=2, padding=1), (2, 200, 9, 11)),  # several passes
         (conv(250, 3, padding=1), (1, 200, 40, 41)),  # inside Winograd's 3x3, in blocks
         (conv(250, 3, padding=1), (1, 200, 9, 9)),  # and in stages
+        (conv(256, (3, 1), stride=2, padding=(1, 0)), (1, 256, 1, 2)),  # cropped to one pixel
         (conv(250, 5, dilation=2), (3, 100, 20)),
         (transposed(250, 2, stride=2), (1, 256, 5, 4)),
         (L.FullyConnectedLayer(outputs=1500), (130, 900)),
@@ -53,7 +54,8 @@ def test_a_gate_and_a_transposed_input_before_a_paired_product():
 
 
 def spread(*shape):
-    return 10.0 ** RNG.uniform(-9, 9, shape)
+    """Scales over nine decades, most of them near the largest."""
+    return 10.0 ** (-9 * RNG.random(shape) ** 4)
 
 
 @pytest.mark.parametrize(
@@ -67,9 +69,9 @@ def test_each_result_is_accurate_to_the_size_of_its_own_terms(kind):
         "offset": (x + 100, weight),
         "sparse": (x * (RNG.random(x.shape) < 0.05), weight),
         "samples": (x * spread(40, 1), weight),
-        "features": (x * features, weight / features),
+        "features": (x / features, weight * features),
         "outputs": (x, weight * spread(256, 1)),
-        "tiny": (x * 1e-33, weight * 1e5),
+        "tiny": (x * 1e-42, weight * 1e7),
     }.get(kind, (x, weight))
     x, weight = x.astype("f"), weight.astype("f")
     assert is_paired(dense(weight), x)
@@ -107,3 +109,41 @@ def test_values_that_are_not_finite_or_nearly_come_out_as_without_pairing(value)
     y, expected = layer(x), layer.compile("reference")(x)
     for row in range(20):
         assert_close(y[row], expected[row])
+
+
+def scaled(array, where, factor):
+    array = array.copy()
+    array[where] *= factor
+    return array
+
+
+W, X = RNG.normal(size=(256, 512)), RNG.normal(size=(9, 512))
+
+
+@pytest.mark.parametrize(
+    ("weight", "x"),
+    [
+        *(
+            (scaled(scaled(W, 1, size), (1, 1), 0), scaled(X * 1e-6, np.s_[:, 1], 1e6))
+            for size in (100, 1e6)
+        ),
+        (scaled(W, np.s_[:, 3], 1e30), scaled(X * 1e-15, np.s_[:, 3], 0)),
+        (scaled(W, np.s_[:, 3], 1e5), scaled(X * 1e-36, np.s_[:, 3], 0)),
+        (W * 1e30, X * 1e-43),
+        (W * 1e-30, X * 1e30),
+        (scaled(W * 1e-25, np.s_[:, :5], 1e50), scaled(X, np.s_[:, :5], 0)),
+        (scaled(W * 1e8, np.s_[:, :5], 1e-46), scaled(X * 1e20, np.s_[:, 5:], 0)),
+    ],
+)
+def test_extreme_scales_keep_the_tolerance(weight, x):
+    layer, x = dense(weight), x.astype("f")
+    assert_close(layer(x), layer.compile("reference")(x))
+
+
+def test_a_short_tile_owes_nothing_to_the_call_before():
+    run, x = dense(W).replace(activation="Cos").compile("cpu", threads=1), images(1, 512) / 10
+    results = []
+    for size in 1, 1e9:
+        run(images(8, 512) * np.float32(size))
+        results.append(run(x))
+    np.testing.assert_array_equal(*results)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import numpy as np
 import typer
 
-from layerbook.cli.app import app, printable, say, table
+from layerbook.cli.app import app, say, table
 from layerbook.cli.options import (
     InputShapes,
     Model,
@@ -20,6 +20,7 @@ from layerbook.layers import FullyConnectedLayer, Layer
 from layerbook.ops.graph import Array
 from layerbook.program import Call
 from layerbook.serialization import load
+from layerbook.text import printable
 
 if TYPE_CHECKING:
     from layerbook.engines.cpu.schedule import Step
@@ -78,4 +79,4 @@ def _profile(
     stop = time.perf_counter() + 0.5
     while len(runs) < 3 or time.perf_counter() < stop:
         runs.append(plan.timed(inputs))
-    return plan.schedule.steps, np.median(runs, axis=0)
+    return plan.steps, np.median(runs, axis=0)

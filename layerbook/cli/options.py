@@ -9,6 +9,7 @@ import typer
 from layerbook.errors import LayerbookError
 from layerbook.layers.base import Layer
 from layerbook.layers.fields import LARGEST, SampleShape
+from layerbook.layers.shapes import FREE_LENGTH
 
 Model = Annotated[str, typer.Argument(help="A zoo name or a model file.")]
 Output = Annotated[str | None, typer.Argument(help="The file to write: .json or .onnx.")]
@@ -58,8 +59,6 @@ def require_input_shape(model: Layer, purpose: str) -> None:
 
 def example_shapes(model: Layer) -> list[list[int]]:
     """Inputs that the model declares it takes: two samples, with free lengths filled in."""
-    from layerbook.summary.summary import FREE_LENGTH  # which `run` need not wait for
-
     return [[2, *(n or FREE_LENGTH for n in sample)] for sample in model.input_shapes()]
 
 

@@ -11,23 +11,15 @@ from layerbook.errors import FormatError, ShapeError
 from layerbook.inference.rows import Prediction, shortest
 from layerbook.layers import (
     Layer,
-    PipelineNetwork,
     Preprocessing,
     SoftmaxLayer,
 )
 from layerbook.layers.ending import KEEP_VALUES, from_the_end
-from layerbook.layers.networks import Network
+from layerbook.layers.networks import Network, stated_preprocessing
 from layerbook.layers.problems import problems
 from layerbook.ops.graph import DOUBLE, Array, Shape
 
 TOP_K = 5
-
-
-def stated_preprocessing(model: Layer) -> Preprocessing | None:
-    """The model's own, or that of the network which it begins with."""
-    if isinstance(model, PipelineNetwork) and model.layers and not model.preprocessing:
-        return stated_preprocessing(model.layers[0])
-    return model.preprocessing if isinstance(model, Network) else None
 
 
 def preprocessing_for(model: Layer, changes: Preprocessing | None = None) -> Preprocessing:

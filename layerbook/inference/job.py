@@ -13,12 +13,12 @@ from layerbook import devices
 from layerbook.errors import DeviceError, LayerbookError, listing
 from layerbook.inference import files, threads
 from layerbook.inference.config import RunConfig, Source, resolved
-from layerbook.inference.conventions import stated_preprocessing
 from layerbook.inference.files import Input
 from layerbook.inference.outputs import Output, Written, check_output
 from layerbook.inference.predictor import Predictor
 from layerbook.inference.rows import Batch, Row
 from layerbook.layers import Layer
+from layerbook.layers.networks import stated_preprocessing
 from layerbook.serialization import load
 
 

@@ -17,9 +17,10 @@ from layerbook.ops.graph import FLOAT, placeholder
 from layerbook.ops.random import random_key
 from layerbook.tensor import Tensor
 
+FREE_LENGTH = 224  # what a length that a model leaves free is taken to be, where one is needed
 # The batch and the free lengths with which shapes are tried. What holds for both is taken to hold
 # for every size. Lengths are multiples of 32, as networks that downsample and upsample need.
-_PROBES = (2, 224), (3, 1536)
+_PROBES = (2, FREE_LENGTH), (3, 1536)
 MOST_WEIGHTS = 2**32  # values that one model may be initialized with
 
 

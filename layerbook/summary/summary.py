@@ -7,6 +7,7 @@ from layerbook.jsontext import MOST_LAYERS
 from layerbook.layers import Layer, PipelineNetwork
 from layerbook.layers.fields import SampleShape, per_axis
 from layerbook.layers.networks import Network, stated_preprocessing
+from layerbook.layers.shapes import FREE_LENGTH
 from layerbook.layers.tree import Tree
 from layerbook.ops.graph import Shape
 from layerbook.summary import page, tables
@@ -14,7 +15,6 @@ from layerbook.summary.measuring import Measures, measure
 from layerbook.summary.rows import Role, Row, outline, shape_text, size
 from layerbook.text import counted, rounded
 
-FREE_LENGTH = 224
 _MOST_RUNS_UNASKED = 5000  # about half a second of lowering
 _HOW = "without the batch, as in --input-shape 3,224,224 or summary(input_shape=(3, 224, 224))"
 

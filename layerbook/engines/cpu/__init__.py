@@ -26,10 +26,10 @@ class CpuEngine:
 
     def prepare(self, graph: Graph, forward: Plan | None = None) -> Plan:
         saved = forward.saved_layouts if isinstance(forward, CpuPlan) else []
-        return self._plan(graph, saved, winograd=True)
+        return self._plan(graph, saved, shortcuts=True)
 
-    def _plan(self, graph: Graph, layouts: Sequence[Shape], winograd: bool) -> CpuPlan:
-        schedule, results = plan_graph(graph, self.threads, layouts, winograd)
+    def _plan(self, graph: Graph, layouts: Sequence[Shape], shortcuts: bool) -> CpuPlan:
+        schedule, results = plan_graph(graph, self.threads, layouts, shortcuts)
         return CpuPlan(
             graph,
             schedule,

@@ -1,120 +1,41 @@
-"""The choice of algorithm for each op, by shape, as a rewrite into the CPU's own ops.
+"""The choice of algorithm for each op, by shape, as a rewrite into the CPU's own ops."""
 
-Packing weights is written as ops too. So it is done once where weights are constants, and by the
-engine on each call where they are not.
-"""
-
-from dataclasses import dataclass
 from itertools import product
-from math import ceil, gcd, prod
-from typing import Literal, NamedTuple
-
-import numpy as np
+from math import gcd, prod
 
 from layerbook.engines.buffers import bands_last, round_up
-from layerbook.engines.constants import derived
 from layerbook.engines.cpu import target
-from layerbook.engines.cpu.arguments import CHUNK, PAIRED_WIDTH, POINTS
-from layerbook.engines.cpu.pairing import Pairs, paired
+from layerbook.engines.cpu.ops import Algorithm, Convolve, Laid, Part, Patches, Product
+from layerbook.engines.cpu.packing import in_panels, packed_product, packed_tiles, packed_weights
 from layerbook.engines.cpu.slicing import EachSlice
-from layerbook.ops.elementwise import broadcast, cast, full, multiply
-from layerbook.ops.graph import DOUBLE, FLOAT, Array, DType, Op, Shape, Value, constant
+from layerbook.ops.elementwise import cast, full, multiply
+from layerbook.ops.graph import DOUBLE, FLOAT, Value
 from layerbook.ops.linear import (
     Convolution,
     ConvolutionWeightGradient,
     MatMul,
     TransposedConvolution,
 )
-from layerbook.ops.movement import View, pad, reshape, section, transpose
+from layerbook.ops.movement import pad, reshape, section, transpose
 from layerbook.ops.passes import substituted
 from layerbook.ops.pooling import Pick, Pool
 from layerbook.ops.reduction import reduce
-from layerbook.ops.windows import Sliding
+from layerbook.ops.windows import Sliding, Windows, down_and_across
 
 _LONGEST_FLOAT_SUM = 2048  # cells in a window; beyond, their rounding errors could pass 1e-4
-_MOST_OVERLAP = 8
-_MOST_PAIRED = 1 << 23  # weights; more come too slowly from memory for arithmetic to matter
+_MOST_OVERLAP = 8  # windows that hold a cell on each axis, before the axes are taken in turn
 _FEW_BANDS = 4  # as in a photo, whose planes are read as they lie rather than interleaved first
-Algorithm = Literal["direct", "depthwise", "winograd2", "winograd4"]
-
-
-def _window_transform(points: Array) -> Array:
-    """Evaluates a window there and at infinity, with the constants that the kernels leave out."""
-    apart = points[:, None] - points + np.eye(len(points))
-    line = np.vstack([points[:, None] ** np.arange(3) / apart.prod(1, keepdims=True), [0, 0, 1]])
-    return np.kron(line, line).astype(FLOAT)
-
-
-_WINDOW_TRANSFORMS = {
-    "winograd2": _window_transform(np.array([0, 1, -1])),
-    "winograd4": _window_transform(np.array([0, *np.outer(POINTS, [1, -1]).flat])),
-}
-
-
-@dataclass(frozen=True)
-class Laid(View):
-    """Its input, with its axes in memory in this order, from the outermost."""
-
-    order: tuple[int, ...]
-
-    def result(self, *inputs: Value) -> tuple[Shape, DType]:
-        return inputs[0].shape, inputs[0].dtype
 
 
 def _bands_last(x: Value) -> Value:
     return Laid(tuple(bands_last(x.ndim)))(x)
 
 
-@dataclass(frozen=True)
-class Patches(View):
-    """(N, C, *plane) as (N, C, *windows, *cells), for windows with no padding."""
+def choose(value: Value, shortcuts: bool) -> Value | None:
+    """What the CPU runs in place of a value, if that is something else.
 
-    windows: tuple[Sliding, ...]
-
-    def result(self, *inputs: Value) -> tuple[Shape, DType]:
-        counts, sizes = zip(*((axis.count, axis.size) for axis in self.windows))
-        return (*inputs[0].shape[:2], *counts, *sizes), inputs[0].dtype
-
-
-class Part(NamedTuple):
-    """A convolution that gives these positions of the output's axes."""
-
-    algorithm: Algorithm
-    windows: tuple[Sliding, ...]
-    positions: tuple[range, ...]
-    has_alternatives: bool  # whether another image size could get another algorithm
-    pairs: Pairs | None
-
-
-@dataclass(frozen=True)
-class Convolve(Op):
-    """Inputs: for each part, x and the packed weights, or the factors of those that are paired."""
-
-    shape: Shape
-    groups: int
-    parts: tuple[Part, ...]
-
-    def result(self, *inputs: Value) -> tuple[Shape, DType]:
-        return self.shape, inputs[0].dtype
-
-
-@dataclass(frozen=True)
-class Product(Op):
-    """a (groups, *rows, *depth) times packed b, which has a panel for each group.
-
-    a has up to three `row_axes`, or with none is (..., depth). Rows of the result are dense.
+    `shortcuts` allows Winograd's tiles and pairs, which need values that are finite.
     """
-
-    shape: Shape
-    row_axes: int
-    pairs: Pairs | None
-
-    def result(self, *inputs: Value) -> tuple[Shape, DType]:
-        return self.shape, inputs[0].dtype
-
-
-def choose(value: Value, winograd: bool) -> Value | None:
-    """What the CPU runs in place of a value, if that is something else."""
     op, inputs = value.op, value.inputs
     if value.constant or isinstance(op, EachSlice):
         return None
@@ -123,93 +44,39 @@ def choose(value: Value, winograd: bool) -> Value | None:
     match op:
         case Convolution():
             whole = tuple(range(axis.count) for axis in op.windows)
-            return _convolve(value, op.groups, [(inputs[1], op.windows, whole)], winograd)
+            return _convolve(value, op.groups, [(inputs[1], op.windows, whole)], shortcuts)
         case TransposedConvolution():
-            return _transposed(value, op.forward, winograd)
+            return _transposed(value, op.forward, shortcuts)
         case ConvolutionWeightGradient():
             return _weight_gradient(value, op.forward)
         case MatMul():
-            return _product(inputs[0], inputs[1], value.shape, winograd)
+            return packed_product(inputs[0], inputs[1], value.shape, shortcuts)
         case Pick():
             return op.decomposed(*inputs)
-        case Pool() if op.whole or op.mode == "MaxAbs":
-            simpler = op.decomposed(*inputs)
-            assert simpler is not None
-            return substituted(simpler, inputs, lambda part: choose(part, winograd))
-        case Pool(mode, (Sliding() as down, Sliding() as across)) if (
-            mode in ("Max", "Sum", "Avg") and min(map(_overlap, (down, across))) > _MOST_OVERLAP
-        ):  # one axis at a time, so that the work goes with the window's side and not its area
-            same_rows, same_columns = (
-                Sliding(down.count, down.count, 1),
-                Sliding(across.length, across.length, 1),
-            )
-            apart = Pool(mode, (same_rows, across))(Pool(mode, (down, same_columns))(*inputs))
-            return substituted(apart, inputs, lambda part: choose(part, winograd))
-        case Pool() if (
-            op.mode != "Max" and value.dtype == FLOAT and _cells(op) > _LONGEST_FLOAT_SUM
-        ):
-            return cast(op(cast(inputs[0], DOUBLE)), FLOAT)
+        case Pool() if (simpler := _simpler_pooling(op, inputs[0])) is not None:
+            return substituted(simpler, inputs, lambda part: choose(part, shortcuts))
     return None
 
 
 _SUMS = MatMul, Convolution, TransposedConvolution, ConvolutionWeightGradient
 
 
-def _overlap(axis: Sliding) -> float:
-    """How many windows a cell is in."""
-    return axis.size / axis.stride
+def _simpler_pooling(op: Pool, x: Value) -> Value | None:
+    if op.whole or op.mode == "MaxAbs":
+        return op.decomposed(x)
+    down, across = down_and_across(op.windows)
+    if op.mode in ("Max", "Sum", "Avg") and _overlaps_much(down) and _overlaps_much(across):
+        # The work then goes with the window's side, and not with its area.
+        rows, columns = (Sliding(length, length, 1) for length in (down.count, across.length))
+        return Pool(op.mode, (rows, across))(Pool(op.mode, (down, columns))(x))
+    cells = prod(int(axis.runs().cells.max()) for axis in op.windows)
+    if op.mode != "Max" and x.dtype == FLOAT and cells > _LONGEST_FLOAT_SUM:
+        return cast(op(cast(x, DOUBLE)), FLOAT)
+    return None
 
 
-def _cells(op: Pool) -> int:
-    return prod(int(axis.runs().cells.max()) for axis in op.windows)
-
-
-def panel_width(columns: int, dtype: DType) -> int:
-    """The tile width that wastes least."""
-    widths = (vectors * target.lanes(dtype) for vectors in range(target.TILE_VECTORS, 0, -1))
-    return min(widths, key=lambda width: _panel_cost(columns, width, dtype))
-
-
-def _panel_cost(columns: int, width: int, dtype: DType) -> float:
-    """Narrow tiles load more for each multiplication."""
-    penalty = {1: 1.6, 2: 1.15, 3: 1.04}.get(width // target.lanes(dtype), 1)
-    return round_up(columns, width) * penalty
-
-
-def _panels(b: Value) -> Value:
-    """(groups, taps, bands, columns) as (groups, panels, taps, bands, width), padded with zeros."""
-    width = panel_width(b.shape[3], b.dtype)
-    b = pad(b, 3, 0, -b.shape[3] % width)
-    return transpose(reshape(b, (*b.shape[:3], b.shape[3] // width, width)), (0, 3, 1, 2, 4))
-
-
-def is_worth_pairing(taps: int, bands: int, columns: int) -> bool:
-    """By the cycles that a pixel takes each way. Its count must not matter, or kernels would."""
-    if not target.SPARE_ADDERS or taps * bands * columns > _MOST_PAIRED:
-        return False
-    packing = 12 * taps * ceil(bands / CHUNK) + 20
-    pairs = ceil(columns / PAIRED_WIDTH) * (2.2 * taps * ceil(bands / 3) + 3) + packing
-    plain = _panel_cost(columns, panel_width(columns, FLOAT), FLOAT) * taps * bands / 32
-    return pairs < plain
-
-
-def _packed(b: Value, winograd: bool) -> tuple[Value, Pairs | None]:
-    """(groups, taps, bands, columns) as panels; or else their factors, and the pairs."""
-    suits = winograd and b.constant and b.dtype == FLOAT and is_worth_pairing(*b.shape[1:])
-    pairs = derived(b, paired) if suits else None
-    return (constant(pairs.factors), pairs) if pairs else (_panels(b), None)
-
-
-def _product(a: Value, b: Value, shape: Shape, winograd: bool = False) -> Value:
-    *batch, depth, columns = b.shape
-    if prod(batch) == 1:
-        a = reshape(a, (*shape[:-1], depth))
-    else:
-        batch = list(shape[:-2])
-        a = reshape(broadcast(a, (*batch, *a.shape[-2:])), (prod(batch), *a.shape[-2:]))
-        b = broadcast(b, (*batch, depth, columns))
-    b, pairs = _packed(reshape(b, (prod(batch), 1, depth, columns)), winograd)
-    return Product(shape, int(prod(batch) > 1), pairs)(a, b)
+def _overlaps_much(axis: Windows) -> bool:
+    return isinstance(axis, Sliding) and axis.size > _MOST_OVERLAP * axis.stride
 
 
 def _suits_winograd(x: Value, weight: Value, windows: tuple[Sliding, ...]) -> bool:
@@ -218,11 +85,11 @@ def _suits_winograd(x: Value, weight: Value, windows: tuple[Sliding, ...]) -> bo
     return wide and [(axis.size, axis.stride, axis.dilation) for axis in windows] == [(3, 1, 1)] * 2
 
 
-def _algorithm(x: Value, weight: Value, windows: tuple[Sliding, ...], winograd: bool) -> Algorithm:
+def _algorithm(x: Value, weight: Value, windows: tuple[Sliding, ...], shortcuts: bool) -> Algorithm:
     bands, depth, lanes = *weight.shape[:2], target.lanes(x.dtype)
     if depth == 1 and bands == x.shape[1] >= lanes and 0 < windows[-1].size <= 32:
         return "depthwise"
-    if not winograd or not _suits_winograd(x, weight, windows):
+    if not shortcuts or not _suits_winograd(x, weight, windows):
         return "direct"
 
     def cycles(size: int, cells: int) -> float:
@@ -256,10 +123,8 @@ def _padded(x: Value, windows: tuple[Sliding, ...]) -> Value:
 def _ungated(x: Value, packed: Value) -> tuple[Value, Value]:
     """Where one sample's bands are each scaled, as by a gate, scale the fewer weights instead."""
     if x.op == multiply and 2 * packed.size < x.size:
-        groups = packed.shape[0]
-        shape = (
-            (groups, 1, 1, packed.shape[3], 1) if packed.ndim == 5 else (groups, 1, packed.shape[2])
-        )
+        groups, are_factors = packed.shape[0], packed.ndim == 3
+        shape = (groups, 1, packed.shape[2]) if are_factors else (groups, 1, 1, packed.shape[3], 1)
         for source, gate in x.inputs, x.inputs[::-1]:
             if source.shape == x.shape and gate.shape == (1, x.shape[1], *[1] * (x.ndim - 2)):
                 return source, packed * reshape(gate, shape)
@@ -270,39 +135,28 @@ def _convolve(
     value: Value,
     groups: int,
     parts: list[tuple[Value, tuple[Sliding, ...], tuple[range, ...]]],
-    winograd: bool,
+    shortcuts: bool,
 ) -> Value:
     x, chosen, inputs = value.inputs[0], [], []
     for weight, windows, positions in parts:
-        algorithm, pairs = _algorithm(x, weight, windows, winograd), None
+        algorithm, pairs = _algorithm(x, weight, windows, shortcuts), None
         bands, depth, *sizes = weight.shape
         b = transpose(reshape(weight, (groups, bands // groups, depth, prod(sizes))), (0, 3, 2, 1))
         if algorithm == "depthwise":
             inputs += [_bands_last(x), transpose(b, (1, 0, 2, 3))]
         elif algorithm == "direct":
-            packed, pairs = _packed(b, winograd and x.shape[1] > _FEW_BANDS)
+            packed, pairs = packed_weights(b, shortcuts and x.shape[1] > _FEW_BANDS)
             source, packed = _ungated(x, packed)
             inputs += [_padded(source, windows), packed]
         else:
-            packed, pairs = _transformed(b, constant(_WINDOW_TRANSFORMS[algorithm]))
+            packed, pairs = packed_tiles(b, algorithm)
             inputs += [_bands_last(x), packed]
-        alternatives = winograd and _suits_winograd(x, weight, windows)
+        alternatives = shortcuts and _suits_winograd(x, weight, windows)
         chosen.append(Part(algorithm, windows, positions, alternatives, pairs))
     return Convolve(value.shape, groups, tuple(chosen))(*inputs)
 
 
-def _transformed(b: Value, transform: Value) -> tuple[Value, Pairs | None]:
-    """A 3x3 window's weights, packed with a group for each cell of Winograd's tile."""
-    cells = transform.shape[0]
-    if b.constant:
-        tiles = MatMul()(transform, reshape(b, (9, b.size // 9)))
-        return _packed(reshape(tiles, (cells, 1, *b.shape[2:])), True)
-    panels = transpose(_panels(b), (2, 1, 0, 3, 4))  # before the transform makes them larger
-    tiles = _product(transform, reshape(panels, (9, panels.size // 9)), (cells, panels.size // 9))
-    return reshape(tiles, (cells, *panels.shape[1:])), None
-
-
-def _transposed(value: Value, forward: Convolution, winograd: bool) -> Value:
+def _transposed(value: Value, forward: Convolution, shortcuts: bool) -> Value:
     """Outputs that are a whole stride apart meet the same taps, so each set is a convolution."""
     weight, groups = value.inputs[1], forward.groups
     inputs, bands, *sizes = weight.shape
@@ -318,7 +172,7 @@ def _transposed(value: Value, forward: Convolution, winograd: bool) -> Value:
                 section(part, axis, used.start, used.stop, used.step), axis, None, None, -1
             )
         parts.append((part, windows, positions))
-    return _convolve(value, groups, parts, winograd)
+    return _convolve(value, groups, parts, shortcuts)
 
 
 def _phases(axis: Sliding) -> list[tuple[range, Sliding, range]]:
@@ -347,5 +201,5 @@ def _weight_gradient(value: Value, forward: Convolution) -> Value:
     a = transpose(a, (1, *(axis + 1 for axis in cells), 2, 0, *(axis + 1 for axis in places)))
     b = reshape(transpose(dy, (0, *places, 1)), (1, dy.size // bands, groups, bands // groups))
     shape = (groups, *sizes, depth, bands // groups)
-    total = Product(shape, rank + 1, None)(a, _panels(transpose(b, (2, 0, 1, 3))))
+    total = Product(shape, rank + 1, None)(a, in_panels(transpose(b, (2, 0, 1, 3))))
     return reshape(transpose(total, (0, -1, -2, *range(1, rank + 1))), value.shape)

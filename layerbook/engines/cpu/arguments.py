@@ -6,8 +6,11 @@ An address has the number of its base in the top bits, so that one table serves 
 
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from layerbook.engines import buffers
 
+WORD = np.dtype("int64")
 BASE_SHIFT = 48
 # Bases: none, the call's working memory, the thread's own, the call's flag, and then the arrays.
 ABSOLUTE, ARENA = buffers.ABSOLUTE, buffers.ARENA
@@ -217,6 +220,7 @@ class PoolPlanes(NamedTuple):
     y_stride: int
     ahead: int  # how far the input is fetched before it is read, or 0
     blank: Reals  # two vectors that change no result
+    staging: Reals  # room for a strip of results on its way past the caches, or 0
     rows: Axis
     columns: Axis  # for as many rows as one vector can reach across
     places: Words
@@ -233,6 +237,7 @@ class Place(NamedTuple):
     column: int
     lowest: int  # the least `first` of its columns
     lanes: int
+    span: int  # from `lowest` to the greatest `first`
     rows: int  # that it is repeated down
 
 
@@ -266,6 +271,7 @@ class Repeat(NamedTuple):
     plan: Words
     arrays: Words  # for each: its address, and the bytes from one slice to the next
     memory: Words
+    ticks: Words  # of the clock, when the first slice began and when each of its steps ended
 
 
 # Threads meet in these arrays of words. What one thread writes and another polls has a cache

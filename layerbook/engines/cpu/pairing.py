@@ -21,6 +21,8 @@ from layerbook.ops.graph import FLOAT, Array
 
 _PASS_CHUNKS = 16  # so that a block of pixels stays in the cache, and the sums stay short
 _NEGLIGIBLE = 2.0**-12  # of a typical weight; one in 5,000 of a trained network's is smaller
+_LEAST = 2.0**-100  # scale
+_LIFT = 2.0**32  # on the factors, so that no input underflows before it is scaled
 _SAMPLE = 32  # weights that speak for a row or a column
 
 
@@ -89,12 +91,13 @@ def paired(weights: Array) -> Pairs | None:
             rows, scales[:columns] = _sizes(b)
             b *= (signs * _inverse(rows))[:, None]
             b *= _inverse(scales[:columns])
-        if not np.isfinite(scales).all() or not _is_dense(b, rows > 0, scales[:columns] > 0):
+        live = rows > 0, scales[:columns] > 0
+        if not (_are_moderate(rows, scales) and _is_dense(b, *live)):
             return None
-        factors[group], start = signs * rows, 0
+        factors[group], start = signs * rows * _LIFT, 0
         for steps in passes:
             taken = padded[steps]
-            trailer = np.einsum("ij,ij->j", taken[:, 0], taken[:, 1]), scales
+            trailer = np.einsum("ij,ij->j", taken[:, 0], taken[:, 1]), scales / _LIFT
             for part in taken, np.array(trailer):
                 part = part.reshape(-1, count, PAIRED_WIDTH).swapaxes(0, 1)
                 panels[group, :, start : start + part.shape[1]] = part
@@ -104,20 +107,36 @@ def paired(weights: Array) -> Pairs | None:
 
 def _sizes(b: Array) -> tuple[Array, Array]:
     """Powers of two for the rows, up to 1, and for the columns, whose products are about |b|."""
-    size, columns = np.abs(b), np.ones(b.shape[1], FLOAT)
-    for _ in range(2):
-        rows = size @ _inverse(columns)
-        rows = _rounded(rows / rows.max())
-        columns = _rounded(_inverse(rows) @ size / len(rows))
-    return rows, columns
+    size = np.abs(b)
+    totals = size @ np.ones(b.shape[1], FLOAT)
+    live = totals != 0  # as no later total can say, for it may underflow
+
+    def balanced(totals: Array) -> tuple[Array, Array]:
+        rows = _rounded(totals / totals.max(), live)
+        columns = _inverse(rows) @ size
+        return rows, _rounded(columns / len(rows), columns != 0)
+
+    _, columns = balanced(totals)
+    return balanced(size @ _inverse(columns))
 
 
-def _rounded(sizes: Array) -> Array:
-    return np.where(sizes == 0, 0, np.exp2(np.round(np.log2(sizes)).clip(-100, None)))
+def _rounded(sizes: Array, live: Array) -> Array:
+    return np.where(live, np.exp2(np.round(np.log2(np.maximum(sizes, _LEAST)))), 0)
 
 
 def _inverse(sizes: Array) -> Array:
     return np.where(sizes == 0, 0, 1 / sizes)
+
+
+def _are_moderate(rows: Array, columns: Array) -> bool:
+    """Whether no scale dwarfs the usual ones, or is near the ends of the range.
+
+    The error of a huge output would otherwise be able to outweigh all that the others hold.
+    """
+    if not (np.isfinite(columns).all() and 2.0**-30 < columns.max() < 2.0**30):
+        return False
+    usual_row, usual_column = (np.median(sizes[sizes > 0]) for sizes in (rows, columns))
+    return bool(usual_row > 2.0**-20 and usual_column > 2.0**-8 * columns.max())
 
 
 def _is_dense(b: Array, live_rows: Array, live_columns: Array) -> bool:

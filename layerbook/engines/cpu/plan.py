@@ -11,8 +11,9 @@ from numpy import ascontiguousarray
 
 from layerbook.engines.buffers import Buffer, aligned_empty
 from layerbook.engines.cpu import arguments as at
+from layerbook.engines.cpu.arguments import WORD
 from layerbook.engines.cpu.recycling import LEAST_BYTES, Recycler
-from layerbook.engines.cpu.schedule import WORD, Schedule
+from layerbook.engines.cpu.schedule import Schedule, Step
 from layerbook.engines.cpu.team import team
 from layerbook.errors import out_of_memory
 from layerbook.ops.graph import Array, Graph
@@ -65,14 +66,24 @@ class CpuPlan:
         return careful(inputs)
 
     def timed(self, inputs: Sequence[Any]) -> Array:
-        """The seconds that each step takes in one call. Not for use beside other calls."""
+        """The seconds that each of `steps` takes in one call. Not for use beside other calls."""
         start = time.perf_counter()
         self(inputs)
         seconds, words = time.perf_counter() - start, self._idle[-1]
         first = self._table[at.COUNTERS_START] // WORD.itemsize + self._threads * at.LINE
         ends = words[first + at.ENDED :: (self._threads + 1) * at.LINE][: len(self.schedule.steps)]
         ticks = np.diff(ends, prepend=words[at.STARTED])
+        shares = (
+            np.ones(1) if step.ticks is None else np.diff(step.ticks) + 1
+            for step in self.schedule.steps
+        )
+        ticks = np.concatenate([whole * part / part.sum() for whole, part in zip(ticks, shares)])
         return np.asarray(ticks * (seconds / max(ticks.sum(), 1)))
+
+    @property
+    def steps(self) -> list[Step]:
+        """With those that run on each slice of a batch in their own right."""
+        return [each for step in self.schedule.steps for each in step.inner or [step]]
 
     def __str__(self) -> str:
         steps = self.schedule.steps

@@ -5,12 +5,16 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 
+import numpy as np
+
 from layerbook.engines.buffers import Buffer, bands_last
 from layerbook.engines.constants import constant_array
 from layerbook.engines.cpu import arguments as at
-from layerbook.engines.cpu import library, pools, products, sweeps, target
-from layerbook.engines.cpu.algorithms import Convolve, Laid, Patches, Product, choose
-from layerbook.engines.cpu.schedule import WORD, Call, Schedule
+from layerbook.engines.cpu import convolutions, library, pools, products, sweeps, target
+from layerbook.engines.cpu.algorithms import choose
+from layerbook.engines.cpu.arguments import WORD
+from layerbook.engines.cpu.ops import Convolve, Laid, Patches, Product
+from layerbook.engines.cpu.schedule import Call, Schedule
 from layerbook.engines.cpu.slicing import EachSlice, Result, sliced
 from layerbook.engines.planning import BasePlanner, batch_first
 from layerbook.errors import DeviceError
@@ -27,7 +31,7 @@ _NATIVE = {"sigmoid"}  # functions that kernels.mathematics does better than the
 
 
 def plan_graph(
-    graph: Graph, threads: int, layouts: Sequence[Shape], winograd: bool, whole: bool = True
+    graph: Graph, threads: int, layouts: Sequence[Shape], shortcuts: bool, whole: bool = True
 ) -> tuple[Schedule, list[Buffer]]:
     """The schedule and the results. `layouts` has the strides of the leading inputs.
 
@@ -35,9 +39,9 @@ def plan_graph(
     """
     if whole:
         graph = sliced(deduplicated(expanded(graph, _NATIVE)), threads)
-    graph = deduplicated(expanded(graph.rewritten(partial(choose, winograd=winograd)), _NATIVE))
+    graph = deduplicated(expanded(graph.rewritten(partial(choose, shortcuts=shortcuts)), _NATIVE))
     graph = fused(graph, _can_finish)
-    planner = _Planner(graph, Schedule(threads), winograd)
+    planner = _Planner(graph, Schedule(threads), shortcuts)
     planner.plan(graph, layouts, at.FIRST_ARRAY)
     steps = planner.schedule.steps
     if len(steps) > 1 or any(step.flops for step in steps):
@@ -73,8 +77,8 @@ def _is_band_average(value: Value) -> bool:
 
 
 class _Planner(BasePlanner):
-    def __init__(self, graph: Graph, schedule: Schedule, winograd: bool) -> None:
-        self.schedule, self.winograd, values = schedule, winograd, ordered(graph.results)
+    def __init__(self, graph: Graph, schedule: Schedule, shortcuts: bool) -> None:
+        self.schedule, self.shortcuts, values = schedule, shortcuts, ordered(graph.results)
         if not target.CONVERTS_HALF and any(value.dtype == HALF for value in values):
             raise DeviceError(
                 "Half needs a processor with F16C; use Float, or the reference device"
@@ -175,7 +179,7 @@ class _Planner(BasePlanner):
     def each_slice(self, value: Value, op: EachSlice) -> Buffer:
         inputs = [self.buffer(x) for x in value.inputs]
         layouts = [x.strides for x in inputs]
-        inner, parts = plan_graph(op.graph, 1, layouts, self.winograd, whole=False)
+        inner, parts = plan_graph(op.graph, 1, layouts, self.shortcuts, whole=False)
         arrays: list[Buffer | int] = []
         for x, cut in zip(inputs, op.sliced):
             arrays += x, cut and x.shape[0] // op.count * x.strides[0] * x.dtype.itemsize
@@ -187,9 +191,11 @@ class _Planner(BasePlanner):
         layout = inner.laid_out(len(inputs) + len(parts))
         table = Buffer.of(layout.table, (layout, inner))  # which keeps its constants alive
         memory = self.schedule.scratch(layout.size // WORD.itemsize)
-        call = Call(("team.repeat",), at.Repeat(table, arrays, memory))
-        flops = op.count * sum(step.flops for step in inner.steps)
-        self.schedule.add(f"{len(inner.steps)} steps on each slice", op.count, call, flops=flops)
+        ticks = np.zeros(len(inner.steps) + 1, WORD)
+        call = Call(("team.repeat",), at.Repeat(table, arrays, memory, Buffer.of(ticks)))
+        steps = tuple(step._replace(flops=op.count * step.flops) for step in inner.steps)
+        self.schedule.add(f"{len(steps)} steps on each slice", op.count, call)
+        self.schedule.amend(flops=sum(step.flops for step in steps), inner=steps, ticks=ticks)
         return table
 
     def formula(self, value: Value, op: Fused) -> Buffer:
@@ -223,12 +229,15 @@ class _Planner(BasePlanner):
         finish = products.Finish(op.formula, kinds, tuple(words))
         if isinstance(op.first, Convolve):
             buffers = [self.dense(x) if i % 2 else self.buffer(x) for i, x in enumerate(arguments)]
+            for i, part in enumerate(op.first.parts):
+                if part.pairs and not (x := buffers[2 * i]).is_adjacent(1):
+                    buffers[2 * i] = self.copied(x, Buffer.new(x.shape, x.dtype, order))
             out = self.allocate(value, bands_last(value.ndim))
             whole = [part.algorithm for part in op.first.parts] == ["depthwise"]
             if whole and value in self.averaged and value.shape[3] <= _LONGEST_ROW:
                 self.row_sums[value] = Buffer.new((*value.shape[:3], 1), value.dtype, order)
                 finish = finish._replace(row_sums=self.row_sums[value])
-            products.convolve(self.schedule, op.first, buffers, out, finish)
+            convolutions.convolve(self.schedule, op.first, buffers, out, finish)
             return out
         a, b = self.buffer(arguments[0]), self.dense(arguments[1])
         a = a if op.first.row_axes else self.reshaped(a, (1, prod(a.shape[:-1]), a.shape[-1]))

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from functools import partial
 from math import ceil, prod
+from typing import NamedTuple
 
 import numpy as np
 
 from layerbook.engines.buffers import Buffer
 from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import target
-from layerbook.engines.cpu.products import pixels
-from layerbook.engines.cpu.schedule import WORD, Call, Schedule
+from layerbook.engines.cpu.arguments import WORD
+from layerbook.engines.cpu.convolutions import pixels
+from layerbook.engines.cpu.schedule import Call, Schedule
 from layerbook.ops.graph import INDEX, Array, DType
 from layerbook.ops.pooling import Pick, PickInRegions, Pool
 from layerbook.ops.windows import Covering, Interpolation, Runs, Sliding, Windows, down_and_across
@@ -86,46 +88,78 @@ def pool_pixels(schedule: Schedule, op: Pool, x: Buffer, y: Buffer) -> None:
     schedule.add(f"{op.mode.lower()} pooling, bands last", lines.pieces, call)
 
 
+class _Walk(NamedTuple):
+    """The order in which a plane's places are visited: see at.PoolPlanes."""
+
+    places: at.Place
+    run_on: int  # rows that a vector may reach across
+    shift: int  # from one of those to the next, in x
+    block: int
+    x_stride: int
+    y_stride: int
+    ahead: int
+    strips: int = 0  # in a plane, if places are repeated down the rows
+
+
 def pool_planes(schedule: Schedule, op: Pool, x: Buffer, y: Buffer) -> None:
     (down, across), mode = down_and_across(op.windows), _kernel_mode(op)
-    lanes, step = target.lanes(x.dtype), across.runs().step
+    lanes, step, planes = target.lanes(x.dtype), across.runs().step, prod(x.shape[:2])
     high = min(_usual_cells(down), _MOST_UNROLLED)
     wide = _in_equal_parts(_usual_cells(across), min(_MOST_UNROLLED, lanes // step + 1))
-    planes, size, results = prod(x.shape[:2]), prod(x.shape[2:]), prod(y.shape[2:])
-    (lines, apart), cached = _alike_rows(down), _CACHED_BYTES // x.dtype.itemsize
-    shift = apart * across.length
-    placed = partial(_places, down, across, shift, lanes, 2 * lanes - (wide - 1) * step)
-    if size > cached / 4 >= shift > 0 and 4 * len(lines) <= down.count:
-        # Large planes are read in order, a strip of rows at a time.
-        block, strides, ahead = 1, (shift, across.count), cached - cached % shift
-        run_on, places = 1, placed(_cut(lines, down.count, cached // shift), 1)
-    else:
-        block = ceil(planes / ceil(planes / max(cached // size, _LEAST_BLOCK)))
-        strides, ahead = (size, results), block * size if block * size <= cached else 32 * lanes
-        # Short rows leave lanes idle, unless a vector runs on into the rows below.
-        choices = [1, lanes] if across.count < 4 * lanes and mode != "Weighted" else [1]
-        options = ((n, placed(_cut(lines, down.count, n), n)) for n in choices)
-        run_on, places = min(options, key=lambda option: len(option[1]))
-    rows, columns = _axis(down, mode, x.dtype), _axis(across, mode, x.dtype, run_on, shift)
+    walk = _walk(down, across, planes, x.dtype, (wide - 1) * step, mode != "Weighted")
+    rows, columns = (
+        _axis(down, mode, x.dtype),
+        _axis(across, mode, x.dtype, walk.run_on, walk.shift),
+    )
+    places = np.stack(walk.places, 1)
     cycles = (2 * rows.most + wide) * ceil(columns.most / wide) + 2
-    work = planes * places[:, -1].sum() * cycles
+    work = planes * np.sum(walk.places.rows) * cycles
+    share = schedule.share(ceil(planes / walk.block) * len(places), work)
+    staging: Buffer | int = 0
+    if walk.strips and y.block.size > 2 * _DISTANT_BYTES:
+        share = share._replace(grain=len(places) // walk.strips)
+        staging = schedule.scratch(np.max(walk.places.rows) * across.count + lanes, y.dtype)
     arguments = at.PoolPlanes(
         x=x,
         y=y,
         planes=planes,
-        block=block,
-        x_stride=strides[0],
-        y_stride=strides[1],
-        ahead=ahead if x.size * x.dtype.itemsize > _DISTANT_BYTES else 0,
+        block=walk.block,
+        x_stride=walk.x_stride,
+        y_stride=walk.y_stride,
+        ahead=walk.ahead if x.size * x.dtype.itemsize > _DISTANT_BYTES else 0,
         blank=_table(np.empty(0), x.dtype, -np.inf if mode == "Max" else 0, room=lanes),
+        staging=staging,
         rows=rows,
         columns=columns,
         places=_table(places, WORD),
         place_count=len(places),
-        share=schedule.share(ceil(planes / block) * len(places), work),
+        share=share,
     )
     call = Call(("pooling.pool_planes", x.dtype.name, mode, high, wide), arguments)
-    schedule.add(f"{op.mode.lower()} pooling", arguments.share.pieces, call)
+    schedule.add(f"{op.mode.lower()} pooling", share.pieces, call)
+
+
+def _walk(
+    down: Windows, across: Windows, planes: int, dtype: DType, extent: int, may_run_on: bool
+) -> _Walk:
+    """`extent` is from the first to the last of the columns that are taken at once."""
+    lanes, cached = target.lanes(dtype), _CACHED_BYTES // dtype.itemsize
+    (lines, apart), size = _alike_rows(down), down.length * across.length
+    shift = apart * across.length
+    placed = partial(_places, down, across, shift, lanes, 2 * lanes - extent)
+    if size > cached / 4 >= shift > 0 and 4 * len(lines) <= down.count:
+        # Large planes are read in order, a strip of rows at a time.
+        strips, ahead = _cut(lines, down.count, cached // shift), cached - cached % shift
+        return _Walk(placed(strips, 1), 1, shift, 1, shift, across.count, ahead, len(strips))
+
+    # Short rows leave lanes idle, unless a vector runs on into the rows below.
+    choices = [1, lanes] if across.count < 4 * lanes and may_run_on else [1]
+    options = {run_on: placed(_cut(lines, down.count, run_on), run_on) for run_on in choices}
+    # A place that spans less than a vector has half as much to load.
+    run_on = min(options, key=lambda n: np.sum(2 + (options[n].span + extent >= lanes)))
+    block = ceil(planes / ceil(planes / max(cached // size, _LEAST_BLOCK)))
+    ahead = block * size if block * size <= cached else 32 * lanes
+    return _Walk(options[run_on], run_on, shift, block, size, down.count * across.count, ahead)
 
 
 def _alike_rows(down: Windows) -> tuple[Array, int]:
@@ -147,8 +181,8 @@ def _cut(lines: Array, rows: int, most: int) -> Array:
 
 def _places(
     down: Windows, across: Windows, shift: int, lanes: int, reach: int, lines: Array, run_on: int
-) -> Array:
-    """A table of at.Place. Vectors run on through a line's rows, or else are repeated down them.
+) -> at.Place:
+    """Every place, an array to a field. Vectors run on through a line's rows, or else are repeated down them.
 
     The windows of one vector start less than `reach` cells apart.
     """
@@ -163,8 +197,9 @@ def _places(
     line, vector = np.nonzero(left > 0)
     row, column, lowest = lines[line], starts[vector], lowest[vector]
     source, place = down.runs().first[row] * across.length + lowest, row * across.count + column
-    sizes = np.minimum(left[line, vector], used), -(-heights[line] // run_on)
-    return np.stack([source, place, row, column, lowest, *sizes], 1)
+    filled, repeats = np.minimum(left[line, vector], used), -(-heights[line] // run_on)
+    span = np.maximum.accumulate(first)[column + filled - 1] - lowest
+    return at.Place._make([source, place, row, column, lowest, filled, span, repeats])
 
 
 def pick(

@@ -1,28 +1,24 @@
-"""Planning convolutions and matrix products: blocks that fit the cache, and pieces for threads."""
+"""Planning the microkernel's products: blocks that fit the cache, and pieces for threads."""
 
-from collections.abc import Sequence
-from dataclasses import replace
 from itertools import accumulate
-from math import ceil, isqrt, prod
+from math import ceil, prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from layerbook.engines.buffers import Block, Buffer, bands_last, dense, round_up
+from layerbook.engines.buffers import Block, Buffer, dense, round_up
 from layerbook.engines.cpu import arguments as at
-from layerbook.engines.cpu import library, target
-from layerbook.engines.cpu.algorithms import Convolve, is_worth_pairing, panel_width
+from layerbook.engines.cpu import target
+from layerbook.engines.cpu.arguments import WORD
 from layerbook.engines.cpu.pairing import Pairs, Terms
-from layerbook.engines.cpu.schedule import WORD, Call, Schedule
+from layerbook.engines.cpu.schedule import Call, Schedule
 from layerbook.ops.fusion import Formula
 from layerbook.ops.graph import FLOAT, Array, DType
-from layerbook.ops.windows import Sliding, down_and_across
 
 _PASS_BYTES = 128 << 10  # of weights, which every tile of a block reads
 _BLOCK_BYTES = 256 << 10  # of a, which every panel of a chunk reads
-_TILES_BYTES = 1 << 19  # of Winograd's transformed tiles, between one transform and the other
 _LEAST_BLOCK = 96  # pixels, among which the cost of fetching the weights is spread
-_SPOILT = Buffer(Block(0, at.SPOILT), WORD, (1,), (1,))
+SPOILT = Buffer(Block(0, at.SPOILT), WORD, (1,), (1,))
 
 
 class Finish(NamedTuple):
@@ -64,71 +60,8 @@ def plain(dtype: DType) -> Formula:
     return Formula((dtype.name,))
 
 
-def pixels(x: Buffer) -> at.Pixels:
-    """Of (N, C, H, W), or of (N, C, L) as one row."""
-    (height, width), (row, column) = (1, *x.shape[2:])[-2:], (0, *x.strides[2:])[-2:]
-    return at.Pixels(x, height, width, x.strides[0], row, column)
-
-
-def _matrix(data: Buffer, rows: int, pitch: int) -> at.Pixels:
-    return at.Pixels(data, 1, rows, 0, 0, pitch)
-
-
-def _dense_output(out: at.Pixels, bands: int, finish: Finish) -> at.Output:
+def dense_output(out: at.Pixels, bands: int, finish: Finish) -> at.Output:
     return at.Output(out, bands, list(finish.operands), out._replace(data=0))
-
-
-def convolve(
-    schedule: Schedule, op: Convolve, inputs: Sequence[Buffer], out: Buffer, finish: Finish
-) -> None:
-    # Full operands are dense. This view of nothing gives a part's offset and strides in them.
-    whole = Buffer.new(out.shape, out.dtype, bands_last(len(out.shape)))
-    nowhere = replace(whole, block=Block(0, at.ABSOLUTE))
-    for part, x, weights in zip(op.parts, inputs[::2], inputs[1::2]):
-        own, beside = out, nowhere
-        for axis, positions in enumerate(part.positions, 2):
-            own, beside = own.sliced(axis, positions), beside.sliced(axis, positions)
-        output = at.Output(pixels(own), out.shape[1], list(finish.operands), pixels(beside))
-        down, across = down_and_across(part.windows)
-        plan = {"direct": _direct, "depthwise": _depthwise}.get(part.algorithm, _winograd)
-        plan(schedule, x, down, across, Weights(weights, part.pairs), output, finish)
-        flops = 2 * own.size * x.shape[1] // op.groups * down.size * across.size
-        schedule.steps[-1] = schedule.steps[-1]._replace(flops=flops)
-        if part.has_alternatives:
-            _load_alternatives(x.shape[1], out.shape[1], finish, weights.block.base == at.ABSOLUTE)
-
-
-def _load_alternatives(depth: int, bands: int, finish: Finish, fixed: bool) -> None:
-    """The kernels of every algorithm for a 3x3 window, so that no image size has any to compile."""
-    for taps, ending in (9, finish), (1, Finish(plain(FLOAT))):
-        paired = fixed and is_worth_pairing(taps, depth, bands)
-        width = at.PAIRED_WIDTH if paired else panel_width(bands, FLOAT)
-        library.address("multiply.multiply", width, paired, ending.formula, ending.kinds)
-    for size in 2, 4:
-        library.address("winograd.to_tiles", FLOAT.name, size)
-        library.address("winograd.from_tiles", size, finish.formula, finish.kinds)
-
-
-def _direct(
-    schedule: Schedule,
-    x: Buffer,
-    down: Sliding,
-    across: Sliding,
-    b: Weights,
-    out: at.Output,
-    finish: Finish,
-) -> None:
-    groups, a = b.panels.shape[0], pixels(x)
-    depth, bands = x.shape[1] // groups, out.bands // groups
-    u, t, band = np.ogrid[: down.size, : across.size, :depth]
-    offsets = u * down.dilation * a.row + t * across.dilation * a.column + band * x.strides[1]
-    a = a._replace(row=a.row * down.stride, column=a.column * across.stride)
-    count = x.shape[0] * out.pixels.height * out.pixels.width
-    layout = at.Groups(groups, depth * x.strides[1], bands, bands)
-    cut = _cut(schedule, count, b, offsets.size)
-    call = _multiply(schedule, a, offsets, b, out._replace(bands=bands), layout, cut, finish)
-    name = finish.described(b.described(f"convolution {down.size}x{across.size}"))
-    schedule.add(name, cut.pixels.pieces * groups * cut.panels.pieces, call)
 
 
 def multiply(
@@ -141,21 +74,24 @@ def multiply(
     offsets, rows = np.asarray(sum(np.ix_(*steps))), prod(lengths)
     source, depth = at.Pixels(a, *lengths[1:], *strides), offsets.size
     results = at.Pixels(out, *lengths[1:], *dense((*lengths, columns))[:3])
-    output = _dense_output(results, columns, finish)
-    layout, cut = at.Groups(groups, a.strides[0], rows * columns, 0), _cut(schedule, rows, b, depth)
-    call = _multiply(schedule, source, offsets, b, output, layout, cut, finish)
+    output = dense_output(results, columns, finish)
+    layout, cut = (
+        at.Groups(groups, a.strides[0], rows * columns, 0),
+        blocked(schedule, rows, b, depth),
+    )
+    call = multiplication(schedule, source, offsets, b, output, layout, cut, finish)
     name = finish.described(b.described("matrix product"))
     pieces = cut.pixels.pieces * groups * cut.panels.pieces
     schedule.add(name, pieces, call, flops=2 * out.size * depth)
 
 
-class _Cut(NamedTuple):
+class Cut(NamedTuple):
     pixels: at.Share
     panels: at.Share
     own_block: bool = False
 
 
-def _cut(schedule: Schedule, count: int, b: Weights, depth: int) -> _Cut:
+def blocked(schedule: Schedule, count: int, b: Weights, depth: int) -> Cut:
     """Blocks of pixels, each of which reads all of b, by chunks of panels, which read all of a."""
     (groups, panels, *_, width), dtype = b.panels.shape, b.panels.dtype
     columns, tiles, passes = panels * width, ceil(count / b.tile_rows), b.passes(depth)
@@ -171,17 +107,17 @@ def _cut(schedule: Schedule, count: int, b: Weights, depth: int) -> _Cut:
         chunks = min(max(chunks, ceil(wanted / blocks)), panels)
     if groups * chunks % schedule.threads and wanted > 1:
         blocks = round_up(max(blocks, wanted // chunks), schedule.threads)
-    return _Cut(at.Share(count, min(blocks, tiles), b.tile_rows), at.Share(panels, chunks))
+    return Cut(at.Share(count, min(blocks, tiles), b.tile_rows), at.Share(panels, chunks))
 
 
-def _multiply(
+def multiplication(
     schedule: Schedule,
     a: at.Pixels,
     offsets: Array,
     b: Weights,
     out: at.Output,
     groups: at.Groups,
-    cut: _Cut,
+    cut: Cut,
     finish: Finish,
 ) -> Call:
     panels, block, offsets = b.panels, round_up(cut.pixels.largest, b.tile_rows), offsets.ravel()
@@ -224,7 +160,7 @@ def _pairing(
         passes=[0, *accumulate(map(len, terms.passes))],
         packed=schedule.scratch(block * pitch, FLOAT),
         pitch=pitch,
-        spoilt=_SPOILT,
+        spoilt=SPOILT,
     )
     steps = map(terms.steps, terms.passes)
     return [chunk * at.PAIRED_ROWS * at.CHUNK + lane for chunk, lane, _ in steps], pairing
@@ -232,102 +168,3 @@ def _pairing(
 
 def _words(table: Array) -> Buffer:
     return Buffer.of(np.ascontiguousarray(table, WORD))
-
-
-def _surroundings(x: Buffer, down: Sliding, across: Sliding) -> at.Padded:
-    zeros = Buffer.of(np.zeros(x.shape[1], x.dtype))
-    return at.Padded(pixels(x), down.before, across.before, zeros)
-
-
-def _depthwise(
-    schedule: Schedule,
-    x: Buffer,
-    down: Sliding,
-    across: Sliding,
-    weights: Weights,
-    out: at.Output,
-    finish: Finish,
-) -> None:
-    lanes, rows = target.lanes(x.dtype), x.shape[0] * out.pixels.height
-    work = rows * out.pixels.width * out.bands / lanes * (down.size * across.size + 4)
-    bands, lines = at.Share(out.bands, 1), schedule.share(rows, work)
-    # If most rows would be read by two threads, they had better share out the bands.
-    if rows < 2 * (down.size - 1) * schedule.threads and not out.bands % lanes:
-        pieces = min(lines.pieces, ceil(out.bands / at.PAIRED_WIDTH))
-        bands, lines = at.Share(out.bands, pieces, at.PAIRED_WIDTH), at.Share(rows, 1)
-    arguments = at.Depthwise(
-        x=_surroundings(x, down, across),
-        weights=weights.operand,
-        window_height=down.size,
-        row_stride=down.stride,
-        row_dilation=down.dilation,
-        out=out,
-        bands=bands,
-        lines=lines,
-        cells=schedule.scratch(down.size * (at.SIDE_BY_SIDE * across.size + 16)),
-        totals=finish.row_sums or 0,
-    )
-    settings = across.size, across.stride, across.dilation, finish.formula, finish.kinds
-    name = finish.described(f"depthwise {down.size}x{across.size}")
-    schedule.add(
-        name, bands.pieces * lines.pieces, Call(("depthwise.depthwise", *settings), arguments)
-    )
-
-
-def _winograd(
-    schedule: Schedule,
-    x: Buffer,
-    down: Sliding,
-    across: Sliding,
-    b: Weights,
-    out: at.Output,
-    finish: Finish,
-) -> None:
-    """With many tiles, each thread takes blocks of them through all three stages in its own cache.
-
-    With few, that would have every thread read all the weights, so the stages are separate steps.
-    """
-    cells, depth, dtype = b.panels.shape[0], x.shape[1], x.dtype
-    size = isqrt(cells) - 2
-    high, wide = ceil(out.pixels.height / size), ceil(out.pixels.width / size)
-    count = x.shape[0] * high * wide
-    # An odd number of cache lines, or the rows of a tile would compete for the same sets.
-    pitches = [round_up(bands, 16) | 16 for bands in (depth, out.bands)]
-    fitting = _TILES_BYTES // (cells * max(pitches) * dtype.itemsize)
-    least = 24 if b.panels.block.size < 2 * _TILES_BYTES else 54
-    block = round_up(max(fitting - fitting % b.tile_rows, least), b.tile_rows)
-    together = count >= schedule.threads * 24 and (count >= depth // 2 or count <= block)
-    if together:
-        share = at.Share(count, round_up(ceil(count / block), schedule.threads), 2)
-        # Each cell's products go where the cell before it was, which halves what the cache holds.
-        strides = [share.largest * max(pitches) | 16] * 2
-        products = schedule.scratch((cells + 1) * strides[0], dtype)
-        data = [replace(products, start=strides[0]), products]
-    else:
-        share = schedule.share(count, count * cells * depth / target.lanes(dtype) * 3)
-        strides = [count * pitch | 16 for pitch in pitches]
-        data = [Buffer.new((cells * stride,), dtype) for stride in strides]
-    before, after = (
-        at.Tiles(*where, high, wide, share, together) for where in zip(data, strides, pitches)
-    )
-
-    to_tiles = at.ToTiles(_surroundings(x, down, across), depth, before)
-    first = Call(("winograd.to_tiles", dtype.name, size), to_tiles)
-    from_tiles = at.FromTiles(after, out, _SPOILT)
-    last = Call(("winograd.from_tiles", size, finish.formula, finish.kinds), from_tiles)
-
-    bare, layout = Finish(plain(dtype)), at.Groups(cells, before.cell, after.cell, 0)
-    a, c = (_matrix(tiles.data, count, tiles.pitch) for tiles in (before, after))
-    whole = at.Share(b.panels.shape[1], 1)
-    cut = _Cut(share, whole, True) if together else _cut(schedule, count, b, depth)
-    output = _dense_output(c, out.bands, bare)
-    middle = _multiply(schedule, a, np.arange(depth), b, output, layout, cut, bare)
-    name = b.described(f"winograd F({size}x{size})")
-    if together:
-        schedule.add(
-            finish.described(name), share.pieces, first, middle._replace(repeats=cells), last
-        )
-    else:
-        schedule.add(f"{name} input", share.pieces, first)
-        schedule.add(f"{name} products", cut.pixels.pieces * cells * cut.panels.pieces, middle)
-        schedule.add(finish.described(f"{name} output"), share.pieces, last)

@@ -6,8 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from layerbook.engines.buffers import (
     ALIGNMENT,
     Block,
@@ -19,10 +17,10 @@ from layerbook.engines.buffers import (
 )
 from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import library
+from layerbook.engines.cpu.arguments import WORD
 from layerbook.errors import out_of_memory
 from layerbook.ops.graph import Array, DType
 
-WORD = np.dtype("int64")
 _PAGE = 4096
 
 # Work is counted in rough processor cycles. Below this much, a piece costs more to hand to another
@@ -45,6 +43,8 @@ class Step(NamedTuple):
     origin: str
     description: str
     flops: int  # of the direct algorithm, for a product
+    inner: tuple[Step, ...] = ()  # that it runs on each slice of a batch
+    ticks: Array | None = None  # see arguments.Repeat
 
 
 class Layout(NamedTuple):
@@ -73,6 +73,10 @@ class Schedule:
             block.first = len(self.steps) if block.first < 0 else block.first
             block.last = len(self.steps)
         self.steps.append(Step(pieces, calls, self.origin, description, flops))
+
+    def amend(self, **fields: Any) -> None:
+        """Say more about the latest step."""
+        self.steps[-1] = self.steps[-1]._replace(**fields)
 
     def scratch(self, count: int, dtype: DType = WORD) -> Buffer:
         """Memory that each thread has to itself during the next step."""

@@ -12,9 +12,9 @@ from numba import cfunc, njit, types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 from numba.np.numpy_support import as_dtype, from_dtype
 
-from layerbook.engines.cpu.arguments import BASE_SHIFT
+from layerbook.engines.cpu.arguments import BASE_SHIFT, WORD
 from layerbook.engines.cpu.kernels.pointers import Pointer
-from layerbook.engines.cpu.kernels.vectors import WORD, Vector, builder, llvm_type
+from layerbook.engines.cpu.kernels.vectors import Vector, builder, llvm_type
 from layerbook.ops.graph import DType
 
 Parameters = ParamSpec("Parameters")

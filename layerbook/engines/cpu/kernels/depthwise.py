@@ -5,12 +5,11 @@ from operator import add
 from typing import Any
 
 from layerbook.engines.cpu import target
-from layerbook.engines.cpu.arguments import SIDE_BY_SIDE, Depthwise
+from layerbook.engines.cpu.arguments import SIDE_BY_SIDE, WORD, Depthwise
 from layerbook.engines.cpu.kernels.bridge import Held, Kernel, inline, kernel, reader, span, traced
 from layerbook.engines.cpu.kernels.formulas import Finish
 from layerbook.engines.cpu.kernels.pointers import Pointer
 from layerbook.engines.cpu.kernels.vectors import (
-    WORD,
     Vector,
     lane_numbers,
     llvm_type,

@@ -96,7 +96,7 @@ def pack(m: Held, a: Held, group: int, number: int, count: int) -> None:
     p = m.pairing
     first, chunks = p.passes[number], p.passes[number + 1] - p.passes[number]
     factors, table = p.factors + group * p.group, p.chunks + first * CHUNK_WORDS
-    for i in range(count):
+    for i in range(count + count % 2):  # rows are finished in twos, and neither may be stale
         tile, row = p.packed + (i - i % PAIRED_ROWS) * p.pitch, i % PAIRED_ROWS
         x, out, largest = a + m.places[PLACES * i], tile + (PACKED_HEAD + row * CHUNK), _no_size()
         for c in range(chunks):

@@ -8,9 +8,9 @@ from typing import Any
 from llvmlite import ir
 
 from layerbook.engines.cpu import target
+from layerbook.engines.cpu.arguments import WORD
 from layerbook.engines.cpu.kernels.vectors import (
     I32,
-    WORD,
     Operand,
     Vector,
     branch,
@@ -80,6 +80,12 @@ class Pointer:
             call(f"llvm.masked.store.{vector.suffix}.p0", ir.VoidType(), *arguments)
 
         _whole_or_masked(count, vector, short, lambda: self.store(vector), masked)
+
+    def stream(self, vector: Vector) -> None:
+        """`store` at an aligned address, with a hint that it will not be read soon."""
+        emit, size = builder.get(), vector.lanes * vector.dtype.itemsize
+        store = emit.store(vector.value, self._to(vector.lanes), align=size)
+        store.set_metadata("nontemporal", emit.module.add_metadata([I32(1)]))
 
     def gather(self, offsets: Vector) -> Vector:
         # Lane by lane: no slower than the gather instructions, and the same on every processor.

@@ -19,7 +19,15 @@ from layerbook.engines.cpu.kernels.bridge import (
 )
 from layerbook.engines.cpu.kernels.mathematics import REDUCTIONS
 from layerbook.engines.cpu.kernels.pointers import Pointer
-from layerbook.engines.cpu.kernels.vectors import Operand, Vector, permuted, splat, when, where
+from layerbook.engines.cpu.kernels.vectors import (
+    Operand,
+    Vector,
+    branch,
+    permuted,
+    splat,
+    when,
+    where,
+)
 
 _PLACE = len(Place._fields)
 
@@ -67,6 +75,24 @@ def pool_pixels(dtype_name: str, mode: str, lanes: int) -> Kernel:
     return run
 
 
+def _streamer(lanes: int, itemsize: int) -> Held:
+    """Numba code that copies past the caches, which spares them reading what it overwrites."""
+    address = traced(lambda pointer: pointer.address())
+    move = traced(lambda x, y, count: y.store(x.load(lanes), count, short=True))
+    move_past_caches = traced(lambda x, y: y.stream(x.load(lanes)))
+
+    @inline
+    def stream(x: Held, y: Held, count: int) -> None:
+        done = min(-address(y) // itemsize % lanes, count)
+        move(x, y, done)
+        while done + lanes <= count:
+            move_past_caches(x + done, y + done)
+            done += lanes
+        move(x + done, y + done, count - done)
+
+    return stream
+
+
 def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
     """Two vectors of the input are pooled down their columns, and the windows permuted from those.
 
@@ -75,6 +101,7 @@ def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
     dtype = np.dtype(dtype_name)
     read, (nothing, step) = reader(PoolPlanes, dtype), REDUCTIONS.get(mode, REDUCTIONS["Sum"])
     lanes, place_at = target.lanes(dtype), reader(Place)
+    stream = _streamer(lanes, dtype.itemsize)
     empty = traced(lambda: splat(nothing, dtype, lanes))
 
     def row_weight(p: Any, at: Any, u: Operand) -> Any:
@@ -94,7 +121,7 @@ def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
         return tuple(rows)
 
     @traced
-    def all_rows(rows: Any, repeat: Vector, ahead: Vector) -> tuple[Vector, ...]:
+    def all_rows(rows: Any, repeat: Vector, ahead: Vector, narrow: Vector) -> tuple[Vector, ...]:
         starts = [row + stride * repeat for row, stride, _ in rows]
 
         def prefetch() -> None:
@@ -103,10 +130,13 @@ def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
                     (row + ahead + half).prefetch(nearest=True)
 
         when(ahead > 0, prefetch)
-        return tuple(
-            reduce(step, (weighted((x + half).load(lanes), row[2]) for x, row in zip(starts, rows)))
-            for half in (0, lanes)
-        )
+
+        def down(half: int) -> Vector:
+            cells = ((x + half).load(lanes) for x in starts)
+            return reduce(step, (weighted(x, row[2]) for x, row in zip(cells, rows)))
+
+        left = down(0)
+        return left, branch(narrow, lambda: left, lambda: down(lanes), likely=False)
 
     @traced
     def with_row(halves: Any, p: Any, at: Any, x: Pointer, u: Vector, end: Pointer) -> Any:
@@ -138,6 +168,7 @@ def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
         return reduce(step, cells)
 
     write = traced(lambda y, result, count: y.store(result, count, short=True))
+    is_given = traced(lambda pointer: pointer.address() > 0)
     distance = traced(lambda start, stop: stop - start)
     combined = traced(lambda total, more, columns: where(columns[0][1], step(total, more), total))
 
@@ -155,8 +186,9 @@ def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
             while usual and (usual - 1) * p.x_stride + reach > distance(x, end):
                 usual -= 1  # it would read past the end of the input
             rows, columns = rows_at(p, at, x), columns_at(p, at, 0)
+            narrow = at.span + (wide - 1) * p.columns.step < lanes
             for k in range(usual):
-                total = along(all_rows(rows, k, p.ahead), columns)
+                total = along(all_rows(rows, k, p.ahead, narrow), columns)
                 write(y + k * p.y_stride, total / divisors, at.lanes)
         for k in range(usual, count):
             total = empty()
@@ -177,7 +209,10 @@ def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
         for _ in range(start, stop):
             at = place_at(p.places + i * _PLACE, bases)
             x, y = p.x + (plane * size + at.source), p.y + (plane * results + at.target)
-            pool_place(p, at, x, y, at.rows * min(p.block, p.planes - plane), end)
+            staged, count = is_given(p.staging), at.rows * min(p.block, p.planes - plane)
+            pool_place(p, at, x, p.staging + at.column if staged else y, count, end)
+            if staged and at.column + at.lanes == p.columns.windows:
+                stream(p.staging, y + -at.column, count * p.columns.windows)
             plane, i = (plane, i + 1) if i + 1 < p.place_count else (plane + p.block, 0)
 
     return run

@@ -10,6 +10,7 @@ from llvmlite import ir
 
 from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import target
+from layerbook.engines.cpu.arguments import WORD
 from layerbook.engines.cpu.kernels.bridge import (
     Held,
     Kernel,
@@ -23,7 +24,7 @@ from layerbook.engines.cpu.kernels.bridge import (
     traced,
 )
 from layerbook.engines.cpu.kernels.pointers import Pointer
-from layerbook.engines.cpu.kernels.vectors import WORD, Vector, builder, call
+from layerbook.engines.cpu.kernels.vectors import Vector, builder, call
 
 _SPINS_PER_YIELD = 256  # a few microseconds; then a thread that shares this core gets a turn
 _SPINS_AWAKE = 64 * _SPINS_PER_YIELD  # under a millisecond, which spans the gap between calls
@@ -132,9 +133,13 @@ def repeat() -> Kernel:
                 resolve(r.arrays[2 * i], outer) + piece * r.arrays[2 * i + 1]
             )
         for number in range(plan[at.STEPS]):
+            if piece == 0:
+                r.ticks[number] = _ticks()
             step = plan + (at.PLAN_HEAD + number * at.STEP_WORDS)
             for part in range(step[0]):
                 _do(step, bases, part)
+        if piece == 0:
+            r.ticks[plan[at.STEPS]] = _ticks()
 
     return run
 

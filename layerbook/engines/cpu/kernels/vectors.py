@@ -17,9 +17,10 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from layerbook.engines.cpu import target
+from layerbook.engines.cpu.arguments import WORD
 from layerbook.ops.graph import HALF, INDEX, DType
 
-BOOL, WORD = np.dtype(bool), np.dtype("int64")
+BOOL = np.dtype(bool)
 I32 = ir.IntType(32)
 Operand: TypeAlias = "Vector | float"
 

@@ -1,0 +1,99 @@
+"""A product's second operand, in the order in which the microkernel reads it.
+
+Packing is written as ops. So it is done once where weights are constants, and by the engine on
+each call where they are not. Only constants are paired.
+"""
+
+from math import ceil, prod
+
+import numpy as np
+
+from layerbook.engines.buffers import round_up
+from layerbook.engines.constants import derived
+from layerbook.engines.cpu import target
+from layerbook.engines.cpu.arguments import CHUNK, PAIRED_WIDTH, POINTS
+from layerbook.engines.cpu.ops import Algorithm, Product
+from layerbook.engines.cpu.pairing import Pairs, paired
+from layerbook.ops.elementwise import broadcast
+from layerbook.ops.graph import FLOAT, Array, DType, Shape, Value, constant
+from layerbook.ops.linear import (
+    MatMul,
+)
+from layerbook.ops.movement import pad, reshape, transpose
+
+_MOST_PAIRED = 1 << 23  # weights; more come too slowly from memory for arithmetic to matter
+
+
+def _window_transform(points: Array) -> Array:
+    """Evaluates a window there and at infinity, with the constants that the kernels leave out."""
+    apart = points[:, None] - points + np.eye(len(points))
+    line = np.vstack([points[:, None] ** np.arange(3) / apart.prod(1, keepdims=True), [0, 0, 1]])
+    return np.kron(line, line).astype(FLOAT)
+
+
+_WINDOW_TRANSFORMS = {
+    "winograd2": _window_transform(np.array([0, 1, -1])),
+    "winograd4": _window_transform(np.array([0, *np.outer(POINTS, [1, -1]).flat])),
+}
+
+
+def panel_width(columns: int, dtype: DType) -> int:
+    """The tile width that wastes least."""
+    widths = (vectors * target.lanes(dtype) for vectors in range(target.TILE_VECTORS, 0, -1))
+    return min(widths, key=lambda width: _panel_cost(columns, width, dtype))
+
+
+def _panel_cost(columns: int, width: int, dtype: DType) -> float:
+    """Narrow tiles load more for each multiplication."""
+    penalty = {1: 1.6, 2: 1.15, 3: 1.04}.get(width // target.lanes(dtype), 1)
+    return round_up(columns, width) * penalty
+
+
+def in_panels(b: Value) -> Value:
+    """(groups, taps, bands, columns) as (groups, panels, taps, bands, width), padded with zeros."""
+    width = panel_width(b.shape[3], b.dtype)
+    b = pad(b, 3, 0, -b.shape[3] % width)
+    return transpose(reshape(b, (*b.shape[:3], b.shape[3] // width, width)), (0, 3, 1, 2, 4))
+
+
+def is_worth_pairing(taps: int, bands: int, columns: int) -> bool:
+    """By the cycles that a pixel takes each way. Its count must not matter, or kernels would."""
+    if not target.SPARE_ADDERS or taps * bands * columns > _MOST_PAIRED:
+        return False
+    packing = 12 * taps * ceil(bands / CHUNK) + 20
+    pairs = ceil(columns / PAIRED_WIDTH) * (2.2 * taps * ceil(bands / 3) + 3) + packing
+    plain = _panel_cost(columns, panel_width(columns, FLOAT), FLOAT) * taps * bands / 32
+    return pairs < plain
+
+
+def packed_weights(b: Value, shortcuts: bool) -> tuple[Value, Pairs | None]:
+    """(groups, taps, bands, columns) as panels; or else their factors, and the pairs."""
+    suits = shortcuts and b.constant and b.dtype == FLOAT and is_worth_pairing(*b.shape[1:])
+    pairs = derived(b, paired) if suits else None
+    return (constant(pairs.factors), pairs) if pairs else (in_panels(b), None)
+
+
+def packed_tiles(b: Value, algorithm: Algorithm) -> tuple[Value, Pairs | None]:
+    """A 3x3 window's weights, packed with a group for each cell of Winograd's tile."""
+    transform = constant(_WINDOW_TRANSFORMS[algorithm])
+    cells = transform.shape[0]
+    if b.constant:
+        tiles = MatMul()(transform, reshape(b, (9, b.size // 9)))
+        return packed_weights(reshape(tiles, (cells, 1, *b.shape[2:])), True)
+    panels = transpose(in_panels(b), (2, 1, 0, 3, 4))  # before the transform makes them larger
+    tiles = packed_product(
+        transform, reshape(panels, (9, panels.size // 9)), (cells, panels.size // 9)
+    )
+    return reshape(tiles, (cells, *panels.shape[1:])), None
+
+
+def packed_product(a: Value, b: Value, shape: Shape, shortcuts: bool = False) -> Value:
+    *batch, depth, columns = b.shape
+    if prod(batch) == 1:
+        a = reshape(a, (*shape[:-1], depth))
+    else:
+        batch = list(shape[:-2])
+        a = reshape(broadcast(a, (*batch, *a.shape[-2:])), (prod(batch), *a.shape[-2:]))
+        b = broadcast(b, (*batch, depth, columns))
+    b, pairs = packed_weights(reshape(b, (prod(batch), 1, depth, columns)), shortcuts)
+    return Product(shape, int(prod(batch) > 1), pairs)(a, b)
