@@ -228,17 +228,7 @@ class _Planner(BasePlanner):
                 words.append(self.dense(x, order if x.ndim == value.ndim else None))
         finish = products.Finish(op.formula, kinds, tuple(words))
         if isinstance(op.first, Convolve):
-            buffers = [self.dense(x) if i % 2 else self.buffer(x) for i, x in enumerate(arguments)]
-            for i, part in enumerate(op.first.parts):
-                if part.pairs and not (x := buffers[2 * i]).is_adjacent(1):
-                    buffers[2 * i] = self.copied(x, Buffer.new(x.shape, x.dtype, order))
-            out = self.allocate(value, bands_last(value.ndim))
-            whole = [part.algorithm for part in op.first.parts] == ["depthwise"]
-            if whole and value in self.averaged and value.shape[3] <= _LONGEST_ROW:
-                self.row_sums[value] = Buffer.new((*value.shape[:3], 1), value.dtype, order)
-                finish = finish._replace(row_sums=self.row_sums[value])
-            convolutions.convolve(self.schedule, op.first, buffers, out, finish)
-            return out
+            return self.convolution(value, op.first, arguments, finish)
         a, b = self.buffer(arguments[0]), self.dense(arguments[1])
         a = a if op.first.row_axes else self.reshaped(a, (1, prod(a.shape[:-1]), a.shape[-1]))
         if op.first.pairs and not a.is_adjacent(2):
@@ -246,6 +236,24 @@ class _Planner(BasePlanner):
         out = Buffer.new(value.shape, value.dtype)
         weights = products.Weights(b, op.first.pairs)
         products.multiply(self.schedule, a, op.first.row_axes or 1, weights, out, finish)
+        return out
+
+    def convolution(
+        self, value: Value, op: Convolve, inputs: Sequence[Value], finish: products.Finish
+    ) -> Buffer:
+        order = bands_last(value.ndim)
+        buffers: list[Buffer] = []
+        for part, source, weights in zip(op.parts, inputs[::2], inputs[1::2]):
+            x = self.buffer(source)
+            if part.pairs and not x.is_adjacent(1):
+                x = self.copied(x, Buffer.new(x.shape, x.dtype, order))
+            buffers += x, self.dense(weights)
+        depthwise = [part.algorithm for part in op.parts] == ["depthwise"]
+        if depthwise and value in self.averaged and value.shape[3] <= _LONGEST_ROW:
+            self.row_sums[value] = Buffer.new((*value.shape[:3], 1), value.dtype, order)
+            finish = finish._replace(row_sums=self.row_sums[value])
+        out = self.allocate(value, order)
+        convolutions.convolve(self.schedule, op, buffers, out, finish)
         return out
 
     def concat(self, value: Value, axis: int) -> Buffer:

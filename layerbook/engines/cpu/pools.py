@@ -182,9 +182,10 @@ def _cut(lines: Array, rows: int, most: int) -> Array:
 def _places(
     down: Windows, across: Windows, shift: int, lanes: int, reach: int, lines: Array, run_on: int
 ) -> at.Place:
-    """Every place, an array to a field. Vectors run on through a line's rows, or else are repeated down them.
+    """Every place of a plane, with an array for each field.
 
-    The windows of one vector start less than `reach` cells apart.
+    Vectors run on through a line's rows, or else are repeated down them. The windows of one start
+    less than `reach` cells apart.
     """
     first = (across.runs().first + shift * np.arange(run_on)[:, None]).ravel()
     for used in range(lanes, 0, -1):
