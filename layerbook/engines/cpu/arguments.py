@@ -218,7 +218,8 @@ class PoolPlanes(NamedTuple):
     block: int
     x_stride: int
     y_stride: int
-    ahead: int  # how far the input is fetched before it is read, or 0
+    ahead: int  # how far the input is fetched before it is read
+    pace: int  # and how much of it for each vector, or 0
     blank: Reals  # two vectors that change no result
     staging: Reals  # room for a strip of results on its way past the caches, or 0
     rows: Axis

@@ -17,9 +17,12 @@ from layerbook.ops.graph import INDEX, Array, DType
 from layerbook.ops.pooling import Pick, PickInRegions, Pool
 from layerbook.ops.windows import Covering, Interpolation, Runs, Sliding, Windows, down_and_across
 
-_CACHED_BYTES = 24 << 10  # of the input, which stay in the first-level cache while they are pooled
+# Of the input, which stay in the first-level cache while they are pooled. What comes from main
+# memory shares that with what is being fetched.
+_CACHED_BYTES, _STREAMED_BYTES = 32 << 10, 8 << 10
+_FARTHEST_AHEAD = 256 << 10  # bytes; what is fetched earlier than this may be gone again
 _DISTANT_BYTES = 8 << 20  # a larger input comes from main memory, and is worth fetching early
-_LEAST_BLOCK = 8  # planes, among which the cost of setting up a vector is spread
+_LEAST_BLOCK = 8  # planes or rows, among which the cost of setting up a vector is spread
 _MOST_UNROLLED, _MOST_PICKED = 8, 4  # cells of a window's row that a kernel takes at once
 
 
@@ -106,19 +109,21 @@ def pool_planes(schedule: Schedule, op: Pool, x: Buffer, y: Buffer) -> None:
     lanes, step, planes = target.lanes(x.dtype), across.runs().step, prod(x.shape[:2])
     high = min(_usual_cells(down), _MOST_UNROLLED)
     wide = _in_equal_parts(_usual_cells(across), min(_MOST_UNROLLED, lanes // step + 1))
-    walk = _walk(down, across, planes, x.dtype, (wide - 1) * step, mode != "Weighted")
+    walk = _walk(down, across, x, (wide - 1) * step, mode != "Weighted")
     rows, columns = (
         _axis(down, mode, x.dtype),
         _axis(across, mode, x.dtype, walk.run_on, walk.shift),
     )
     places = np.stack(walk.places, 1)
-    cycles = (2 * rows.most + wide) * ceil(columns.most / wide) + 2
-    work = planes * np.sum(walk.places.rows) * cycles
+    cycles = 2 * (rows.most + wide) * ceil(columns.most / wide) + 4
+    vectors = int(np.sum(walk.places.rows))
+    work = planes * vectors * cycles
     share = schedule.share(ceil(planes / walk.block) * len(places), work)
     staging: Buffer | int = 0
     if walk.strips and y.block.size > 2 * _DISTANT_BYTES:
         share = share._replace(grain=len(places) // walk.strips)
         staging = schedule.scratch(np.max(walk.places.rows) * across.count + lanes, y.dtype)
+    fetches = _is_distant(x) and walk.ahead * x.dtype.itemsize <= _FARTHEST_AHEAD
     arguments = at.PoolPlanes(
         x=x,
         y=y,
@@ -126,7 +131,8 @@ def pool_planes(schedule: Schedule, op: Pool, x: Buffer, y: Buffer) -> None:
         block=walk.block,
         x_stride=walk.x_stride,
         y_stride=walk.y_stride,
-        ahead=walk.ahead if x.size * x.dtype.itemsize > _DISTANT_BYTES else 0,
+        ahead=walk.ahead,
+        pace=ceil(prod(x.shape[2:]) / vectors) if fetches else 0,
         blank=_table(np.empty(0), x.dtype, -np.inf if mode == "Max" else 0, room=lanes),
         staging=staging,
         rows=rows,
@@ -139,18 +145,22 @@ def pool_planes(schedule: Schedule, op: Pool, x: Buffer, y: Buffer) -> None:
     schedule.add(f"{op.mode.lower()} pooling", share.pieces, call)
 
 
-def _walk(
-    down: Windows, across: Windows, planes: int, dtype: DType, extent: int, may_run_on: bool
-) -> _Walk:
+def _is_distant(x: Buffer) -> bool:
+    return x.size * x.dtype.itemsize > _DISTANT_BYTES
+
+
+def _walk(down: Windows, across: Windows, x: Buffer, extent: int, may_run_on: bool) -> _Walk:
     """`extent` is from the first to the last of the columns that are taken at once."""
-    lanes, cached = target.lanes(dtype), _CACHED_BYTES // dtype.itemsize
+    lanes, planes = target.lanes(x.dtype), prod(x.shape[:2])
+    cached = (_STREAMED_BYTES if _is_distant(x) else _CACHED_BYTES) // x.dtype.itemsize
     (lines, apart), size = _alike_rows(down), down.length * across.length
     shift = apart * across.length
     placed = partial(_places, down, across, shift, lanes, 2 * lanes - extent)
-    if size > cached / 4 >= shift > 0 and 4 * len(lines) <= down.count:
+    if size > cached / 4 and 0 < shift <= cached and 4 * len(lines) <= down.count:
         # Large planes are read in order, a strip of rows at a time.
-        strips, ahead = _cut(lines, down.count, cached // shift), cached - cached % shift
-        return _Walk(placed(strips, 1), 1, shift, 1, shift, across.count, ahead, len(strips))
+        high = max(cached // shift, _LEAST_BLOCK)
+        strips = _cut(lines, down.count, high)
+        return _Walk(placed(strips, 1), 1, shift, 1, shift, across.count, high * shift, len(strips))
 
     # Short rows leave lanes idle, unless a vector runs on into the rows below.
     choices = [1, lanes] if across.count < 4 * lanes and may_run_on else [1]
@@ -158,8 +168,9 @@ def _walk(
     # A place that spans less than a vector has half as much to load.
     run_on = min(options, key=lambda n: np.sum(2 + (options[n].span + extent >= lanes)))
     block = ceil(planes / ceil(planes / max(cached // size, _LEAST_BLOCK)))
-    ahead = block * size if block * size <= cached else 32 * lanes
-    return _Walk(options[run_on], run_on, shift, block, size, down.count * across.count, ahead)
+    return _Walk(
+        options[run_on], run_on, shift, block, size, down.count * across.count, block * size
+    )
 
 
 def _alike_rows(down: Windows) -> tuple[Array, int]:

@@ -25,7 +25,6 @@ from layerbook.engines.cpu.kernels.vectors import (
     branch,
     permuted,
     splat,
-    when,
     where,
 )
 
@@ -121,15 +120,15 @@ def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
         return tuple(rows)
 
     @traced
-    def all_rows(rows: Any, repeat: Vector, ahead: Vector, narrow: Vector) -> tuple[Vector, ...]:
+    def fetch(soon: Pointer, pace: Vector) -> None:
+        """Main memory is quickest when it is read in order, which the places are not."""
+        lines = 2 if high == 1 else 4
+        for i in range(lines):
+            (soon + (pace * i >> (lines.bit_length() - 1))).prefetch(nearest=True)
+
+    @traced
+    def all_rows(rows: Any, repeat: Vector, narrow: Vector) -> tuple[Vector, ...]:
         starts = [row + stride * repeat for row, stride, _ in rows]
-
-        def prefetch() -> None:
-            for row in starts[high > 2 :]:  # the top row is usually the last windows' bottom one
-                for half in 0, lanes:
-                    (row + ahead + half).prefetch(nearest=True)
-
-        when(ahead > 0, prefetch)
 
         def down(half: int) -> Vector:
             cells = ((x + half).load(lanes) for x in starts)
@@ -179,7 +178,7 @@ def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
         return (p.columns.factors + at.column).load(lanes) * p.rows.factors[at.row]
 
     @inline
-    def pool_place(p: Held, at: Held, x: Held, y: Held, count: int, end: Held) -> None:
+    def pool_place(p: Held, at: Held, x: Held, y: Held, count: int, end: Held, soon: Held) -> None:
         divisors, usual = divisors_at(p, at), 0
         if p.rows.cells[at.row] <= high and p.columns.most <= wide:
             usual, reach = count, (high - 1) * p.rows.step * p.columns.length + 2 * lanes
@@ -188,7 +187,9 @@ def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
             rows, columns = rows_at(p, at, x), columns_at(p, at, 0)
             narrow = at.span + (wide - 1) * p.columns.step < lanes
             for k in range(usual):
-                total = along(all_rows(rows, k, p.ahead, narrow), columns)
+                if p.pace:
+                    fetch(soon + k * p.pace, p.pace)
+                total = along(all_rows(rows, k, narrow), columns)
                 write(y + k * p.y_stride, total / divisors, at.lanes)
         for k in range(usual, count):
             total = empty()
@@ -206,13 +207,17 @@ def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
         size, results = p.rows.length * p.columns.length, p.rows.windows * p.columns.windows
         (start, stop), end = span(p.share, piece), p.x + p.planes * size
         plane, i = start // p.place_count * p.block, start % p.place_count
+        soon = p.x + (plane * size + p.ahead + i * p.block * size // p.place_count)
         for _ in range(start, stop):
             at = place_at(p.places + i * _PLACE, bases)
             x, y = p.x + (plane * size + at.source), p.y + (plane * results + at.target)
             staged, count = is_given(p.staging), at.rows * min(p.block, p.planes - plane)
-            pool_place(p, at, x, p.staging + at.column if staged else y, count, end)
+            pool_place(p, at, x, p.staging + at.column if staged else y, count, end, soon)
             if staged and at.column + at.lanes == p.columns.windows:
                 stream(p.staging, y + -at.column, count * p.columns.windows)
-            plane, i = (plane, i + 1) if i + 1 < p.place_count else (plane + p.block, 0)
+            i, soon = i + 1, soon + count * p.pace
+            if i == p.place_count:
+                plane, i = plane + p.block, 0
+                soon = p.x + (plane * size + p.ahead)
 
     return run
