@@ -353,6 +353,8 @@ def before_a_hole(x):
         L.AdaptivePoolingLayer(mode="Avg", output_size=(5, 3)),
         L.ResizeLayer(mode="Linear", scale=1.5),
         L.BandReducerLayer(),
+        L.PoolingLayer(mode="MaxAbs", window=3, stride=(2, 1), padding=1, dilation=(1, 2)),
+        L.StochasticPoolingLayer(),
     ],
     ids=lambda each: type(each).__name__,
 )

@@ -242,6 +242,14 @@ class Place(NamedTuple):
     rows: int  # that it is repeated down
 
 
+class PickPlanes(NamedTuple):
+    """Picking in small regular windows, which are visited as pooling visits them."""
+
+    pool: PoolPlanes
+    draws: Reals
+    positions: Indices
+
+
 class PickCells(NamedTuple):
     x: Reals
     size: int

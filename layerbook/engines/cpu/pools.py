@@ -106,16 +106,27 @@ class _Walk(NamedTuple):
 
 def pool_planes(schedule: Schedule, op: Pool, x: Buffer, y: Buffer) -> None:
     (down, across), mode = down_and_across(op.windows), _kernel_mode(op)
-    lanes, step, planes = target.lanes(x.dtype), across.runs().step, prod(x.shape[:2])
-    high = min(_usual_cells(down), _MOST_UNROLLED)
-    wide = _in_equal_parts(_usual_cells(across), min(_MOST_UNROLLED, lanes // step + 1))
-    walk = _walk(down, across, x, (wide - 1) * step, mode != "Weighted")
-    rows, columns = (
-        _axis(down, mode, x.dtype),
-        _axis(across, mode, x.dtype, walk.run_on, walk.shift),
+    high, reach = (
+        min(_usual_cells(down), _MOST_UNROLLED),
+        target.lanes(x.dtype) // across.runs().step,
     )
+    wide = _in_equal_parts(_usual_cells(across), min(_MOST_UNROLLED, reach + 1))
+    arguments = _planes(schedule, op, mode, wide, x, y)
+    call = Call(("pooling.pool_planes", x.dtype.name, mode, high, wide), arguments)
+    schedule.add(f"{op.mode.lower()} pooling", arguments.share.pieces, call)
+
+
+def _planes(
+    schedule: Schedule, op: Pool | Pick, mode: str, wide: int, x: Buffer, y: Buffer, cost: int = 2
+) -> at.PoolPlanes:
+    """`cost` is in cycles for each row and column of a window."""
+    down, across = down_and_across(op.windows)
+    lanes, step, planes = target.lanes(x.dtype), across.runs().step, prod(x.shape[:2])
+    walk = _walk(down, across, x, (wide - 1) * step, mode != "Weighted")
+    rows = _axis(down, mode, x.dtype)
+    columns = _axis(across, mode, x.dtype, walk.run_on, walk.shift)
     places = np.stack(walk.places, 1)
-    cycles = 2 * (rows.most + wide) * ceil(columns.most / wide) + 4
+    cycles = cost * (rows.most + wide) * ceil(columns.most / wide) + 4
     vectors = int(np.sum(walk.places.rows))
     work = planes * vectors * cycles
     share = schedule.share(ceil(planes / walk.block) * len(places), work)
@@ -124,7 +135,7 @@ def pool_planes(schedule: Schedule, op: Pool, x: Buffer, y: Buffer) -> None:
         share = share._replace(grain=len(places) // walk.strips)
         staging = schedule.scratch(np.max(walk.places.rows) * across.count + lanes, y.dtype)
     fetches = _is_distant(x) and walk.ahead * x.dtype.itemsize <= _FARTHEST_AHEAD
-    arguments = at.PoolPlanes(
+    return at.PoolPlanes(
         x=x,
         y=y,
         planes=planes,
@@ -141,8 +152,6 @@ def pool_planes(schedule: Schedule, op: Pool, x: Buffer, y: Buffer) -> None:
         place_count=len(places),
         share=share,
     )
-    call = Call(("pooling.pool_planes", x.dtype.name, mode, high, wide), arguments)
-    schedule.add(f"{op.mode.lower()} pooling", share.pieces, call)
 
 
 def _is_distant(x: Buffer) -> bool:
@@ -224,6 +233,13 @@ def pick(
     """Without `positions`, y is the expectation of the values picked."""
     x, *rest = inputs
     lanes, draws, tables = target.lanes(x.dtype), None, 1
+    name = "pick" if positions else "expectation"
+    if not isinstance(op, PickInRegions) and (size := _small_size(op.windows, lanes)):
+        pool = _planes(schedule, op, op.mode, size[1], x, y, cost=8)
+        kernel = "picking.pick_small", x.dtype.name, op.mode, positions is None, *size
+        call = Call(kernel, at.PickPlanes(pool, rest[0] if rest else 0, positions or 0))
+        schedule.add(f"{op.mode.lower()} {name}", pool.share.pieces, call)
+        return
     if isinstance(op, PickInRegions):
         rows, columns = map(_regions, x.shape[2:], y.shape[2:], rest, op.size)
         pitch = (columns.length - columns.most) / max(columns.windows - 1, 1)
@@ -245,7 +261,16 @@ def pick(
         x, x.size, draws or 0, y, positions or 0, rows, columns, tables, near, lines
     )
     call = Call(("picking.pick", x.dtype.name, mode, positions is None, wide), arguments)
-    schedule.add(f"{mode.lower()} {'pick' if positions else 'expectation'}", lines.pieces, call)
+    schedule.add(f"{mode.lower()} {name}", lines.pieces, call)
+
+
+def _small_size(windows: Sequence[Windows], lanes: int) -> tuple[int, int] | None:
+    """The height and width of regular windows, if all their cells fit in registers."""
+    down, across = down_and_across(windows)
+    if not (isinstance(down, Sliding) and isinstance(across, Sliding)):
+        return None
+    fits = max(down.size, across.size) <= _MOST_PICKED and across.span <= lanes + 1
+    return (down.size, across.size) if fits else None
 
 
 def _regions(length: int, count: int, starts: Buffer, size: int) -> at.Axis:

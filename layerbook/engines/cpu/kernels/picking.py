@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from layerbook.engines.cpu import target
-from layerbook.engines.cpu.arguments import MoveCells, PickCells
+from layerbook.engines.cpu.arguments import MoveCells, PickCells, PickPlanes, Place
 from layerbook.engines.cpu.kernels.bridge import Held, Kernel, inline, kernel, reader, span, traced
 from layerbook.engines.cpu.kernels.pointers import Pointer
-from layerbook.engines.cpu.kernels.vectors import BOOL, Vector, branch, splat, where
+from layerbook.engines.cpu.kernels.vectors import BOOL, Vector, branch, permuted, splat, where
 from layerbook.ops.graph import DType
 from layerbook.ops.pooling import DRAW_RANGE
 
@@ -64,7 +65,7 @@ def _chance(mode: str, x: Vector, real: Vector) -> Vector:
     return where(real, where(x < 0, 0, x) if mode == "Positive" else abs(x), 0)
 
 
-def _largest(mode: str, dtype: DType, lanes: int, wide: int) -> Any:
+def _largest(mode: str, dtype: DType, lanes: int, scanner: Any) -> Any:
     def visit(state: Any, x: Vector, position: Vector, real: Vector) -> Any:
         best, at = state
         a, b = (x, best) if mode == "Max" else (abs(x), abs(best))
@@ -73,11 +74,11 @@ def _largest(mode: str, dtype: DType, lanes: int, wide: int) -> Any:
 
     nothing = -math.inf if mode == "Max" else 0
     start = traced(lambda window: (splat(nothing, dtype, lanes), window.first + window.top))
-    scan = _scanner(visit, wide)
+    scan = scanner(visit)
     return inline(lambda window, p, draws, count: scan(start(window), window, p))
 
 
-def _sampled(mode: str, dtype: DType, lanes: int, wide: int) -> Any:
+def _sampled(mode: str, dtype: DType, lanes: int, scanner: Any) -> Any:
     def visit(state: Any, x: Vector, position: Vector, real: Vector) -> Any:
         value, at, running, threshold, even, waiting = state
         chance = where(even & real, 1, _chance(mode, x, real))
@@ -88,7 +89,7 @@ def _sampled(mode: str, dtype: DType, lanes: int, wide: int) -> Any:
 
     @traced
     def start(window: Any, total: Vector, draws: Pointer, count: Vector) -> Any:
-        share = draws.load(lanes, count) * (1 / DRAW_RANGE)
+        share = draws.load(lanes, count, short=True) * (1 / DRAW_RANGE)
         share = where(share > 0, share, float(np.finfo(dtype).tiny))
         even, cells = total.equals(0), (window.cells * window.rows).cast(dtype)
         threshold = where(even, (share * cells).through("floor") + 1, share * total)
@@ -102,8 +103,8 @@ def _sampled(mode: str, dtype: DType, lanes: int, wide: int) -> Any:
         )
 
     zero = traced(lambda: splat(0, dtype, lanes))
-    add_up = _scanner(lambda total, x, _, real: total + _chance(mode, x, real), wide)
-    scan = _scanner(visit, wide)
+    add_up = scanner(lambda total, x, _, real: total + _chance(mode, x, real))
+    scan = scanner(visit)
 
     @inline
     def choose(window: Held, p: Held, draws: Held, count: int) -> Held:
@@ -113,7 +114,7 @@ def _sampled(mode: str, dtype: DType, lanes: int, wide: int) -> Any:
     return choose
 
 
-def _expected(mode: str, dtype: DType, lanes: int, wide: int) -> Any:
+def _expected(mode: str, dtype: DType, lanes: int, scanner: Any) -> Any:
     def visit(state: Any, x: Vector, position: Vector, real: Vector) -> Any:
         chance, x = _chance(mode, x, real), where(real, x, 0)
         return (
@@ -128,16 +129,92 @@ def _expected(mode: str, dtype: DType, lanes: int, wide: int) -> Any:
         even, cells = total.equals(0), (window.cells * window.rows).cast(dtype)
         return (where(even, plain, weighted) / where(even, cells, total),)
 
-    zeros, scan = traced(lambda: (splat(0, dtype, lanes),) * 3), _scanner(visit, wide)
+    zeros, scan = traced(lambda: (splat(0, dtype, lanes),) * 3), scanner(visit)
     return inline(lambda window, p, draws, count: mean(scan(zeros(), window, p), window))
+
+
+def _rule(mode: str, expectation: bool) -> Any:
+    return _expected if expectation else _largest if mode in ("Max", "MaxAbs") else _sampled
+
+
+class _Loaded(NamedTuple):
+    """Like _Windows, with each cell in registers: its values, its positions, and if it is real."""
+
+    top: Held
+    rows: Held
+    first: Held
+    cells: Held
+    contents: Held
+
+
+def _unrolled(visit: Callable[[Any, Vector, Vector, Vector], Any]) -> Any:
+    @traced
+    def scan(state: Any, window: Any, p: Any) -> Any:
+        for cell in window.contents:
+            state = visit(state, *cell)
+        return state
+
+    return scan
+
+
+def pick_small(dtype_name: str, mode: str, expectation: bool, high: int, wide: int) -> Kernel:
+    """`pick`, for windows of at most `high` by `wide` cells that are alike in every plane."""
+    dtype = np.dtype(dtype_name)
+    read, lanes, place_at = reader(PickPlanes, dtype), target.lanes(dtype), reader(Place)
+    choose, words = _rule(mode, expectation)(mode, dtype, lanes, _unrolled), len(Place._fields)
+
+    @traced
+    def columns_at(c: Any, at: Any) -> tuple[Vector, ...]:
+        first, cells = ((table + at.column).load(lanes) for table in (c.first, c.cells))
+        return first - at.lowest, cells
+
+    @traced
+    def loaded(p: Any, at: Any, columns: Any, x: Pointer, top: Vector, end: Pointer) -> _Loaded:
+        (first, cells), rows, contents = columns, p.rows.cells[at.row], []
+        for u in range(high):
+            down = where(rows > u, p.rows.step * p.columns.length * u, 0)
+            for half in 0, lanes:
+                (x + down + p.ahead + half).prefetch()
+            left, right = (
+                row.load(lanes, where(end - row < 0, 0, end - row))
+                for row in (x + down, x + down + lanes)
+            )
+            for t in range(wide):
+                order = first + p.columns.step * t
+                real = where(rows > u, cells, 0) > t
+                contents.append((permuted(left, right, order), order + (top + down), real))
+        return _Loaded(top, rows, first, cells, tuple(contents))
+
+    @traced
+    def write(q: Any, place: Vector, results: Any, count: Vector) -> None:
+        for out, result in zip((q.pool.y, q.positions), results):
+            (out + place).store(result, count, short=True)
+
+    @kernel
+    def run(arguments: Held, bases: int, piece: int) -> None:
+        q = read(arguments, bases)
+        p = q.pool
+        size, results = p.rows.length * p.columns.length, p.rows.windows * p.columns.windows
+        (start, stop), end = span(p.share, piece), p.x + p.planes * size
+        within = p.x_stride if p.x_stride < size else 0  # of a stride, what stays in the plane
+        for number in range(start, stop):
+            plane = number // p.place_count * p.block
+            at = place_at(p.places + number % p.place_count * words, bases)
+            columns = columns_at(p.columns, at)
+            for k in range(at.rows * min(p.block, p.planes - plane)):
+                x = p.x + (plane * size + at.source + k * p.x_stride)
+                place = plane * results + at.target + k * p.y_stride
+                windows = loaded(p, at, columns, x, at.source + k * within, end)
+                write(q, place, choose(windows, p, q.draws + place, at.lanes), at.lanes)
+
+    return run
 
 
 def pick(dtype_name: str, mode: str, expectation: bool, wide: int) -> Kernel:
     """The chosen values and their positions, or just the values' expectation."""
     dtype = np.dtype(dtype_name)
     read, lanes = reader(PickCells, dtype), target.lanes(dtype)
-    rule = _expected if expectation else _largest if mode in ("Max", "MaxAbs") else _sampled
-    choose = rule(mode, dtype, lanes, wide)
+    choose = _rule(mode, expectation)(mode, dtype, lanes, partial(_scanner, wide=wide))
 
     @traced
     def columns_at(columns: Any, table: Vector, j: Vector) -> tuple[Vector, ...]:
