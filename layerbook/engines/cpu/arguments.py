@@ -242,6 +242,9 @@ class Place(NamedTuple):
     rows: int  # that it is repeated down
 
 
+PLACE_WORDS = len(Place._fields)
+
+
 class PickPlanes(NamedTuple):
     """Picking in small regular windows, which are visited as pooling visits them."""
 

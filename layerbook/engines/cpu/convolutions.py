@@ -84,7 +84,7 @@ def _direct(
     cut = blocked(schedule, count, b, offsets.size)
     call = multiplication(schedule, a, offsets, b, out._replace(bands=bands), layout, cut, finish)
     name = finish.described(b.described(f"convolution {down.size}x{across.size}"))
-    schedule.add(name, cut.pixels.pieces * groups * cut.panels.pieces, call)
+    schedule.add(name, cut.pieces(groups), call)
 
 
 def _surroundings(x: Buffer, down: Sliding, across: Sliding) -> at.Padded:
@@ -182,7 +182,7 @@ def _winograd(
         )
     else:
         schedule.add(f"{name} input", share.pieces, first)
-        schedule.add(f"{name} products", cut.pixels.pieces * cells * cut.panels.pieces, middle)
+        schedule.add(f"{name} products", cut.pieces(cells), middle)
         schedule.add(finish.described(f"{name} output"), share.pieces, last)
 
 

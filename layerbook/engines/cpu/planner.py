@@ -121,6 +121,12 @@ class _Planner(BasePlanner):
         copies.append(self.copied(x, Buffer.new(x.shape, x.dtype, order)))
         return copies[-1]
 
+    def adjacent(self, x: Buffer, order: Sequence[int]) -> Buffer:
+        """x if the last of these axes is adjacent in it, and otherwise a copy in this order."""
+        if x.is_adjacent(order[-1]):
+            return x
+        return self.copied(x, Buffer.new(x.shape, x.dtype, order))
+
     def copied(self, x: Buffer, out: Buffer) -> Buffer:
         sweeps.copy(self.schedule, x, out)
         return out
@@ -231,8 +237,7 @@ class _Planner(BasePlanner):
             return self.convolution(value, op.first, arguments, finish)
         a, b = self.buffer(arguments[0]), self.dense(arguments[1])
         a = a if op.first.row_axes else self.reshaped(a, (1, prod(a.shape[:-1]), a.shape[-1]))
-        if op.first.pairs and not a.is_adjacent(2):
-            a = self.copied(a, Buffer.new(a.shape, a.dtype))
+        a = self.adjacent(a, range(3)) if op.first.pairs else a
         out = Buffer.new(value.shape, value.dtype)
         weights = products.Weights(b, op.first.pairs)
         products.multiply(self.schedule, a, op.first.row_axes or 1, weights, out, finish)
@@ -245,9 +250,7 @@ class _Planner(BasePlanner):
         buffers: list[Buffer] = []
         for part, source, weights in zip(op.parts, inputs[::2], inputs[1::2]):
             x = self.buffer(source)
-            if part.pairs and not x.is_adjacent(1):
-                x = self.copied(x, Buffer.new(x.shape, x.dtype, order))
-            buffers += x, self.dense(weights)
+            buffers += self.adjacent(x, order) if part.pairs else x, self.dense(weights)
         depthwise = [part.algorithm for part in op.parts] == ["depthwise"]
         if depthwise and value in self.averaged and value.shape[3] <= _LONGEST_ROW:
             self.row_sums[value] = Buffer.new((*value.shape[:3], 1), value.dtype, order)

@@ -81,14 +81,16 @@ def multiply(
     )
     call = multiplication(schedule, source, offsets, b, output, layout, cut, finish)
     name = finish.described(b.described("matrix product"))
-    pieces = cut.pixels.pieces * groups * cut.panels.pieces
-    schedule.add(name, pieces, call, flops=2 * out.size * depth)
+    schedule.add(name, cut.pieces(groups), call, flops=2 * out.size * depth)
 
 
 class Cut(NamedTuple):
     pixels: at.Share
     panels: at.Share
     own_block: bool = False
+
+    def pieces(self, groups: int) -> int:
+        return self.pixels.pieces * groups * self.panels.pieces
 
 
 def blocked(schedule: Schedule, count: int, b: Weights, depth: int) -> Cut:

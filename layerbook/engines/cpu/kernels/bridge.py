@@ -189,6 +189,9 @@ def answer_of(function: Vector, argument: Vector) -> Vector:
     return argument.holding(builder.get().call(callee, [argument.value]))
 
 
+address_of = traced(lambda pointer: pointer.address())
+
+
 @traced
 def store(pointer: Pointer, vector: Vector) -> None:
     pointer.store(vector)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layerbook.engines.cpu import target
-from layerbook.engines.cpu.arguments import MoveCells, PickCells, PickPlanes, Place
+from layerbook.engines.cpu.arguments import PLACE_WORDS, MoveCells, PickCells, PickPlanes, Place
 from layerbook.engines.cpu.kernels.bridge import Held, Kernel, inline, kernel, reader, span, traced
 from layerbook.engines.cpu.kernels.pointers import Pointer
 from layerbook.engines.cpu.kernels.vectors import BOOL, Vector, branch, permuted, splat, where
@@ -161,7 +161,7 @@ def pick_small(dtype_name: str, mode: str, expectation: bool, high: int, wide: i
     """`pick`, for windows of at most `high` by `wide` cells that are alike in every plane."""
     dtype = np.dtype(dtype_name)
     read, lanes, place_at = reader(PickPlanes, dtype), target.lanes(dtype), reader(Place)
-    choose, words = _rule(mode, expectation)(mode, dtype, lanes, _unrolled), len(Place._fields)
+    choose = _rule(mode, expectation)(mode, dtype, lanes, _unrolled)
 
     @traced
     def columns_at(c: Any, at: Any) -> tuple[Vector, ...]:
@@ -175,10 +175,7 @@ def pick_small(dtype_name: str, mode: str, expectation: bool, high: int, wide: i
             down = where(rows > u, p.rows.step * p.columns.length * u, 0)
             for half in 0, lanes:
                 (x + down + p.ahead + half).prefetch()
-            left, right = (
-                row.load(lanes, where(end - row < 0, 0, end - row))
-                for row in (x + down, x + down + lanes)
-            )
+            left, right = (x + down).load_pair(lanes, end)
             for t in range(wide):
                 order = first + p.columns.step * t
                 real = where(rows > u, cells, 0) > t
@@ -199,7 +196,7 @@ def pick_small(dtype_name: str, mode: str, expectation: bool, high: int, wide: i
         within = p.x_stride if p.x_stride < size else 0  # of a stride, what stays in the plane
         for number in range(start, stop):
             plane = number // p.place_count * p.block
-            at = place_at(p.places + number % p.place_count * words, bases)
+            at = place_at(p.places + number % p.place_count * PLACE_WORDS, bases)
             columns = columns_at(p.columns, at)
             for k in range(at.rows * min(p.block, p.planes - plane)):
                 x = p.x + (plane * size + at.source + k * p.x_stride)

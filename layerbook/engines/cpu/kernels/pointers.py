@@ -21,6 +21,7 @@ from layerbook.engines.cpu.kernels.vectors import (
     llvm_type,
     permuted,
     splat,
+    where,
 )
 from layerbook.ops.graph import DType
 
@@ -68,6 +69,11 @@ class Pointer:
             )
 
         return _whole_or_masked(count, zero, short, lambda: self.load(lanes), masked)  # type: ignore[no-any-return]
+
+    def load_pair(self, lanes: int, end: Pointer) -> tuple[Vector, Vector]:
+        """Two vectors in a row, with zeros for whatever lies at or past `end`."""
+        left, right = (x.load(lanes, where(end - x < 0, 0, end - x)) for x in (self, self + lanes))
+        return left, right
 
     def store(self, vector: Vector, count: Operand | None = None, short: bool = False) -> None:
         if count is None:

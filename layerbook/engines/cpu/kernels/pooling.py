@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from layerbook.engines.cpu import target
-from layerbook.engines.cpu.arguments import Place, PoolPixels, PoolPlanes
+from layerbook.engines.cpu.arguments import PLACE_WORDS, Place, PoolPixels, PoolPlanes
 from layerbook.engines.cpu.kernels.bridge import (
     Held,
     Kernel,
+    address_of,
     inline,
     kernel,
     reader,
@@ -27,8 +28,6 @@ from layerbook.engines.cpu.kernels.vectors import (
     splat,
     where,
 )
-
-_PLACE = len(Place._fields)
 
 
 def pool_pixels(dtype_name: str, mode: str, lanes: int) -> Kernel:
@@ -76,13 +75,12 @@ def pool_pixels(dtype_name: str, mode: str, lanes: int) -> Kernel:
 
 def _streamer(lanes: int, itemsize: int) -> Held:
     """Numba code that copies past the caches, which spares them reading what it overwrites."""
-    address = traced(lambda pointer: pointer.address())
     move = traced(lambda x, y, count: y.store(x.load(lanes), count, short=True))
     move_past_caches = traced(lambda x, y: y.stream(x.load(lanes)))
 
     @inline
     def stream(x: Held, y: Held, count: int) -> None:
-        done = min(-address(y) // itemsize % lanes, count)
+        done = min(-address_of(y) // itemsize % lanes, count)
         move(x, y, done)
         while done + lanes <= count:
             move_past_caches(x + done, y + done)
@@ -140,7 +138,7 @@ def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
     @traced
     def with_row(halves: Any, p: Any, at: Any, x: Pointer, u: Vector, end: Pointer) -> Any:
         x, weight = x + p.rows.step * p.columns.length * u, row_weight(p, at, u)
-        rows = (row.load(lanes, where(end - row < 0, 0, end - row)) for row in (x, x + lanes))
+        rows = x.load_pair(lanes, end)
         return tuple(step(half, weighted(row, weight)) for half, row in zip(halves, rows))
 
     @traced
@@ -167,7 +165,6 @@ def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
         return reduce(step, cells)
 
     write = traced(lambda y, result, count: y.store(result, count, short=True))
-    is_given = traced(lambda pointer: pointer.address() > 0)
     distance = traced(lambda start, stop: stop - start)
     combined = traced(lambda total, more, columns: where(columns[0][1], step(total, more), total))
 
@@ -209,9 +206,9 @@ def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
         plane, i = start // p.place_count * p.block, start % p.place_count
         soon = p.x + (plane * size + p.ahead + i * p.block * size // p.place_count)
         for _ in range(start, stop):
-            at = place_at(p.places + i * _PLACE, bases)
+            at = place_at(p.places + i * PLACE_WORDS, bases)
             x, y = p.x + (plane * size + at.source), p.y + (plane * results + at.target)
-            staged, count = is_given(p.staging), at.rows * min(p.block, p.planes - plane)
+            staged, count = address_of(p.staging) > 0, at.rows * min(p.block, p.planes - plane)
             pool_place(p, at, x, p.staging + at.column if staged else y, count, end, soon)
             if staged and at.column + at.lanes == p.columns.windows:
                 stream(p.staging, y + -at.column, count * p.columns.windows)

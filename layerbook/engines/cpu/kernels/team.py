@@ -14,6 +14,7 @@ from layerbook.engines.cpu.arguments import WORD
 from layerbook.engines.cpu.kernels.bridge import (
     Held,
     Kernel,
+    address_of,
     answer_of,
     builtin,
     inline,
@@ -30,7 +31,6 @@ _SPINS_PER_YIELD = 256  # a few microseconds; then a thread that shares this cor
 _SPINS_AWAKE = 64 * _SPINS_PER_YIELD  # under a millisecond, which spans the gap between calls
 
 _words = traced(lambda address: Pointer.at(address, WORD))
-_address = traced(lambda pointer: pointer.address())
 
 # NumPy's ABI puts the address of an array's data straight after the object's header.
 _data = traced(lambda array: Pointer.at(array + object.__basicsize__, WORD)[0])
@@ -81,7 +81,7 @@ def _wait(team: Held, spins: int) -> int:
 def _do(step: Held, bases: Held, piece: int) -> None:
     for i in range(1, at.STEP_WORDS, 3):
         for part in range(piece * step[i + 2], (piece + 1) * step[i + 2]):
-            invoke(step[i], _words(step[i + 1]), _address(bases), part)
+            invoke(step[i], _words(step[i + 1]), address_of(bases), part)
 
 
 @inline
@@ -89,9 +89,9 @@ def _walk(team: Held, job: Held, seat: int) -> None:
     plan = _words(job[at.PLAN])
     threads, arrays = plan[at.THREADS], plan[at.ARRAYS]
     bases = _words(job[at.THREAD_MEMORY] + seat * plan[at.THREAD_BYTES])
-    bases[at.ABSOLUTE], bases[at.ARENA] = 0, _address(job) + plan[at.ARENA_START]
-    bases[at.SCRATCH] = _address(bases) + plan[at.SCRATCH_START]
-    bases[at.SPOILT] = _address(job + at.FLAG)
+    bases[at.ABSOLUTE], bases[at.ARENA] = 0, address_of(job) + plan[at.ARENA_START]
+    bases[at.SCRATCH] = address_of(bases) + plan[at.SCRATCH_START]
+    bases[at.SPOILT] = address_of(job + at.FLAG)
     for i in range(arrays):
         bases[at.FIRST_ARRAY + i] = _data(_words(job[at.OBJECTS])[i])
 
@@ -126,8 +126,8 @@ def repeat() -> Kernel:
         r = read(words, outer)
         plan, bases = r.plan, r.memory
         bases[at.ABSOLUTE], bases[at.SPOILT] = 0, _words(outer)[at.SPOILT]
-        bases[at.SCRATCH] = _address(bases) + plan[at.SCRATCH_START]
-        bases[at.ARENA] = _address(bases) + plan[at.THREAD_BYTES]
+        bases[at.SCRATCH] = address_of(bases) + plan[at.SCRATCH_START]
+        bases[at.ARENA] = address_of(bases) + plan[at.THREAD_BYTES]
         for i in range(plan[at.ARRAYS]):
             bases[at.FIRST_ARRAY + i] = (
                 resolve(r.arrays[2 * i], outer) + piece * r.arrays[2 * i + 1]
@@ -153,17 +153,17 @@ def lead() -> Kernel:
 
     @builtin
     def run(self: Held, arguments: int, _: int) -> int:
-        arrays, team = _words(arguments), _words(_data(_address(self)))
+        arrays, team = _words(arguments), _words(_data(address_of(self)))
         job, plan = _words(_data(arrays[0])), _words(_data(arrays[1]))
         interpreter = answer_of(team[at.LEAVE_PYTHON], 0)
-        job[at.PLAN], job[at.OBJECTS], job[at.FLAG] = _address(plan), _address(arrays + 2), 0
-        job[at.COUNTERS] = _address(job) + plan[at.COUNTERS_START]
-        job[at.THREAD_MEMORY] = _address(job) + plan[at.THREADS_START]
+        job[at.PLAN], job[at.OBJECTS], job[at.FLAG] = address_of(plan), address_of(arrays + 2), 0
+        job[at.COUNTERS] = address_of(job) + plan[at.COUNTERS_START]
+        job[at.THREAD_MEMORY] = address_of(job) + plan[at.THREADS_START]
         for i in range(plan[at.STEPS] * (plan[at.THREADS] + 1)):
             _words(job[at.COUNTERS])[i * at.LINE] = 0
         together = plan[at.THREADS] > 1 and _exchange(team + at.BUSY, 1) == 0
         if together:
-            _exchange(team + at.JOB, _address(job))
+            _exchange(team + at.JOB, address_of(job))
             _fetch_add(team + at.GENERATION, 1)
             for seat in range(1, plan[at.THREADS]):
                 helper = team + (at.SEATS + seat * at.LINE)
