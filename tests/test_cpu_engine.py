@@ -297,6 +297,18 @@ def test_it_runs_with_nowhere_to_write(tmp_path):
     assert python("-c", POOL, LAYERBOOK_CACHE=tmp_path / "file") == "[[[3.0, 2.0]]] True"
 
 
+WIDE = """
+import hashlib, numpy as np, layerbook as lb
+layer = lb.layers.ConvolutionLayer(bands=256, window=3, padding=1).initialized(0, (256, 14, 14))
+x = np.random.default_rng(0).standard_normal((2, 256, 14, 14), np.float32)
+print(hashlib.sha256(layer.compile("cpu", threads=1)(x)).hexdigest())
+"""
+
+
+def test_the_bits_do_not_depend_on_numpys_own_threads():
+    assert python("-c", WIDE, OMP_NUM_THREADS=1) == python("-c", WIDE, OMP_NUM_THREADS=2)
+
+
 def test_a_new_image_size_compiles_no_kernel():
     MODEL(images(1, 3, 48, 48))
     kernels = set(library._addresses)

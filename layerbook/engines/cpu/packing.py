@@ -14,11 +14,9 @@ from layerbook.engines.cpu import target
 from layerbook.engines.cpu.arguments import CHUNK, PAIRED_WIDTH, POINTS
 from layerbook.engines.cpu.ops import Algorithm, Product
 from layerbook.engines.cpu.pairing import Pairs, paired
-from layerbook.ops.elementwise import broadcast
-from layerbook.ops.graph import FLOAT, Array, DType, Shape, Value, constant
-from layerbook.ops.linear import (
-    MatMul,
-)
+from layerbook.ops.elementwise import broadcast, cast
+from layerbook.ops.graph import DOUBLE, FLOAT, Array, DType, Shape, Value, constant
+from layerbook.ops.linear import MatMul
 from layerbook.ops.movement import pad, reshape, transpose
 
 _MOST_PAIRED = 1 << 23  # weights; more come too slowly from memory for arithmetic to matter
@@ -78,7 +76,9 @@ def packed_tiles(b: Value, algorithm: Algorithm) -> tuple[Value, Pairs | None]:
     transform = constant(_WINDOW_TRANSFORMS[algorithm])
     cells = transform.shape[0]
     if b.constant:
-        tiles = MatMul()(transform, reshape(b, (9, b.size // 9)))
+        # In float32 the last bits would depend on how many threads NumPy's BLAS has.
+        taps = cast(reshape(b, (9, b.size // 9)), DOUBLE)
+        tiles = cast(MatMul()(cast(transform, DOUBLE), taps), FLOAT)
         return packed_weights(reshape(tiles, (cells, 1, *b.shape[2:])), True)
     panels = transpose(in_panels(b), (2, 1, 0, 3, 4))  # before the transform makes them larger
     tiles = packed_product(

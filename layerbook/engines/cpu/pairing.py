@@ -108,16 +108,16 @@ def paired(weights: Array) -> Pairs | None:
 def _sizes(b: Array) -> tuple[Array, Array]:
     """Powers of two for the rows, up to 1, and for the columns, whose products are about |b|."""
     size = np.abs(b)
-    totals = size @ np.ones(b.shape[1], FLOAT)
+    totals = np.einsum("ij->i", size)  # never BLAS, whose last bits depend on its threads
     live = totals != 0  # as no later total can say, for it may underflow
 
     def balanced(totals: Array) -> tuple[Array, Array]:
         rows = _rounded(totals / totals.max(), live)
-        columns = _inverse(rows) @ size
+        columns = np.einsum("i,ij->j", _inverse(rows), size)
         return rows, _rounded(columns / len(rows), columns != 0)
 
     _, columns = balanced(totals)
-    return balanced(size @ _inverse(columns))
+    return balanced(np.einsum("ij,j->i", size, _inverse(columns)))
 
 
 def _rounded(sizes: Array, live: Array) -> Array:
