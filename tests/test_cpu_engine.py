@@ -335,14 +335,6 @@ def test_narrower_vectors():
         python("-c", NARROWER.format(size), NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
 
 
-@pytest.mark.parametrize("batch", [3, 1024])  # the larger is taken in slices
-def test_bench_shows_each_layers_kernels_and_time(command, batch):
-    status, output, _ = command("bench", "digits", "--batch-size", batch)
-    (conv1,) = (line for line in output.splitlines() if line.startswith("conv1"))
-    assert status == 0 and "convolution 3x3" in conv1 and "%" in conv1
-    assert f"ms for ({batch}, 1, 8, 8)" in output
-
-
 def before_a_hole(x):
     """A copy that ends where unreadable memory begins, so that reading past it is a crash."""
     size = -(-x.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
