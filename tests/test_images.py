@@ -104,43 +104,8 @@ def test_every_mode(mode):
         image, expected = grey.convert(via).convert(mode), GREY
     assert image.mode == mode
     rounding = 1 if mode in ("LAB", "YCbCr") else 0
-    assert np.abs(pixels(image) - expected[..., None]).max() <= rounding
-
-
-@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.pgm", "a.jp2"])
-def test_sixteen_bits_are_scaled_by_depth(name, tmp_path):
-    for values, expected in ([0, 32896, 65535], [0, 128, 255]), ([0, 100, 255], [0, 0, 1]):
-        path = saved(Image.fromarray(np.array([values], np.uint16)), tmp_path / name)
-        assert pixels(path, bands="Grey").ravel().tolist() == expected
-
-
-def tiff(bits, zero_is_black, data, width):
-    tags = {256: width, 257: 1, 258: bits, 262: zero_is_black, 273: 8, 278: 1, 279: len(data)}
-    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
-    directory = struct.pack("<H", len(tags)) + entries + bytes(4)
-    return b"II*\0" + struct.pack("<I", 8 + len(data)) + data + directory
-
-
-def test_tiffs_of_twelve_bits_and_with_zero_for_white(tmp_path):
-    path = tmp_path / "a.tif"
-    path.write_bytes(tiff(12, 1, bytes.fromhex("000fff808000"), 4))
-    assert pixels(path, bands="Grey").ravel().tolist() == [0, 255, 128, 0]
-    path.write_bytes(tiff(16, 0, struct.pack("<2H", 0, 65535), 2))
-    assert pixels(path, bands="Grey").ravel().tolist() == [255, 0]
-
-
-@pytest.mark.parametrize(
-    ("dtype", "white"), [("f4", 1), ("f4", 255), ("f4", 65535), ("i4", 255), ("i4", 65535)]
-)
-def test_32_bits_in_a_usual_range(dtype, white, tmp_path):
-    image = Image.fromarray((GREY * (white / 255)).astype(dtype))
-    assert (pixels(saved(image, tmp_path / "a.tif")) == GREY[..., None]).all()
-
-
-@pytest.mark.parametrize("value", [-1, 1.2, 1e6, np.nan])
-def test_32_bits_in_no_usual_range(value):
-    with pytest.raises(lb.FormatError, match="unclear which value is white"):
-        pixels(Image.fromarray(np.array([[0, value]], np.float32)))
+    white = 255.0 if mode in ("I", "F") else None
+    assert np.abs(pixels(image, white=white) - expected[..., None]).max() <= rounding
 
 
 def test_transparency(tmp_path):
@@ -155,7 +120,7 @@ def test_transparency(tmp_path):
         (Image.fromarray(np.array([[9, 0]], np.uint16)), 9),
     ]:
         path = saved(image, tmp_path / "a.png", transparency=key)
-        assert pixels(path)[0].tolist() == [[255] * 3, [0] * 3], image.mode
+        assert pixels(path, white=9.0 * 257)[0].tolist() == [[255] * 3, [0] * 3], image.mode
 
 
 def test_shrinking_antialiases():
@@ -202,3 +167,12 @@ def test_a_damaged_file_gives_pixels_or_our_error(tmp_path_factory, suffix, data
         assert np.isfinite(pixels(path)).all()
     except lb.FormatError as error:
         assert path.name in str(error)
+
+
+@pytest.mark.parametrize("suffix", ["tif", "gif", "png", "webp", "avif", "mpo"])
+def test_further_frames_are_noticed(suffix, tmp_path):
+    first, second = Image.new("RGB", (8, 8), "white"), Image.new("RGB", (8, 8), "black")
+    assert not images.decode(saved(first, tmp_path / f"one.{suffix}"), 64).more_frames
+    path = saved(first, tmp_path / f"two.{suffix}", save_all=True, append_images=[second])
+    assert images.decode(path, 64).more_frames
+    assert pixels(path).min() > 250

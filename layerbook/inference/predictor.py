@@ -228,7 +228,7 @@ def predict(
 ) -> tuple[Prediction, ...]:
     """The likeliest classes of one image, best first, using the model's own preprocessing.
 
-    The image is a file, a Pillow image, or uint8 pixels of shape (height, width[, bands]).
+    The image is a file, a Pillow image, or pixels of shape (height, width[, bands]).
     """
     if isinstance(top_k, bool) or not isinstance(top_k, int | np.integer) or top_k < 1:
         raise LayerbookError(f"top_k must be a whole number from 1, got {top_k!r:.40}")

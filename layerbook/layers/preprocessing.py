@@ -23,6 +23,10 @@ class Preprocessing(Record):
     mean: tuple[float, ...] = (0.0,)
     """One number, or one for each band in the order of `bands`. So too `std`."""
     std: tuple[Annotated[float, Field(gt=0)], ...] = (1.0,)
+    white: Annotated[float, Field(gt=0)] | None = None
+    """The value of white in images of more than 8 bits. By default, the file's or its type's."""
+    profile: Literal["Apply", "Ignore"] = "Apply"
+    """Whether an image's ICC colour profile is used to convert it to sRGB."""
 
     @property
     def band_count(self) -> int:

@@ -1,0 +1,113 @@
+"""The steps of a Preprocessing, applied to a decoded picture."""
+
+from collections.abc import Callable
+
+import numpy as np
+from PIL import Image
+
+from layerbook.errors import FormatError
+from layerbook.inference.images import colours, levels
+from layerbook.inference.images.picture import DeepPixels, Picture, check_size
+from layerbook.layers.preprocessing import Preprocessing
+from layerbook.ops.graph import FLOAT, Array
+
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_LUMA = np.array([0.299, 0.587, 0.114])  # ITU-R 601, which Pillow uses for 8 bits
+
+Resize = Callable[[Image.Image, tuple[int, int], Image.Resampling], Image.Image]
+
+
+def preprocessed(picture: Picture, steps: Preprocessing, max_pixels: int) -> Array:
+    """The picture, upright, as float32 of shape (bands, height, width)."""
+    profile = picture.profile if steps.profile == "Apply" else None
+
+    def fitted(image: Image.Image, resize: Resize) -> Array:
+        if picture.orientation in _UPRIGHT:
+            image = image.transpose(_UPRIGHT[picture.orientation])
+        if steps.resize is not None:
+            height, width = _resized(image, steps.resize)
+            check_size("would be resized to", width, height, max_pixels)
+            image = resize(image, (width, height), Image.Resampling[steps.filter.upper()])
+        return np.asarray(_centre(image, *steps.size) if steps.size else image)
+
+    if isinstance(picture.pixels, DeepPixels):
+        bands = _float_bands(picture.pixels, profile, steps)
+        planes = np.stack([fitted(band, _resize_floats) for band in bands])
+    else:
+        image = _eight_bit(picture.pixels, profile, steps)
+        planes = np.atleast_3d(fitted(image, Image.Image.resize)).transpose(2, 0, 1)
+    values = np.empty((steps.band_count, *planes.shape[1:]), FLOAT)
+    values[:] = planes[::-1] if steps.bands == "BGR" else planes  # grey goes to every band
+    values /= steps.divisor
+    values -= np.array(steps.mean, FLOAT)[:, None, None]
+    values /= np.array(steps.std, FLOAT)[:, None, None]
+    return values
+
+
+def _eight_bit(image: Image.Image, profile: bytes | None, steps: Preprocessing) -> Image.Image:
+    """Opaque and in sRGB, in mode L or RGB."""
+    if image.mode == "La":  # Pillow converts it to nothing else
+        image = image.convert("LA")
+    image = _opaque(colours.image_to_srgb(image, profile), steps.transparency)
+    return image.convert("L") if steps.bands == "Grey" else image
+
+
+def _opaque(image: Image.Image, transparency: str) -> Image.Image:
+    if not image.has_transparency_data:
+        return image if image.mode in ("L", "RGB") else image.convert("RGB")
+    image = image.convert("RGBA")
+    if transparency == "Drop":
+        return image.convert("RGB")
+    background = Image.new("RGB", image.size, transparency)
+    background.paste(image, mask=image)
+    return background
+
+
+def _float_bands(
+    pixels: DeepPixels, profile: bytes | None, steps: Preprocessing
+) -> list[Image.Image]:
+    """Opaque and in sRGB, as one grey band or three of RGB, each an image of mode F."""
+    values, alpha = levels.scaled(pixels, steps.white)
+    values = colours.floats_to_srgb(values, pixels.mode, profile)
+    if alpha is not None and steps.transparency != "Drop":
+        values = values * alpha + (255 if steps.transparency == "White" else 0) * (1 - alpha)
+    if steps.bands == "Grey" and values.shape[2] == 3:
+        values = (values @ _LUMA).astype(FLOAT)[..., None]
+    return [Image.fromarray(band) for band in np.moveaxis(values, 2, 0)]
+
+
+def _resize_floats(
+    band: Image.Image, size: tuple[int, int], resampling: Image.Resampling
+) -> Image.Image:
+    """Clips the filter's overshoot after each axis, as Pillow does for 8 bits, but no levels."""
+    stored = np.asarray(band)
+    low, high = min(stored.min(), 0), max(stored.max(), 255)
+    for step in (size[0], band.height), size:
+        band = Image.fromarray(np.asarray(band.resize(step, resampling)).clip(low, high))
+    return band
+
+
+def _resized(image: Image.Image, resize: int | tuple[int, ...]) -> tuple[int, ...]:
+    if isinstance(resize, tuple):
+        return resize
+    shorter = min(image.size)
+    return resize * image.height // shorter, resize * image.width // shorter
+
+
+def _centre(image: Image.Image, height: int, width: int) -> Image.Image:
+    if height > image.height or width > image.width:
+        raise FormatError(
+            f"cannot crop {width} x {height} pixels from {image.width} x {image.height}; "
+            "set a larger resize in the preprocessing"
+        )
+    # Halves round to even, as they do in the pipelines that the zoo's models were trained with.
+    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
+    return image.crop((left, top, left + width, top + height))
