@@ -1,9 +1,15 @@
 """The zoo's files, and weights that come from the hub."""
 
+import errno
 import json
 import shutil
 import socket
+from functools import partial
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from threading import Thread
+from unittest.mock import Mock
 
+import huggingface_hub
 import numpy as np
 import pytest
 from huggingface_hub import constants
@@ -11,6 +17,7 @@ from PIL import Image
 
 import layerbook as lb
 from layerbook import models
+from layerbook.serialization import hub
 from tests.model_files import edit, model, refusal, saved, weights_of
 
 
@@ -105,6 +112,68 @@ def published(tmp_path, cache):
     weights_of(path).rename(blob)
     edit(path, lambda it: it["weights"].update(repository="owner/name", file="w.safetensors"))
     return path, blob
+
+
+@pytest.fixture
+def local_hub(monkeypatch):
+    """A server of our own in the hub's place. Its `answer` is a status and headers."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            status, headers = self.server.answer
+            self.send_response(status)
+            for header in headers.items():
+                self.send_header(*header)
+            self.end_headers()
+
+        do_GET = do_HEAD
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        Thread(target=server.serve_forever, args=[0.01]).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        download = partial(huggingface_hub.hf_hub_download, endpoint=endpoint, token=False)
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "cause"),
+    [
+        (401, {"X-Error-Code": "GatedRepo"}, "is gated"),
+        (403, {"X-Error-Code": "GatedRepo"}, "is gated"),
+        (401, {}, "private"),
+        (404, {"X-Error-Code": "RepoNotFound"}, "does not exist, or is private"),
+        (404, {"X-Error-Code": "RevisionNotFound"}, "the revision v2 does not exist"),
+        (404, {"X-Error-Code": "EntryNotFound"}, "the file does not exist at revision v2"),
+        (403, {"X-Error-Message": "Access to this resource is disabled."}, "has been disabled"),
+        (401, {"X-Error-Message": "Invalid credentials in Authorization header"}, "was refused"),
+        (403, {}, "was refused"),
+        (410, {}, "answered with an error"),
+    ],
+)
+def test_the_hubs_refusal_is_named(published, local_hub, status, headers, cause):
+    path, blob = published
+    blob.unlink()
+    local_hub.answer = status, headers
+    edit(path, lambda it: it["weights"].update(revision="v2"))
+    message = refusal(path, lb.WeightsError)
+    assert cause in message and "owner/name" in message
+    assert "network" not in message.replace(str(path), "")
+
+
+def test_a_name_that_the_hub_forbids_is_not_blamed_on_the_network(cache, offline):
+    with pytest.raises(lb.WeightsError, match="check the spelling"):
+        hub.download("owner/a--b", None, "w.safetensors")
+
+
+def test_a_full_disk_is_not_blamed_on_the_network(cache, monkeypatch):
+    full = Mock(side_effect=OSError(errno.ENOSPC, "No space left on device"))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", full)
+    with pytest.raises(lb.WeightsError, match="No space left on device\nmake room"):
+        hub.download("owner/name", None, "w.safetensors")
 
 
 def test_cached_weights_are_checked_on_every_load(published, offline):

@@ -1,8 +1,11 @@
 """Weights that live on the Hugging Face hub. Its client is slow to import, so that is put off."""
 
+import errno
 from pathlib import Path
 
 from layerbook.errors import WeightsError
+
+_DISK_ERRORS = errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR
 
 
 def cache() -> Path:
@@ -36,11 +39,56 @@ def download(repository: str, revision: str | None, file: str) -> Path:
     try:
         return Path(hf_hub_download(repository, file, revision=revision, cache_dir=cache()))
     except Exception as error:  # the client passes on those of whichever transport it uses
-        root = error.__cause__ or error
-        cause = str(root).strip().partition("\n")[0] or type(root).__name__
         raise WeightsError(
             f"the weights are not in the cache, and {file} could not be downloaded from "
-            f"{repository} on the Hugging Face hub: {cause}\n"
-            "connect to the network (with HF_HUB_OFFLINE unset) and try again; or load the model "
-            f"on a machine that is online, and copy its hub cache to {cache()}"
+            f"{repository} on the Hugging Face hub: {_explained(error, repository, revision)}"
         ) from error
+
+
+def _explained(error: BaseException, repository: str, revision: str | None) -> str:
+    """Why a download failed, and on a second line what to do about it."""
+    from huggingface_hub import errors
+
+    # The client reports some of the hub's answers, and any failure to connect, as a missing file.
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        error = error.__cause__ or error
+    said = str(error).strip().partition("\n")[0] or type(error).__name__
+    log_in = "log in with `hf auth login`, or set HF_TOKEN"
+    match error:
+        case errors.GatedRepoError():
+            return (
+                "the repository is gated\n"
+                f"ask for access at https://huggingface.co/{repository}, and {log_in}"
+            )
+        case errors.RepositoryNotFoundError():
+            return (
+                "the repository does not exist, or is private\n"
+                f"check the spelling of its name; for a private one, {log_in}"
+            )
+        case errors.DisabledRepoError():
+            return "the repository has been disabled\nget the weights from another one"
+        case errors.RevisionNotFoundError():
+            return (
+                f"the revision {revision or 'main'} does not exist\n"
+                "check the spelling of that branch, tag or commit"
+            )
+        case errors.RemoteEntryNotFoundError():
+            return (
+                f"the file does not exist at revision {revision or 'main'}\n"
+                "check the spelling of its path"
+            )
+        case errors.HFValidationError():
+            return f"{said}\ncheck the spelling of the repository's name"
+        case errors.HfHubHTTPError() if error.response.status_code in (401, 403):
+            return (
+                f"access was refused, as it is to a private, gated or misspelt repository ({said})"
+                f"\ncheck its name, and {log_in}, with a valid token that may read it"
+            )
+        case errors.HfHubHTTPError():
+            return f"the hub answered with an error ({said})\ntry again later"
+        case OSError() if error.errno in _DISK_ERRORS:
+            return f"{said}\nmake room in {cache()}, or set HF_HUB_CACHE to a writable folder"
+    return (
+        f"{said}\nconnect to the network (with HF_HUB_OFFLINE unset) and try again; or load the "
+        f"model on a machine that is online, and copy its hub cache to {cache()}"
+    )
