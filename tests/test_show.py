@@ -215,6 +215,40 @@ def test_names_stay_text(command, name):
     assert dict(Page(text).details()[0]["fields"])["description"] == printable(name)
 
 
+FAMILY = "\N{MAN}\u200d\N{WOMAN}\u200d\N{GIRL}"
+# Names with a half-space, wide and no-break spaces, joiners and a direction mark, and their widths.
+WRITING = {
+    "\u0645\u06cc\u200c\u0631\u0648\u0645": 5,
+    "\u5165\u529b\u3000\u5c64": 8,
+    "a\xa0b\u202fc": 5,
+    FAMILY: 2,
+    "\N{HEAVY BLACK HEART}\ufe0f\u200d\N{FIRE}": 2,
+    "\u05d0\u200f1": 2,
+}
+
+
+def test_ordinary_writing_is_shown_as_it_is_in_aligned_columns(command):
+    model = L.PipelineNetwork(layers=[conv(name) for name in WRITING], input_shape=(4, 8, 8))
+    lb.save(model, "m.json")
+    output = command("show", "m.json")[1]
+    for name, width in WRITING.items():
+        assert f"\n{name}{' ' * (10 - width)}ConvolutionLayer" in output
+        assert name in model._repr_html_()
+        assert name in [e.get("text") for e in Page(model.summary().page()).elements]
+
+
+def test_a_long_name_is_shortened_between_its_emoji():
+    page = conv(FAMILY * 40).summary().page()
+    (shown,) = re.findall(r'<text class="name"[^>]*>([^<]*)', page)
+    assert re.fullmatch(f"({FAMILY})+ ?\N{HORIZONTAL ELLIPSIS} ?({FAMILY})+", shown)
+
+
+def test_controls_separators_overrides_and_surrogates_are_escaped():
+    assert printable("\0\t\x7f\x85\u2028\u2029\u202a\u202d\u2069\udc80") == (
+        r"\x00\t\x7f\x85\u2028\u2029\u202a\u202d\u2069\udc80"
+    )
+
+
 def test_the_page_has_the_real_edges_with_or_without_shapes():
     outer = "twins>block twins>again block>both again>both both>twins again>twins"
     inner = "block>conv conv>norm norm>add block>add add>block"

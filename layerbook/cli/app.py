@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Annotated, TextIO
 
 import typer
+from rich.cells import cell_len, set_cell_size
 
 from layerbook.text import printable
 
@@ -35,8 +36,8 @@ def _options(
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    widths = [max(map(cell_len, column)) for column in zip(*rows)]
+    return "\n".join("  ".join(map(set_cell_size, row, widths)).rstrip() for row in rows)
 
 
 def say(text: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from rich.cells import cell_len, set_cell_size
+from rich.cells import cell_len, split_text
 
 from layerbook.layers.networks import Network
 from layerbook.ops.graph import Shape
@@ -175,5 +175,6 @@ def _fitted(text: str, letters: int) -> str:
     if cell_len(text := printable(text)) <= letters:
         return text
     head = letters // 3
-    tail = set_cell_size(text[::-1], letters - head - 1)[::-1]
-    return f"{set_cell_size(text, head)}\N{HORIZONTAL ELLIPSIS}{tail}"
+    start, _ = split_text(text, head)
+    _, end = split_text(text, cell_len(text) - (letters - head - 1))
+    return f"{start}\N{HORIZONTAL ELLIPSIS}{end}"
