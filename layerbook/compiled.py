@@ -19,7 +19,7 @@ from layerbook.layers.base import Layer
 from layerbook.layers.fields import PRECISIONS
 from layerbook.layers.shapes import FREE_LENGTH
 from layerbook.layers.tree import Tree
-from layerbook.ops.graph import FLOAT, DType, Shape, Value
+from layerbook.ops.graph import FLOAT, DType, Shape, Value, elementwise_equality
 from layerbook.program import Call, Program
 
 MOST_PLANS = 32  # kept for one compiled layer; the least recently used goes first
@@ -39,6 +39,7 @@ class Prepared(NamedTuple):
         return [x if x.dtype is v.dtype else x.astype(v.dtype, copy=False) for x, v in adopted]
 
 
+@elementwise_equality(False)  # a layer's `lower` may run another model to work out a constant
 def prepare(lower: Callable[[Call], Program], engines: list[Engine], call: Call) -> Prepared:
     """Plan on the first of the engines that can run the whole program."""
     program = lower(call)

@@ -26,6 +26,7 @@ from layerbook.ops.graph import (
     Shape,
     Value,
     constant,
+    elementwise_equality,
     made_by,
     placeholder,
 )
@@ -222,7 +223,7 @@ class Scope:
             _check_count(layer, inputs)
             _check_shapes(layer.input_shapes(), inputs)
             data = (x if layer.takes_as_is(i) else self.cast(x) for i, x in enumerate(inputs))
-            with made_by(self.path):
+            with made_by(self.path), elementwise_equality(True):
                 result = layer.lower(self, *data)
                 outputs = tuple(map(self._finished, self._as_tuple(result)))
         if self._is_in_tree:
@@ -237,7 +238,7 @@ class Scope:
 
     def _finished(self, y: Value) -> Value:
         # A network leaves a value in the precision of the layer inside that made it.
-        dtype = y.dtype if self.layer.routes_only and y not in self.inputs else self.precision
+        dtype = y.dtype if self.layer.routes_only and y not in set(self.inputs) else self.precision
         if self.layer.alpha != 1:
             dtype = np.result_type(dtype, self.precision)  # the product is this layer's own
             y = cast(y, np.result_type(y.dtype, dtype, FLOAT)) * self.layer.alpha

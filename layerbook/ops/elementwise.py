@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from layerbook.errors import ShapeError
+from layerbook.errors import LayerbookError, ShapeError
 from layerbook.ops.graph import (
     FUNCTIONS,
     DType,
@@ -52,6 +52,7 @@ class Function(Elementwise):
     name: str
     derivative: Callable[..., Gradients] | None = field(default=None, compare=False, repr=False)
     definition: Callable[..., Value] | None = field(default=None, compare=False, repr=False)
+    takes_floats: bool = field(default=True, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         FUNCTIONS[self.name] = self
@@ -61,6 +62,8 @@ class Function(Elementwise):
         return super().__call__(*(_as_value(x, dtype) for x in inputs))
 
     def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        if not self.takes_floats and inputs[0].dtype.kind == "f":
+            raise LayerbookError(f"{self.name} needs whole numbers, got {inputs[0].dtype}")
         return broadcast_shapes(*(x.shape for x in inputs)), inputs[0].dtype
 
     def gradient(self, dy: Value, y: Value) -> Gradients:
@@ -141,7 +144,10 @@ floor = Function("floor")
 less = Function("less")
 less_equal = Function("less_equal")
 equal = Function("equal")
-bitwise_xor = Function("bitwise_xor")
-right_shift = Function("right_shift")
+bitwise_xor = Function("bitwise_xor", takes_floats=False)
+right_shift = Function("right_shift", takes_floats=False)
 
+not_equal = Function("not_equal", None, lambda a, b: 1 - equal(a, b))
+greater = Function("greater", None, lambda a, b: less(b, a))
+greater_equal = Function("greater_equal", None, lambda a, b: less_equal(b, a))
 sign: Function = Function("sign", None, lambda x: where(x > 0, 1, where(x < 0, -1, x)))

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from math import prod
-from typing import Any, TypeAlias
+from numbers import Number
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+from layerbook.errors import LayerbookError
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -26,16 +29,36 @@ INDEX, BITS = np.dtype("int32"), np.dtype("uint32")
 FUNCTIONS: dict[str, Callable[..., Value]] = {}
 
 _origin = ContextVar("origin", default="")
+_elementwise_equality = ContextVar("elementwise_equality", default=False)
 
 
 @contextmanager
-def made_by(layer: str) -> Iterator[None]:
-    """Mark new values with the layer that they come from, for errors and for printed plans."""
-    token = _origin.set(layer)
+def _setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _origin.reset(token)
+        variable.reset(token)
+
+
+def made_by(layer: str) -> AbstractContextManager[None]:
+    """Mark new values with the layer that they come from, for errors and for printed plans."""
+    return _setting(_origin, layer)
+
+
+@contextmanager
+def elementwise_equality(enabled: bool) -> Iterator[None]:
+    """Choose what `==` between two values means.
+
+    A layer's `lower` compares their elements, as NumPy does. Passes and engines keep values in
+    lists and tuples, whose `in` and `==` must ask whether two are the same node of the graph.
+    """
+    with _setting(_elementwise_equality, enabled):
+        yield
+
+
+class NoContentsError(LayerbookError, TypeError):
+    """Python or NumPy asked for the numbers in a value, which exist only when the graph runs."""
 
 
 class Op:
@@ -71,11 +94,11 @@ def _operator(name: str, swap: bool = False) -> Callable[[Value, Operand], Value
 class Value:
     """The array that an op will make. Arithmetic on values adds to the graph.
 
-    Comparisons give 1 or 0 in the type of their operands. `==` stays identity: use `equal`.
+    Comparisons give 1 or 0 in the type of their operands. Outside a layer's `lower`, `==` and
+    `!=` between two values go by identity: see `elementwise_equality`.
     """
 
     __slots__ = ("constant", "dtype", "inputs", "op", "origin", "shape")
-    __array_ufunc__ = None  # so that a NumPy scalar on the left defers to our operators
 
     def __init__(self, op: Op, inputs: tuple[Value, ...], shape: Shape, dtype: DType) -> None:
         self.op, self.inputs, self.shape, self.dtype = op, inputs, shape, dtype
@@ -93,8 +116,39 @@ class Value:
     def __repr__(self) -> str:
         return f"<{type(self.op).__name__} {self.dtype}{list(self.shape)}>"
 
-    def __bool__(self) -> bool:
-        raise TypeError("a value has no contents until the graph runs; choose with ops.where")
+    __hash__ = object.__hash__  # by identity, so sets and dicts of values never need `==`
+
+    def __eq__(self, other: object) -> Any:
+        return FUNCTIONS["equal"](self, other) if _compares_elements(other) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        return FUNCTIONS["not_equal"](self, other) if _compares_elements(other) else NotImplemented
+
+    def __bool__(self) -> NoReturn:
+        raise _no_contents(
+            "if, and, or, not, in, max and min", "use ops.where, ops.maximum or ops.minimum"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise _no_contents("float() and the math module")
+
+    def __array__(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise _no_contents("NumPy")
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Value:
+        """Our function of the same name. An operator with an array on its left arrives here too."""
+        if ufunc.__name__ not in FUNCTIONS or method != "__call__" or options:
+            raise _no_contents(f"np.{ufunc.__name__}")
+        return FUNCTIONS[ufunc.__name__](*inputs)
+
+    def __array_function__(self, function: Any, types: Any, inputs: Any, options: Any) -> Any:
+        if function not in (np.shape, np.ndim, np.size, np.result_type):
+            raise _no_contents(f"np.{function.__name__}")
+        stand_ins = (
+            np.broadcast_to(np.zeros((), x.dtype), x.shape) if isinstance(x, Value) else x
+            for x in inputs
+        )
+        return function(*stand_ins, **options)
 
     __add__, __radd__ = _operator("add"), _operator("add", swap=True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swap=True)
@@ -116,6 +170,19 @@ class Value:
         if isinstance(exponent, int | float) and exponent in _CHEAP_POWERS:
             return _CHEAP_POWERS[exponent](self)
         return FUNCTIONS["power"](self, exponent)
+
+
+def _compares_elements(other: object) -> bool:
+    if isinstance(other, (Value, tuple, list)):
+        return _elementwise_equality.get()
+    return isinstance(other, Number | np.ndarray | np.generic)
+
+
+def _no_contents(asker: str, remedy: str = "use the functions in layerbook.ops") -> NoContentsError:
+    where = f"{layer}: " if (layer := _origin.get()) else ""
+    return NoContentsError(
+        f"{where}a value has no contents until the graph runs, so {asker} cannot read it; {remedy}"
+    )
 
 
 _CHEAP_POWERS: dict[float, Callable[[Value], Value]] = {
