@@ -54,7 +54,8 @@ def test_operators_agree_with_numpy(function):
 @pytest.mark.parametrize("device", ["reference", "cpu"])
 def test_a_mask_made_with_equality_has_gradients(device):
     layer = layer_of(lambda x, y: ops.where(x == 0, 1.0, x) * (x != y))
-    y, backward = L.PipelineNetwork(layers=[layer]).compile(device).vjp(X[1:], Y[1:] + [0, 1, 0, 0])
+    run = L.PipelineNetwork(layers=[layer]).compile(device)
+    y, backward = run.vjp(X[1:], np.float32([[2, 1, 3, 1]]))
     assert y.tolist() == [[1, 1, 0, 2]]
     assert backward(np.ones_like(y)).inputs[0].tolist() == [[1, 0, 0, 1]]
 

@@ -7,9 +7,9 @@ import typer
 
 from layerbook import jsontext
 from layerbook.cli.app import app, report, say
-from layerbook.cli.options import example_shapes
 from layerbook.errors import FormatError, LayerbookError, ShapeError, listing
 from layerbook.layers import ConvolutionLayer, Layer
+from layerbook.layers.ending import check_labels
 from layerbook.layers.tree import Tree
 from layerbook.serialization import disk, load
 from layerbook.serialization.files import locate, naming
@@ -56,7 +56,7 @@ def _check_model(file: str) -> str:
     model = load(file)
     tree, mistakes = Tree(model), []
     try:
-        _check_labels(model)
+        check_labels(model)
     except ShapeError as error:
         mistakes.append(str(error))
     if spoiled := [key for key, x in tree.tensors().items() if not np.isfinite(x.array).all()]:
@@ -84,18 +84,3 @@ def _seems_bands_last(model: Layer, tree: Tree) -> bool:
         case [(height, width, 1 | 3)] if isinstance(first, ConvolutionLayer):
             return first.weight is None and all(n is None or n > 4 for n in (height, width))
     return False
-
-
-def _check_labels(model: Layer) -> None:
-    """Not a check on load, where it would stand in the way of giving a network a new last layer."""
-    from layerbook.inference.conventions import Classes
-
-    classes = Classes.of(model)
-    if not classes.labels or not model.input_shapes():
-        return
-    try:
-        shape = model.output_shape(*example_shapes(model))
-    except LayerbookError:  # it needs another size
-        return
-    if len(shape) == 2 and isinstance(shape[1], int):
-        classes.check((shape[1],))

@@ -9,13 +9,10 @@ from pydantic import ValidationError
 
 from layerbook.errors import FormatError, ShapeError
 from layerbook.inference.rows import Prediction, shortest
-from layerbook.layers import (
-    Layer,
-    Preprocessing,
-    SoftmaxLayer,
-)
-from layerbook.layers.ending import KEEP_VALUES, from_the_end
-from layerbook.layers.networks import Network, stated_preprocessing
+from layerbook.layers import Layer, Preprocessing
+from layerbook.layers.ending import check_label_count, class_count, labels_of, scores_of
+from layerbook.layers.fields import Scores
+from layerbook.layers.networks import stated_preprocessing
 from layerbook.layers.problems import problems
 from layerbook.ops.graph import DOUBLE, Array, Shape
 
@@ -38,43 +35,26 @@ def preprocessing_for(model: Layer, changes: Preprocessing | None = None) -> Pre
         raise FormatError(*(f"preprocessing, with the model's own: {p}" for p in found)) from None
 
 
-def class_count(shape: Shape) -> int:
-    """How many classes one sample's output could score: K for (K,) or (K, 1, 1), or else 0."""
-    return prod(shape) if prod(shape) == max(shape, default=1) else 0
-
-
 @dataclass(frozen=True)
 class Classes:
     """How to read a model's output as the scores of classes."""
 
     labels: tuple[str, ...] | None
-    scores: str | None
-    """Logits or Probabilities, if the model shows which."""
+    scores: Scores | None
 
     @classmethod
     def of(cls, model: Layer) -> Self:
-        labels, scores = None, None
-        for layer in from_the_end(model):
-            if isinstance(layer, Network):
-                labels, scores = labels or layer.labels, scores or layer.scores
-            elif isinstance(layer, SoftmaxLayer):
-                scores = scores or ("Logits" if layer.mode == "Log" else "Probabilities")
-            elif not isinstance(layer, KEEP_VALUES):
-                last = getattr(layer, "activation", None) or layer
-                if getattr(last, "mode", last) == "Sigmoid":
-                    scores = scores or "Probabilities"
-                break
-        return cls(labels, scores)
+        return cls(labels_of(model), scores_of(model))
 
     def suit(self, shape: Shape) -> bool:
         """Whether to give classes unasked. A lone number is more likely a regression's."""
-        return class_count(shape) > (0 if self.labels or self.scores else 1)
+        fewest = 1 if self.labels or self.scores else 2
+        return self.scores != "Values" and class_count(shape) >= fewest
 
     def check(self, shape: Shape) -> None:
         if not class_count(shape):
             raise ShapeError(f"classes need one score each, but an output has shape {shape}")
-        if self.labels and len(self.labels) != prod(shape):
-            raise ShapeError(f"the model has {len(self.labels)} labels for {prod(shape)} outputs")
+        check_label_count(self.labels, prod(shape))
 
     def best(self, outputs: Array, top_k: int) -> list[tuple[Prediction, ...]]:
         """Each sample's likeliest classes, ties going to the lower index. Empty for NaN scores."""
@@ -92,10 +72,10 @@ class Classes:
         ]
 
     def _probabilities(self, outputs: Array) -> Array:
-        if self.scores == "Probabilities":
+        if self.scores in ("Probabilities", "Values"):
             return outputs
         with np.errstate(all="ignore"):
-            if outputs.shape[1] == 1:  # one logit stands against 0
+            if self.scores == "MultiLabelLogits" or outputs.shape[1] == 1:
                 return np.asarray(1 / (1 + np.exp(-outputs)))
             powers = np.exp(outputs - outputs.max(axis=1, keepdims=True))
             return np.asarray(powers / powers.sum(axis=1, keepdims=True))

@@ -20,7 +20,7 @@ from layerbook.errors import (
     suggestion,
 )
 from layerbook.layers import lowering, records, shapes
-from layerbook.layers.fields import InputShape, Precision, Record, SampleShape
+from layerbook.layers.fields import InputShape, Precision, Record, SampleShape, Scores
 from layerbook.layers.problems import problems
 from layerbook.layers.tree import Tree, with_weights
 from layerbook.ops.graph import FLOAT, Shape, Value, placeholder
@@ -70,6 +70,9 @@ class Layer(Record):
     """Keeps the weights and statistics in this layer as they are in training."""
     input_shape: InputShape | None = None
     """The shape of one sample, or of one for each input. With it, shapes are checked on load."""
+    scores: Scores | None = None
+    """What a model's output is: logits for one softmax, logits for a sigmoid each, probabilities,
+    or a regression's values. `fit` records it, and `run` and `predict` go by it."""
 
     # Whether the layer only hands values to other layers, each of which has its own precision.
     routes_only: ClassVar[bool] = False

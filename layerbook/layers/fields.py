@@ -27,6 +27,7 @@ from layerbook.ops.windows import AxisPadding
 from layerbook.tensor import DTYPES, Tensor
 
 Precision: TypeAlias = Literal["Auto", "Double", "Float", "Half"]
+Scores: TypeAlias = Literal["Logits", "MultiLabelLogits", "Probabilities", "Values"]
 PRECISIONS: dict[str, DType] = {"Double": DOUBLE, "Float": FLOAT, "Half": HALF}
 LARGEST = 2**31 - 1  # of any whole number in a field
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
 
@@ -24,8 +24,6 @@ class Network(Layer):
     """Where the network and its weights come from."""
     licence: str | None = None
     preprocessing: Preprocessing | None = None
-    scores: Literal["Logits", "Probabilities"] | None = None
-    """What the output is, so that no score is softmaxed twice."""
     labels: tuple[str, ...] | None = None
     """The name of each class, in the order of the output."""
     layers: tuple[Layer, ...]

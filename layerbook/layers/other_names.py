@@ -60,6 +60,7 @@ _WORDS = {
     "SiLU": "swish",
     "MeanSquare": "mse mseloss meansquarederror",
     "CrossEntropy": "categoricalcrossentropy sparsecategoricalcrossentropy crossentropyloss",
+    "BinaryCrossEntropy": "bce bceloss bcewithlogitsloss binarycrossentropy",
 }
 _ACTIVATIONS = {"SiLU": "swish", "a SoftmaxLayer after this layer": "softmax logsoftmax"}
 _INPUT_SIZES = "inchannels", "infeatures", "numfeatures", "inputdim"

@@ -23,6 +23,15 @@ def transposed(bands, window, **fields):
     return L.TransposedConvolutionLayer(bands=bands, window=window, **fields)
 
 
+def yes_no_loss(activation):
+    layers = [
+        L.FullyConnectedLayer(name="head", outputs=3, activation=activation),
+        L.LossLayer(name="loss", mode="ProbabilityBinaryCrossEntropy"),
+    ]
+    links = {"head": ["x"], "loss": ["head", "target"]}
+    return L.DAGNetwork(inputs=["x", "target"], layers=layers, links=links)
+
+
 RESIDUAL = L.DAGNetwork(
     layers=[
         conv(4, 3, padding=1, bias=False),
@@ -112,6 +121,12 @@ CASES = [
     Case(L.LossLayer(mode="CrossEntropy"), ROWS, Fixed([20, 0, 3])),
     Case(L.LossLayer(mode="CrossEntropy"), IMAGES, IMAGES, positive=True),
     Case(L.LossLayer(mode="ProbabilityCrossEntropy"), ROWS, ROWS, positive=True),
+    Case(L.LossLayer(mode="BinaryCrossEntropy"), (3, 1), Fixed([1, 0, 1])),
+    Case(L.LossLayer(mode="BinaryCrossEntropy"), ROWS, Fixed([20, 0, 3])),
+    *(
+        Case(yes_no_loss(activation), IMAGES, Fixed([[1, 0, 1], [0, 0, 1]]))
+        for activation in ("Sigmoid", L.ActivationLayer(mode="HardSigmoid", slope=0.02))
+    ),
     Case(L.ConcatLayer(), IMAGES, (2, 1, 6, 5)),
     Case(L.ConcatLayer(axis=0), ROWS, (1, 21), mixes_samples=True),
     Case(L.SliceLayer(start=1, stop=-1), IMAGES),

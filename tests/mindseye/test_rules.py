@@ -347,7 +347,7 @@ BY_POSITION = [
     (
         java("EntropyLossLayer"),
         lambda a, b: column(np.sum, -np.log(flat(a).clip(1e-12, 1)) * b * (b > 0)),
-        PAIRS,
+        [*PAIRS, [(3, 1), (3, 1)]],
     ),
     (
         cudnn("BinarySumLayer", leftFactor=2.0, rightFactor=-1.0),

@@ -105,7 +105,9 @@ def entropy_loss(source: Source) -> Layer:
         positive=(function("ReLU"), "target"),
         loss=(L.LossLayer(mode="ProbabilityCrossEntropy"), "capped", "positive"),
     )
-    return chain(flattened(source), loss, _COLUMN)
+    # MindsEye takes a lone value too. A second class that is never the target costs nothing.
+    two_classes = L.EachLayer(layer=L.PaddingLayer(size=2, axis=1))
+    return chain(flattened(source), two_classes, loss, _COLUMN)
 
 
 def with_first(layer: Layer, axis: int) -> Layer:

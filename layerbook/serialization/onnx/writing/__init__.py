@@ -6,6 +6,7 @@ from google.protobuf.message import EncodeError  # type: ignore[import-untyped, 
 
 from layerbook.errors import FormatError
 from layerbook.layers.base import Layer, require_finite
+from layerbook.layers.ending import own_scores
 from layerbook.layers.networks import Network
 from layerbook.serialization import limits
 from layerbook.serialization.onnx.probes import the_same
@@ -29,6 +30,8 @@ def to_bytes(model: Layer) -> bytes:
     _write_graph(model, file.graph)
     if isinstance(model, Network):
         _write_metadata(model, file)
+    elif scores := own_scores(model):
+        onnx.helper.set_model_props(file, {TEXT_METADATA["scores"]: scores})
     try:
         return bytes(file.SerializeToString())
     except EncodeError:

@@ -34,6 +34,9 @@ class Whole(Op):
     layer: Layer
     lowered: Value
 
+    def decomposed(self, *inputs: Value) -> Value:
+        return self.lowered
+
 
 @dataclass
 class Lowering(Trace):

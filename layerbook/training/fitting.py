@@ -9,14 +9,15 @@ import numpy as np
 from pydantic import Field, ValidationError
 
 from layerbook.arrays import numeric, to_host
-from layerbook.errors import FormatError, LayerbookError, ShapeError, WeightsError, listing
-from layerbook.layers import DAGNetwork, Layer, LossLayer
-from layerbook.layers.ending import KEEP_VALUES, from_the_end
+from layerbook.errors import LayerbookError, ShapeError, WeightsError, listing
+from layerbook.layers import DAGNetwork, Layer
+from layerbook.layers.ending import with_scores
 from layerbook.layers.fields import Count, Record
 from layerbook.layers.problems import problems
 from layerbook.layers.tree import Tree, join
 from layerbook.ops.graph import FLOAT, Array
 from layerbook.program import Call
+from layerbook.training.objective import objective_for
 
 Model = TypeVar("Model", bound=Layer)
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -78,7 +79,10 @@ def fit(
 
     `inputs` is an array of samples, or a tuple of them for a model with several inputs. `loss` is
     a mode of LossLayer, or a layer from the model's outputs and the target to a loss for each
-    sample; by default it is cross-entropy for class indices and mean square otherwise.
+    sample. By default it is cross-entropy for class indices and one-hot rows, binary cross-entropy
+    for other yes/no targets, and mean square otherwise. The copy's `scores` says what its outputs
+    have been trained to mean.
+
     `learning_rate` is 0.001 for Adam and 0.01 for SGD by default, and `weight_decay` is decoupled
     from the gradient. `on_epoch` is given each epoch's number and mean loss.
     """
@@ -90,13 +94,11 @@ def fit(
     except ValidationError as error:
         raise LayerbookError("\n".join(problems(error, given, _Settings, {}))) from None
     *samples, targets = data = _data(inputs, targets)
-    model = model.initialized(seed, [x.shape[1:] for x in samples])
-    output = model.output_shape(*(x[:1].shape for x in samples))
-    if targets.ndim == 1 and output == (1, 1):
-        data[-1] = targets[:, None]
-    if not isinstance(loss, Layer):
-        loss, data[-1] = _loss_and_targets(loss, model, output, data[-1])
-    trainer = _Trainer(model, loss, len(samples), settings, device)
+    shapes = [x.shape[1:] for x in samples]
+    model = model.initialized(seed, shapes)
+    objective = objective_for(model, shapes, targets, loss)
+    data[-1] = objective.targets
+    trainer = _Trainer(model, objective.loss, len(samples), settings, device)
 
     from rich.console import Console
     from rich.progress import Progress
@@ -114,7 +116,7 @@ def fit(
             bar.update(task, description=f"epoch {epoch}, loss {total / len(targets):.4g}")
             if on_epoch:
                 on_epoch(epoch, total / len(targets))
-    return model.with_parameters(trainer.trained())
+    return with_scores(model.with_parameters(trainer.trained()), objective.scores)
 
 
 def _data(inputs: Any, targets: Any) -> list[Array]:
@@ -133,39 +135,6 @@ def _data(inputs: Any, targets: Any) -> list[Array]:
             f"{' and '.join(map(str, counts[:-1]))} samples and {counts[-1]} targets"
         )
     return data
-
-
-def _loss_and_targets(
-    mode: str | None, model: Layer, output: Any, targets: Array
-) -> tuple[Layer, Array]:
-    """The LossLayer for an output of this shape, and the targets in the form that it takes."""
-    classes = output[1] if len(output) > 1 and isinstance(output[1], int) else 1
-    if classes > 1 and targets.shape[1:] == (1, *output[2:]) and targets.dtype.kind in "iu":
-        targets = targets[:, 0]  # a column of class indices, as Keras's data sets have
-    indices = classes > 1 and targets.ndim == len(output) - 1
-    if mode is None:
-        mode = "CrossEntropy" if indices else "MeanSquare"
-    last = next((x for x in from_the_end(model) if not isinstance(x, KEEP_VALUES)), model)
-    if str(mode).lower() == "crossentropy" and last.mode == "Softmax":
-        mode = "ProbabilityCrossEntropy"
-    try:
-        loss = LossLayer.from_document({"mode": mode})
-    except FormatError as error:
-        raise LayerbookError(f"loss{str(error).removeprefix('mode')}") from None
-    if indices and loss.mode != "MeanSquare":
-        _check_indices(targets, classes)
-    return loss, targets
-
-
-def _check_indices(targets: Array, classes: int) -> None:
-    """The loss would notice too, but only at the batch that has the sample, and not say which."""
-    wrong = (targets < 0) | (targets >= classes) | (targets != np.floor(targets))
-    if wrong.any():
-        place = np.unravel_index(wrong.argmax(), wrong.shape)
-        raise LayerbookError(
-            f"the model has {classes} outputs, so class indices must be whole numbers from 0 to "
-            f"{classes - 1}; sample {place[0]} has {targets[place]}"
-        )
 
 
 class _Trainer:

@@ -1,0 +1,192 @@
+"""The loss that suits a model and its targets, and what the trained outputs then mean."""
+
+from dataclasses import dataclass
+from math import inf, prod
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from layerbook.errors import FormatError, LayerbookError
+from layerbook.layers import Layer, LossLayer
+from layerbook.layers.ending import class_count, final_softmax, scores_of
+from layerbook.layers.fields import Scores
+from layerbook.layers.loss import BINARY, CATEGORICAL
+from layerbook.layers.lowering import Trace
+from layerbook.layers.tree import Tree
+from layerbook.ops.graph import FLOAT, Array, Shape, Value, placeholder
+from layerbook.ops.probabilities import bounds, logits_of, softmax_size
+
+_ROUNDING = 1e-6  # by which a sum of shares, such as six sixths, may pass 1
+
+
+class Objective(NamedTuple):
+    loss: Layer
+    targets: Array
+    """In the shape that the loss takes."""
+    scores: Scores | None
+
+
+def objective_for(
+    model: Layer, shapes: list[Shape], targets: Array, loss: str | Layer | None
+) -> Objective:
+    """`shapes` are those of one sample of each input, and `loss` is what `fit` was given."""
+    inputs = [placeholder((1, *shape), FLOAT) for shape in shapes]
+    outputs = Trace(Tree(model)).lower(inputs, FLOAT)
+    if isinstance(loss, Layer) and type(loss) is not LossLayer:
+        if targets.ndim == 1 and [y.shape for y in outputs] == [(1, 1)]:
+            targets = targets[:, None]
+        return Objective(loss, targets, _kept_scores(model, targets))
+    if len(outputs) != 1:
+        raise LayerbookError(
+            f"the model has {len(outputs)} outputs, so loss must be a layer that takes them all "
+            "and then the target"
+        )
+    head = _Head.of(model, outputs[0])
+    targets = _shaped(targets, head)
+    chosen = loss if isinstance(loss, LossLayer) else _named(loss, head, targets)
+    chosen = chosen.replace(mode=_mode_for_head(chosen.mode, head))
+    if chosen.mode != "MeanSquare" and _are_indices(targets, head):
+        _check_indices(targets, head.classes)
+    elif chosen.mode in BINARY:
+        rule = "BinaryCrossEntropy needs targets from 0 to 1"
+        _require((targets >= 0) & (targets <= 1), targets, rule)
+    return Objective(chosen, targets, _scores(chosen.mode, head, targets))
+
+
+@dataclass(frozen=True)
+class _Head:
+    """What is known of a model's output before training."""
+
+    shape: Shape
+    """Of one sample."""
+    low: float
+    high: float
+    softmax: int
+    """The number of classes of a final softmax or log-softmax, or 0."""
+    is_sigmoid: bool
+    stated: Scores | None
+
+    @classmethod
+    def of(cls, model: Layer, y: Value) -> Self:
+        softmax = softmax_size(y) or (prod(y.shape[1:2]) if final_softmax(model) else 0)
+        return cls(y.shape[1:], *bounds(y), softmax, logits_of(y) is not None, scores_of(model))
+
+    @property
+    def classes(self) -> int:
+        return prod(self.shape[:1])
+
+    @property
+    def is_probability(self) -> bool:
+        return self.low >= 0 and self.high <= 1 + _ROUNDING
+
+
+def _shaped(targets: Array, head: _Head) -> Array:
+    """The targets in the output's shape, or as class indices, where only axes of 1 differ."""
+
+    def squeezed(shape: Shape) -> list[int]:
+        return [n for n in shape if n != 1]
+
+    for shape in head.shape, head.shape[1:]:
+        if squeezed(shape) == squeezed(targets.shape[1:]):
+            return targets.reshape(len(targets), *shape)
+    return targets
+
+
+def _are_indices(targets: Array, head: _Head) -> bool:
+    return head.classes > 1 and targets.ndim == len(head.shape)
+
+
+def _are_yes_no(targets: Array) -> bool:
+    return bool(((targets == 0) | (targets == 1)).all())
+
+
+def _named(mode: str | None, head: _Head, targets: Array) -> LossLayer:
+    try:
+        return LossLayer.from_document({"mode": _default(head, targets) if mode is None else mode})
+    except FormatError as error:
+        raise LayerbookError(f"loss{str(error).removeprefix('mode')}") from None
+
+
+def _default(head: _Head, targets: Array) -> str:
+    independent = head.is_probability and not head.softmax
+    if _are_indices(targets, head):
+        return "BinaryCrossEntropy" if independent else "CrossEntropy"
+    if targets.shape[1:] != head.shape or not _are_yes_no(targets):
+        return "MeanSquare"
+    one_hot = head.classes > 1 and (targets.sum(axis=1) == 1).all()
+    if one_hot and not independent and head.stated != "MultiLabelLogits":
+        return "CrossEntropy"
+    if head.softmax > 1 and class_count(head.shape):
+        counts = targets.reshape(len(targets), -1).sum(axis=1)
+        rule = (
+            "the model ends in a softmax, which gives each sample one class. For several or "
+            "none, take the softmax out; otherwise each sample's targets must sum to 1"
+        )
+        _require(counts == 1, counts, rule)
+        return "CrossEntropy" if one_hot else "BinaryCrossEntropy"
+    # An output with other limits, as after a ReLU or a tanh, is neither a probability nor a logit.
+    is_logit = (head.low, head.high) == (-inf, inf)
+    return "BinaryCrossEntropy" if head.is_probability or is_logit else "MeanSquare"
+
+
+def _mode_for_head(mode: str, head: _Head) -> str:
+    """The form of a loss that takes this output. Raises where training could learn nothing."""
+    if head.softmax == 1:
+        raise LayerbookError(
+            "the model ends in a softmax over one class, whose output never changes; "
+            "take it out, or put a Sigmoid in its place"
+        )
+    if mode in CATEGORICAL and head.classes == 1:
+        raise LayerbookError(
+            f"{mode} needs two classes or more, and the model has one output; "
+            'for yes/no targets, use loss="BinaryCrossEntropy"'
+        )
+    if mode == "ProbabilityCrossEntropy" and head.is_sigmoid:
+        raise LayerbookError(
+            f"{mode} needs probabilities that sum to 1, and the model ends in a sigmoid; "
+            'use loss="BinaryCrossEntropy"'
+        )
+    if mode == "CrossEntropy" and head.softmax and head.low >= 0:
+        return "ProbabilityCrossEntropy"
+    if mode == "BinaryCrossEntropy" and head.is_probability:
+        return "ProbabilityBinaryCrossEntropy"
+    if mode == "BinaryCrossEntropy" and (head.low >= 0 or head.high <= 0):
+        raise LayerbookError(
+            f"{mode} needs probabilities, or logits of either sign, and the model's outputs lie "
+            f"from {head.low:g} to {head.high:g}; take out its last activation"
+        )
+    return mode
+
+
+def _check_indices(targets: Array, classes: int) -> None:
+    rule = (
+        f"the model has {classes} outputs, so class indices must be whole numbers from 0 to "
+        f"{classes - 1}"
+    )
+    _require((targets >= 0) & (targets < classes) & (targets == np.floor(targets)), targets, rule)
+
+
+def _require(valid: Array, targets: Array, rule: str) -> None:
+    """The loss would notice too, but only at the batch that has the sample, and not say which."""
+    if not valid.all():
+        place = np.unravel_index(valid.argmin(), valid.shape)
+        raise LayerbookError(f"{rule}; sample {place[0]} has {targets[place]}")
+
+
+def _scores(mode: str, head: _Head, targets: Array) -> Scores:
+    if mode == "MeanSquare":
+        classifies = head.is_probability and (head.softmax or _are_yes_no(targets))
+        return "Probabilities" if classifies else "Values"
+    if mode.startswith("Probability") or head.is_probability:
+        return "Probabilities"
+    return "MultiLabelLogits" if mode in BINARY and prod(head.shape) > 1 else "Logits"
+
+
+def _kept_scores(model: Layer, targets: Array) -> Scores | None:
+    """A user's loss does not tell what outputs mean, so the model's word stands if it can."""
+    stated = scores_of(model)
+    is_column = prod(targets.shape[1:]) == 1
+    are_classes = _are_yes_no(targets) or (is_column and targets.dtype.kind in "iu")
+    if stated == "Probabilities" or are_classes == (stated != "Values"):
+        return stated
+    return None
