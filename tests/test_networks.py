@@ -260,3 +260,17 @@ def test_an_input_without_a_batch_or_with_bands_last_is_told_the_remedy(shape, e
     with pytest.raises(lb.ShapeError) as caught:
         L.ActivationLayer(input_shape=[1, 8, 8]).compile("reference")(np.zeros(shape))
     assert str(caught.value).endswith(ending)
+
+
+def test_thawing_a_network_thaws_the_layers_inside():
+    slopes = L.ActivationLayer(mode="PReLU", frozen=True)
+    block = L.DAGNetwork(name="block", layers=[conv("a", frozen=True, activation=slopes)])
+    model = L.PipelineNetwork(layers=[block, conv("b")]).initialized(0, X.shape[1:])
+
+    def trained(network):
+        y, backward = network.compile("reference").vjp(X)
+        return set(backward(y).parameters)
+
+    assert trained(model.replace(frozen=False)) == set(model.parameters())
+    for kept in model.replace(name="renamed"), model.replace(frozen=False, layers=model.layers):
+        assert trained(kept) == {"b.weight", "b.bias"}

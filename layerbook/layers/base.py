@@ -102,6 +102,15 @@ class Layer(Record):
             return ()
         return tuple(declared) if declared and isinstance(declared[0], tuple) else (declared,)
 
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed, checked like a new one.
+
+        `frozen=False` also thaws the layers inside, except those that are given in the same call.
+        """
+        if "frozen" in changes and not changes["frozen"]:
+            changes = self.mapped_children(lambda _, child: child.replace(frozen=False)) | changes
+        return super().replace(**changes)
+
     def only_in_modes(self, **modes: Sequence[str]) -> Self:
         """For validators: refuse a field that is set although this mode would ignore it."""
         defaults = records.default_values(type(self))

@@ -42,7 +42,7 @@ class _Reader:
         except (FieldError, ValidationError) as error:
             self._note(source, name, error)
             layer, frozen = IDENTITY, False
-        layer = layer.replace(name=name, frozen=frozen)
+        layer = layer.replace(name=name, frozen=True) if frozen else layer.replace(name=name)
         if self._height(layer) > DEEPEST:
             raise FormatError(f"once translated, layers are nested more than {DEEPEST} deep")
         if len(self._heights) > MOST_LAYERS:
