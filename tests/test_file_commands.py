@@ -44,7 +44,7 @@ def test_check_goes_through_every_file_and_keeps_names_as_text(command, tmp_path
 
 
 def test_check_counts_labels(command, tmp_path):
-    saved(tmp_path, model().replace(labels=["cat", "dog"]))
+    edit(saved(tmp_path), lambda it: it.update(labels=["cat", "dog"]))
     errors = "model.json: the model has 2 labels for 3 outputs\n"
     assert command("check", "model.json") == (2, "", errors)
 

@@ -1,5 +1,6 @@
 """Saving loses nothing, however it ends."""
 
+import enum
 import errno
 import json
 import os
@@ -13,6 +14,7 @@ import safetensors.numpy
 
 import layerbook as lb
 from layerbook import layers
+from layerbook.layers import base
 from layerbook.serialization import reading, writing
 from tests.cases import CASES
 from tests.model_files import architecture, edit, model, names, refusal, saved, weights_of
@@ -125,6 +127,47 @@ def test_what_could_not_be_loaded_is_not_saved(tmp_path, layer, message):
     with pytest.raises(lb.LayerbookError, match=message):
         lb.save(layer, path)
     assert lb.load(path) == model()
+
+
+@pytest.mark.parametrize("name", ["model.json", "model.onnx"])
+def test_a_wrong_number_of_labels_is_not_saved(tmp_path, name):
+    if name.endswith("onnx"):
+        pytest.importorskip("onnx", reason="needs the onnx extra")
+    path = saved(tmp_path, name=name)
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    wrong = model().replace(labels=["cat", "dog"])
+    pooled = wrong.replace(layers=[wrong.layers[0], layers.BandReducerLayer()])
+    nested = layers.PipelineNetwork(input_shape=(3, 8, 8), layers=[wrong, layers.SoftmaxLayer()])
+    for layer in wrong, pooled.replace(input_shape=(3, None, None)), nested:
+        with pytest.raises(lb.ShapeError, match=f"{name}: the model has 2 labels for [38] outputs"):
+            lb.save(layer, path)
+    if name.endswith("onnx"):  # whose file has a shape even if the model has none
+        with pytest.raises(lb.ShapeError, match="2 labels for 8 outputs"):
+            lb.save(pooled.replace(input_shape=None), path)
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_labels_are_not_counted_against_a_free_length(tmp_path):
+    free = layers.PipelineNetwork(input_shape=(None,), labels=["a", "b"], layers=[])
+    assert lb.load(saved(tmp_path, free)) == free
+
+
+def test_a_users_field_that_could_not_be_loaded_is_not_saved(tmp_path, monkeypatch):
+    monkeypatch.setattr(base, "REGISTRY", base.REGISTRY.copy())
+    side = enum.Enum("Side", {"LEFT": "left"})
+
+    @lb.register
+    class Mixer(lb.Layer):
+        weights: tuple[float, ...] = ()
+        start: side | None = None
+
+    with pytest.raises(lb.FormatError, match="its own use for weights"):
+        saved(tmp_path, Mixer(weights=[0.5]))
+    with pytest.raises(lb.FormatError, match="could not be loaded again: start"):
+        saved(tmp_path, Mixer(start=side.LEFT))
+    assert names(tmp_path) == []
+    inside = layers.PipelineNetwork(layers=[Mixer(weights=[0.5])])
+    assert lb.load(saved(tmp_path, inside)) == inside
 
 
 @pytest.mark.parametrize(

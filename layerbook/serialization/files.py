@@ -8,6 +8,7 @@ from pathlib import Path
 from layerbook import jsontext, models
 from layerbook.errors import FormatError, LayerbookError, ShapeError, WeightsError, suggestion
 from layerbook.layers.base import Layer
+from layerbook.layers.ending import check_labels
 from layerbook.serialization import disk, reading, writing
 from layerbook.serialization.limits import MOST_FILE_BYTES
 
@@ -37,12 +38,14 @@ def load(source: str | os.PathLike[str]) -> Layer:
 def save(model: Layer, path: str | os.PathLike[str]) -> None:
     """Write a model as our JSON or as ONNX, whichever the name ends in.
 
-    However a save ends, it leaves either the old model or the new one whole.
+    A model that `load` or `layerbook check` would refuse is not written. However a save ends, it
+    leaves either the old model or the new one whole.
     """
     if not isinstance(model, Layer):
         raise LayerbookError(f"save needs a layer and then a path, got a {type(model).__name__}")
     given = _as_path(path)
     with naming(path):
+        check_labels(model)
         match given.suffix.lower():
             case ".json":
                 writing.write(model, disk.followed(given))

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from layerbook import jsontext
-from layerbook.errors import LayerbookError
+from layerbook.errors import FormatError, LayerbookError, listing
 from layerbook.layers.base import FORMAT, Layer, require_finite
 from layerbook.layers.tree import Tree, join, transformed
 from layerbook.serialization import disk, weights
@@ -28,6 +28,7 @@ MOST_INLINE = 1024  # values: of all weights together, and of any one constant
 def write(model: Layer, path: Path) -> None:
     tree = Tree(model.check())  # a file that would not load is worse than an error now
     require_finite(tree.tensors())
+    _check_users_layers(tree)
     head: dict[str, Any] = {"format": FORMAT, "class": type(model).__name__}
     companions = {}
     if tensors := _large_tensors(tree):
@@ -45,6 +46,22 @@ def write(model: Layer, path: Path) -> None:
         disk.commit(path, text, companions)
         if outdated and outdated.file not in companions:
             _discard(outdated, path)
+
+
+def _check_users_layers(tree: Tree) -> None:
+    """Refuse a field of a user's layer that would not be read back, such as an enum."""
+    if all(type(layer).__module__.startswith("layerbook.") for layer in tree.layers.values()):
+        return
+    document = _emptied(tree.root, tree.tensors()).document()
+    if taken := [field for field in ("format", "weights") if field in document]:
+        raise FormatError(
+            f"a file has its own use for {listing(taken)} at the top level; rename that field, "
+            "or put the layer in a PipelineNetwork"
+        )
+    try:
+        Layer.from_document(*jsontext.parse(jsontext.render(document)))
+    except FormatError as error:
+        raise FormatError(*(f"could not be loaded again: {p}" for p in error.problems)) from None
 
 
 def _large_tensors(tree: Tree) -> dict[str, Tensor]:

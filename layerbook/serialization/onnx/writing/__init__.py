@@ -6,7 +6,7 @@ from google.protobuf.message import EncodeError  # type: ignore[import-untyped, 
 
 from layerbook.errors import FormatError
 from layerbook.layers.base import Layer, require_finite
-from layerbook.layers.ending import own_scores
+from layerbook.layers.ending import check_label_count, class_count, own_scores
 from layerbook.layers.networks import Network
 from layerbook.serialization import limits
 from layerbook.serialization.onnx.probes import the_same
@@ -29,6 +29,7 @@ def to_bytes(model: Layer) -> bytes:
     file.opset_import.add(domain="", version=OPSET)
     _write_graph(model, file.graph)
     if isinstance(model, Network):
+        _check_labels(model, file.graph)
         _write_metadata(model, file)
     elif scores := own_scores(model):
         onnx.helper.set_model_props(file, {TEXT_METADATA["scores"]: scores})
@@ -52,6 +53,13 @@ def _write_graph(model: Layer, graph: onnx.GraphProto) -> None:
         f"{failure}: can be written as ONNX only for a fixed size; give the model an input_shape "
         "with no nulls"
     )
+
+
+def _check_labels(network: Network, graph: onnx.GraphProto) -> None:
+    """The file states its output's shape, even where the model has no `input_shape`."""
+    shapes = [tuple(n.dim_value for n in y.type.tensor_type.shape.dim[1:]) for y in graph.output]
+    if len(shapes) == 1 and (classes := class_count(*shapes)):  # a free length reads as 0
+        check_label_count(network.labels, classes)
 
 
 def _write_metadata(network: Network, file: onnx.ModelProto) -> None:
