@@ -114,6 +114,33 @@ def test_check_notices_bands_last(command, shape, noted):
     assert (status, "seems to end in bands" in output) == (0, noted)
 
 
+def activation(mode, **fields):
+    return {"class": "ActivationLayer", "mode": mode, **fields}
+
+
+@pytest.mark.parametrize(
+    ("layer", "advice"),
+    [
+        (activation("LeakyReLU", alpha=0.2), "alpha of LeakyReLU, set slope"),
+        (activation("elu", alpha=0.5), "alpha of ELU, set scale"),
+        (activation("HardSigmoid", alpha=0.2, offset=0.5), "alpha of HardSigmoid, set slope"),
+        ({"class": "LocalResponseNormalizationLayer", "alpha": 1e-4}, "set scale"),
+        (CONV | {"activation": "LeakyReLU", "alpha": 0.1}, "set slope in an ActivationLayer"),
+        (CONV | {"activation": activation("ELU"), "alpha": 0.1}, "set scale in an ActivationLayer"),
+        (CONV | {"activation": activation("LeakyReLU", alpha=0.1)}, "0.activation by 0.1"),
+        (activation("LeakyReLU", alpha=1.4, slope=0.01), None),
+        ({"class": "LocalResponseNormalizationLayer", "alpha": 2.0, "scale": 1e-4}, None),
+        (activation("LeakyReLU"), None),
+        (CONV | {"activation": "ReLU", "alpha": 0.1}, None),
+        (CONV | {"alpha": 0.1}, None),
+    ],
+)
+def test_check_notices_an_alpha_that_was_meant_as_a_slope(command, layer, advice):
+    Path("model.json").write_text(json.dumps({"class": "PipelineNetwork", "layers": [layer]}))
+    status, output, _ = command("check", "model.json")
+    assert status == 0 and (advice in output if advice else "alpha" not in output)
+
+
 @pytest.mark.parametrize(
     ("arguments", "advice"),
     [

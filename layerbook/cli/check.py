@@ -8,8 +8,10 @@ import typer
 from layerbook import jsontext
 from layerbook.cli.app import app, report, say
 from layerbook.errors import FormatError, LayerbookError, ShapeError, listing
-from layerbook.layers import ConvolutionLayer, Layer
+from layerbook.layers import ActivationLayer, ConvolutionLayer, Layer
 from layerbook.layers.ending import check_labels
+from layerbook.layers.linear import AffineLayer
+from layerbook.layers.other_names import ALPHA_ELSEWHERE
 from layerbook.layers.tree import Tree
 from layerbook.serialization import disk, load
 from layerbook.serialization.files import locate, naming
@@ -74,7 +76,30 @@ def _check_model(file: str) -> str:
         parts.append(
             "but input_shape is (bands, height, width), and this one seems to end in bands"
         )
+    parts += filter(None, (_doubtful_alpha(path, layer) for path, layer in tree.layers.items()))
     return "; ".join(parts)
+
+
+def _doubtful_alpha(path: str, layer: Layer) -> str | None:
+    """A note on an `alpha` that is set while the field that others call alpha is left out."""
+    if layer.alpha == 1:
+        return None
+    function = (isinstance(layer, AffineLayer) and getattr(layer, "activation", None)) or layer
+    if isinstance(function, str):
+        function = ActivationLayer.model_validate({"mode": function})
+    name = function.mode if isinstance(function, ActivationLayer) else type(function).__name__
+    field = ALPHA_ELSEWHERE.get(name)
+    if field is None or _is_stated(function, field):
+        return None
+    remedy = f"set {field}" + ("" if function is layer else " in an ActivationLayer as activation")
+    return (
+        f"but alpha multiplies the whole output of {path or 'the layer'} by {layer.alpha:g}: "
+        f"for what other libraries call the alpha of {name}, {remedy}"
+    )
+
+
+def _is_stated(layer: Layer, field: str) -> bool:
+    return field in layer.model_fields_set and getattr(layer, field) is not None
 
 
 def _seems_bands_last(model: Layer, tree: Tree) -> bool:

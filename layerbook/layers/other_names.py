@@ -63,6 +63,14 @@ _WORDS = {
     "BinaryCrossEntropy": "bce bceloss bcewithlogitsloss binarycrossentropy",
 }
 _ACTIVATIONS = {"SiLU": "swish", "a SoftmaxLayer after this layer": "softmax logsoftmax"}
+# Our field for what Keras, PyTorch or ONNX call alpha, by activation or by class.
+ALPHA_ELSEWHERE = {
+    "LeakyReLU": "slope",
+    "PReLU": "weight",
+    "ELU": "scale",
+    "HardSigmoid": "slope",
+    "LocalResponseNormalizationLayer": "scale",
+}
 _INPUT_SIZES = "inchannels", "infeatures", "numfeatures", "inputdim"
 
 
