@@ -7,7 +7,6 @@ twenty times. With every kernel cached, this module never imports it.
 
 import contextlib
 import hashlib
-import importlib
 import logging
 import os
 import threading
@@ -19,7 +18,7 @@ from typing import Any
 from llvmlite import binding
 
 from layerbook.engines.cache import cache_folder
-from layerbook.engines.cpu import target
+from layerbook.engines.cpu import compiler, target
 
 _DIGEST = 32  # bytes of SHA-256 that lead each file, since damaged code would crash the process
 _addresses: dict[tuple[Hashable, ...], int] = {}
@@ -47,7 +46,8 @@ def _load(name: str, settings: tuple[Hashable, ...]) -> int:
     path = cache_folder() / "kernels" / symbol
     code = _read(path)
     if code is None:
-        code = _compile(name, settings, symbol)
+        _announce()
+        code = compiler.compiled(name, settings, symbol)
         _write(path, code)
     loader = _loader()
     loader.add_object_file(binding.ObjectFileRef.from_data(code))
@@ -59,8 +59,9 @@ def _load(name: str, settings: tuple[Hashable, ...]) -> int:
 def _edition() -> str:
     """All that machine code depends on, but for the kernel's own settings."""
     here = Path(__file__).parent
-    sources = [*sorted(here.glob("kernels/*.py")), here / "arguments.py", here / "target.py"]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in [*sources, Path(__file__)]))
+    names = "arguments.py", "compiler.py", "library.py", "target.py"
+    sources = [*sorted(here.glob("kernels/*.py")), *(here / name for name in names)]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources))
     machine = binding.get_process_triple(), target.NAME, target.FEATURES
     return repr((digest.hexdigest(), machine, binding.llvm_version_info))
 
@@ -80,46 +81,13 @@ def _write(path: Path, code: bytes) -> None:
         path.write_bytes(hashlib.sha256(code).digest() + code)
 
 
-def _compile(name: str, settings: tuple[Hashable, ...], symbol: str) -> bytes:
-    _announce()
-    machine = _machine()
-    module_name, factory = name.split(".")
-    module = importlib.import_module(f"{__package__}.kernels.{module_name}")
-    kernel = getattr(module, factory)(*settings)
-    code = binding.parse_assembly(kernel.inspect_llvm())
-    for item in [*code.functions, *code.global_variables]:
-        if item.name == kernel.native_name:
-            item.name = symbol
-        elif not item.is_declaration:
-            item.linkage = "internal"
-    builder = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options())
-    passes = binding.create_new_module_pass_manager()
-    # Kernels cannot raise, so this removes the way out through Python that Numba gives them.
-    passes.add_ipsccp_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_global_dead_code_eliminate_pass()
-    passes.run(code, builder)
-    outside = [f.name for f in code.functions if f.is_declaration]
-    assert all(f.startswith("llvm.") or f in ("erf",) for f in outside), (name, outside)
-    return bytes(machine.emit_object(code))
-
-
 @cache
 def _announce() -> None:
     message = "layerbook: compiling kernels for this processor; later runs will reuse them"
     logging.getLogger("layerbook").warning(message)
 
 
-def _machine() -> Any:
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    binding.initialize_native_asmparser()
-    return binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-        target.NAME, target.FEATURES, opt=3, codemodel="jitdefault", jit=True
-    )
-
-
 @cache
 def _loader() -> Any:
     """Lives as long as the process, as it must: helper threads wait inside its code."""
-    return binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), compiler.target_machine())

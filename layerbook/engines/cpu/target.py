@@ -7,25 +7,59 @@ from llvmlite import binding
 
 from layerbook.ops.graph import DType
 
-
-def _host_features() -> str:
-    try:
-        return str(binding.get_host_cpu_features().flatten())
-    except RuntimeError:  # LLVM cannot tell on some systems, and the name then implies them
-        return ""
-
-
-# Numba's own variables choose another processor, so that one machine can try every path.
-NAME: str = os.environ.get("NUMBA_CPU_NAME") or binding.get_host_cpu_name()
-FEATURES = os.environ.get(
-    "NUMBA_CPU_FEATURES", "" if os.environ.get("NUMBA_CPU_NAME") == "generic" else _host_features()
-)
-
-_FEATURES = set(FEATURES.split(","))
 X86 = platform.machine().lower() in ("x86_64", "amd64")
-AVX512 = "+avx512f" in _FEATURES
-AVX2 = "+avx2" in _FEATURES
-CONVERTS_HALF = AVX2 or "+f16c" in _FEATURES or not X86
+
+# All that each of the x86 paths uses, in LLVM's names. The last feature of each selects the path.
+_SSE = ("64bit", "cmov", "sse", "sse2")
+_F16C = (*_SSE, "sse3", "ssse3", "sse4.1", "sse4.2", "avx", "f16c")
+_AVX2 = (*_F16C, "fma", "avx2")
+_AVX512 = (*_AVX2, "avx512bw", "avx512dq", "avx512vl", "avx512f")
+
+
+def _host_features() -> dict[str, bool]:
+    try:
+        return dict(binding.get_host_cpu_features())
+    except RuntimeError:  # LLVM cannot tell on some systems, and the name then implies them
+        return {}
+
+
+def _chosen_features(asked: str, host: dict[str, bool]) -> dict[str, bool]:
+    """The features in a list such as "+avx2,-fma", mended so that code for them compiles and runs.
+
+    Those that this processor lacks are turned off, whether they are listed or implied by a
+    processor's name. A path gets all of its features, or else gives way to a narrower one.
+    """
+    items = [item.strip().lower() for item in asked.split(",")]
+    chosen = {item.lstrip("+-"): not item.startswith("-") for item in items}
+    features = {name: on for name, on in chosen.items() if name in host}
+    features |= {name: False for name, has in host.items() if not has}
+    if X86:
+        features |= dict.fromkeys(_SSE, True)
+        for path in _AVX512, _AVX2, _F16C:
+            if features.get(path[-1]):
+                whole = all(features.get(name, True) for name in path)
+                features |= dict.fromkeys(path, True) if whole else {path[-1]: False}
+    return features
+
+
+def _flattened(features: dict[str, bool]) -> str:
+    """LLVM reads from left to right, and turning a feature on turns on all that it implies."""
+    return ",".join(sorted(f"{'+' if on else '-'}{name}" for name, on in features.items()))
+
+
+# Numba's own variables choose another processor, so that one machine can try every path. As in
+# Numba, a name alone keeps this processor's features, unless it is "generic".
+_NAME = os.environ.get("NUMBA_CPU_NAME", "").strip().lower()
+_ASKED = os.environ.get("NUMBA_CPU_FEATURES", "" if _NAME == "generic" else None)
+_FEATURES = _host_features() if _ASKED is None else _chosen_features(_ASKED, _host_features())
+
+IS_CHOSEN = bool(_NAME) or _ASKED is not None
+NAME: str = _NAME or binding.get_host_cpu_name()
+FEATURES = _flattened(_FEATURES)
+
+AVX512 = _FEATURES.get("avx512f", False)
+AVX2 = _FEATURES.get("avx2", False)
+CONVERTS_HALF = AVX2 or _FEATURES.get("f16c", False) or not X86
 
 VECTOR_BYTES = 64 if AVX512 else 32 if AVX2 else 16
 REGISTERS = 16 if X86 and not AVX512 else 32

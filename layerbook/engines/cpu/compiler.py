@@ -1,0 +1,132 @@
+"""From a kernel's name and settings to machine code, by way of Numba at its default settings.
+
+Numba's settings belong to the whole process, and some are fixed once it is imported. Many would
+break or slow our kernels: NUMBA_DISABLE_JIT, NUMBA_OPT and NUMBA_BOUNDSCHECK among them. So where
+a user may have changed any, a helper process compiles, and the user's own Numba is left alone.
+"""
+
+import atexit
+import contextlib
+import importlib
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Hashable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from llvmlite import binding
+
+from layerbook.engines.cpu import target
+from layerbook.errors import DeviceError
+
+_default_settings: dict[str, Any] = {}  # Numba's, if it was this module that first imported it
+
+
+def compiled(name: str, settings: tuple[Hashable, ...], symbol: str) -> bytes:
+    """An object file that defines `symbol`. Only one thread may call this at a time."""
+    if _numba_is_at_its_defaults():
+        return _compiled_here(name, settings, symbol)
+    return _compiled_by_helper(name, settings, symbol)
+
+
+def target_machine() -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    binding.initialize_native_asmparser()
+    return binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
+        target.NAME, target.FEATURES, opt=3, codemodel="jitdefault", jit=True
+    )
+
+
+def _numba_is_at_its_defaults() -> bool:
+    variables = any(name.startswith("NUMBA_") for name in os.environ)
+    if variables or target.IS_CHOSEN or os.path.isfile(".numba_config.yaml"):
+        return False
+    imported_here = "numba" not in sys.modules
+    config = importlib.import_module("numba.core.config")
+    settings = {name: value for name, value in vars(config).items() if name.isupper()}
+    if imported_here:
+        _default_settings.update(settings)
+    return settings == _default_settings
+
+
+def _compiled_here(name: str, settings: tuple[Hashable, ...], symbol: str) -> bytes:
+    machine = target_machine()
+    module_name, factory = name.split(".")
+    module = importlib.import_module(f"{__package__}.kernels.{module_name}")
+    kernel = getattr(module, factory)(*settings)
+    code = binding.parse_assembly(kernel.inspect_llvm())
+    for item in [*code.functions, *code.global_variables]:
+        if item.name == kernel.native_name:
+            item.name = symbol
+        elif not item.is_declaration:
+            item.linkage = "internal"
+    builder = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options())
+    passes = binding.create_new_module_pass_manager()
+    # Kernels cannot raise, so this removes the way out through Python that Numba gives them.
+    passes.add_ipsccp_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(code, builder)
+    outside = [f.name for f in code.functions if f.is_declaration]
+    assert all(f.startswith("llvm.") or f in ("erf",) for f in outside), (name, outside)
+    return bytes(machine.emit_object(code))
+
+
+def _compiled_by_helper(*request: Any) -> bytes:
+    helper = None
+    try:
+        helper = _helper(os.getpid())
+        assert helper.stdin and helper.stdout
+        helper.stdin.write(pickle.dumps(request))
+        helper.stdin.flush()
+        return bytes(pickle.load(helper.stdout))
+    except BaseException as error:
+        # After Ctrl-C, this request's answer would otherwise be taken for the next one's.
+        _helper.cache_clear()
+        if helper:
+            _stop(helper)
+        if isinstance(error, OSError | EOFError | pickle.UnpicklingError):
+            raise DeviceError(
+                f"the process that compiles kernels failed on {request[0]} for {target.NAME}: "
+                f"{error}; unset any NUMBA_CPU_NAME and NUMBA_CPU_FEATURES, or use device reference"
+            ) from error
+        raise
+
+
+@cache
+def _helper(owner: int) -> "subprocess.Popen[bytes]":
+    """One for each process `owner`, so that a forked child does not share its parent's pipes."""
+    here = Path(__file__).parent
+    folders = [str(here.parents[2]), *filter(None, sys.path)]
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")}
+    environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(folder) for folder in folders)
+    if target.IS_CHOSEN:
+        environment |= {"NUMBA_CPU_NAME": target.NAME, "NUMBA_CPU_FEATURES": target.FEATURES}
+    helper = subprocess.Popen(
+        [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=environment,
+        cwd=here,  # which has no .numba_config.yaml
+        start_new_session=True,  # so that Ctrl-C reaches only the user's process
+    )
+    atexit.register(lambda: _stop(helper) if os.getpid() == owner else None)
+    return helper
+
+
+def _stop(helper: "subprocess.Popen[bytes]") -> None:
+    with contextlib.suppress(OSError), helper:  # which closes its pipes and waits for it
+        helper.kill()
+
+
+def serve() -> None:
+    """The helper's whole life: answer each request, until the user's process ends."""
+    answers, sys.stdout = sys.stdout.buffer, sys.stderr
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        while True:
+            answers.write(pickle.dumps(_compiled_here(*pickle.load(sys.stdin.buffer))))
+            answers.flush()
