@@ -5,15 +5,42 @@ import io
 import os
 import stat
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
+from typing import NamedTuple, Self, TypeVar
 
 from layerbook.errors import FormatError, LayerbookError
 from layerbook.serialization import hub
 from layerbook.serialization.limits import check_size
 
 _LFS_POINTER = b"version https://git-lfs"
+_NONBLOCK = getattr(os, "O_NONBLOCK", 0)  # Windows has no such flag.
+Result = TypeVar("Result")
+
+
+class Version(NamedTuple):
+    """What differs once a file has been written or replaced, even if its mtime was set back."""
+
+    size: int
+    mtime: int
+    ctime: int
+    inode: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> Self:
+        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+
+    def is_current(self, path: str | Path) -> bool:
+        try:
+            return self == Version.of(os.stat(path))
+        except OSError:
+            return False
+
+
+# The files that have been opened inside `read_together`, as they were when first opened.
+_versions: ContextVar[dict[Path, Version] | None] = ContextVar("versions", default=None)
 
 
 def followed(path: Path) -> Path:
@@ -33,22 +60,64 @@ def beside(folder: Path, name: str) -> Path:
 
 
 @contextmanager
+def regular_file(
+    path: str | os.PathLike[str], what: str, error: type[LayerbookError] = FormatError
+) -> Iterator[io.FileIO]:
+    """An unbuffered file to read. Any but a regular file, or a change meanwhile, is an `error`."""
+    mode = os.stat(path).st_mode
+    if not stat.S_ISREG(mode):  # A pipe or a device might never end.
+        kind = "folder" if stat.S_ISDIR(mode) else "pipe, socket or device"
+        raise error(f"{what} is a {kind}, not a file")
+    # Without the flag, a pipe that has just taken the file's place would wait for a writer.
+    with io.FileIO(path, opener=lambda name, flags: os.open(name, flags | _NONBLOCK)) as file:
+        before = os.fstat(file.fileno())
+        yield file
+        after = os.fstat(file.fileno())
+    # Renaming another file over this one changes its links and its ctime, but not its content.
+    compared = slice(None if before.st_nlink == after.st_nlink else 2)
+    if Version.of(before)[compared] != Version.of(after)[compared]:
+        raise error(_changed(what))
+
+
+@contextmanager
 def opened(
     path: Path, what: str, most: int, error: type[LayerbookError] = FormatError
 ) -> Iterator[io.BufferedReader]:
-    """A file of at most `most` bytes, to read. `what` names it in an `error`."""
+    """One of a model's files, of at most `most` bytes, to read. `what` names it in an `error`."""
     with ExitStack() as stack:
         try:
-            if not stat.S_ISREG(path.stat().st_mode):  # a pipe or a device might never end
-                kind = "folder" if path.is_dir() else "pipe or device"
-                raise error(f"{what} is a {kind}, not a file")
-            file = stack.enter_context(open(path, "rb"))
+            raw = stack.enter_context(regular_file(path, what, error))
         except FileNotFoundError:
             raise error(f"{what} is missing: there is no {path}") from None
-        check_size(what, os.fstat(file.fileno()).st_size, most)
+        file: io.BufferedReader = io.BufferedReader(raw)
+        version = Version.of(os.fstat(file.fileno()))
+        if (versions := _versions.get()) is not None:
+            versions.setdefault(path, version)
+        check_size(what, version.size, most)
         if file.peek(len(_LFS_POINTER)).startswith(_LFS_POINTER):
             raise error(f"{what} is only a Git LFS pointer; fetch its content with `git lfs pull`")
         yield file
+
+
+def read_together(read: Callable[[Path], Result], path: Path) -> Result:
+    """`read(path)`, refused if it opens several files and one changes before it has finished.
+
+    This is for formats without checksums, whose old and new weights could otherwise be mixed.
+    """
+    versions: dict[Path, Version] = {}
+    token = _versions.set(versions)
+    try:
+        result = read(path)
+    finally:
+        _versions.reset(token)
+    for file, version in versions.items():
+        if len(versions) > 1 and not version.is_current(file):
+            raise FormatError(_changed(file.name))
+    return result
+
+
+def _changed(what: str) -> str:
+    return f"{what} changed while it was being read; try again once it is complete"
 
 
 def replace(path: Path, content: bytes) -> None:

@@ -113,7 +113,7 @@ def _read(path: Path) -> Layer:
     if is_onnx and not is_zip:
         from layerbook.serialization import onnx
 
-        return onnx.read(path)
+        return disk.read_together(onnx.read, path)
     if is_zip:
         from layerbook.serialization import mindseye
 

@@ -1,7 +1,6 @@
 """The weights file: how a model file names it, and the safetensors in it."""
 
 import hashlib
-import mmap
 import os
 import re
 from collections.abc import Mapping
@@ -87,13 +86,12 @@ class WeightsFile(Record):
             head = file.read(8)
             length = int.from_bytes(head, "little")
             head += file.read(min(length, _MOST_HEADER_BYTES, size))
-            # Tensors are views of the one buffer that is checked. It maps the file only where they
-            # would be aligned, and only in the hub cache, whose files are never written again.
-            if self.repository and len(head) % 8 == 0:
-                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                body = np.frombuffer(mapped, np.uint8)[len(head) :]
-            else:
-                body = np.frombuffer(file.read(size - len(head)), np.uint8)
+            # Tensors are views of the one buffer that is checked. The file is not mapped, since
+            # writing to it later would then change the weights, or end the process with SIGBUS.
+            body = np.empty(max(size - len(head), 0), np.uint8)
+            count = file.readinto(body.data)
+            body.flags.writeable = False
+            body = body[:count]
         if (found := _sha256(head, body.data)) != self.sha256.lower():
             if not self.size and size < (needed := _declared_size(head)):
                 raise WeightsError(_truncated(what, size, needed))
