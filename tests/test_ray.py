@@ -17,7 +17,7 @@ import pytest
 import layerbook as lb
 from layerbook import layers as L
 from layerbook.inference import Job, RunConfig, run
-from tests.test_run import COLOURS, folder, job  # noqa: F401
+from tests.test_run import COLOURS, folder, job, paint  # noqa: F401
 
 ray = pytest.importorskip("ray", reason="needs the ray extra")
 from layerbook.inference import cluster  # noqa: E402
@@ -92,12 +92,19 @@ def test_features_are_written_as_they_come_and_resumed(address, monkeypatch):
     batches = work.batches()
     next(batches)
     assert len(np.load("ray.npy")) == 2
+    with pytest.raises(lb.LayerbookError, match="another job is writing"):
+        run(**job(output="ray.npy", overwrite=True))
     batches.close()
 
     settings |= {"model": "gone.json", "output": "ray.npy", "executor": "ray", "resume": True}
     report = run(**settings, workers=1)  # which needs the CPUs that the abandoned job had
     assert (report.kept, report.done, report.failed) == (2, 7, 1)
     assert written("ray.") == written("local.")
+    paint("photos/1.png", 2)
+    paint("photos/3.png")
+    assert run(**settings, workers=1).kept == 5
+    run(**settings | {"output": "local.npy", "executor": "local", "resume": False}, overwrite=True)
+    assert written("ray.") == written("local.") and written(".ray.") == written(".local.")
     monkeypatch.delattr(cluster, "connected")
     assert run(**settings).kept == 7
 

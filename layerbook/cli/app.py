@@ -2,11 +2,13 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated, TextIO
 
 import typer
 from rich.cells import cell_len, set_cell_size
 
+from layerbook.errors import LayerbookError
 from layerbook.text import printable
 
 app = typer.Typer(
@@ -41,7 +43,15 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def say(text: str) -> None:
-    _print(text, sys.stdout)
+    try:
+        _print(text, sys.stdout)
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader has had enough, and Typer exits quietly.
+        raise
+    except OSError as error:
+        with suppress(OSError):
+            sys.stdout.close()  # Or Python would try to flush it again as it exits.
+        raise LayerbookError(f"cannot write standard output: {error.strerror}") from None
 
 
 def report(text: str) -> None:

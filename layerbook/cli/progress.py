@@ -25,6 +25,9 @@ def follow(job: Job) -> None:
         report(f"passed over, as hidden or not images or arrays: {listing(passed, 5)}")
     if job.guesses_preprocessing:
         report("the model states no preprocessing, so pixels are only scaled to 0-1")
+    if job.report.outdated:
+        results = counted(job.report.outdated, "earlier result")
+        report(f"not keeping {results}: changed since, or with no record of how they were made")
     table, errors, started = _Table(job), 0, time.monotonic()
     with _resumable(job), _bar(job.remaining) as advance:
         for rows in job.batches():
@@ -98,7 +101,6 @@ class _Table:
                 name = "" if rank else row.input
                 lines.append(self._line(name, label or f"class {index}", f"{score:.3f}"))
         say("\n".join(lines))
-        sys.stdout.flush()
 
     def _begin(self) -> str:
         predictor = self.job.predictor

@@ -42,7 +42,7 @@ def run(
     workers: Annotated[int | None, Option(help="The most Ray workers to use.")] = None,
     max_pixels: Annotated[int | None, Option(help="Larger images get an error row.")] = None,
     overwrite: Overwrite = False,
-    resume: Annotated[bool, Option("--resume", help="Add the rows that the output lacks.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Bring the output up to date.")] = False,
 ) -> None:
     """Run a model on images or arrays, with a row of results for each."""
     # Pillow and the progress bar are for this command alone to wait for.

@@ -12,6 +12,7 @@ from layerbook.errors import FormatError
 from layerbook.layers.fields import Count, Precision, Record
 from layerbook.layers.preprocessing import Preprocessing
 from layerbook.layers.problems import problems
+from layerbook.serialization import disk
 
 MAX_PIXELS = 120_000_000  # admits a 108-megapixel photo, which takes 430 MB to decode
 _PILLOWS_LIMIT = 178_956_970  # it opens nothing larger
@@ -50,7 +51,7 @@ class RunConfig(Record):
     overwrite: bool = False
     """Replace the output file if it exists."""
     resume: bool = False
-    """Keep the rows in the output file, and add those that it lacks."""
+    """Keep the rows in the output file that are still right, and run the other inputs."""
 
     @property
     def wants_values(self) -> bool:
@@ -93,7 +94,8 @@ def resolved(source: Source, overrides: Mapping[str, Any]) -> tuple[RunConfig, P
         return _validated(_overridden(dict(source or {}), overrides)), Path()
     path = Path(source)
     try:
-        data, found = jsontext.parse(path.read_bytes())
+        with disk.regular_file(path, "the run config") as file:
+            data, found = jsontext.parse(file.read())
         if not isinstance(data, dict):
             raise FormatError(f"a run config is a JSON object, got {data!r:.40}")
         if "class" in data:

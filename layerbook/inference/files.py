@@ -2,7 +2,9 @@
 
 import glob
 import os
-from collections.abc import Collection, Iterator, Sequence
+import re
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path, PurePath
 from typing import NamedTuple
 from unicodedata import normalize
@@ -26,6 +28,11 @@ class Input(NamedTuple):
         return self.path.lower().endswith(".npy")
 
 
+def file_name(name: str) -> str:
+    """A row's name without the position of its sample, as in "x.npy" for "x.npy[3]"."""
+    return re.sub(r"(?i)(?<=\.npy)\[\d+\]$", "", name)
+
+
 def find(
     patterns: Sequence[str], folder: Path, outputs: Collection[Path] = ()
 ) -> tuple[list[Input], list[str]]:
@@ -46,7 +53,8 @@ def find(
                 problems.append(f"{pattern} is both an input and the output")
         else:
             matches = sorted(_matches(pattern, folder), key=lambda file: file.name)
-            found = [file for file in matches if _is_wanted(file) and not _is_among(file, written)]
+            matches = [file for file in matches if not _is_among(file, written)]
+            found = [file for file in matches if _is_wanted(file)]
             others = [file.name for file in matches if not _is_wanted(file)]
             if not found:
                 problems.append(_nothing_in(pattern, folder, others))
@@ -72,33 +80,82 @@ def _input(name: str, folder: Path, problem: str | None = None) -> Input:
 
 
 def _matches(pattern: str, folder: Path) -> Iterator[Input]:
-    if os.path.isdir(folder / pattern):
-        yield from _walk(pattern, folder, frozenset())
-        return
-    stem, suffix = os.path.splitext(pattern)
-    if suffix[1:].isalnum():  # cameras write .JPG
-        suffix = "." + "".join(f"[{c.lower()}{c.upper()}]" for c in suffix[1:])
-    for name in glob.iglob(stem + suffix, root_dir=folder, recursive=True):
+    names = [pattern] if os.path.isdir(folder / pattern) else _glob(pattern, folder)
+    subfolders, searched = [], set()
+    for name in names:
         if os.path.isdir(folder / name):
-            yield from _walk(name, folder, frozenset())
+            subfolders.append(name)
         else:
+            searched.add(os.path.dirname(name))
             yield _input(name, folder)
-
-
-def _walk(name: str, folder: Path, around: frozenset[str]) -> Iterator[Input]:
-    real = os.path.realpath(folder / name)
-    if real in around:  # a link to a folder that encloses it
-        return
-    try:
-        entries = list(os.scandir(folder / name))
-    except OSError as error:
-        yield _input(name, folder, f"cannot list this folder: {error.strerror}")
-        return
-    for entry in entries:
-        if entry.is_dir() and not entry.name.startswith("."):
-            yield from _walk(os.path.join(name, entry.name), folder, around | {real})
+    real = {os.path.realpath(folder / name) for name in searched}
+    for name, contents in _walk(subfolders, folder, real):
+        if isinstance(contents, OSError):
+            yield _input(name, folder, f"cannot list this folder: {contents.strerror}")
         else:
-            yield _input(os.path.join(name, entry.name), folder)
+            yield from (_input(file, folder) for file in contents)
+
+
+def _glob(pattern: str, folder: Path) -> list[str]:
+    """What a pattern matches. `glob`'s own ** is not used, since it goes round link loops."""
+    stem, suffix = os.path.splitext(pattern)
+    if suffix[1:].isalnum():  # Cameras write .JPG.
+        suffix = "." + "".join(f"[{c.lower()}{c.upper()}]" for c in suffix[1:])
+    path = PurePath(stem + suffix)
+    names, parts = [path.anchor], path.parts[bool(path.anchor) :]
+    for count, part in enumerate(parts, 1):
+        names = [name for name in names if os.path.isdir(folder / name)]
+        if part != "**":
+            names = [
+                os.path.join(name, match)
+                for name in names
+                for match in glob.iglob(part, root_dir=folder / name)
+            ]
+        elif count < len(parts):  # At the end, ** means the folders themselves.
+            names = [name for name, _ in _walk(names, folder)]
+    only_folders = pattern.endswith(("/", os.sep))
+    return [name for name in names if not only_folders or os.path.isdir(folder / name)]
+
+
+def _walk(
+    roots: Iterable[str], folder: Path, searched: Collection[str] = ()
+) -> Iterator[tuple[str, list[str] | OSError]]:
+    """Each folder under the roots, with the files in it, among which hidden folders count.
+
+    A folder comes once, however many links lead to it, and under its own name if that is found.
+    Links to the real paths in `searched` are not followed.
+    """
+    plain: deque[str] = deque()
+    links: deque[str] = deque()
+    visited = set()
+
+    def enqueue(names: Iterable[str]) -> None:
+        for name in sorted(names):
+            if not os.path.islink(folder / name):
+                plain.append(name)
+            elif os.path.realpath(folder / name) not in searched:
+                links.append(name)
+
+    enqueue(roots)
+    while plain or links:
+        name = (plain or links).popleft()
+        if (real := os.path.realpath(folder / name)) in visited:
+            continue
+        visited.add(real)
+        try:
+            entries = {os.path.join(name, each.name): each for each in os.scandir(folder / name)}
+        except OSError as error:
+            yield name, error
+            continue
+        subfolders = {path for path, entry in entries.items() if _is_subfolder(entry)}
+        yield name, [path for path in entries if path not in subfolders]
+        enqueue(subfolders)
+
+
+def _is_subfolder(entry: os.DirEntry[str]) -> bool:
+    # For a link that leads to itself, `entry.is_dir` would raise.
+    is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+    return is_folder and not entry.name.startswith(".")
 
 
 def _is_wanted(file: Input) -> bool:
@@ -107,7 +164,8 @@ def _is_wanted(file: Input) -> bool:
 
 
 def _is_among(file: Input, written: set[str]) -> bool:
-    return file.is_array and os.path.realpath(file.path) in written
+    is_image = file.path.lower().endswith(SUFFIXES)  # Resolving each of these would be slow.
+    return not is_image and os.path.realpath(file.path) in written
 
 
 def _nothing_in(pattern: str, folder: Path, others: Sequence[str]) -> str:

@@ -2,20 +2,22 @@
 
 import os
 import re
-from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from itertools import compress, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from layerbook import devices
-from layerbook.errors import DeviceError, LayerbookError, listing
-from layerbook.inference import files, threads
+from layerbook.errors import DeviceError, LayerbookError
+from layerbook.inference import files, npy, threads
 from layerbook.inference.config import RunConfig, Source, resolved
 from layerbook.inference.files import Input
-from layerbook.inference.outputs import Output, Written, check_output
+from layerbook.inference.outputs import Output, check_output, own_files
 from layerbook.inference.predictor import Predictor
+from layerbook.inference.record import Recipe
+from layerbook.inference.resuming import Earlier
 from layerbook.inference.rows import Batch, Row
 from layerbook.layers import Layer
 from layerbook.layers.networks import stated_preprocessing
@@ -35,10 +37,15 @@ class Report:
     """What the folders and globs hold that is hidden, or neither an image nor an array."""
     rows: list[Row] = field(default_factory=list, repr=False)
     """The results, if `run` was given no output file."""
+    outdated: int = 0
+    """The results that a resumed job found in the file, and could not show to be still right."""
 
 
 class Job:
-    """Takes what `run` takes, and checks all of it. Iterate over `batches()` to do the work."""
+    """Takes what `run` takes, and checks all of it. Iterate over `batches()` to do the work.
+
+    No other job can have its output until the batches end, or the job is closed or dropped.
+    """
 
     def __init__(self, config_or_path: Source = None, **overrides: Any) -> None:
         model = overrides.get("model")
@@ -49,9 +56,9 @@ class Job:
         device = _checking_device(config)
 
         path = Path(os.path.expanduser(config.output)) if config.output else None
-        resuming = path is not None and config.resume and os.path.exists(path)
-        kind = check_output(path, config.overwrite or resuming) if path else None
-        found, passed_over = files.find(config.inputs, folder, [path] if path else [])
+        if path:
+            check_output(path, config)
+        found, passed_over = files.find(config.inputs, folder, own_files(path) if path else [])
         if not isinstance(model, Layer):
             model = load(os.path.expanduser(config.model))
         self.predictor = Predictor(model, config, found, device)
@@ -61,12 +68,31 @@ class Job:
 
         self._on_ray = _ray_executor() if config.executor == "ray" else None
         self._devices: set[str] = set()
-        self._finished: Counter[str] = Counter()
-        self._output = None
-        if path and kind:
-            self._output = kind(path, self.predictor.layout, config.overwrite or resuming)
-            if resuming:
-                self._resume(self._output)
+        self._output: Output | None = None
+        self._earlier: Earlier | None = None
+        if path:
+            self._output = output = Output(path, Recipe.of(self.predictor), config.overwrite)
+            with ExitStack() as on_error:
+                on_error.callback(self.close)
+                output.lock()
+                check_output(path, config)  # Another job may have written it in the meantime.
+                if config.resume and os.path.exists(path):
+                    self._earlier = earlier = Earlier(output, self.predictor, folder)
+                    self.report.done = self.report.kept = earlier.kept
+                    self.report.outdated = earlier.outdated
+                    self.remaining -= earlier.kept
+                on_error.pop_all()
+
+    def close(self) -> None:
+        """Let other jobs have the output."""
+        if self._output:
+            self._output.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     @property
     def guesses_preprocessing(self) -> bool:
@@ -76,20 +102,34 @@ class Job:
 
     def batches(self) -> Iterator[list[Row]]:
         """The rows that are still to do, in order. Each batch is in the output file by then."""
-        output = self._output
-        try:
-            with closing(self._execute()) as batches:
-                for rows, device in batches:
-                    if output:
-                        rows = [_fitted(row, output) for row in rows]
-                        output.write(rows)
-                    self._count(rows, device)
-                    yield rows
-            if output:
-                output.write([])  # a resumed file may lack no row, and yet end in part of one
-        finally:
-            if output:
-                output.close()
+        output, earlier = self._output, self._earlier
+        if output and not output.is_locked:
+            raise LayerbookError(f"this job no longer has {output.path}; make a new Job to resume")
+        inputs = self._unfinished()
+        with self, closing(self._execute()) as batches:
+            for batch in batches:
+                rows = self._checked(batch.rows, list(islice(inputs, len(batch.rows))))
+                if earlier:
+                    self.report.kept += earlier.write(rows, batch.checksums)
+                elif output:
+                    output.append(list(map(output.encode, rows, batch.checksums)))
+                self._count(rows, batch.device)
+                yield rows
+            if earlier:
+                earlier.finish()
+
+    def _checked(self, rows: list[Row], inputs: list[Input]) -> list[Row]:
+        """The rows, with errors for arrays that have changed and values that the file cannot hold.
+
+        Changes are looked for here, since a worker's copy of a file may have other times.
+        """
+        changed = set(filter(self.predictor.has_changed, {item.path for item in inputs}))
+        if changed:
+            rows = [
+                Row(row.input, error=npy.CHANGED) if item.path in changed else row
+                for row, item in zip(rows, inputs)
+            ]
+        return list(map(self._output.fitted, rows)) if self._output else rows
 
     def _execute(self) -> Generator[Batch, None, None]:
         if self._on_ray and self.remaining:
@@ -105,37 +145,8 @@ class Job:
             self.report.device = ", ".join(sorted(self._devices))
 
     def _unfinished(self) -> Iterator[Input]:
-        finished = self._finished.copy()
-        for item in self.predictor.inputs():
-            if finished[item.name]:
-                finished[item.name] -= 1
-            else:
-                yield item
-
-    def _resume(self, output: Output) -> None:
-        """Keep the file's rows, if running the last good one again shows them to be this job's."""
-        good: set[str] = set()
-        last: Written | None = None
-        try:
-            for written in output.earlier():
-                self._finished[written.input] += 1
-                self.report.failed += written.failed
-                if not written.failed:
-                    good.add(written.input)
-                    last = written
-        except (ValueError, OSError) as error:
-            raise _cannot_resume(output, f"it is not this job's output ({error})") from None
-        if strangers := good.difference(item.name for item in self.predictor.inputs()):
-            names = listing(sorted(strangers), 3)
-            raise _cannot_resume(output, f"it has rows for {names}, not among this job's inputs")
-        if last:
-            again = next(item for item in self.predictor.inputs() if item.name == last.input)
-            (row,) = self.predictor.rows(self.predictor.load([again]))
-            if not output.agrees(last.data, _fitted(row, output)):
-                reason = "the file, the model or the settings have changed"
-                raise _cannot_resume(output, f"{last.input} gives another result now, so {reason}")
-        self.report.done = self.report.kept = self._finished.total()
-        self.remaining = sum(1 for _ in self._unfinished())
+        inputs = self.predictor.inputs()
+        return compress(inputs, self._earlier.to_run) if self._earlier else inputs
 
 
 def _checking_device(config: RunConfig) -> str | None:
@@ -156,15 +167,6 @@ def _ray_executor() -> Callable[[Predictor, Iterable[Input], int], Generator[Bat
             f'the executor ray needs Ray Data ({error}): pip install "layerbook[ray]"'
         ) from None
     return execute
-
-
-def _fitted(row: Row, output: Output) -> Row:
-    misfit = None if row.values is None else output.misfit(row.values)
-    return Row(row.input, error=misfit) if misfit else row
-
-
-def _cannot_resume(output: Output, reason: str) -> LayerbookError:
-    return LayerbookError(f"cannot resume {output.path}: {reason}; --overwrite starts afresh")
 
 
 def run(config_or_path: Source = None, **overrides: Any) -> Report:

@@ -1,259 +1,188 @@
-"""Output files, which grow a batch at a time and can be taken up again after a kill."""
+"""A job's output: the file of results, the table of names for an array, and the record."""
 
-import csv
-import io
 import os
-import re
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from math import prod
+from contextlib import suppress
+from itertools import chain, repeat
 from pathlib import Path
-from typing import IO, Any, NamedTuple
-
-import numpy as np
-import orjson
-from numpy.lib import format as npy
+from typing import NamedTuple
 
 from layerbook.errors import FormatError, LayerbookError
-from layerbook.inference.rows import Layout, Row, shortest
+from layerbook.inference import record
+from layerbook.inference.config import RunConfig
+from layerbook.inference.formats import FORMATS, NAMES, RowFormat
+from layerbook.inference.record import Recipe, RecordFormat
+from layerbook.inference.row_files import RowFile, draft_of
+from layerbook.inference.rows import Layout, Row
 from layerbook.ops.graph import Array
 
-_NUMBER = re.compile(rb"(?<=[,:\[])-?\d+(?:\.\d+)?(?:e[+-]?\d+)?")
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+Encoded = tuple[bytes, ...]  # A row, as each of the output's files has it, the record last.
 
 
 class Written(NamedTuple):
-    """A row that is in a file already."""
+    """A row that is in the output already."""
 
     input: str
     failed: bool
-    data: bytes
+    encoded: Encoded
+    checksum: int | None
+    """Of the input that it was made from, or None if the record does not have this row."""
 
 
-class Output(ABC):
-    """A file of rows. Nothing is changed on disk until the first `write`."""
+class Output:
+    """Between `lock` and `close` no other job can have it. Its rows stay until the first write."""
 
-    def __init__(self, path: Path, layout: Layout, replace: bool) -> None:
-        self.path, self.layout, self.replace = path, layout, replace
-        self.kept = 0  # bytes of an earlier run
-        self._file: IO[bytes] | None = None
+    def __init__(self, path: Path, recipe: Recipe, overwrite: bool) -> None:
+        self.path, self.recipe, self._overwrite = path, recipe, overwrite
+        self.format = self.format_for(recipe.layout)
+        self.count: int | None = None  # Of the rows in the files, once writing has begun.
+        self._names = RowFile(_names_of(path), NAMES) if _is_array(path) else None
+        self._results = [RowFile(path, self.format), *filter(None, [self._names])]
+        shown = f"{path} (its record, {_record_of(path).name})"
+        self._record = RowFile(_record_of(path), RecordFormat(recipe), shown)
+        self._files = [*self._results, self._record]
 
-    @abstractmethod
-    def header(self) -> bytes: ...
+    def format_for(self, layout: Layout) -> RowFormat:
+        return FORMATS[self.path.suffix.lower()](layout)
 
-    @abstractmethod
-    def encode(self, row: Row) -> bytes: ...
+    @property
+    def is_locked(self) -> bool:
+        return self._record.is_locked
 
-    @abstractmethod
-    def earlier(self) -> Iterator[Written]:
-        """The whole rows in the existing file, which are then kept. ValueError if it is foreign."""
-
-    def misfit(self, values: Array) -> str | None:
-        """Why this file cannot hold these values, if it cannot."""
-        if values.shape == self.layout.shape:
-            return None
-        return (
-            f"the output has shape {values.shape}, but the file's rows have {self.layout.shape}; "
-            "give the inputs one size, or write .jsonl"
-        )
-
-    def agrees(self, data: bytes, row: Row) -> bool:
-        """Whether a row is what the file has, but for the rounding of another device."""
-        texts = data, self.encode(row)
-        old, new = (np.array(_NUMBER.findall(text), float) for text in texts)
-        same_words = _NUMBER.sub(b"", texts[0]) == _NUMBER.sub(b"", texts[1])
-        return same_words and _close(old, new, scores=bool(row.predictions))
-
-    def write(self, rows: Sequence[Row]) -> None:
-        if self._file is None:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            mode = "r+b" if self.kept else "wb" if self.replace else "xb"
-            self._file = open(self.path, mode)  # noqa: SIM115
-            self._file.truncate(self._file.seek(self.kept))
-            self._file.write(b"" if self.kept else self.header())
-        self._file.writelines(map(self.encode, rows))
-        self._file.flush()
+    def lock(self) -> None:
+        """The record is made now, empty if need be, so that there is always a file to lock."""
+        self._record.lock(os.O_CREAT)
+        for file in self._results:
+            if file.real.exists():
+                file.lock()
+        self._settle_drafts()
 
     def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
+        with suppress(OSError):
+            if self.is_locked and not self._record.real.stat().st_size:
+                self._record.real.unlink()
+        for file in self._files:
+            file.close()
 
+    def __del__(self) -> None:
+        self.close()
 
-class JsonLines(Output):
-    def header(self) -> bytes:
-        return b""
+    # Reading
 
-    def misfit(self, values: Array) -> None:
-        return None
+    def earlier_recipe(self) -> Recipe | None:
+        with self._record.reading() as file:
+            return Recipe.read(file)
 
-    def encode(self, row: Row) -> bytes:
-        result: dict[str, Any]
-        if self.layout.top_k:
-            result = {"predictions": [prediction._asdict() for prediction in row.predictions]}
+    def earlier_rows(self, format: RowFormat) -> Iterator[Written]:
+        """The whole rows in the files. ValueError if they are not in this format."""
+        columns = [self._results[0].rows(format)]
+        if self._names:
+            if not self._names.is_locked and any(self._results[0].rows(format)):
+                raise ValueError(f"{_names_of(self.path)}, which names its rows, is missing")
+            columns.append(self._names.rows(NAMES))
+        lines = chain(self._record.rows(self._record.format), repeat(b""))
+        for parts, line in zip(zip(*columns), lines):
+            name, failed = (NAMES if self._names else format).identify(parts[-1])
+            checksum = record.input_checksum(line, b"".join(parts))
+            yield Written(name, failed, (*parts, line), checksum)
+
+    # Writing
+
+    def fitted(self, row: Row) -> Row:
+        """The row, or an error in its place if the file cannot hold its values."""
+        misfit = None if row.values is None else self.format.misfit(row.values)
+        return Row(row.input, error=misfit) if misfit else row
+
+    def encode(self, row: Row, checksum: int) -> Encoded:
+        data = self.format.encode(row)
+        name = NAMES.encode(Row(row.input, error=row.error)) if self._names else b""
+        line = record.line(checksum if row.error is None else 0, data + name)
+        return (data, name, line) if self._names else (data, line)
+
+    def append(self, rows: Sequence[Encoded]) -> None:
+        """Add rows. If nothing has been written or kept yet, they replace what the files held."""
+        if self.count is None:
+            self.truncate(0)
+        self.count = count = (self.count or 0) + len(rows)
+        # The record comes first, so that it has a line for every row, wherever a job stops.
+        for file, column in reversed(list(zip(self._files, zip(*rows)))):
+            file.append(column, count)
+
+    def truncate(self, count: int) -> None:
+        """Keep only the first `count` rows."""
+        for file in reversed(self._files):
+            if not file.is_locked:
+                file.lock(os.O_CREAT if self._overwrite else os.O_CREAT | os.O_EXCL)
+            file.truncate(count)
+        self.count = count
+
+    def rewrite(self, order: Array) -> None:
+        """Keep only the rows with these numbers, in this order. A crash leaves old or new whole."""
+        try:
+            for file in self._files:
+                file.write_draft(order)
+            self._files[0].commit_draft()
+        finally:
+            self._settle_drafts()
+        self.count = len(order)
+
+    def _settle_drafts(self) -> None:
+        """Finish a rewrite if its first draft has been committed, and otherwise undo it."""
+        drafted = [file for file in self._files if os.path.lexists(file.draft)]
+        if self._files[0] in drafted:
+            for file in reversed(drafted):
+                file.discard_draft()
         else:
-            result = {"values": None if row.values is None else _numbers(row.values)}
-        return orjson.dumps({"input": row.input, **result, "error": row.error}) + b"\n"
-
-    def earlier(self) -> Iterator[Written]:
-        with open(self.path, "rb") as file:
-            for line in file:
-                if not line.endswith(b"\n") and b'{"input":'.startswith(line[:9]):
-                    return
-                match orjson.loads(line):
-                    case {"input": str(name), "error": error}:
-                        self.kept += len(line)
-                        yield Written(name, error is not None, line)
-                    case _:
-                        raise ValueError("a line is not a row")
+            for file in drafted:
+                file.commit_draft()
 
 
-class Csv(Output):
-    def columns(self) -> list[str]:
-        if not self.layout.top_k:
-            return [f"value_{i}" for i in range(prod(self.layout.shape))]
-        ranks = range(1, self.layout.top_k + 1)
-        return [f"{field}_{rank}" for rank in ranks for field in ("index", "label", "score")]
-
-    def header(self) -> bytes:
-        return ",".join(["input", *self.columns(), "error"]).encode() + b"\r\n"
-
-    def encode(self, row: Row) -> bytes:
-        if row.error is not None:
-            cells = [b""] * len(self.columns())
-        elif row.values is not None:
-            cells = [str(number).encode() for number in _numbers(row.values.reshape(-1))]
-        else:
-            cells = [b"%d,%b,%a" % (p.index, _cell(p.label), p.score) for p in row.predictions]
-        # "./" leaves a name a path to the same file.
-        return b",".join([_cell(row.input, "./"), *cells, _cell(row.error)]) + b"\r\n"
-
-    def earlier(self) -> Iterator[Written]:
-        with open(self.path, "rb") as file:
-            header = self.header()
-            if not header.startswith(found := file.read(len(header))):
-                raise ValueError("its columns differ, as with another model or top_k")
-            self.kept = len(header) if found == header else 0
-            record = b""
-            for line in file:
-                record += line
-                if record.endswith(b"\n") and record.count(b'"') % 2 == 0:  # not inside a name
-                    name, *_, error = next(csv.reader([record.decode()]))
-                    self.kept += len(record)
-                    yield Written(name.removeprefix("./"), bool(error), record)
-                    record = b""
+def own_files(path: Path) -> list[Path]:
+    """Every file that a job with this output may write."""
+    files = [path, *([_names_of(path)] if _is_array(path) else []), _record_of(path)]
+    return files + [draft_of(file) for file in files]
 
 
-class Npy(Output):
-    """One array, NaN for an input that failed, with a table beside it that names the rows."""
-
-    def __init__(self, path: Path, layout: Layout, replace: bool) -> None:
-        super().__init__(path, layout, replace)
-        self.names = Csv(_beside(path), layout._replace(shape=(0,)), replace=True)
-        self.count = 0
-
-    def header(self) -> bytes:
-        """NumPy pads it so that its length stays the same as the first axis grows."""
-        shape, text = (self.count, *self.layout.shape), io.BytesIO()
-        fields = {"descr": self.layout.dtype.str, "fortran_order": False, "shape": shape}
-        npy.write_array_header_1_0(text, fields)
-        return text.getvalue()
-
-    def misfit(self, values: Array) -> str | None:
-        if not np.can_cast(values.dtype, self.layout.dtype):
-            return f"the output is {values.dtype}, but the file {self.layout.dtype}; set precision"
-        return super().misfit(values)
-
-    def encode(self, row: Row) -> bytes:
-        values = np.full(self.layout.shape, np.nan) if row.values is None else row.values
-        return values.astype(self.layout.dtype, copy=False).tobytes()
-
-    def agrees(self, data: bytes, row: Row) -> bool:
-        old, new = (np.frombuffer(raw, self.layout.dtype) for raw in (data, self.encode(row)))
-        return _close(old, new, scores=False)
-
-    def write(self, rows: Sequence[Row]) -> None:
-        super().write(rows)
-        self.names.write([Row(row.input, error=row.error) for row in rows])
-        self.count += len(rows)
-        assert self._file is not None
-        self._file.seek(0)
-        self._file.write(self.header())  # last, so that the file is a valid array at any moment
-        self._file.seek(0, os.SEEK_END)
-
-    def earlier(self) -> Iterator[Written]:
-        if not self.path.stat().st_size:
-            return
-        with open(self.path, "rb") as file:
-            npy.read_magic(file)
-            shape, _, dtype = npy.read_array_header_1_0(file)
-            if (shape[1:], dtype, file.tell()) != (*self.layout[1:], len(self.header())):
-                raise ValueError(f"it holds {dtype} of shape {shape}")
-            size = prod(self.layout.shape) * dtype.itemsize
-            names = self.names.earlier()
-            while self.count < shape[0] and len(data := file.read(size)) == size:
-                if (named := next(names, None)) is None:
-                    raise ValueError(f"{self.names.path} does not name all of its rows")
-                self.count, self.kept = self.count + 1, file.tell()
-                yield named._replace(data=data)
-
-    def close(self) -> None:
-        super().close()
-        self.names.close()
-
-
-FORMATS: dict[str, type[Output]] = {".csv": Csv, ".jsonl": JsonLines, ".npy": Npy}
-
-
-def check_output(path: Path, may_exist: bool) -> type[Output]:
-    """The kind of file that a path asks for, if it can be written and would destroy nothing."""
-    kind = FORMATS.get(path.suffix.lower())
-    if kind is None:
+def check_output(path: Path, config: RunConfig) -> None:
+    """Refuse an output that cannot be written, or would destroy something."""
+    if path.suffix.lower() not in FORMATS:
         raise FormatError(f"{path}: the output's name must end in one of {', '.join(FORMATS)}")
-    if os.path.isdir(path):
-        raise LayerbookError(f"{path} is a folder; the output must be a file")
-    # A table of names is no use once its array is gone, but another file of that name may be.
-    taken = [path] if kind is not Npy or _names_rows(_beside(path)) else [path, _beside(path)]
-    if not may_exist and (existing := [p for p in taken if os.path.lexists(p)]):
-        raise LayerbookError(
-            f"{existing[0]} exists; use --overwrite to replace it, or --resume to finish it"
-        )
+    for file in own_files(path):
+        if os.path.isdir(file):
+            raise LayerbookError(f"{file} is a folder; the output must be a file")
+        if os.path.exists(file) and not os.path.isfile(file):
+            raise LayerbookError(f"{file} is a pipe, socket or device; the output must be a file")
+        if os.path.islink(os.path.realpath(file)):
+            raise LayerbookError(f"{file} is a loop of links; the output must be a file")
+    if not config.overwrite and not (config.resume and os.path.exists(path)):
+        # A table of names is no use once its array is gone, but another file of that name may be.
+        names = [_names_of(path)] if _is_array(path) and not _names_rows(_names_of(path)) else []
+        if existing := [file for file in (path, *names) if os.path.lexists(file)]:
+            raise LayerbookError(
+                f"{existing[0]} exists; use --overwrite to replace it, or --resume to finish it"
+            )
     nearest = next(p for p in (path, *path.absolute().parents) if os.path.exists(p))
     if not os.access(nearest, os.W_OK) or not (nearest == path or nearest.is_dir()):
         raise LayerbookError(f"cannot write {path}: {nearest} is read-only, or not a folder")
-    return kind
 
 
-def _beside(array: Path) -> Path:
+def _is_array(path: Path) -> bool:
+    return path.suffix.lower() == ".npy"
+
+
+def _names_of(array: Path) -> Path:
     return array.with_name(f"{array.name}.csv")
 
 
+def _record_of(path: Path) -> Path:
+    real = Path(os.path.realpath(path))
+    return real.with_name(f".{real.name}.record")
+
+
 def _names_rows(table: Path) -> bool:
+    """Whether a file is a table of names, or the start of one."""
     if not os.path.isfile(table):
         return False
+    header = NAMES.header(0)
     with open(table, "rb") as file:
-        return file.readline(20) == b"input,error\r\n"
-
-
-def _cell(text: str | None, guard: str = "'") -> bytes:
-    """Always quoted, for locales that split at semicolons, and never read as a formula."""
-    if not text:
-        return b""
-    text = guard + text if _FORMULA.match(text) else text
-    return b'"%b"' % text.replace('"', '""').encode()
-
-
-def _numbers(values: Array) -> Any:
-    """Nested lists of the shortest numbers that give the same bits. JSON lacks the others."""
-    numbers, given = shortest(values), np.atleast_1d(values)
-    if not np.isfinite(given).all():
-        cells = np.array(numbers, object)
-        cells[np.isnan(given)] = "NaN"
-        cells[given == np.inf], cells[given == -np.inf] = "Infinity", "-Infinity"
-        numbers = cells.tolist()
-    return numbers if values.ndim else numbers[0]
-
-
-def _close(old: Array, new: Array, scores: bool) -> bool:
-    # Sure models all score near 1 and 0, so there the small numbers must agree as well.
-    slack = 1e-30 if scores else 1e-3 * float(np.abs(new[np.isfinite(new)]).max(initial=0))
-    return bool(np.allclose(old, new, rtol=1e-2, atol=slack, equal_nan=True))
+        return header.startswith(file.read(len(header)))

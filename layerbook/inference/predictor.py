@@ -11,16 +11,16 @@ from typing import NamedTuple, Self
 import numpy as np
 from PIL import Image
 
-from layerbook.arrays import numeric
 from layerbook.errors import FormatError, LayerbookError, ShapeError
-from layerbook.inference import images
+from layerbook.inference import checksums, images, npy, reading
 from layerbook.inference.config import MAX_PIXELS, RunConfig
 from layerbook.inference.conventions import TOP_K, Classes, preprocessing_for
 from layerbook.inference.files import Input
 from layerbook.inference.rows import Layout, Prediction, Row
 from layerbook.layers import Layer
-from layerbook.ops.graph import FLOAT, Array, DType, Shape
-from layerbook.program import Call
+from layerbook.ops.graph import FLOAT, Array, DType, Graph, Shape
+from layerbook.program import Call, Program
+from layerbook.serialization.disk import Version
 
 _BATCH_VALUES = 16 * 3 * 224 * 224  # in a batch of the default size
 _LARGEST_BATCH = 256  # by default, so that rows keep coming
@@ -33,6 +33,7 @@ class Sample(NamedTuple):
     name: str
     array: Array | None = None
     error: str | None = None
+    checksum: int = 0
 
 
 class Kind(NamedTuple):
@@ -52,14 +53,14 @@ class Predictor:
     """
 
     def __init__(
-        self, model: Layer, config: RunConfig, files: Sequence[Input], device: str | None
+        self, model: Layer, config: RunConfig, found: Sequence[Input], device: str | None
     ) -> None:
         self.model, self.config, self._device = model, config, device
         self.steps = preprocessing_for(model, config.preprocessing)
         self.classes = Classes.of(model)
         self.load_model()
 
-        self._usual = self._first_kind(files)
+        self._usual = self._first_kind(found)
         result = self._result(self._usual)
         top_k = 0
         if not config.wants_values and (config.top_k or self.classes.suit(result.shape)):
@@ -67,9 +68,10 @@ class Predictor:
             top_k = min(config.top_k or TOP_K, prod(result.shape))
         self.layout = Layout(top_k, *result)
 
-        self._files = [self._examined(file) for file in files]
+        self._versions: dict[str, Version] = {}
+        self._files = [self._examined(file) for file in found]
         self.count = sum(samples or 1 for _, samples in self._files)
-        self.batch_size = min(config.batch_size or self._default_batch(files), self.count)
+        self.batch_size = min(config.batch_size or self._default_batch(found), self.count)
         if not self._takes_batch(self._usual):
             self.batch_size = 1
 
@@ -83,6 +85,7 @@ class Predictor:
         """A copy to pickle, without the list of files. It needs `load_model` once it arrives."""
         other = copy(self)
         other.config, other._device, other._files = self.config.replace(threads=threads), device, []
+        other._versions = {}
         del other.compiled, other._output
         return other
 
@@ -94,28 +97,52 @@ class Predictor:
             else:
                 yield from (Input(f"{file.name}[{i}]", file.path, i) for i in range(samples))
 
+    def file_names(self) -> set[str]:
+        return {file.name for file, _ in self._files}
+
+    def has_changed(self, path: str) -> bool:
+        """Whether this is an array file that has been written since its samples were counted."""
+        return path in self._versions and not self._versions[path].is_current(path)
+
+    def graph(self) -> Graph:
+        """The model's ops for one sample of the usual shape."""
+        return self._program(1, self._usual).graph
+
     def load(self, inputs: Iterable[Input]) -> list[Sample]:
         samples: list[Sample] = []
         for _, group in groupby(inputs, lambda item: item.path):
             items = list(group)
             try:
-                whole = self._read(items[0])
-                arrays = [
-                    whole if item.position is None else whole[item.position] for item in items
-                ]
-                self._check(Kind.of(arrays[0]))
-                samples += [Sample(item.name, array) for item, array in zip(items, arrays)]
+                loaded = self._read(items)
+                self._check(Kind.of(loaded[0][0]))
+                samples += [Sample(item.name, x, None, c) for item, (x, c) in zip(items, loaded)]
             except (FormatError, ShapeError) as error:
                 samples += [Sample(item.name, error=str(error)) for item in items]
         return samples
+
+    def current_checksums(self, inputs: Iterable[Input]) -> list[int]:
+        """What `load` would give as the inputs' checksums, without decoding any image."""
+        found: list[int] = []
+        for path, group in groupby(inputs, lambda item: item.path):
+            items = list(group)
+            try:
+                if items[0].is_array:
+                    found += [checksum for _, checksum in self._read(items)]
+                else:
+                    with reading.opened(path) as file:
+                        checksum = checksums.of_file(file)
+                    found += [checksum] * len(items)
+            except FormatError:
+                found += [0] * len(items)
+        return found
 
     def rows(self, samples: Sequence[Sample]) -> list[Row]:
         """A row for each of at most `batch_size` samples, in their order."""
         rows = {i: Row(s.name, error=s.error) for i, s in enumerate(samples) if s.array is None}
         alike: dict[Kind, dict[int, Array]] = {}
-        for i, (_, array, _) in enumerate(samples):
-            if array is not None:
-                alike.setdefault(Kind.of(array), {})[i] = array
+        for i, sample in enumerate(samples):
+            if sample.array is not None:
+                alike.setdefault(Kind.of(sample.array), {})[i] = sample.array
         for kind, arrays in alike.items():
             outputs = self._run(kind, list(arrays.values()))
             if self.layout.top_k:
@@ -133,18 +160,27 @@ class Predictor:
             return outputs[: len(arrays)]
         return np.concatenate([self.compiled(array[None]) for array in arrays])
 
-    def _read(self, file: Input) -> Array:
-        if file.problem:
-            raise FormatError(file.problem)
-        if file.is_array:
-            return _mapped(file.path)
-        image = images.decode(file.path, self.config.max_pixels)
-        return images.preprocessed(image, self.steps, self.config.max_pixels)
+    def _read(self, items: Sequence[Input]) -> list[tuple[Array, int]]:
+        """The array and the checksum of each of these inputs, which are all in one file."""
+        first = items[0]
+        if first.problem:
+            raise FormatError(first.problem)
+        if first.is_array:
+            arrays = npy.read(first.path, [item.position for item in items])
+            return list(zip(arrays, checksums.of_samples(arrays)))
+        with reading.opened(first.path) as file:
+            image = images.decode(file, self.config.max_pixels)
+            checksum = checksums.of_file(file) if self.config.output else 0
+        array = images.preprocessed(image, self.steps, self.config.max_pixels)
+        return [(array, checksum)] * len(items)
 
     # What the model takes and gives, found from shapes alone
 
+    def _program(self, batch: int, kind: Kind) -> Program:
+        return self.compiled.program(Call((((batch, *kind.shape), kind.dtype),)))
+
     def _lowered(self, batch: int, kind: Kind) -> Kind:
-        outputs = self.compiled.program(Call((((batch, *kind.shape), kind.dtype),))).outputs
+        outputs = self._program(batch, kind).outputs
         if len(outputs) != 1:
             raise LayerbookError(f"there are {len(outputs)} outputs; name one layer with features")
         if outputs[0].shape[:1] != (batch,):
@@ -168,10 +204,10 @@ class Predictor:
         except ShapeError:
             return False
 
-    def _split(self, array: Array) -> tuple[Kind, int | None]:
+    def _split(self, array: npy.Header) -> tuple[Kind, int | None]:
         """An array is a batch if the model takes it so, and otherwise one sample."""
         misfits = []
-        for shape, samples in (array.shape[1:], len(array)), (array.shape, None):
+        for shape, samples in (array.shape[1:], array.shape[0]), (array.shape, None):
             try:
                 self._result(Kind(shape, array.dtype))
                 return Kind(shape, array.dtype), samples
@@ -182,15 +218,16 @@ class Predictor:
             f"As a batch, a sample at a time: {misfits[0]}"
         )
 
-    def _first_kind(self, files: Sequence[Input]) -> Kind:
+    def _first_kind(self, found: Sequence[Input]) -> Kind:
         """The shape and type of the first sample that the model can take."""
         first_error = None
-        for file in files:
+        for file in found:
             if self.steps.size and not file.is_array:
                 return Kind((self.steps.band_count, *self.steps.size), FLOAT)
             try:
-                array = self._read(file)
-                kind = self._split(array)[0] if file.is_array else Kind.of(array)
+                if file.is_array:
+                    return self._split(npy.header(file.path))[0]
+                kind = Kind.of(self._read([file])[0][0])
                 self._result(kind)
                 return kind
             except (FormatError, ShapeError) as error:
@@ -199,28 +236,19 @@ class Predictor:
 
     def _examined(self, file: Input) -> tuple[Input, int | None]:
         """A file, and how many samples it has if it is a batch."""
+        if not file.is_array or file.problem:
+            return file, None
         try:
-            return file, self._split(self._read(file))[1] if file.is_array else None
+            header = npy.header(file.path)
+            self._versions[file.path] = header.version
+            return file, self._split(header)[1]
         except (FormatError, ShapeError) as error:
             return file._replace(problem=str(error)), None
 
-    def _default_batch(self, files: Sequence[Input]) -> int:
-        if not self.steps.size and not all(file.is_array for file in files):
+    def _default_batch(self, found: Sequence[Input]) -> int:
+        if not self.steps.size and not all(file.is_array for file in found):
             return 1  # the next image may be of any size
         return min(max(_BATCH_VALUES // prod(self._usual.shape), 1), _LARGEST_BATCH)
-
-
-def _mapped(path: str) -> Array:
-    """A .npy file, read from disk as it is used. Pickled objects are refused."""
-    try:
-        array = np.asarray(numeric(np.lib.format.open_memmap(path, mode="r"), "the array"))
-    except OSError as error:
-        raise FormatError(f"cannot read the file: {error.strerror}") from None
-    except Exception as error:  # a damaged header reaches Python's tokenizer and parser
-        raise FormatError(f"not a whole .npy array of numbers: {error}") from None
-    if not array.size or not array.ndim:
-        raise FormatError(f"an array of shape {array.shape} has no samples")
-    return array
 
 
 def predict(

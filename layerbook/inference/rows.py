@@ -33,6 +33,8 @@ class Batch(NamedTuple):
     rows: list[Row]
     device: str | None
     """None if no input got a result."""
+    checksums: list[int]
+    """Of each row's input as it was read, or 0 if it could not be."""
 
 
 class Layout(NamedTuple):

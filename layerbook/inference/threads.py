@@ -29,9 +29,11 @@ def execute(predictor: Predictor, inputs: Iterable[Input]) -> Generator[Batch, N
             pending.extend(islice(tasks, 1))
 
     try:
-        for rows in map(predictor.rows, chunks(samples(), predictor.batch_size)):
+        for batch in chunks(samples(), predictor.batch_size):
+            rows = predictor.rows(batch)
             ran = any(row.error is None for row in rows)
-            yield Batch(rows, predictor.compiled.device if ran else None)
+            device = predictor.compiled.device if ran else None
+            yield Batch(rows, device, [sample.checksum for sample in batch])
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from layerbook.errors import FormatError, LayerbookError
+from layerbook.inference import reading
 from layerbook.inference.images import deep_formats, tiff
 from layerbook.inference.images.picture import DeepPixels, Picture, check_size, from_samples
 from layerbook.ops.graph import Array
@@ -36,7 +37,7 @@ def decode(source: str | os.PathLike[str] | IO[bytes], max_pixels: int) -> Pictu
     with _decoding(max_pixels):
         if not isinstance(source, str | os.PathLike):
             return _from_file(source, max_pixels)
-        with open(source, "rb") as file:
+        with reading.opened(source) as file:
             return _from_file(file, max_pixels)
 
 
