@@ -37,11 +37,8 @@ def bench(
     network = with_input_shapes(load(model), input_shape)
     require_input_shape(network, "timing")
     shapes = [(batch_size, *shape[1:]) for shape in example_shapes(network)]
-    steps, seconds = _profile(network.initialized(), shapes, threads)
-    # What this machine does at best: a product whose operands stay in the cache.
-    square = FullyConnectedLayer(outputs=512, bias=False).initialized(0, (256,))
-    (product,), (best,) = _profile(square, [(768, 256)], threads)
-    peak = product.flops / best
+    steps, runs = _profile(network.initialized(), shapes, threads)
+    seconds, peak = np.median(runs, axis=0), _peak(threads)
 
     rows = [("layer", "µs", "of peak", "kernels")]
     for origin, group in groupby(zip(steps, seconds), lambda pair: pair[0].origin):
@@ -63,10 +60,24 @@ def bench(
     )
 
 
+def _peak(threads: int | None) -> float:
+    """The FLOP/s of so many threads, each at its best on a product that stays in the cache.
+
+    One thread is timed, and its quickest call counts. Other work on the machine could otherwise
+    slow the product more than the model, and every share would come out too high.
+    """
+    from layerbook.engines.cpu import CpuEngine
+
+    square = FullyConnectedLayer(outputs=512, bias=False).initialized(0, (256,))
+    steps, runs = _profile(square, [(384, 256)], 1)
+    best = float(runs.sum(axis=1).min())
+    return CpuEngine(threads).threads * sum(step.flops for step in steps) / best
+
+
 def _profile(
     model: Layer, shapes: Sequence[Sequence[int]], threads: int | None
 ) -> tuple[list["Step"], Array]:
-    """The plan's steps, and the median seconds of each over half a second or three calls."""
+    """The plan's steps, and their seconds in each call, over half a second or three calls."""
     from layerbook.engines.cpu.plan import CpuPlan
 
     rng = np.random.default_rng(0)
@@ -79,4 +90,4 @@ def _profile(
     stop = time.perf_counter() + 0.5
     while len(runs) < 3 or time.perf_counter() < stop:
         runs.append(plan.timed(inputs))
-    return plan.steps, np.median(runs, axis=0)
+    return plan.steps, np.array(runs)
