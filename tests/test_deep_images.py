@@ -208,6 +208,18 @@ def test_further_pages_of_a_deep_tiff(tmp_path):
         assert_levels(pixels(image), DEEP[..., 2:3] / 257)
 
 
+def test_further_pages_are_reported_once_by_a_job_and_by_predict(tmp_path, caplog):
+    one, stack = tiff(tmp_path / "one.tif", DEEP[:1, :, 0]), tmp_path / "stack.tif"
+    tifffile.imwrite(stack, DEEP.transpose(2, 0, 1)[:, :1], photometric="minisblack")
+    rows = lb.run(model=IDENTITY, inputs=[stack, one], raw=True, device="reference").rows
+    assert "pages" in rows[0].note and rows[1].note is None
+    assert (rows[0].values == rows[1].values).all()
+    assert IDENTITY.predict(stack) == IDENTITY.predict(one)
+    assert [message for message in caplog.messages if ".tif" in message] == [
+        f"layerbook: {stack}: only the first of its pages or frames is used"
+    ] * 2
+
+
 def test_files_that_cannot_be_read_say_why(tmp_path):
     path = tiff(tmp_path / "a.tif", DEEP[..., :3].astype("f"))
     with pytest.raises(lb.FormatError, match="10 x 6 pixels, more than max_pixels"):
@@ -226,6 +238,7 @@ def test_a_job_and_predict_take_white_from_the_preprocessing(tmp_path):
     ramp = np.arange(4096, dtype="u2").reshape(64, 64)
     path = saved(Image.fromarray(ramp), tmp_path / "a.png")
     settings = {"model": IDENTITY, "inputs": path, "raw": True, "device": "reference"}
+    assert '"white"' in lb.run(**settings).rows[0].error
     (row,) = lb.run(**settings, preprocessing={"white": 4095}).rows
     np.testing.assert_allclose(row.values[0], ramp / 4095, rtol=1e-6)
     steps = L.Preprocessing(white=4095, bands="Grey")

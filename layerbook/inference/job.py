@@ -18,7 +18,7 @@ from layerbook.inference.outputs import Output, check_output, own_files
 from layerbook.inference.predictor import Predictor
 from layerbook.inference.record import Recipe
 from layerbook.inference.resuming import Earlier
-from layerbook.inference.rows import Batch, Row
+from layerbook.inference.rows import Batch, Row, log_note
 from layerbook.layers import Layer
 from layerbook.layers.networks import stated_preprocessing
 from layerbook.serialization import load
@@ -140,6 +140,9 @@ class Job:
         self.remaining -= len(rows)
         self.report.done += len(rows)
         self.report.failed += sum(row.error is not None for row in rows)
+        for row in rows:
+            if row.note:
+                log_note(row.input, row.note)
         if device:
             self._devices.add(device)
             self.report.device = ", ".join(sorted(self._devices))

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import lru_cache
 from itertools import groupby
 from math import prod
@@ -16,8 +17,8 @@ from layerbook.inference import checksums, images, npy, reading
 from layerbook.inference.config import MAX_PIXELS, RunConfig
 from layerbook.inference.conventions import TOP_K, Classes, preprocessing_for
 from layerbook.inference.files import Input
-from layerbook.inference.rows import Layout, Prediction, Row
-from layerbook.layers import Layer
+from layerbook.inference.rows import Layout, Prediction, Row, log_note
+from layerbook.layers import Layer, Preprocessing
 from layerbook.ops.graph import FLOAT, Array, DType, Graph, Shape
 from layerbook.program import Call, Program
 from layerbook.serialization.disk import Version
@@ -34,6 +35,7 @@ class Sample(NamedTuple):
     array: Array | None = None
     error: str | None = None
     checksum: int = 0
+    note: str | None = None
 
 
 class Kind(NamedTuple):
@@ -113,9 +115,12 @@ class Predictor:
         for _, group in groupby(inputs, lambda item: item.path):
             items = list(group)
             try:
-                loaded = self._read(items)
+                loaded = self._read(items, self.steps)
                 self._check(Kind.of(loaded[0][0]))
-                samples += [Sample(item.name, x, None, c) for item, (x, c) in zip(items, loaded)]
+                samples += [
+                    Sample(item.name, x, None, checksum, note)
+                    for item, (x, checksum, note) in zip(items, loaded)
+                ]
             except (FormatError, ShapeError) as error:
                 samples += [Sample(item.name, error=str(error)) for item in items]
         return samples
@@ -127,7 +132,7 @@ class Predictor:
             items = list(group)
             try:
                 if items[0].is_array:
-                    found += [checksum for _, checksum in self._read(items)]
+                    found += [checksum for _, checksum, _ in self._read(items, self.steps)]
                 else:
                     with reading.opened(path) as file:
                         checksum = checksums.of_file(file)
@@ -150,6 +155,7 @@ class Predictor:
                     rows[i] = Row(samples[i].name, best, error=None if best else _NOT_FINITE)
             else:
                 rows |= {i: Row(samples[i].name, values=y) for i, y in zip(arrays, outputs)}
+        rows |= {i: replace(rows[i], note=s.note) for i, s in enumerate(samples) if s.note}
         return [rows[i] for i in range(len(samples))]
 
     def _run(self, kind: Kind, arrays: list[Array]) -> Array:
@@ -160,19 +166,23 @@ class Predictor:
             return outputs[: len(arrays)]
         return np.concatenate([self.compiled(array[None]) for array in arrays])
 
-    def _read(self, items: Sequence[Input]) -> list[tuple[Array, int]]:
-        """The array and the checksum of each of these inputs, which are all in one file."""
+    def _read(
+        self, items: Sequence[Input], steps: Preprocessing
+    ) -> list[tuple[Array, int, str | None]]:
+        """The array, checksum and note of each of these inputs, which are all in one file."""
         first = items[0]
         if first.problem:
             raise FormatError(first.problem)
         if first.is_array:
             arrays = npy.read(first.path, [item.position for item in items])
-            return list(zip(arrays, checksums.of_samples(arrays)))
+            return [
+                (x, checksum, None) for x, checksum in zip(arrays, checksums.of_samples(arrays))
+            ]
         with reading.opened(first.path) as file:
             image = images.decode(file, self.config.max_pixels)
             checksum = checksums.of_file(file) if self.config.output else 0
-        array = images.preprocessed(image, self.steps, self.config.max_pixels)
-        return [(array, checksum)] * len(items)
+        array = images.preprocessed(image, steps, self.config.max_pixels)
+        return [(array, checksum, image.note)] * len(items)
 
     # What the model takes and gives, found from shapes alone
 
@@ -227,7 +237,8 @@ class Predictor:
             try:
                 if file.is_array:
                     return self._split(npy.header(file.path))[0]
-                kind = Kind.of(self._read([file])[0][0])
+                # Any white gives the shape, and an image whose own is unclear then gets its row.
+                kind = Kind.of(self._read([file], self.steps.replace(white=255.0))[0][0])
                 self._result(kind)
                 return kind
             except (FormatError, ShapeError) as error:
@@ -261,6 +272,8 @@ def predict(
     if isinstance(top_k, bool) or not isinstance(top_k, int | np.integer) or top_k < 1:
         raise LayerbookError(f"top_k must be a whole number from 1, got {top_k!r:.40}")
     image = images.opened(path_or_image, MAX_PIXELS)
+    if image.note:
+        log_note(str(path_or_image), image.note)
     outputs = model(images.preprocessed(image, preprocessing_for(model), MAX_PIXELS)[None])
     if isinstance(outputs, tuple):
         raise ShapeError(f"classes need one output, but the model has {len(outputs)}")

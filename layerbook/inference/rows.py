@@ -1,5 +1,6 @@
 """What a job gives for each input."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 import orjson
 
 from layerbook.ops.graph import Array, DType, Shape
+from layerbook.text import printable
 
 
 class Prediction(NamedTuple):
@@ -25,6 +27,12 @@ class Row:
     predictions: tuple[Prediction, ...] = ()
     values: Array | None = None
     error: str | None = None
+    note: str | None = None
+    """What else the user should know of this input. It is logged, and not written to the output."""
+
+
+def log_note(name: str, note: str) -> None:
+    logging.getLogger("layerbook").warning("layerbook: %s: %s", printable(name), note)
 
 
 class Batch(NamedTuple):

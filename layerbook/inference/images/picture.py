@@ -38,6 +38,10 @@ class Picture:
     more_frames: bool = False
     """Whether the file has further pages or frames, which were not read."""
 
+    @property
+    def note(self) -> str | None:
+        return "only the first of its pages or frames is used" if self.more_frames else None
+
 
 def from_samples(samples: Array, maximum: float | None = None) -> DeepPixels:
     """Grey or RGB, with or without alpha, from (height, width) or (height, width, bands)."""
