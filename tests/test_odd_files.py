@@ -110,12 +110,14 @@ def test_an_array_that_is_rewritten_gives_error_rows(shape):
 
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("shape", [(7,), (7, 2, 3), (5000, 2, 3), (600, 30, 20)])
-def test_samples_are_read_in_either_order(shape, order):
+def test_samples_are_read_in_either_order(shape, order, monkeypatch):
+    monkeypatch.setattr(npy, "_AHEAD_BYTES", 100)
+    reader = npy.Reader()
     x = np.random.default_rng(0).random(shape).astype(">f4", order=order)
     np.save("x.npy", x)
     for positions in [2, 3, 4], [6, 1, 1], [len(x) - 1]:
-        np.testing.assert_array_equal(npy.read("x.npy", positions), x[positions])
-    np.testing.assert_array_equal(npy.read("x.npy", [None])[0], x)
+        np.testing.assert_array_equal(reader.read("x.npy", positions), x[positions])
+    np.testing.assert_array_equal(reader.read("x.npy", [None])[0], x)
 
 
 def test_an_image_that_is_rewritten_as_it_is_read_gets_an_error_row(monkeypatch):

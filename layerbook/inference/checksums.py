@@ -11,7 +11,7 @@ from layerbook.layers.fields import Record
 from layerbook.ops.graph import Array, Graph, Op, ordered
 from layerbook.tensor import Tensor
 
-_BLOCK_BYTES = 2**18
+_BLOCK_BYTES = 2**16
 
 
 def of_file(file: IO[bytes]) -> int:

@@ -41,6 +41,7 @@ def find(
     A file that is named outright always counts. A folder or a glob adds, sorted by name, the
     images and arrays in it that are not listed yet and are not among the job's own `outputs`.
     """
+    folder = Path(os.path.abspath(folder))
     files: list[Input] = []
     passed_over: dict[str, None] = {}
     written = {os.path.realpath(path) for path in outputs}
@@ -48,7 +49,7 @@ def find(
     problems = []
     for pattern in (_as_stored(pattern, folder) for pattern in patterns):
         if os.path.lexists(folder / pattern) and not os.path.isdir(folder / pattern):
-            found = [_input(pattern, folder)]
+            found = [_input(str(PurePath(pattern)), folder)]
             if os.path.realpath(found[0].path) in written:
                 problems.append(f"{pattern} is both an input and the output")
         else:
@@ -75,12 +76,14 @@ def _as_stored(pattern: str, folder: Path) -> str:
 
 
 def _input(name: str, folder: Path, problem: str | None = None) -> Input:
-    text = os.fsencode(PurePath(name).as_posix()).decode(errors="backslashreplace")
-    return Input(text, os.path.join(os.path.abspath(folder), PurePath(name)), None, problem)
+    """`name` is in its plain form, as `PurePath` gives it, but for a leading "./"."""
+    name = name.removeprefix(f".{os.sep}") or "."
+    text = os.fsencode(name.replace(os.sep, "/")).decode(errors="backslashreplace")
+    return Input(text, os.path.join(folder, name), None, problem)
 
 
 def _matches(pattern: str, folder: Path) -> Iterator[Input]:
-    names = [pattern] if os.path.isdir(folder / pattern) else _glob(pattern, folder)
+    names = [str(PurePath(pattern))] if os.path.isdir(folder / pattern) else _glob(pattern, folder)
     subfolders, searched = [], set()
     for name in names:
         if os.path.isdir(folder / name):

@@ -5,7 +5,7 @@ import io
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import prod
 from typing import IO, Any
 
@@ -101,6 +101,7 @@ class JsonLines(RowFormat):
 
 
 class Csv(RowFormat):
+    @cached_property
     def columns(self) -> list[str]:
         if not self.layout.top_k:
             return [f"value_{i}" for i in range(prod(self.layout.shape))]
@@ -109,20 +110,21 @@ class Csv(RowFormat):
 
     @cached_property
     def _header(self) -> bytes:
-        return ",".join(["input", *self.columns(), "error"]).encode() + b"\r\n"
+        return ",".join(["input", *self.columns, "error"]).encode() + b"\r\n"
 
     def header(self, count: int) -> bytes:
         return self._header
 
     def encode(self, row: Row) -> bytes:
         if row.error is not None:
-            cells = [b""] * len(self.columns())
+            cells = [b""] * len(self.columns)
         elif row.values is not None:
             cells = [str(number).encode() for number in _numbers(row.values.reshape(-1))]
         else:
-            cells = [b"%d,%b,%a" % (p.index, _cell(p.label), p.score) for p in row.predictions]
-        # "./" leaves a name a path to the same file.
-        return b",".join([_cell(row.input, "./"), *cells, _cell(row.error)]) + b"\r\n"
+            cells = [
+                b"%d,%b,%a" % (p.index, _label_cell(p.label), p.score) for p in row.predictions
+            ]
+        return b",".join([_name_cell(row.input), *cells, _cell(row.error)]) + b"\r\n"
 
     def read_rows(self, file: IO[bytes]) -> Iterator[bytes]:
         row, quotes = b"", 0
@@ -153,7 +155,7 @@ class Npy(RowFormat):
         return text.getvalue()
 
     def misfit(self, values: Array) -> str | None:
-        if not np.can_cast(values.dtype, self.layout.dtype):
+        if values.dtype != self.layout.dtype and not np.can_cast(values.dtype, self.layout.dtype):
             return f"the output is {values.dtype}, but the file {self.layout.dtype}; set precision"
         return super().misfit(values)
 
@@ -185,8 +187,15 @@ class Npy(RowFormat):
             yield data
 
 
+class Names(Csv):
+    """The table beside an array, which has only each row's input and error."""
+
+    def encode(self, row: Row) -> bytes:
+        return b"%b,%b\r\n" % (_name_cell(row.input), _cell(row.error))
+
+
 FORMATS: dict[str, type[RowFormat]] = {".csv": Csv, ".jsonl": JsonLines, ".npy": Npy}
-NAMES = Csv(Layout(0, (0,), FLOAT))
+NAMES = Names(Layout(0, (0,), FLOAT))
 
 
 def _cell(text: str | None, guard: str = "'") -> bytes:
@@ -195,6 +204,13 @@ def _cell(text: str | None, guard: str = "'") -> bytes:
         return b""
     text = guard + text if _FORMULA.match(text) else text
     return b'"%b"' % text.replace('"', '""').encode()
+
+
+def _name_cell(name: str) -> bytes:
+    return _cell(name, "./")  # With this guard, a name is still a path to the same file.
+
+
+_label_cell = lru_cache(2**15)(_cell)
 
 
 def _numbers(values: Array) -> Any:

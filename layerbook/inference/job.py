@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
-from itertools import compress, islice
+from itertools import compress
 from pathlib import Path
 from typing import Any, Self
 
@@ -105,10 +105,9 @@ class Job:
         output, earlier = self._output, self._earlier
         if output and not output.is_locked:
             raise LayerbookError(f"this job no longer has {output.path}; make a new Job to resume")
-        inputs = self._unfinished()
         with self, closing(self._execute()) as batches:
             for batch in batches:
-                rows = self._checked(batch.rows, list(islice(inputs, len(batch.rows))))
+                rows = self._checked(batch)
                 if earlier:
                     self.report.kept += earlier.write(rows, batch.checksums)
                 elif output:
@@ -118,17 +117,16 @@ class Job:
             if earlier:
                 earlier.finish()
 
-    def _checked(self, rows: list[Row], inputs: list[Input]) -> list[Row]:
+    def _checked(self, batch: Batch) -> list[Row]:
         """The rows, with errors for arrays that have changed and values that the file cannot hold.
 
         Changes are looked for here, since a worker's copy of a file may have other times.
         """
-        changed = set(filter(self.predictor.has_changed, {item.path for item in inputs}))
-        if changed:
-            rows = [
-                Row(row.input, error=npy.CHANGED) if item.path in changed else row
-                for row, item in zip(rows, inputs)
-            ]
+        changed = set(filter(self.predictor.has_changed, set(batch.paths)))
+        rows = [
+            Row(row.input, error=npy.CHANGED) if path in changed else row
+            for row, path in zip(batch.rows, batch.paths)
+        ]
         return list(map(self._output.fitted, rows)) if self._output else rows
 
     def _execute(self) -> Generator[Batch, None, None]:

@@ -5,7 +5,9 @@ The file is never mapped, because truncating a mapped file ends the process with
 
 from collections.abc import Sequence
 from io import BufferedReader
+from itertools import groupby
 from math import prod
+from threading import Lock
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +25,7 @@ _READERS = {
     (2, 0): npy.read_array_header_2_0,
     (3, 0): npy.read_array_header_2_0,  # Version 3 differs only in the names of fields.
 }
+_AHEAD_BYTES = 2**25
 _BLOCK_BYTES = 2**20
 _SKIPPED_BYTES = 2**14  # Reading through a shorter gap costs less than another system call.
 
@@ -42,20 +45,45 @@ def header(path: str) -> Header:
         return _header(file)
 
 
-def read(path: str, positions: Sequence[int | None]) -> list[Array]:
-    """The samples at these positions on the first axis. None stands for the whole array."""
-    with reading.opened(path) as file:
-        found = _header(file)
-        numbers = [position for position in positions if position is not None]
-        if not numbers:
-            return [_slice(file, found, 0, found.shape[0])] * len(positions)
-        if max(numbers) >= found.shape[0]:
-            raise FormatError(CHANGED)
-        start, stop = numbers[0], numbers[0] + len(numbers)
-        if numbers == list(range(start, stop)):
-            block = _slice(file, found, start, stop)
-            return [block[i, ...] for i in range(len(block))]
-        return [_slice(file, found, i, i + 1)[0, ...] for i in numbers]
+class Reader:
+    """Reads samples for one job, from any thread."""
+
+    def __init__(self) -> None:
+        self._lock = Lock()
+        self._ahead: dict[tuple[str, Version, int], Array] = {}
+
+    def read(self, path: str, positions: Sequence[int | None]) -> list[Array]:
+        """The samples at these positions on the first axis. None stands for the whole array."""
+        with reading.opened(path) as file:
+            found = _header(file)
+            numbers = [position for position in positions if position is not None]
+            if not numbers:
+                return [_slice(file, found, 0, found.shape[0])] * len(positions)
+            if max(numbers) >= found.shape[0]:
+                raise FormatError(CHANGED)
+            if found.fortran_order:
+                with self._lock:
+                    return self._read_ahead(path, file, found, numbers)
+            start, stop = numbers[0], numbers[0] + len(numbers)
+            if numbers == list(range(start, stop)):
+                block = _slice(file, found, start, stop)
+                return [block[i, ...] for i in range(len(block))]
+            return [_slice(file, found, i, i + 1)[0, ...] for i in numbers]
+
+    def _read_ahead(
+        self, path: str, file: BufferedReader, header: Header, numbers: Sequence[int]
+    ) -> list[Array]:
+        """In Fortran order a sample is spread over the whole file, so many are read at once."""
+        count = max(_AHEAD_BYTES // (prod(header.shape[1:]) * header.dtype.itemsize), 1)
+        samples = []
+        for start, group in groupby(numbers, lambda number: number - number % count):
+            if (key := (path, header.version, start)) not in self._ahead:
+                # The latest block stays too, for a thread that is a little behind.
+                self._ahead = dict(list(self._ahead.items())[-1:])
+                self._ahead[key] = _slice(file, header, start, min(start + count, header.shape[0]))
+            block = self._ahead[key]
+            samples += [block[number - start, ...].copy() for number in group]
+        return samples
 
 
 def _header(file: reading.InputFile) -> Header:

@@ -95,7 +95,7 @@ class Output:
 
     def encode(self, row: Row, checksum: int) -> Encoded:
         data = self.format.encode(row)
-        name = NAMES.encode(Row(row.input, error=row.error)) if self._names else b""
+        name = NAMES.encode(row) if self._names else b""
         line = record.line(checksum if row.error is None else 0, data + name)
         return (data, name, line) if self._names else (data, line)
 

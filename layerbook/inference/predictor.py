@@ -32,6 +32,7 @@ class Sample(NamedTuple):
     """An input as the model takes it, or else the reason why it cannot."""
 
     name: str
+    path: str
     array: Array | None = None
     error: str | None = None
     checksum: int = 0
@@ -81,6 +82,7 @@ class Predictor:
         config = self.config
         outputs = [config.features] if config.features else None
         self.compiled = self.model.compile(self._device, config.threads, config.precision, outputs)
+        self._arrays = npy.Reader()
         self._output = lru_cache(256)(self._lowered)
 
     def for_worker(self, device: str, threads: int) -> Self:
@@ -88,7 +90,7 @@ class Predictor:
         other = copy(self)
         other.config, other._device, other._files = self.config.replace(threads=threads), device, []
         other._versions = {}
-        del other.compiled, other._output
+        del other.compiled, other._arrays, other._output
         return other
 
     def inputs(self) -> Iterator[Input]:
@@ -112,17 +114,17 @@ class Predictor:
 
     def load(self, inputs: Iterable[Input]) -> list[Sample]:
         samples: list[Sample] = []
-        for _, group in groupby(inputs, lambda item: item.path):
+        for path, group in groupby(inputs, lambda item: item.path):
             items = list(group)
             try:
                 loaded = self._read(items, self.steps)
                 self._check(Kind.of(loaded[0][0]))
                 samples += [
-                    Sample(item.name, x, None, checksum, note)
+                    Sample(item.name, path, x, None, checksum, note)
                     for item, (x, checksum, note) in zip(items, loaded)
                 ]
             except (FormatError, ShapeError) as error:
-                samples += [Sample(item.name, error=str(error)) for item in items]
+                samples += [Sample(item.name, path, error=str(error)) for item in items]
         return samples
 
     def current_checksums(self, inputs: Iterable[Input]) -> list[int]:
@@ -174,7 +176,7 @@ class Predictor:
         if first.problem:
             raise FormatError(first.problem)
         if first.is_array:
-            arrays = npy.read(first.path, [item.position for item in items])
+            arrays = self._arrays.read(first.path, [item.position for item in items])
             return [
                 (x, checksum, None) for x, checksum in zip(arrays, checksums.of_samples(arrays))
             ]

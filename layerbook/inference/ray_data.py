@@ -126,6 +126,7 @@ class Worker:
 
     def _run(self, inputs: Sequence[Input]) -> Done:
         batches = list(threads.execute(self.predictor, inputs))
-        rows = (row for batch in batches for row in batch.rows)
-        failed = (item.path for item, row in zip(inputs, rows) if row.error is not None)
+        failed = (
+            path for batch in batches for path, row in zip(batch.paths, batch.rows) if row.error
+        )
         return Done(batches, list(filterfalse(os.path.exists, failed)), socket.gethostname())

@@ -41,6 +41,8 @@ class Batch(NamedTuple):
     rows: list[Row]
     device: str | None
     """None if no input got a result."""
+    paths: list[str]
+    """Of each row's file."""
     checksums: list[int]
     """Of each row's input as it was read, or 0 if it could not be."""
 

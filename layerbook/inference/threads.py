@@ -33,7 +33,7 @@ def execute(predictor: Predictor, inputs: Iterable[Input]) -> Generator[Batch, N
             rows = predictor.rows(batch)
             ran = any(row.error is None for row in rows)
             device = predictor.compiled.device if ran else None
-            yield Batch(rows, device, [sample.checksum for sample in batch])
+            yield Batch(rows, device, [s.path for s in batch], [s.checksum for s in batch])
     finally:
         pool.shutdown(cancel_futures=True)
 
