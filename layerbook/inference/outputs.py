@@ -36,10 +36,9 @@ class Output:
         self.path, self.recipe, self._overwrite = path, recipe, overwrite
         self.format = self.format_for(recipe.layout)
         self.count: int | None = None  # Of the rows in the files, once writing has begun.
-        self._names = RowFile(_names_of(path), NAMES) if _is_array(path) else None
-        self._results = [RowFile(path, self.format), *filter(None, [self._names])]
-        shown = f"{path} (its record, {_record_of(path).name})"
-        self._record = RowFile(_record_of(path), RecordFormat(recipe), shown)
+        self._names = RowFile(_names_of(path), NAMES, path) if _is_array(path) else None
+        self._results = [RowFile(path, self.format, path), *filter(None, [self._names])]
+        self._record = RowFile(_record_of(path), RecordFormat(recipe), path)
         self._files = [*self._results, self._record]
 
     def format_for(self, layout: Layout) -> RowFormat:

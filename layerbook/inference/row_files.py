@@ -23,10 +23,11 @@ def draft_of(path: Path) -> Path:
 
 
 class RowFile:
-    """Whatever goes wrong with it is a LayerbookError that names `shown`, or else the file."""
+    """Whatever goes wrong with it is a LayerbookError that names it, and the `output` it is for."""
 
-    def __init__(self, path: Path, format: Format, shown: str | None = None) -> None:
-        self.format, self._shown = format, shown or str(path)
+    def __init__(self, path: Path, format: Format, output: Path) -> None:
+        self.format, self._output = format, output
+        self._shown = str(path) if path == output else f"{output} (in {path.name})"
         # Resolved once, so that a draft replaces the file and not a link to it.
         self.real, self.draft = Path(os.path.realpath(path)), draft_of(path)
         self._file: FileIO | None = None
@@ -130,7 +131,7 @@ class RowFile:
             yield
         except BlockingIOError:
             raise LayerbookError(
-                f"another job is writing {self._shown}; wait for it, or choose another output"
+                f"another job is writing {self._output}; wait for it, or choose another output"
             ) from None
         except OSError as error:
             raise LayerbookError(
