@@ -124,21 +124,31 @@ def _chances(mode: str, cells: Array) -> Array:
     return np.maximum(cells, 0) if mode == "Positive" else np.abs(cells)
 
 
+def _exponents(sizes: Array) -> Array:
+    """For each window, the power of two that its cells are divided by to stay in range."""
+    largest = sizes.max(-1, keepdims=True)
+    return np.asarray(np.frexp(np.where(np.isfinite(largest), largest, 0))[1])
+
+
 @_compute.register
 def _pool(op: Pool, x: Array) -> Any:
     if op.mode == "Max" or op.mode == "MaxAbs":
         return _take(Take(), x, _pick(Pick(op.mode, op.windows), x))
     position, real, weight = _cells(op.windows)
     cells = np.where(real, _planes(x)[:, :, position], 0)
+    if op.mode == "L2":
+        return np.where(np.isnan(cells).any(-1), np.nan, np.hypot.reduce(np.abs(cells), -1, "d"))
     total = (cells * weight).sum(-1)
     if op.mode == "Sum":
         return total
     mean = total / math.prod(np.ix_(*(axis.divisors() for axis in op.windows)))
     if op.mode == "Avg":
         return mean
-    chance = _chances(op.mode, cells)
-    weighted = np.where(chance == 0, 0, chance * cells)  # so that -inf counts for nothing
-    return np.where(chance.sum(-1) == 0, mean, weighted.sum(-1) / chance.sum(-1))
+    chance = _chances(op.mode, cells).astype(np.float64)
+    chance = np.ldexp(chance, -_exponents(chance))
+    share = chance / chance.sum(-1, keepdims=True)
+    weighted = np.where(chance == 0, 0, share * cells)  # so that -inf counts for nothing
+    return np.where(chance.sum(-1) == 0, mean, weighted.sum(-1))
 
 
 @_compute.register
@@ -150,7 +160,7 @@ def _pick(op: Pick, x: Array, draws: Array | None = None) -> Any:
     else:
         cells = np.where(real, cells, 0)
         chance = _chances(op.mode, cells)
-        running = chance.cumsum(-1)
+        running = np.ldexp(chance, -_exponents(chance)).cumsum(-1)
         total = running[..., -1:]
         # Never quite 0, so that an infinite or NaN total reaches the threshold as it is.
         share = np.maximum(draws[..., None] / DRAW_RANGE, np.finfo(x.dtype).tiny)

@@ -21,6 +21,7 @@ from layerbook.ops.pooling import (
     PickInRegions,
     Pool,
     Put,
+    as_scale,
     chances,
     divisors,
     spread,
@@ -82,6 +83,7 @@ class StochasticPoolingLayer(Layer):
 
     def _probabilities(self, x: Value, windows: tuple[Sliding, ...]) -> Value:
         chance = chances(self.mode, x)
+        chance = chance / spread(as_scale(Pool("Max", windows)(chance)), windows)
         total = Pool("Sum", windows)(chance)
         even = ops.broadcast(1 / divisors(windows, x.dtype), (1, 1, *total.shape[2:]))
         return weighted(chance, spread(total, windows), spread(even, windows))

@@ -5,6 +5,7 @@ from collections.abc import Container, Sequence
 from layerbook.ops.elementwise import Function
 from layerbook.ops.graph import Graph, Op, Rule, Value, ordered, rebuilt
 from layerbook.ops.reduction import Detach
+from layerbook.ops.unfolding import without_unfolding
 
 
 def expanded(graph: Graph, native: Container[str] = ()) -> Graph:
@@ -16,7 +17,7 @@ def expanded(graph: Graph, native: Container[str] = ()) -> Graph:
             return value.inputs[0]
         if isinstance(op, Function) and op.definition and (value.constant or op.name not in native):
             return substituted(op.definition(*value.inputs), value.inputs, expand)
-        return None
+        return without_unfolding(value)
 
     return graph.rewritten(expand)
 

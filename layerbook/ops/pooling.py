@@ -1,19 +1,25 @@
 """Ops over windows of the axes after batch and band: pooling, picking a cell, and moving it."""
 
 from dataclasses import dataclass
-from math import prod
+from math import inf, prod
 from typing import Literal
+
+import numpy as np
 
 from layerbook.errors import ShapeError
 from layerbook.ops.activations import relu
-from layerbook.ops.elementwise import broadcast, cast, equal, where
-from layerbook.ops.graph import DOUBLE, INDEX, DType, Gradients, Op, Shape, Value
-from layerbook.ops.movement import along, count
-from layerbook.ops.reduction import first_position, is_first, reduce
+from layerbook.ops.elementwise import broadcast, cast, equal, sign, where
+from layerbook.ops.graph import DOUBLE, FLOAT, INDEX, DType, Gradients, Op, Shape, Value
+from layerbook.ops.movement import along, count, reshape
+from layerbook.ops.passes import substituted
+from layerbook.ops.reduction import detach, first_position, is_first, reduce
+from layerbook.ops.unfolding import unfolded, without_unfolding
 from layerbook.ops.windows import Windows, transposed
 
 DRAW_RANGE = 65536  # a stochastic pick's draws are whole numbers below this
 LARGEST_PLANE = 2**31 - 1  # positions in a plane are 32-bit
+SCALED_MODES = "Positive", "Abs", "L2"  # whose kernels square cells, and so may have to scale them
+_HIGHEST_PLAIN_POWER = 6  # up to which float64 holds the power of every float32
 
 
 def _pooled_shape(x: Value, windows: tuple[Windows, ...]) -> Shape:
@@ -28,10 +34,11 @@ def _pooled_shape(x: Value, windows: tuple[Windows, ...]) -> Shape:
 class Pool(Op):
     """One value for each window. Padding never wins a maximum, and NaN always does.
 
-    "Positive" and "Abs" give the expected value of a Pick of that mode.
+    "Positive" and "Abs" give the expected value of a Pick of that mode, and "L2" the Euclidean
+    norm. These take regular windows, and are right wherever their result is in range.
     """
 
-    mode: Literal["Max", "MaxAbs", "Sum", "Avg", "Positive", "Abs"]
+    mode: Literal["Max", "MaxAbs", "Sum", "Avg", "Positive", "Abs", "L2"]
     windows: tuple[Windows, ...]
 
     @property
@@ -42,6 +49,9 @@ class Pool(Op):
         return _pooled_shape(inputs[0], self.windows), inputs[0].dtype
 
     def gradient(self, dy: Value, y: Value) -> Gradients:
+        if self.mode == "Positive" or self.mode == "Abs":
+            x, y, dy = (cast(each, DOUBLE) for each in (y.inputs[0], y, dy))
+            return [_expectation_gradient(self.mode, self.windows, x, y, dy)]
         if self.mode == "Avg":
             dy = dy / divisors(self.windows, dy.dtype)
         return [spread(dy, self.windows)]
@@ -49,10 +59,11 @@ class Pool(Op):
     def decomposed(self, *inputs: Value) -> Value | None:
         (x,), mode = inputs, self.mode
         axes = tuple(range(2, x.ndim))
+        if mode == "L2":
+            return lp_norms(x, self.windows, 2)
         if mode == "Positive" or mode == "Abs":
-            weight, total = chances(mode, x), Pool("Sum", self.windows)
-            amount = weight * (weight if mode == "Positive" else x)  # never 0 * -inf
-            return weighted(total(amount), total(weight), Pool("Avg", self.windows)(x))
+            wide = cast(x, DOUBLE) if self.whole else x
+            return cast(_expectations(mode, wide, self.windows), x.dtype)
         if self.whole and mode == "MaxAbs":
             size = abs(x)
             return reduce("Sum", where(is_first(size, reduce("Max", size, axes), axes), x, 0), axes)
@@ -63,8 +74,79 @@ class Pool(Op):
         return None
 
     def differentiable(self, *inputs: Value) -> Value | None:
-        (x,) = inputs  # even over a whole plane: then only the positions need be saved
-        return take(x, Pick("Max", self.windows)(x)) if self.mode == "Max" else self.decomposed(x)
+        (x,), mode = inputs, self.mode
+        if mode == "Max":  # even over a whole plane: then only the positions need be saved
+            return take(x, Pick("Max", self.windows)(x))
+        if mode == "Positive" or mode == "Abs":
+            return None
+        if mode == "L2":
+            return substituted(lp_norms(x, self.windows, 2), inputs, without_unfolding)
+        return self.decomposed(x)
+
+
+def safe_range(dtype: DType) -> tuple[float, float, float]:
+    """How kernels keep a window's squares in range: a limit, and two powers of two.
+
+    The cells are multiplied by the first power if their magnitudes sum to more than the limit, and
+    by the second if they sum to less than its reciprocal. Both products are exact.
+    """
+    unit = np.finfo(dtype).maxexp // 32
+    return 2.0 ** (10 * unit), 2.0 ** (-20 * unit), 2.0 ** (25 * unit)
+
+
+def as_scale(largest: Value) -> Value:
+    """A window's largest magnitude as a divisor that cancels out: 1 if it is 0 or not finite."""
+    return detach(where(largest > 0, where(largest < inf, largest, 1), 1))
+
+
+def lp_norms(x: Value, windows: tuple[Windows, ...], p: float) -> Value:
+    """sum(abs(x) ** p) ** (1 / p) over each window, with no power that leaves the range."""
+    size = abs(x) if p <= 1 else abs(cast(x, DOUBLE))
+    total = Pool("Sum", windows)
+    if p <= 1 or (x.dtype == FLOAT and p <= _HIGHEST_PLAIN_POWER):
+        return cast(_flat_at_zero(total(_flat_at_zero(size, p)), 1 / p), x.dtype)
+    cells, axes = unfolded(size, windows)
+    scale = as_scale(reduce("Max", cells, axes))
+    y = scale * _flat_at_zero(reduce("Sum", (cells / scale) ** p, axes), 1 / p)
+    return cast(reshape(y, _pooled_shape(x, windows)), x.dtype)
+
+
+def _flat_at_zero(x: Value, exponent: float) -> Value:
+    """x ** exponent, with a gradient of 0 where x is 0 and the true one is infinite."""
+    if exponent >= 1:
+        return x**exponent
+    zero = equal(x, 0)
+    return where(zero, 0, where(zero, 1, x) ** exponent)
+
+
+def _expectations(
+    mode: Literal["Positive", "Abs"], x: Value, windows: tuple[Windows, ...]
+) -> Value:
+    cells, axes = unfolded(x, windows)
+    scale = as_scale(reduce("Max", chances(mode, cells), axes))
+    weight = chances(mode, cells) / scale
+    amount = weight * (weight if mode == "Positive" else cells / scale)  # never 0 * -inf
+    mean = Pool("Avg", windows)(x)
+    amount, total, scale = (
+        reshape(each, mean.shape)
+        for each in (reduce("Sum", amount, axes), reduce("Sum", weight, axes), scale)
+    )
+    return scale * weighted(amount, total, mean)  # the scale is 1 where the total is 0
+
+
+def _expectation_gradient(
+    mode: Literal["Positive", "Abs"], windows: tuple[Windows, ...], x: Value, y: Value, dy: Value
+) -> Value:
+    """With chances c, dy/dx is (2 c - y dc/dx) / sum(c), in which nothing is squared."""
+    chance = chances(mode, x)
+    total = Pool("Sum", windows)(chance)
+    even = equal(total, 0)  # then y is the plain mean
+    share = where(even, 0, dy / total)
+    # A cell with a chance lies in no window that is even, and one without has no other gradient.
+    by_chance = 2 * chance * spread(share, windows)
+    by_chance -= sign(x) * spread(where(even, 0, share * y), windows)
+    evenly = spread(where(even, dy / divisors(windows, dy.dtype), 0), windows)
+    return where(equal(chance, 0), evenly, by_chance)
 
 
 def chances(mode: Literal["Positive", "Abs"], x: Value) -> Value:

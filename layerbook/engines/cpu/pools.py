@@ -105,6 +105,8 @@ class _Walk(NamedTuple):
 
 
 def pool_planes(schedule: Schedule, op: Pool, x: Buffer, y: Buffer) -> None:
+    if op.mode == "L2":  # it has the sums of an expectation, and the same need to rescale them
+        return pick(schedule, op, [x], y, None)
     (down, across), mode = down_and_across(op.windows), _kernel_mode(op)
     high, reach = (
         min(_usual_cells(down), _MOST_UNROLLED),
@@ -230,10 +232,10 @@ def pick(
     y: Buffer,
     positions: Buffer | None,
 ) -> None:
-    """Without `positions`, y is the expectation of the values picked."""
+    """Without `positions`, y is the expectation of the values picked, or their L2 norm."""
     x, *rest = inputs
     lanes, draws, tables = target.lanes(x.dtype), None, 1
-    name = "pick" if positions else "expectation"
+    name = "pick" if positions else "pooling"
     if not isinstance(op, PickInRegions) and (size := _small_size(op.windows, lanes)):
         pool = _planes(schedule, op, op.mode, size[1], x, y, cost=8)
         kernel = "picking.pick_small", x.dtype.name, op.mode, positions is None, *size

@@ -76,7 +76,7 @@ def _choose(accepts: Accepts, sources: Mapping[Value, Value], value: Value) -> V
         return full(value.shape, 0, value.dtype)
     x = inputs[0]
     match op:
-        case Pool() if op.mode in ("Positive", "Abs") or (op.whole and not accepts(op, x)):
+        case Pool() if op.whole and not accepts(op, x):
             simpler = op.decomposed(x)
             assert simpler is not None
             return substituted(simpler, inputs, partial(_choose, accepts, sources))

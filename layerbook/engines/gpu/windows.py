@@ -13,7 +13,7 @@ from layerbook.engines.gpu.source import TYPES, Kernel, Operand, code
 from layerbook.engines.gpu.sweeps import Finish, view
 from layerbook.ops.fusion import Formula
 from layerbook.ops.graph import INDEX, Array, DType, Shape
-from layerbook.ops.pooling import DRAW_RANGE, Pick, Pool
+from layerbook.ops.pooling import DRAW_RANGE, SCALED_MODES, Pick, Pool, safe_range
 from layerbook.ops.windows import Runs, Windows, down_and_across
 
 LONG_SUM = 1024  # more float32 cells than this, added one by one, can miss the tolerance
@@ -80,6 +80,12 @@ def _launch(
     return sweeps.cells(name, code("window", name.split()[0]), kernel, strides, finish)
 
 
+def _give_safe_range(kernel: Kernel, dtype: DType) -> None:
+    """The numbers that RESCALING reads."""
+    numbers = np.array(safe_range(dtype), dtype)
+    kernel.numbers.update(zip(("safe_limit", "scale_down", "scale_up"), numbers))
+
+
 def pool(op: Pool, x: Buffer, finish: Finish) -> list[Step]:
     dtype = finish.dtype
     if op.whole and op.mode != "MaxAbs":
@@ -90,6 +96,8 @@ def pool(op: Pool, x: Buffer, finish: Finish) -> list[Step]:
     long = prod(int(run.cells.max()) for run in runs) > LONG_SUM
     kernel = Kernel(op.mode, TOTAL="double" if long else "T")
     tables = _placed(kernel, runs)
+    if op.mode in SCALED_MODES:
+        _give_safe_range(kernel, dtype)
     for i, (name, axis, run) in enumerate(zip(("row", "column"), axes, runs)):
         if op.mode == "Avg":
             tables[f"{name}_divisors"] = _table(axis.divisors(), i, dtype)
@@ -111,8 +119,9 @@ def pick(op: Pick, x: Buffer, draws: Sequence[Buffer], out: Buffer) -> list[Step
     tables = _placed(kernel, [axis.runs() for axis in down_and_across(op.windows)])
     for each in draws:
         tables["draws"] = view(each.broadcast(out.shape), planar(out.shape))
-        least = np.finfo(np.result_type(x.dtype, np.float32)).tiny
-        kernel.numbers.update(draw_range=DRAW_RANGE, least_share=least)
+        working = np.result_type(x.dtype, np.float32)
+        kernel.numbers.update(draw_range=DRAW_RANGE, least_share=np.finfo(working).tiny)
+        _give_safe_range(kernel, working)
     return _launch(f"pick {op.mode.lower()}", kernel, tables, {"x": x}, Finish.plain(out))
 
 

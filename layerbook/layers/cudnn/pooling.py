@@ -1,19 +1,16 @@
 """Pooling over regular windows."""
 
-from math import inf
 from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Field
 
-from layerbook import ops
 from layerbook.errors import ShapeError
 from layerbook.layers.base import Layer, register
 from layerbook.layers.fields import Padding, Size
 from layerbook.layers.lowering import Scope
 from layerbook.layers.spatial import plane_of, sliding
 from layerbook.ops import Value
-from layerbook.ops.graph import DOUBLE
-from layerbook.ops.pooling import Pool
+from layerbook.ops.pooling import Pool, lp_norms
 from layerbook.ops.windows import Sliding
 
 PoolingMode: TypeAlias = Literal["Max", "Avg", "Sum", "MaxAbs", "Lp"]
@@ -49,8 +46,7 @@ class PoolingLayer(WindowedLayer):
     """One value for each window of each band of an (N, C, H, W) or (N, C, L) input.
 
     Max and MaxAbs (which keeps the sign) take the first of equal values, and NaN if there is one.
-    Lp is sum(abs(x) ** p) ** (1 / p). Above p = 2 the powers are taken in float64, and above 8
-    relative to the band's largest value, so that they stay in range.
+    Lp is sum(abs(x) ** p) ** (1 / p). Its powers neither overflow nor underflow, for any p.
 
     >>> PoolingLayer(mode="Avg", window=2)([[[1.0, 2.0, 3.0, 5.0]]]).tolist()
     [[[1.5, 4.0]]]
@@ -66,21 +62,4 @@ class PoolingLayer(WindowedLayer):
         windows = self.windows(x, self.count_padding and self.mode == "Avg")
         if self.mode != "Lp":
             return Pool(self.mode, windows)(x)
-        size, scale = abs(x), None
-        # High powers soon leave the range of float32, and then that of float64.
-        if self.p > 2:
-            size = ops.cast(size, DOUBLE)
-        if self.p > 8:
-            largest = ops.reduce("Max", ops.where(size < inf, size, 0), range(2, x.ndim))
-            scale = ops.detach(ops.where(largest > 0, largest, 1))
-        powers = _power_flat_at_zero(size if scale is None else size / scale, self.p)
-        y = _power_flat_at_zero(Pool("Sum", windows)(powers), 1 / self.p)
-        return ops.cast(y if scale is None else y * scale, x.dtype)
-
-
-def _power_flat_at_zero(x: Value, exponent: float) -> Value:
-    """x ** exponent, with a gradient of 0 where x is 0 and the true one is infinite."""
-    if exponent >= 1:
-        return x**exponent
-    zero = ops.equal(x, 0)
-    return ops.where(zero, 0, ops.where(zero, 1, x) ** exponent)
+        return Pool("L2", windows)(x) if self.p == 2 else lp_norms(x, windows, self.p)

@@ -11,7 +11,15 @@ from layerbook.engines.cpu import target
 from layerbook.engines.cpu.arguments import PLACE_WORDS, MoveCells, PickCells, PickPlanes, Place
 from layerbook.engines.cpu.kernels.bridge import Held, Kernel, inline, kernel, reader, span, traced
 from layerbook.engines.cpu.kernels.pointers import Pointer
-from layerbook.engines.cpu.kernels.vectors import BOOL, Vector, branch, permuted, splat, where
+from layerbook.engines.cpu.kernels.scaling import needs_no_rescaling, rescaling
+from layerbook.engines.cpu.kernels.vectors import (
+    BOOL,
+    Vector,
+    branch,
+    permuted,
+    splat,
+    where,
+)
 from layerbook.ops.graph import DType
 from layerbook.ops.pooling import DRAW_RANGE
 
@@ -80,57 +88,81 @@ def _largest(mode: str, dtype: DType, lanes: int, scanner: Any) -> Any:
 
 def _sampled(mode: str, dtype: DType, lanes: int, scanner: Any) -> Any:
     def visit(state: Any, x: Vector, position: Vector, real: Vector) -> Any:
-        value, at, running, threshold, even, waiting = state
+        value, at, running, threshold, scale, even, waiting = state
         chance = where(even & real, 1, _chance(mode, x, real))
-        running += chance
+        running += chance * scale
         wins = waiting & real & ((chance > 0) & (running >= threshold) | x.is_nan())
         chosen = where(wins, x, value), where(wins, position, at)
-        return *chosen, running, threshold, even, waiting & ~wins
+        return *chosen, running, threshold, scale, even, waiting & ~wins
 
     @traced
-    def start(window: Any, total: Vector, draws: Pointer, count: Vector) -> Any:
+    def start(window: Any, sums: Any, draws: Pointer, count: Vector) -> Any:
+        total, scale = sums
         share = draws.load(lanes, count, short=True) * (1 / DRAW_RANGE)
         share = where(share > 0, share, float(np.finfo(dtype).tiny))
         even, cells = total.equals(0), (window.cells * window.rows).cast(dtype)
         threshold = where(even, (share * cells).through("floor") + 1, share * total)
-        return (
-            total,
-            window.first + window.top,
-            total.filled(0),
-            threshold,
-            even,
-            splat(1, BOOL, lanes),
-        )
+        first, waiting = window.first + window.top, splat(1, BOOL, lanes)
+        return total, first, total.filled(0), threshold, scale, even, waiting
 
-    zero = traced(lambda: splat(0, dtype, lanes))
-    add_up = scanner(lambda total, x, _, real: total + _chance(mode, x, real))
-    scan = scanner(visit)
+    def add(sums: Any, x: Vector, position: Vector, real: Vector) -> Any:
+        return sums[0] + _chance(mode, x, real) * sums[1], sums[1]
+
+    unscaled = traced(lambda: (splat(0, dtype, lanes), splat(1, dtype, lanes)))
+    rescaled = traced(lambda sums: (splat(0, dtype, lanes), rescaling(sums[0])))
+    in_range = traced(lambda sums: needs_no_rescaling(sums[0]))
+    add_up, scan = scanner(add), scanner(visit)
 
     @inline
     def choose(window: Held, p: Held, draws: Held, count: int) -> Held:
-        state = scan(start(window, add_up(zero(), window, p), draws, count), window, p)
+        sums = add_up(unscaled(), window, p)
+        if not in_range(sums):
+            sums = add_up(rescaled(sums), window, p)
+        state = scan(start(window, sums, draws, count), window, p)
         return state[0], state[1]
 
     return choose
 
 
 def _expected(mode: str, dtype: DType, lanes: int, scanner: Any) -> Any:
+    """Also gives the norms of "L2", which has the same sums."""
+
     def visit(state: Any, x: Vector, position: Vector, real: Vector) -> Any:
-        chance, x = _chance(mode, x, real), where(real, x, 0)
-        return (
-            state[0] + chance * (chance if mode == "Positive" else x),
-            state[1] + chance,
-            state[2] + x,
-        )
+        weighted, total, plain, scale = state
+        x = where(real, x, 0) * scale
+        chance = where(x < 0, 0, x) if mode == "Positive" else abs(x)
+        weighted += chance * (x if mode == "Abs" else chance)
+        return weighted, total + chance, plain + x, scale
 
-    @traced
-    def mean(state: Any, window: Any) -> Any:
-        weighted, total, plain = state
+    def size(state: Any) -> Vector:
+        _, total, plain, _ = state
+        return where(total.equals(0), abs(plain), total) if mode == "Positive" else total
+
+    def result(state: Any, window: Any) -> Any:
+        weighted, total, plain, _ = state
+        if mode == "L2":
+            return weighted.through("sqrt")
         even, cells = total.equals(0), (window.cells * window.rows).cast(dtype)
-        return (where(even, plain, weighted) / where(even, cells, total),)
+        return where(even, plain, weighted) / where(even, cells, total)
 
-    zeros, scan = traced(lambda: (splat(0, dtype, lanes),) * 3), scanner(visit)
-    return inline(lambda window, p, draws, count: mean(scan(zeros(), window, p), window))
+    def sums(scale: Vector) -> Any:
+        return *[scale.filled(0)] * 3, scale
+
+    unscaled = traced(lambda: sums(splat(1, dtype, lanes)))
+    rescaled = traced(lambda state: sums(rescaling(size(state))))
+    in_range = traced(lambda state: needs_no_rescaling(size(state)))
+    usual = traced(lambda state, window: (result(state, window),))
+    scaled_back = traced(lambda state, window: (result(state, window) / state[3],))
+    scan = scanner(visit)
+
+    @inline
+    def expect(window: Held, p: Held, draws: Held, count: int) -> Held:
+        state = scan(unscaled(), window, p)
+        if in_range(state):
+            return usual(state, window)
+        return scaled_back(scan(rescaled(state), window, p), window)
+
+    return expect
 
 
 def _rule(mode: str, expectation: bool) -> Any:

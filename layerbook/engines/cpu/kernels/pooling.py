@@ -1,6 +1,6 @@
-"""Maximum, sum, average and weighted sum over any windows, in either layout."""
+"""Maximum, sum, average and weighted sum over any windows, and L2 norms with bands last."""
 
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from layerbook.engines.cpu.kernels.bridge import (
 )
 from layerbook.engines.cpu.kernels.mathematics import REDUCTIONS
 from layerbook.engines.cpu.kernels.pointers import Pointer
+from layerbook.engines.cpu.kernels.scaling import needs_no_rescaling, rescaling
 from layerbook.engines.cpu.kernels.vectors import (
     Operand,
     Vector,
@@ -28,11 +29,50 @@ from layerbook.engines.cpu.kernels.vectors import (
     splat,
     where,
 )
+from layerbook.ops.graph import DType
 
 
-def pool_pixels(dtype_name: str, mode: str, lanes: int) -> Kernel:
-    dtype = np.dtype(dtype_name)
-    read, (nothing, step) = reader(PoolPixels, dtype), REDUCTIONS.get(mode, REDUCTIONS["Sum"])
+def _pixel_scanner(take_in: Any) -> Any:
+    """Numba code that folds `take_in(state, cell, p, place)` over window (i, j), at `corner`."""
+
+    @inline
+    def scan(state: Held, p: Held, corner: Held, i: int, j: int) -> Held:
+        for u in range(p.rows.cells[i]):
+            cell = corner + u * p.rows.step * p.x.row
+            for t in range(p.columns.cells[j]):
+                state = take_in(state, cell, p, (i, u, j, t))
+                cell = cell + p.columns.step * p.x.column
+        return state
+
+    return scan
+
+
+def _pixel_norms(dtype: DType, lanes: int) -> Any:
+    @traced
+    def take_in(state: Any, cell: Pointer, p: Any, at: Any) -> Any:
+        squares, size, scale = state
+        x = cell.load(lanes) * scale
+        return squares + x * x, size + abs(x), scale
+
+    zero, scan = partial(splat, 0, dtype, lanes), _pixel_scanner(take_in)
+    unscaled = traced(lambda: (zero(), zero(), splat(1, dtype, lanes)))
+    rescaled = traced(lambda state: (zero(), zero(), rescaling(state[1])))
+    in_range = traced(lambda state: needs_no_rescaling(state[1]))
+    root = traced(lambda state: state[0].through("sqrt"))
+
+    @inline
+    def norms(p: Held, corner: Held, i: int, j: int) -> Held:
+        state = scan(unscaled(), p, corner, i, j)
+        if in_range(state):
+            return root(state)
+        state = scan(rescaled(state), p, corner, i, j)
+        return root(state) / state[2]
+
+    return norms
+
+
+def _pixel_reductions(dtype: DType, mode: str, lanes: int) -> Any:
+    nothing, step = REDUCTIONS.get(mode, REDUCTIONS["Sum"])
     empty = traced(lambda: splat(nothing, dtype, lanes))
 
     @traced
@@ -50,6 +90,15 @@ def pool_pixels(dtype_name: str, mode: str, lanes: int) -> Kernel:
     def finished(total: Vector, p: Any, i: Vector, j: Vector) -> Vector:
         return total / (p.rows.factors[i] * p.columns.factors[j]) if mode == "Avg" else total
 
+    scan = _pixel_scanner(take_in)
+    return inline(lambda p, corner, i, j: finished(scan(empty(), p, corner, i, j), p, i, j))
+
+
+def pool_pixels(dtype_name: str, mode: str, lanes: int) -> Kernel:
+    dtype = np.dtype(dtype_name)
+    read = reader(PoolPixels, dtype)
+    pooled = _pixel_norms(dtype, lanes) if mode == "L2" else _pixel_reductions(dtype, mode, lanes)
+
     @kernel
     def run(words: Held, bases: int, piece: int) -> None:
         p = read(words, bases)
@@ -62,13 +111,8 @@ def pool_pixels(dtype_name: str, mode: str, lanes: int) -> Kernel:
             for j in range(columns.windows):
                 corner = top + columns.first[j] * p.x.column
                 for start in range(0, p.bands, lanes):
-                    band, total = min(start, p.bands - lanes), empty()  # the last vector overlaps
-                    for u in range(rows.cells[i]):
-                        cell = corner + (u * rows.step * p.x.row + band)
-                        for t in range(columns.cells[j]):
-                            total = take_in(total, cell, p, (i, u, j, t))
-                            cell = cell + columns.step * p.x.column
-                    store(out + (j * p.y.column + band), finished(total, p, i, j))
+                    band = min(start, p.bands - lanes)  # the last vector overlaps
+                    store(out + (j * p.y.column + band), pooled(p, corner + band, i, j))
 
     return run
 

@@ -9,11 +9,16 @@ int value = top * width + left;
 #else
   T total = 0, running = 0;
   EACH_CELL if (INSIDE) total += SCORE(CELL_OF(x));
+  const T scale = RESCALING(total);
+  if (scale != 1) {
+    total = 0;
+    EACH_CELL if (INSIDE) total += SCORE(CELL_OF(x)) * scale;
+  }
   const T share = fmax((T)READ_draws / draw_range, least_share);
   int found = 0;
   EACH_CELL if (INSIDE && !found) {
     const T chance = SCORE(CELL_OF(x));
-    running += chance;
+    running += chance * scale;
     found = total == 0 ? r * columns + c + 1 > share * (rows * columns)
                        : (chance > 0 && running >= share * total) || chance != chance;
     if (found) value = ROW * width + COLUMN;

@@ -9,6 +9,25 @@
     const T v = INSIDE ? CELL_OF(x) : least;
     if (BEATS(SCORE(v), SCORE(value))) value = v;
   }
+#elif defined(Positive) || defined(Abs) || defined(L2)
+  T chances = 0, sum = 0;
+  EACH_CELL if (INSIDE) chances += SCORE(CELL_OF(x)), sum += CELL_OF(x);
+  const T scale = RESCALING(chances == 0 ? fabs(sum) : chances);
+  TOTAL weighted = 0, total = 0, plain = 0;
+  EACH_CELL if (INSIDE) {
+    const T v = CELL_OF(x) * scale, chance = SCORE(v);
+  #ifdef Abs
+    weighted += chance * v;
+  #else
+    weighted += chance * chance;
+  #endif
+    total += chance, plain += v;
+  }
+  #ifdef L2
+    const T value = sqrt(weighted) / scale;
+  #else
+    const T value = (total == 0 ? plain / (rows * columns) : weighted / total) / scale;
+  #endif
 #else
   TOTAL total = 0;
   EACH_CELL {

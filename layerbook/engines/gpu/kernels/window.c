@@ -10,7 +10,10 @@ const I top = READ_tops, left = READ_lefts, rows = READ_heights, columns = READ_
   #define EACH_CELL for (I r = 0; r < rows; r++) for (I c = 0; c < columns; c++)
   #define INSIDE 1
 #endif
-#if defined(MaxAbs) || defined(Abs)
+// The factor that keeps in range the squares of cells whose magnitudes sum to `size`.
+#define RESCALING(size) \
+  ((size) > safe_limit ? scale_down : (size) > 0 && (size) < 1 / safe_limit ? scale_up : (T)1)
+#if defined(MaxAbs) || defined(Abs) || defined(L2)
   #define SCORE(v) fabs(v)
 #elif defined(Positive)
   #define SCORE(v) LARGER(v, (T)0)

@@ -11,7 +11,8 @@ import numpy as np
 from layerbook.errors import ShapeError
 from layerbook.ops.graph import DOUBLE, FLOAT, Array, DType
 from layerbook.ops.linear import Convolution, TransposedConvolution
-from layerbook.ops.pooling import Pick, PickInRegions, Pool, Put, Take
+from layerbook.ops.pooling import SCALED_MODES, Pick, PickInRegions, Pool, Put, Take
+from layerbook.ops.unfolding import Unfold
 from layerbook.ops.windows import AxisPadding, Sliding, Windows, split
 from layerbook.serialization.onnx.probes import the_same
 from layerbook.serialization.onnx.vocabulary import SAME
@@ -195,7 +196,7 @@ def pool(w: Writer, y: Wire, x: Wire) -> str:
         return w.node("GlobalMaxPool", x)
     if whole and mode in ("Max", "Sum", "Avg"):
         return reduced(w, x, mode, tuple(range(2, x.ndim)))
-    if whole or mode in ("Positive", "Abs"):
+    if whole or mode in SCALED_MODES:
         return w.lowered([op.decomposed(*each.inputs) for op, each in zip(y.ops, y.values)])
     by_probe = [op.windows for op in y.ops]
     regular = all(isinstance(axis, Sliding) for axis in by_probe[0])
@@ -203,6 +204,14 @@ def pool(w: Writer, y: Wire, x: Wire) -> str:
         return name
     pooled = _by_cells(w, x, w.name(x), mode, by_probe)
     return w.node("Div", pooled, _divisors(w, x, by_probe)) if mode == "Avg" else pooled
+
+
+@writes(Unfold)
+def unfold(w: Writer, y: Wire, x: Wire) -> str:
+    axis, (rule,) = y.op.axis, _rules(w, [(op.windows,) for op in y.ops])
+    name = padded(w, x, w.name(x), _margins(w, x, {axis: rule}), 0)
+    column = w.node("Unsqueeze", name, w.constant([axis + 1]))
+    return w.node("Concat", *_taps(w, column, axis, rule.first), axis=axis + 1)
 
 
 def _pool_operator(w: Writer, x: Wire, mode: str, rules: list[Rule]) -> str | None:
