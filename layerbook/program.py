@@ -8,10 +8,21 @@ import numpy as np
 
 from layerbook.arrays import float_type, numeric, to_host
 from layerbook.errors import LayerbookError, ShapeError, WeightsError, listing
+from layerbook.layers.fields import PRECISIONS
 from layerbook.layers.lowering import Trace
 from layerbook.layers.tree import Tree
 from layerbook.ops.gradient import differentiate
-from layerbook.ops.graph import DOUBLE, FLOAT, Array, DType, Graph, Shape, ordered, placeholder
+from layerbook.ops.graph import (
+    DOUBLE,
+    FLOAT,
+    HALF,
+    Array,
+    DType,
+    Graph,
+    Shape,
+    ordered,
+    placeholder,
+)
 from layerbook.ops.random import random_key
 
 MOST_VALUES = 2**36  # in one array
@@ -25,6 +36,14 @@ class Call(NamedTuple):
     draws: frozenset[str] = frozenset()
     gradients: bool = False
     variable: bool = False  # weights arrive with each call, as in `fit`
+
+
+def _auto_precision(tree: Tree, inputs: Sequence[DType]) -> DType:
+    """The widest float among the inputs, but Half only if every weight is float16 too."""
+    floats = [float_type(dtype) for dtype in inputs if dtype.kind == "f"]
+    if not floats or any(tensor.dtype != HALF for tensor in tree.tensors().values()):
+        floats.append(FLOAT)
+    return np.result_type(*floats)
 
 
 class Program:
@@ -46,9 +65,15 @@ class Program:
         self.paths = {name: tree.path_of(name) for name in call.draws}
         supplied = frozenset(self.paths.values())
         self.trace = trace = Trace(tree, call.training, precision, supplied, call.variable)
-        self.data = [placeholder(shape, float_type(dtype)) for shape, dtype in call.inputs]
-        floats = [float_type(dtype) for _, dtype in call.inputs if dtype.kind == "f"]
-        self.outputs = trace.lower(self.data, np.result_type(*floats) if floats else FLOAT)
+        auto = _auto_precision(tree, [dtype for _, dtype in call.inputs])
+        top = PRECISIONS.get(tree.root.precision, auto) if precision is None else precision
+        # Outside Half, a float16 input is widened first, so that its gradient cannot overflow.
+        least = HALF if top == HALF else FLOAT
+        self.data = [
+            placeholder(shape, np.result_type(float_type(dtype), least))
+            for shape, dtype in call.inputs
+        ]
+        self.outputs = trace.lower(self.data, auto)
         if unlowered := [path for path in taps if path not in trace.results]:
             raise LayerbookError(f"{listing(unlowered)} is never run, so it has no output")
         if taps:

@@ -70,9 +70,11 @@ def test_alpha_scales_the_output_once(case):
 @pytest.mark.parametrize("precision", DTYPES)
 def test_precision_decides_the_type(case, precision):
     dtype = DTYPES[precision]
-    own = reference(case.layer.replace(precision=precision), case, case.inputs())
-    forced = case.layer.compile("reference", precision=precision)(*case.inputs(), **case.options)
-    inferred = reference(case.layer, case, case.inputs(dtype)) if case.shapes else own
+    weights = {key: w.array.astype(dtype) for key, w in case.layer.parameters().items()}
+    layer = case.layer.with_parameters(weights) if precision == "Half" else case.layer
+    own = reference(layer.replace(precision=precision), case, case.inputs())
+    forced = layer.compile("reference", precision=precision)(*case.inputs(), **case.options)
+    inferred = reference(layer, case, case.inputs(dtype)) if case.shapes else own
     for y, *others in zip(own, outputs(forced), inferred, strict=True):
         assert y.dtype == dtype
         for other in others:

@@ -98,7 +98,8 @@ class Bench:
 
     def compare(self, name, layer, make_twin, x):
         """Our seconds, PyTorch's, our output and our plan."""
-        run, ours, times = layer.compile("cuda"), self.cupy.asarray(x), []
+        run = layer.compile("cuda", precision="Half" if x.dtype == np.float16 else None)
+        ours, times = self.cupy.asarray(x), []
         y, plan = run(ours).get(), run.prepared(Call(((x.shape, x.dtype),))).forward
         (self.folder / f"plan of {name}.txt").write_text(f"{plan}\n")
         for layout in torch.contiguous_format, torch.channels_last:

@@ -111,7 +111,7 @@ class ConstantLayer(Layer):
     value: Values
 
     def lower(self, scope: Scope) -> Value:
-        return scope.cast(ops.constant(self.value.array))
+        return ops.cast(ops.constant(self.value.array), scope.dtype)
 
 
 @register

@@ -14,6 +14,7 @@ import numpy as np
 
 from layerbook.errors import FormatError, LayerbookError, ShapeError
 from layerbook.jsontext import DEEPEST, MOST_LAYERS
+from layerbook.layers.autocast import Autocast
 from layerbook.layers.fields import PRECISIONS, SampleShape
 from layerbook.layers.tree import Tree, join
 from layerbook.ops.elementwise import cast, where
@@ -21,6 +22,7 @@ from layerbook.ops.graph import (
     BITS,
     DOUBLE,
     FLOAT,
+    HALF,
     Array,
     DType,
     Shape,
@@ -68,6 +70,7 @@ class Trace:
     misfits: list[ShapeError] = field(default_factory=list)
     results: dict[str, tuple[Value, ...]] = field(default_factory=dict)
     uses: Counter[str] = field(default_factory=Counter)
+    autocast: Autocast = field(default_factory=Autocast)
     layers_run: int = 0
 
     def lower(
@@ -123,8 +126,9 @@ class Scope:
         """The output of a layer that is a field of this one, or of one made on the spot."""
         names = [name for name, child in self.layer.children() if child is layer]
         path = join(self.path, names[0]) if names else self.path
+        self.trace.autocast.hand_on(self.layer, self.inputs, inputs)
         (output,) = self.enter(layer, path, inputs)
-        return cast(output, self.dtype)
+        return cast(self.trace.autocast.unrounded(output), self.dtype)
 
     def enter(self, layer: Layer, path: str, inputs: Sequence[Value]) -> tuple[Value, ...]:
         """The outputs of the layer at `path`, each in that layer's own precision."""
@@ -137,6 +141,11 @@ class Scope:
     def cast(self, x: Value) -> Value:
         """Round to this layer's precision, giving the type in which the layer works."""
         return cast(cast(x, self.precision), self.dtype)
+
+    def operand(self, x: Value) -> Value:
+        """An input as this layer takes it: rounded to its precision, unless autocast spares it."""
+        unrounded = self.trace.autocast.taken_by(self.layer, x)
+        return self.cast(x) if unrounded is None else cast(unrounded, self.dtype)
 
     def widened(self, x: Value) -> Value:
         """An input that was taken as it is, in a type that ops work in, with nothing lost."""
@@ -222,7 +231,7 @@ class Scope:
         with self._locating():
             _check_count(layer, inputs)
             _check_shapes(layer.input_shapes(), inputs)
-            data = (x if layer.takes_as_is(i) else self.cast(x) for i, x in enumerate(inputs))
+            data = [x if layer.takes_as_is(i) else self.operand(x) for i, x in enumerate(inputs)]
             with made_by(self.path), elementwise_equality(True):
                 result = layer.lower(self, *data)
                 outputs = tuple(map(self._finished, self._as_tuple(result)))
@@ -237,11 +246,18 @@ class Scope:
         return outputs
 
     def _finished(self, y: Value) -> Value:
+        layer, autocast = self.layer, self.trace.autocast
         # A network leaves a value in the precision of the layer inside that made it.
-        dtype = y.dtype if self.layer.routes_only and y not in set(self.inputs) else self.precision
-        if self.layer.alpha != 1:
+        made_inside = layer.routes_only and y not in set(self.inputs)
+        dtype, sources = y.dtype if made_inside else self.precision, self.inputs
+        if layer.routes_only:
+            if layer.alpha == 1:
+                return cast(y, dtype)
+            sources, y = [y], autocast.unrounded(y)
+        if layer.alpha != 1:
             dtype = np.result_type(dtype, self.precision)  # the product is this layer's own
-            y = cast(y, np.result_type(y.dtype, dtype, FLOAT)) * self.layer.alpha
+            y = cast(y, np.result_type(y.dtype, dtype, FLOAT)) * layer.alpha
+        autocast.note(layer, sources, y, dtype == HALF)
         return cast(y, dtype)
 
     @contextmanager

@@ -271,7 +271,7 @@ def test_half_stays_on_tensor_cores_before_a_bias_or_a_batch_norm(
 ):
     monkeypatch.setenv("LAYERBOOK_CUDNN", "always")
     layers = [L.ConvolutionLayer(bands=4, window=3, bias=bias), L.BatchNormalizationLayer()]
-    network = Case(L.PipelineNetwork(layers=layers), IMAGES.shape).layer
+    network = Case(L.PipelineNetwork(layers=layers, precision="Half"), IMAGES.shape).layer
     assert_agrees(network, IMAGES.astype(np.float16))
     call = standin.cudnn.calls[-1]
     assert (call.math, call.out.dtype, call.out.strides[1]) == (1, dtype, 1)

@@ -111,7 +111,7 @@ def test_half_is_stored_in_half_and_a_block_is_one_kernel_for_each_convolution()
 
 
 def test_half_is_saved_in_half():
-    layer = Case(L.ConvolutionLayer(bands=3, window=3), IMAGES.shape).layer
+    layer = Case(L.ConvolutionLayer(bands=3, window=3, precision="Half"), IMAGES.shape).layer
     forward, _ = plans(layer.compile("opencl"), IMAGES.astype(np.float16), gradients=True)
     assert [x.dtype.name for x in forward._results] == ["float16", "float16"]
 

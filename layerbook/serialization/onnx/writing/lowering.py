@@ -22,6 +22,7 @@ from layerbook.serialization.onnx.probes import (
     unit_of,
     varied,
 )
+from layerbook.tensor import Tensor
 
 # How to write a layer as its twin among the operators. A subclass may differ, so it has none.
 TWINS: dict[type[Layer], Callable[..., str | None]] = {}
@@ -56,14 +57,18 @@ class _Scope(Scope):
             lengths = self.inputs[0].shape[layer.axis] if layer.mode == "Length" else samples
             self.trace.choices.append((self.where, lengths))
         if type(layer) in TWINS:
-            weights = [self.weight(f, self.held_shape(f) or ()) for f in layer.weight_fields()]
-            y = Value(Whole(layer, y), (*map(self.cast, self.inputs), *weights), y.shape, y.dtype)
+            inputs = *map(self.operand, self.inputs), *map(self._weight, layer.weight_fields())
+            y = Value(Whole(layer, y), inputs, y.shape, y.dtype)
         return super()._finished(y)
+
+    def _weight(self, field: str) -> Value:
+        """A weight as the layer read it, which for a running statistic is unrounded."""
+        return self.weight(field, self.held_shape(field) or (), 0, not field.startswith("running"))
 
 
 def input_choices(model: Layer) -> Iterator[list[Lowering]]:
     """The lowerings for each input shape that the file might have, the freest first."""
-    tree = Tree(transformed(model, _activation_as_layer))
+    tree = Tree(transformed(model, _for_export))
     if missing := tree.missing():
         raise WeightsError(
             f"an ONNX file needs every weight, and these are missing: {listing(missing)}"
@@ -87,10 +92,12 @@ def input_choices(model: Layer) -> Iterator[list[Lowering]]:
     )
 
 
-def _activation_as_layer(path: str, layer: Layer) -> dict[str, Any]:
+def _for_export(path: str, layer: Layer) -> dict[str, Any]:
+    """An activation as a layer, and each tensor as its own array, even if two layers hold it."""
+    fields = {f: Tensor.adopt(held.array.view()) for f, held in layer if isinstance(held, Tensor)}
     mode: Any = getattr(layer, "activation", None)
     named = isinstance(layer, AffineLayer) and isinstance(mode, str)
-    return {"activation": ActivationLayer(mode=mode)} if named else {}
+    return fields | ({"activation": ActivationLayer(mode=mode)} if named else {})
 
 
 def _lowerings(
