@@ -3,12 +3,13 @@
 from math import floor
 from typing import Annotated, Literal, Self
 
+import numpy as np
 from pydantic import Field, model_validator
 
 from layerbook import ops
 from layerbook.errors import ShapeError
 from layerbook.layers.base import Layer, register
-from layerbook.layers.fields import Bound, Factors, Size, per_axis
+from layerbook.layers.fields import PRECISIONS, Bound, Factors, Size, per_axis
 from layerbook.layers.lowering import Scope
 from layerbook.layers.spatial import plane_of
 from layerbook.ops import Value
@@ -33,6 +34,9 @@ class ResizeLayer(Layer):
     size: Size | None = None
     scale: Factors | None = None
     """A length n becomes floor(n * scale)."""
+    arithmetic: Literal["Double", "Float"] = "Double"
+    """The type in which lengths and Nearest's positions are worked out. Double gives PyTorch's
+    lengths. Float gives ONNX Runtime's lengths and cells, and copies an input whose size stays."""
     fit: Literal["Stretch", "Inside", "Cover"] = "Stretch"
     """Inside and Cover keep the aspect ratio, so the output lies within `size` or covers it."""
     alignment: Alignment | None = None
@@ -80,8 +84,10 @@ class ResizeLayer(Layer):
 
     def windows(self, plane: Shape, like: Shape | None = None) -> tuple[Interpolation, ...]:
         """The cells that are read on each axis, for bands of that shape."""
-        stretched = self._stretched(plane, like or self.size)
+        stretched, scales = self._stretched(plane, like or self.size)
         counts = [floor(m if self.fit == "Stretch" else m + 0.5) for m in stretched]
+        if self.arithmetic == "Float" and tuple(counts) == plane:
+            stretched, scales = self._stretched(plane, plane)
         if min(counts) < 1:
             raise ShapeError(f"resizing leaves nothing of a band of shape {plane}")
         nearest = self.mode == "Nearest"
@@ -92,17 +98,26 @@ class ResizeLayer(Layer):
             self.antialias,
             self.edges == "Repeat",
         )
-        axes = zip(plane, counts, stretched, per_axis(self.region, len(plane), "region"))
-        return tuple(Interpolation(n, count, m, *rule, region) for n, count, m, region in axes)
+        regions = per_axis(self.region, len(plane), "region")
+        return tuple(
+            Interpolation(n, count, m, *rule, region, scale if self.arithmetic == "Float" else None)
+            for n, count, m, region, scale in zip(plane, counts, stretched, regions, scales)
+        )
 
-    def _stretched(self, plane: Shape, size: Shape | int | None) -> list[float]:
+    def _stretched(self, plane: Shape, size: Shape | int | None) -> tuple[list[float], list[float]]:
+        """Each axis's new length before it is rounded, and its scale."""
+        lengths = np.array(plane, PRECISIONS[self.arithmetic])
         if size is None:
-            return [n * s for n, s in zip(plane, per_axis(self.scale, len(plane), "scale"))]
+            scales = np.array(per_axis(self.scale, len(plane), "scale"), lengths.dtype)
+            return (lengths * scales).tolist(), scales.tolist()
         sizes = per_axis(size, len(plane), "size")
+        scales = np.array(sizes, lengths.dtype) / lengths
         if self.fit == "Stretch":
-            return list(sizes)
-        choose = min if self.fit == "Inside" else max
-        return [choose(n * m / k for m, k in zip(sizes, plane)) for n in plane]
+            return list(sizes), scales.tolist()
+        axis = scales.argmin() if self.fit == "Inside" else scales.argmax()
+        exact = lengths * sizes[axis] / lengths[axis]
+        stretched = exact if self.arithmetic == "Double" else lengths * scales[axis]
+        return stretched.tolist(), [float(scales[axis])] * len(plane)
 
     def lower(self, scope: Scope, x: Value, like: Value | None = None) -> Value:
         windows = self.windows(plane_of(x), None if like is None else plane_of(like))

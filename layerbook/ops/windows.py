@@ -168,7 +168,8 @@ class Interpolation(Windows):
 
     `stretched` is the new length before it was rounded to `count`. Weights are linear, or those
     of Keys' cubic with the coefficient `cubic`. A `region` is the part of the axis that is read,
-    as shares of the way from its first cell to its last.
+    as shares of the way from its first cell to its last. With a `float32_scale`, the nearest cells
+    are found from that in float32, as ONNX Runtime finds them.
     """
 
     stretched: float
@@ -178,6 +179,7 @@ class Interpolation(Windows):
     antialias: bool = False
     repeat_edges: bool = True
     region: tuple[float, float] | None = None
+    float32_scale: float | None = None
 
     def position(self, j: Any) -> Any:
         """Where on the axis output cell j lies. j may be an array, or a value in a graph."""
@@ -191,14 +193,21 @@ class Interpolation(Windows):
             "HalfPixelOrFirst",
             1,
         ):
-            return j * self.length / self.stretched
+            return self._unscaled(j)
         unread = 1 - self.count / self.stretched if self.alignment == "HalfPixelCentred" else 0
-        return (j + 0.5) * self.length / self.stretched - 0.5 + unread * self.length / 2
+        return self._unscaled(j + 0.5) - 0.5 + unread * self.length / 2
+
+    def _unscaled(self, j: Any) -> Any:
+        return j / self.float32_scale if self.float32_scale else j * self.length / self.stretched
 
     def runs(self) -> Runs:
-        position = self.position(np.arange(self.count, dtype=np.float64))
+        j = np.arange(self.count, dtype=np.float64)
         if self.rounding is None:
-            return self._weighted(position)
+            return self._weighted(self.position(j))
+        if self.float32_scale and max(self.length, self.count) < 2**23:
+            position = self.position(j.astype(np.float32))
+        else:  # a scale such as 7 / 3 is inexact, which must not move a position off a border
+            position = self.position(j).round(8)
         part, whole = np.modf(np.clip(position, 0, self.length - 1))
         up = {"Floor": False, "Ceil": part > 0, "HalfDown": part > 0.5, "HalfUp": part >= 0.5}
         return Runs(whole.astype(np.int64) + up[self.rounding], np.ones(self.count, np.int64))

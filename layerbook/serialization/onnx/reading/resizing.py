@@ -1,6 +1,7 @@
 """Resize, and Upsample, which it replaced."""
 
 from fractions import Fraction
+from math import log2
 from typing import Any, Literal
 
 import numpy as np
@@ -152,8 +153,17 @@ def _resized(
         return draft.flow(unsqueezed(draft, transpose(draft, data, perm=order), missing))
 
     layer = ResizeLayer(**fields, **target)
+    if _depends_on_float32(layer):
+        layer = layer.replace(arithmetic="Float")
     y = draft.add(layer, *map(arranged, [x, *like]), dtype=x.dtype)
     return transpose(draft, squeezed(draft, y, missing), perm=np.argsort(order).tolist())
+
+
+def _depends_on_float32(layer: ResizeLayer) -> bool:
+    """Whether working in float32, as ONNX Runtime does, might give other lengths or cells."""
+    if layer.scale:
+        return not all(s.is_integer() or log2(s).is_integer() for s in np.ravel(layer.scale))
+    return layer.mode == "Nearest" or layer.fit != "Stretch"
 
 
 def _target(
