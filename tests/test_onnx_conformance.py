@@ -17,6 +17,7 @@ OPERATORS = """
     Log Abs Neg ReduceMean ReduceSum ReduceMax Concat Split Slice Pad Reshape Flatten Transpose
     Squeeze Unsqueeze Resize Dropout Identity InstanceNormalization GroupNormalization Selu Softsign
     Swish Reciprocal Sign Sin Cos Max Min Mean ReduceMin ReduceProd DepthToSpace Expand Tile Gather
+    RMSNormalization LpNormalization MeanVarianceNormalization ReduceL1 ReduceSumSquare ReduceLogSum
 """.split()  # noqa: SIM905
 LIGHT = sorted((Path(onnx.__file__).parent / "backend/test/data/light").glob("*.onnx"))
 

@@ -1,9 +1,9 @@
 """Batch, layer and local response normalisation."""
 
 from math import prod
-from typing import Annotated, TypeAlias
+from typing import Annotated, Self, TypeAlias
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from layerbook import ops
 from layerbook.errors import ShapeError
@@ -16,6 +16,7 @@ from layerbook.ops.pooling import Pool
 from layerbook.ops.windows import Sliding
 
 Epsilon: TypeAlias = Annotated[float, Field(ge=0)]
+_AFFINE = "weight", "bias"
 
 
 def _moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
@@ -25,8 +26,23 @@ def _moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
     return mean, ops.reduce("Avg", (x - ops.detach(mean)) ** 2, axes)
 
 
+class _Normalizing(Layer):
+    """A layer whose `affine` field says whether it has a weight and a bias."""
+
+    @model_validator(mode="after")
+    def _check_affine(self) -> Self:
+        given = [field for field in _AFFINE if getattr(self, field) not in (None, False)]
+        if given and not self.__dict__["affine"]:
+            raise ValueError(f"{given[0]} needs affine to be true")
+        return self
+
+    def weight_fields(self) -> list[str]:
+        fields = super().weight_fields()
+        return [field for field in fields if self.__dict__["affine"] or field not in _AFFINE]
+
+
 @register
-class BatchNormalizationLayer(Layer):
+class BatchNormalizationLayer(_Normalizing):
     """weight * (x - mean) / sqrt(variance + epsilon) + bias, for each band.
 
     Training uses the batch's mean and variance, unless the layer is frozen, and `fit` moves the
@@ -36,6 +52,8 @@ class BatchNormalizationLayer(Layer):
     epsilon: Epsilon = 1e-5
     momentum: Annotated[float, Field(ge=0, le=1)] = 0.1
     """The share that each batch has in the running mean and variance."""
+    affine: bool = True
+    """Whether there is a weight and a bias."""
     weight: Weight = None
     bias: Weight = None
     running_mean: Weight = None
@@ -43,7 +61,9 @@ class BatchNormalizationLayer(Layer):
 
     def lower(self, scope: Scope, x: Value) -> Value:
         bands = (x.shape[axis_of(x, 1)],)
-        weight, bias = scope.weight("weight", bands, 1.0), scope.weight("bias", bands)
+        weight, bias = ops.full(bands, 1, x.dtype), ops.full(bands, 0, x.dtype)
+        if self.affine:
+            weight, bias = scope.weight("weight", bands, 1.0), scope.weight("bias", bands)
         mean = scope.weight("running_mean", bands, trainable=False)
         variance = scope.weight("running_var", bands, 1.0, trainable=False)
         if scope.training and not scope.frozen and x.size:
@@ -61,12 +81,14 @@ class BatchNormalizationLayer(Layer):
 
 
 @register
-class LayerNormalizationLayer(Layer):
+class LayerNormalizationLayer(_Normalizing):
     """weight * (x - mean) / sqrt(variance + epsilon) + bias, the moments taken along `axis`."""
 
     axis: Axes = -1
     """One axis or several. The weight and the bias have their lengths."""
     epsilon: Epsilon = 1e-5
+    affine: bool = True
+    """Whether there is a weight, and so may be a bias."""
     weight: Weight = None
     bias: OptionalWeight = None
 
@@ -76,7 +98,8 @@ class LayerNormalizationLayer(Layer):
         spread = [n if axis in axes else 1 for axis, n in enumerate(x.shape)]
         mean, variance = _moments(x, axes)
         y = (x - mean) * (1 / ops.sqrt(variance + self.epsilon))
-        y = y * ops.reshape(scope.weight("weight", shape, 1.0), spread)
+        if self.affine:
+            y = y * ops.reshape(scope.weight("weight", shape, 1.0), spread)
         if "bias" in self.weight_fields():
             y = y + ops.reshape(scope.weight("bias", shape), spread)
         return y

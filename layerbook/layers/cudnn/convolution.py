@@ -15,6 +15,7 @@ from layerbook.layers.fields import (
     OptionalWeight,
     Padding,
     Size,
+    Values,
     Weight,
     per_axis,
     per_side,
@@ -44,12 +45,22 @@ class _Convolving(AffineLayer):
     weight: Weight = None
     bias: OptionalWeight = None
     """One value for each band; or true, to ask for one, or false."""
+    fixed_weight: Values | None = None
+    """In the place of `weight`, one that is no parameter and is never trained, as for a blur."""
 
     @model_validator(mode="after")
-    def _check_groups(self) -> Self:
+    def _check_fields(self) -> Self:
         if self.bands % self.groups:
             raise ValueError(f"{self.bands} bands do not divide into {self.groups} groups")
+        if self.fixed_weight is not None and self.weight is not None:
+            raise ValueError("takes weight or fixed_weight, not both")
+        if self.fixed_weight is not None and self.bias is None:
+            self.__dict__["bias"] = False
         return self
+
+    def weight_fields(self) -> list[str]:
+        fields = super().weight_fields()
+        return [field for field in fields if field != "weight" or self.fixed_weight is None]
 
     def _bands_per_group(self, x: Value) -> int:
         if x.shape[1] % self.groups or not x.shape[1]:
@@ -59,7 +70,13 @@ class _Convolving(AffineLayer):
     def _weight(self, scope: Scope, x: Value, bands: Shape, windows: tuple[Sliding, ...]) -> Value:
         sizes = tuple(axis.size for axis in windows)
         initial = he_normal(self._bands_per_group(x) * prod(sizes))
-        weight = scope.weight("weight", (*bands, *sizes), initial)
+        shape, fixed = (*bands, *sizes), self.fixed_weight
+        if fixed is None:
+            weight = scope.weight("weight", shape, initial)
+        elif fixed.shape == shape:
+            weight = scope.cast(ops.constant(fixed.array))
+        else:
+            raise ShapeError(f"fixed_weight has shape {fixed.shape}, but {shape} is needed")
         if self.mode == "Convolution":
             for axis in range(2, weight.ndim):
                 weight = ops.flip(weight, axis)

@@ -59,6 +59,8 @@ TEXT_METADATA = {
     "scores": "layerbook.scores",
 }
 JSON_METADATA = {"preprocessing": "layerbook.preprocessing", "labels": "layerbook.labels"}
+# The doc_string of each initializer of floats, which says whether training may change it.
+WEIGHT_NOTE, FIXED_NOTE = "layerbook: weight", "layerbook: fixed"
 
 Word = TypeVar("Word")
 

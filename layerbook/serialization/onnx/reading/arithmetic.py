@@ -87,7 +87,10 @@ def clip(
 
 @operator("PRelu")
 def prelu(draft: Draft, x: Flow, slope: Operand) -> Operand:
-    if isinstance(slope, np.ndarray) and (_is_scalar(slope, x) or _is_by_band(draft, slope, x)):
+    if isinstance(slope, np.ndarray) and not draft.is_learnt(slope):
+        if _is_scalar(slope, x):
+            return activated(draft, "LeakyReLU", x, slope=number(slope))
+    elif isinstance(slope, np.ndarray) and (_is_scalar(slope, x) or _is_by_band(draft, slope, x)):
         weight = draft.parameter(slope.reshape(-1))
         return draft.add(L.ActivationLayer(mode="PReLU", weight=weight), x)
     positive = activated(draft, "ReLU", x)
@@ -107,7 +110,7 @@ operator("Softmax")(functools.partial(_softmax, "Softmax"))
 operator("LogSoftmax")(functools.partial(_softmax, "Log"))
 
 
-# Arithmetic. A constant operand becomes a number in a field, or a weight.
+# Arithmetic. A constant operand becomes a weight, a number in a field, or a ConstantLayer.
 
 
 def _is_scalar(constant: Operand, x: Flow) -> bool:
@@ -131,13 +134,21 @@ def _shifted(draft: Draft, x: Flow, offset: float) -> Flow:
     return x if offset == 0 else activated(draft, "Linear", x, offset=offset)
 
 
+def _is_neutral(draft: Draft, constant: Array, x: Flow, adding: bool) -> bool:
+    """Whether adding a constant, or multiplying by it, changes neither values nor shape."""
+    return _is_by_band(draft, constant, x) and bool((constant == (0 if adding else 1)).all())
+
+
 def _combined(draft: Draft, a: Operand, b: Operand, adding: bool) -> Flow:
     x, other = (a, b) if isinstance(a, Flow) else (b, a)
     assert isinstance(x, Flow)
-    if isinstance(other, np.ndarray):
+    learnt = isinstance(other, np.ndarray) and draft.is_learnt(other)
+    if not learnt and _is_scalar(other, x):
+        return (_shifted if adding else _scaled)(draft, x, number(other))
+    if isinstance(other, np.ndarray) and not learnt and _is_neutral(draft, other, x, adding):
+        return x
+    if learnt and isinstance(other, np.ndarray):
         by_band = _is_by_band(draft, other, x)
-        if _is_scalar(other, x) and not by_band:
-            return (_shifted if adding else _scaled)(draft, x, number(other))
         while other.shape[:1] == (1,) and other.ndim <= x.ndim and not by_band:
             other = other[0, ...]
         weight = draft.parameter(other.reshape(-1) if by_band else other)
@@ -146,7 +157,8 @@ def _combined(draft: Draft, a: Operand, b: Operand, adding: bool) -> Flow:
             if adding:
                 return draft.add(L.BiasLayer(mode=mode, bias=weight), x)
             return draft.add(L.ScaleLayer(mode=mode, weight=weight), x)
-    return draft.add(L.SumLayer() if adding else L.ProductLayer(), draft.flow(a), draft.flow(b))
+    flows = (draft.fixed_operand(v) if isinstance(v, np.ndarray) else draft.flow(v) for v in (a, b))
+    return draft.add(L.SumLayer() if adding else L.ProductLayer(), *flows)
 
 
 def _worked_out(draft: Draft, function: Callable[..., Any], *operands: Any) -> Operand:
@@ -275,8 +287,9 @@ for _mode, _name in REDUCTIONS.items():
     operator(_name)(functools.partial(_reduction, _mode))
 
 
-@operator("ReduceL2")
-def norm(
+def _composed_reduction(
+    before: str | None,
+    after: str | None,
     draft: Draft,
     x: Flow,
     chosen: Array | None = None,
@@ -285,9 +298,38 @@ def norm(
     keepdims: int = 1,
     noop_with_empty_axes: Literal[0] = 0,
 ) -> Operand:
-    squares = activated(draft, "Square", x)
-    summed = _reduction("Sum", draft, squares, chosen, axes=axes, keepdims=keepdims)
-    return _activation("Sqrt", draft, summed)
+    """A sum, with an activation before it, after it, or both."""
+    terms = activated(draft, before, x) if before else x
+    summed = _reduction("Sum", draft, terms, chosen, axes=axes, keepdims=keepdims)
+    return _activation(after, draft, summed) if after else summed
+
+
+for _name, _steps in {
+    "ReduceL1": ("Abs", None),
+    "ReduceL2": ("Square", "Sqrt"),
+    "ReduceSumSquare": ("Square", None),
+    "ReduceLogSum": (None, "Log"),
+}.items():
+    operator(_name)(functools.partial(_composed_reduction, *_steps))
+
+
+@operator("ReduceLogSumExp")
+def log_sum_exp(
+    draft: Draft,
+    x: Flow,
+    chosen: Array | None = None,
+    *,
+    axes: list[int] | None = None,
+    keepdims: int = 1,
+    noop_with_empty_axes: Literal[0] = 0,
+) -> Operand:
+    # Subtracting the maximum keeps exp in range. It is clipped, since inf - inf would be NaN.
+    limit = float(np.finfo(x.dtype).max)
+    largest = clip(draft, _reduction("Max", draft, x, chosen, axes=axes), min=-limit, max=limit)
+    shifted = draft.flow(subtract(draft, x, largest))
+    y = add(draft, _composed_reduction("Exp", "Log", draft, shifted, chosen, axes=axes), largest)
+    reduced = whole_numbers((axes or []) if chosen is None else chosen) or range(x.ndim)
+    return y if keepdims else squeezed(draft, y, reduced)
 
 
 # Matrix products
@@ -304,6 +346,8 @@ def matmul(draft: Draft, a: Operand, b: Operand) -> Operand:
     x = draft.flow(a)
     if not isinstance(b, np.ndarray) or b.ndim > 2 or not b.size:
         return draft.add(L.MatMulLayer(), x, draft.flow(b))
+    if not draft.is_learnt(b):
+        return draft.add(L.MatMulLayer(), x, draft.fixed_operand(b))
     if draft.holds(b) and not draft.holds(b.T):
         # An earlier layer has this weight the other way round. A product with 1 reads it as data.
         one = draft.flow(np.ones((), b.dtype))

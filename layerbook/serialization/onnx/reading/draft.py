@@ -11,7 +11,7 @@ import numpy as np
 from layerbook.errors import FormatError, ShapeError
 from layerbook.layers import ConstantLayer, Layer
 from layerbook.layers.fields import PRECISIONS
-from layerbook.ops.graph import FLOAT, Array, DType, Shape
+from layerbook.ops.graph import FLOAT, HALF, Array, DType, Shape
 from layerbook.serialization import limits
 from layerbook.serialization.onnx.probes import Probe, the_same
 from layerbook.serialization.onnx.reading.file import Input
@@ -99,6 +99,7 @@ class Draft(ABC):
     ) -> None:
         self.opset, self.label = opset, ""
         self.flows: list[Flow] = []
+        self.learnt: list[Array] = []  # the operands of the node in hand that are weights
         self._allowance = {kind: most + 16 * stored for kind, most in MOST_MADE.items()}
         self._parameters: dict[object, tuple[Array, Tensor]] = {}
         self._shapes: dict[object, Shape] = {}
@@ -164,7 +165,10 @@ class Draft(ABC):
     def worked_out(self, function: Callable[..., Any], *operands: Known) -> Known:
         """A NumPy function of constants and of numbers that follow from lengths."""
         if not any(isinstance(x, Sized) for x in operands):
-            return np.asarray(function(*operands))
+            result = np.asarray(function(*operands))
+            if any(self.is_learnt(cast(Array, x)) for x in operands):
+                self.learnt.append(result)
+            return result
         arrays = self.probed(lambda probe: np.asarray(function(*(at(x, probe) for x in operands))))
         return self.settled(Sized(arrays))
 
@@ -187,6 +191,10 @@ class Draft(ABC):
             self._parameters[_identity(array)] = array, tensor
         return self._parameters[_identity(array)][1]
 
+    def is_learnt(self, array: Array) -> bool:
+        """Whether an operand of the node in hand, or a view of one, is a weight."""
+        return any(np.may_share_memory(array, each) for each in self.learnt)
+
     def holds(self, array: Array) -> bool:
         return _identity(array) in self._parameters
 
@@ -202,6 +210,10 @@ class Draft(ABC):
         values = x if x.dtype.kind == "f" else x.astype(self.dtype)
         return self.append(ConstantLayer(value=Tensor(values)), (), x.dtype)
 
+    def fixed_operand(self, array: Array) -> Flow:
+        """As data, a constant that stands where a weight could, and may be as large as one."""
+        return self.append(ConstantLayer(value=self.parameter(array)), (), array.dtype)
+
     @abstractmethod
     def _from_lengths(self, x: Sized) -> Flow: ...
 
@@ -212,7 +224,11 @@ class Draft(ABC):
         if len(values) < len(inputs):
             return y
         self.allow(y.shapes[self.probes[0]])
-        return self.flow(np.asarray(layer.compile("reference")(*values), y.dtype))
+        if y.dtype != HALF:
+            return self.flow(np.asarray(layer.compile("reference")(*values), y.dtype))
+        # The steps of one operator, such as a norm's squares, may not fit float16.
+        result = Tensor(layer.compile("reference", precision="Float")(*values))
+        return self.append(ConstantLayer(value=result), (), HALF)
 
     def append(self, layer: Layer, inputs: tuple[Flow, ...], dtype: DType) -> Flow:
         def shape(probe: int) -> Shape:

@@ -7,7 +7,7 @@ An input that is annotated as an Array must be a constant, and one that is a Flo
 
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal, TypeVar, get_args, get_origin
@@ -21,6 +21,7 @@ from layerbook.layers import ConstantLayer
 from layerbook.ops.graph import Array
 from layerbook.serialization.onnx.reading.draft import FIX_SIZE, Draft, Flow, Known, Sized, number
 from layerbook.serialization.onnx.reading.file import DOMAINS, ModelFile, shown
+from layerbook.serialization.onnx.reading.provenance import TAKE_WEIGHTS, Provenance, Use
 
 Operator = TypeVar("Operator", bound=Callable[..., Any])
 OPERATORS: dict[str, Callable[..., Any]] = {}
@@ -52,6 +53,10 @@ class Translation:
         # Each tensor so far, or None after a problem, so that it is reported once.
         self.values: dict[str, Any] = {**weights, **{x.name: x for x in draft.inputs}}
         self.problems: list[str] = []
+        self._provenance = Provenance(file.model)
+        self._first_owners: dict[Hashable, Hashable] = {}
+        self._matrices: dict[Use, Array] = {}
+        self._copies: dict[Hashable, Array] = {}
         with np.errstate(all="ignore"):
             for position, node in enumerate(graph.node):
                 self._translate(node, position)
@@ -81,6 +86,8 @@ class Translation:
             extra = Unusable(f"output {i} of {node.op_type!s:.40}")
             self.values[name] = results[i] if i < len(results) else extra
         self.values.pop("", None)
+        if results and isinstance(results[0], np.ndarray):
+            self._provenance.derive(node)
 
     def _outputs(self, names: Sequence[str]) -> list[Flow]:
         flows = []
@@ -142,7 +149,7 @@ class Translation:
         function, draft = OPERATORS[node.op_type], self.draft
         if "output_count" in _parameters(function):
             attributes["output_count"] = len(node.output)
-        draft.label = _label(node, self.values)
+        draft.label = _label(node, self._provenance.weight_name(node, self.values))
         results = draft.at_any_batch(lambda: function(draft, *self._inputs(node), **attributes))
         return [_unwrapped(y) for y in (results if isinstance(results, list) else [results])]
 
@@ -156,7 +163,44 @@ class Translation:
             slots += slots[-1:] * len(names)
         if len(names) > len(slots):
             raise FormatError(f"takes {len(slots)} inputs at most, got {len(names)}")
-        return [self._input(node, name, slot) for name, slot in zip(names, slots)]
+        inputs = [self._input(node, name, slot) for name, slot in zip(names, slots)]
+        self.draft.learnt = []
+        on_data = any(isinstance(self.values.get(name), Flow) for name in names)
+        return (
+            self._as_weights(node, inputs) if on_data and node.op_type in TAKE_WEIGHTS else inputs
+        )
+
+    def _as_weights(self, node: onnx.NodeProto, inputs: list[Any]) -> list[Any]:
+        """The inputs, with an array of its own for each weight, which the draft is told of."""
+        for position, (name, x) in enumerate(zip(node.input, inputs)):
+            if isinstance(x, np.ndarray) and x is self.values[name] and x.dtype.kind == "f":
+                use = self._provenance.use(node, position, self.values)
+                name = self._provenance.repeats(name, node, self.values) or name
+                inputs[position] = self._owned(name, use)
+                if use.learnt:
+                    self.draft.learnt.append(inputs[position])
+        if (bias := self._provenance.lost_bias(node)) and isinstance(inputs[1], np.ndarray):
+            zeros = np.zeros(_output_channels(node, inputs[1]), inputs[1].dtype)
+            inputs[2:] = [self._copies.setdefault((bias, zeros.shape), zeros)]
+            self.draft.learnt.append(inputs[2])
+        return inputs
+
+    def _owned(self, name: str, use: Use) -> Array:
+        """The array of a constant's owner. The exporter may have stored its transpose as well."""
+        array = self._separate(name, self.values[name], use)
+        if not isinstance(use.owner, str) or array.ndim != 2:
+            return array
+        first = self._matrices.setdefault(use, array)
+        return first.T if first is not array and np.array_equal(first.T, array) else array
+
+    def _separate(self, name: str, array: Array, use: Use) -> Array:
+        """A constant itself for its first owner, and a copy for each other."""
+        if self._first_owners.setdefault(self._provenance.sources(name) or name, use) == use:
+            return array
+        if (name, use) not in self._copies:
+            self.draft.allow(array.shape, "weights")
+            self._copies[name, use] = array.copy(order="K")
+        return self._copies[name, use]
 
     def _input(self, node: onnx.NodeProto, name: str, slot: inspect.Parameter) -> Any:
         if not name:
@@ -184,6 +228,13 @@ class Translation:
         return self.draft.settled(x) if isinstance(x, Sized) else x
 
 
+def _output_channels(node: onnx.NodeProto, weight: Array) -> int:
+    numbers = {each.name: each.i for each in node.attribute}
+    if node.op_type == "ConvTranspose":
+        return int(weight.shape[1] * numbers.get("group", 1))
+    return int(weight.shape[node.op_type == "Gemm" and not numbers.get("transB")])
+
+
 def _unwrapped(y: Any) -> Any:
     if isinstance(y, Flow) and isinstance(y.layer, ConstantLayer):
         return y.layer.value.array.astype(y.dtype, copy=False)
@@ -203,12 +254,11 @@ def _attribute_types(name: str, opset: int) -> dict[str, Any]:
     return {name: attribute.type for name, attribute in attributes.items()}
 
 
-def _label(node: onnx.NodeProto, values: dict[str, Any]) -> str:
+def _label(node: onnx.NodeProto, weight: str) -> str:
     """The name of the module that a node came from, if the file tells."""
-    if len(node.input) > 1 and isinstance(values.get(node.input[1]), np.ndarray):
-        owner, _, field = str(node.input[1]).rpartition(".")
-        if owner and field == "weight":
-            return owner
+    owner, _, field = weight.rpartition(".")
+    if owner and field == "weight":
+        return owner
     # Exporters number the nodes that they have no name for: Conv_12, node_relu_3, n7.
     name = str(node.name)
     return "" if re.fullmatch(rf"node_.*|(n|{node.op_type})?_*\d*", name) else name

@@ -16,6 +16,7 @@ from layerbook.serialization.onnx.reading.constants import whole_numbers
 from layerbook.serialization.onnx.reading.draft import Draft, Flow, Known, Operand, at
 from layerbook.serialization.onnx.reading.movement import unsqueezed
 from layerbook.serialization.onnx.reading.nodes import Unusable, operator
+from layerbook.serialization.onnx.reading.normalization import rescaled
 from layerbook.serialization.onnx.vocabulary import SAME, ours
 from layerbook.serialization.shorthand import amounts, compact
 
@@ -46,7 +47,15 @@ def _placement(
 def _weights(draft: Draft, weight: Array, bias: Array | None, window: Ints) -> dict[str, Any]:
     if weight.ndim < 3 or (window and tuple(window) != weight.shape[2:]):
         raise FormatError(f"a weight of shape {weight.shape} does not fit kernel_shape {window}")
-    return {"weight": draft.parameter(weight), "bias": bias is not None and draft.parameter(bias)}
+    learnt_bias = bias is not None and draft.is_learnt(bias) and draft.parameter(bias)
+    field = "weight" if draft.is_learnt(weight) else "fixed_weight"
+    return {field: draft.parameter(weight), "bias": learnt_bias}
+
+
+def _with_fixed_bias(draft: Draft, y: Flow, bias: Array | None) -> Flow:
+    if bias is None or draft.is_learnt(bias):
+        return y
+    return rescaled(draft, y, None, bias)
 
 
 @operator("Conv")
@@ -67,8 +76,8 @@ def convolution(
     fields |= _placement(x, list(weight.shape[2:]), strides, dilations, pads, auto_pad)
     layer = L.ConvolutionLayer(bands=len(weight), groups=group, **fields)
     if layer.padding == 0 and (padding := _own_padding(x, layer)):
-        return draft.add(layer.replace(padding=padding), *x.inputs)
-    return draft.add(layer, x)
+        layer, (x,) = layer.replace(padding=padding), x.inputs
+    return _with_fixed_bias(draft, draft.add(layer, x), bias)
 
 
 def _own_padding(x: Flow, convolution: L.ConvolutionLayer) -> Any:
@@ -113,7 +122,7 @@ def transposed_convolution(
         bands=weight.shape[1] * group, groups=group, output_padding=compact(extra), **fields
     )
     if not output_shape:
-        return draft.add(layer, x)
+        return _with_fixed_bias(draft, draft.add(layer, x), bias)
     if None in [draft.fixed(x, axis) for axis in range(2, x.ndim)]:
         raise FormatError("output_shape is supported only for an input of a fixed size")
     unpadded = layer.replace(padding=0).output_shape(draft.shapes(x)[0])
@@ -121,7 +130,8 @@ def transposed_convolution(
     side = "SameUpper" if auto_pad == "SAME_UPPER" else "SameLower"
     padding = amounts([split(max(cells, 0), side) for cells in spare])
     extra = [given - min(cells, 0) for given, cells in zip(extra, spare)]
-    return draft.add(layer.replace(padding=padding, output_padding=compact(extra)), x)
+    y = draft.add(layer.replace(padding=padding, output_padding=compact(extra)), x)
+    return _with_fixed_bias(draft, y, bias)
 
 
 @dataclass

@@ -9,6 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from layerbook.ops.graph import Array
+from layerbook.serialization.onnx.vocabulary import FIXED_NOTE, WEIGHT_NOTE
 
 
 @dataclass
@@ -29,7 +30,7 @@ class Nodes:
 
     def __init__(self) -> None:
         self._nodes: dict[str, Node] = {}
-        self._arrays: dict[str, tuple[Array, str | None]] = {}
+        self._arrays: dict[str, tuple[Array, str | None, bool]] = {}
         self._names = {"": ""}
         self._uses: Counter[str] = Counter()
 
@@ -50,8 +51,8 @@ class Nodes:
     def maker(self, handle: str | None) -> Node | None:
         return self._nodes.get(handle or "")
 
-    def store(self, array: Array, key: str | None = None) -> str:
-        self._arrays[handle := f"\0array{len(self._arrays)}"] = array, key
+    def store(self, array: Array, key: str | None = None, learnt: bool = False) -> str:
+        self._arrays[handle := f"\0array{len(self._arrays)}"] = array, key, learnt
         return handle
 
     def fill(self, graph: onnx.GraphProto, outputs: Sequence[str]) -> list[str]:
@@ -74,9 +75,11 @@ class Nodes:
             name = name or self._fresh(f"{node.layer}/{node.kind}".lstrip("/"))
             for handle in node.inputs:
                 if handle not in names:
-                    array, key = self._arrays[handle]
+                    array, key, learnt = self._arrays[handle]
                     names[handle] = self._fresh(key or f"{name}/constant")
                     graph.initializer.append(numpy_helper.from_array(array, names[handle]))
+                    if array.dtype.kind == "f":
+                        graph.initializer[-1].doc_string = WEIGHT_NOTE if learnt else FIXED_NOTE
             for i, handle in enumerate(node.outputs):
                 names.setdefault(handle, self._fresh(f"{name}/indices") if i else name)
             taken, given = ([names[each] for each in part] for part in (node.inputs, node.outputs))

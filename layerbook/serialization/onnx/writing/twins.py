@@ -68,9 +68,12 @@ def batch_normalization(w: Writer, y: Wire, *inputs: Wire) -> str | None:
     layer = y.op.layer
     if y.dtype == DOUBLE:  # attributes are float32
         return None
-    return w.node(
-        "BatchNormalization", *inputs, epsilon=layer.epsilon, momentum=1.0 - layer.momentum
+    x, *weights = inputs
+    plain = (
+        [] if layer.affine else [w.constant(np.full(x.shapes[0][1], n), x.dtype) for n in (1, 0)]
     )
+    settings = {"epsilon": layer.epsilon, "momentum": 1.0 - layer.momentum}
+    return w.node("BatchNormalization", x, *plain, *weights, **settings)
 
 
 @writes(L.LayerNormalizationLayer)
@@ -81,7 +84,10 @@ def layer_normalization(w: Writer, y: Wire, x: Wire, *weights: Wire) -> str | No
     order = [*(axis for axis in range(x.ndim) if axis not in axes), *axes]
     moved = order != sorted(order)
     last = w.node("Transpose", x, perm=order) if moved else x
-    name = w.node("LayerNormalization", last, *weights, axis=-len(axes), epsilon=y.op.layer.epsilon)
+    if not weights and not all(x.fixed(axis) for axis in axes):
+        return None
+    given = weights or [w.constant(np.ones([x.shapes[0][axis] for axis in axes]), x.dtype)]
+    name = w.node("LayerNormalization", last, *given, axis=-len(axes), epsilon=y.op.layer.epsilon)
     return w.node("Transpose", name, perm=np.argsort(order).tolist()) if moved else name
 
 
@@ -183,13 +189,14 @@ def resize(w: Writer, y: Wire, x: Wire, like: Wire | None = None) -> str | None:
         "cubic_coeff_a": layer.coefficient if cubic else None,
     }
     fixed = all(each.fixed(axis) for each in (x, y) for axis in plane)
-    if fixed and nearest and _has_ties(layer, x, like):
+    in_double = layer.arithmetic == "Double"
+    if in_double and fixed and nearest and _has_ties(layer, x, like):
         return None
     if layer.scale:
         scales = per_axis(layer.scale, len(plane), "scale")
         # Runtimes differ on the length that an inexact scale gives, and on whether a scale that
         # leaves the length as it is does anything.
-        if any(float(np.float32(scale)) != scale or 1 < scale < 1.5 for scale in scales):
+        if in_double and any(float(np.float32(s)) != s or 1 < s < 1.5 for s in scales):
             return None
         return w.node("Resize", x, "", w.constant([1, 1, *scales], np.float32), **attributes)
     sizes = [w.length(like, a) for a in plane] if like else per_axis(layer.size, len(plane), "size")

@@ -182,7 +182,9 @@ class Writer:
             return x.name
         if x.constant:
             if x.recipe not in self._constants:
-                self._constants[x.recipe] = self.nodes.store(x.array(), self._key(x))
+                self._constants[x.recipe] = self.nodes.store(
+                    x.array(), self._key(x), self._is_learnt(x)
+                )
             return self._constants[x.recipe]
         if x.name is None:
             if x.values[0].constant:
@@ -202,6 +204,11 @@ class Writer:
         while len(x.inputs) == 1:
             x = x.inputs[0]
         return self._keys.get(id(x.op.array)) if isinstance(x.op, Constant) else None
+
+    def _is_learnt(self, x: Wire) -> bool:
+        """Whether a constant is worked out from any weight."""
+        leaves = (value.op for value in ordered(x.values[:1]))
+        return any(isinstance(op, Constant) and id(op.array) in self._keys for op in leaves)
 
     # Lengths that are known only when the file runs
 

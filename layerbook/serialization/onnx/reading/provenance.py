@@ -1,0 +1,240 @@
+"""Which of a file's constants are weights, and which uses of one are the same weight.
+
+ONNX has one kind of constant for learnt weights, buffers and literals alike, and exporters merge
+those that happen to be equal. What layerbook and PyTorch record of a constant's origin is used
+where it is there. Other files are read by the rules in docs/onnx.md.
+"""
+
+import re
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+
+from layerbook.ops.graph import Array
+from layerbook.serialization.onnx.vocabulary import FIXED_NOTE, WEIGHT_NOTE
+
+_PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+_NORMALIZATIONS = {
+    "BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization",
+    "RMSNormalization",
+}  # fmt: skip
+_ARITHMETIC = {"Add", "Sub", "Mul", "Sum"}
+TAKE_WEIGHTS = _PRODUCTS | _NORMALIZATIONS | _ARITHMETIC | {"PRelu"}
+
+_WEIGHT_NAME = re.compile(r"(^|[._/])(weight|bias|gamma|beta)$")
+_FILTER_NAME = re.compile(r"(^|[._/])(blur|sobel|gaussian|laplacian|dct|filt)(_[^./]+)?$")
+_BUFFER_NAME = re.compile(
+    r"(^|[._/])(mask|anchor|prior|grid|stride|mean|std|var|eps|epsilon|pe|freq)s?\d*$"
+)
+
+
+class Use(NamedTuple):
+    """How a node uses a constant. Uses with the same `owner` are one weight."""
+
+    learnt: bool
+    owner: Hashable = None
+
+
+FIXED = Use(False, "fixed")
+
+
+class Provenance:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        graph = model.graph
+        self._makers = {name: node for node in graph.node for name in node.output}
+        self._notes = {tensor.name: tensor.doc_string for tensor in graph.initializer}
+        self._stores_floats = any(_is_float(tensor) for tensor in graph.initializer)
+        self._sources: dict[str, frozenset[str]] = {name: frozenset([name]) for name in self._notes}
+        self._folded = {
+            info.name: set(re.findall(r"'([^']*)'", text))
+            for info in graph.value_info
+            if (text := _property(info, "pkg.onnxscript.optimizer.folded_from"))
+        }
+        signature = _property(graph, "pkg.torch.export.ExportedProgram.graph_signature")
+        found = re.findall(r"^(\w+): (\w+) target='([^'\n]*)'", signature, re.MULTILINE)
+        self._targets = {argument: name for argument, _, name in found}
+        self._is_parameter = {name: kind == "PARAMETER" for _, kind, name in found}
+        self._exported = bool(signature)  # by PyTorch's default exporter
+        self._traced = (  # by its TorchScript exporter, which names nodes after modules
+            model.producer_name == "pytorch"
+            and not signature
+            and any(str(node.name).startswith("/") for node in graph.node)
+        )
+        self._scopes = {_scope(node) for node in graph.node}
+
+    def derive(self, node: onnx.NodeProto) -> None:
+        """Note a node that was worked out from constants, so that its outputs can be traced."""
+        if self._traced and node.op_type == "Identity" and node.input[0] in self._notes:
+            # This is an initializer in its own right, which happened to be equal to another.
+            self._notes.update(dict.fromkeys(node.output, ""))
+            self._sources.update({name: frozenset([name]) for name in node.output})
+            return
+        none = frozenset[str]()
+        sources = none.union(*(self._sources.get(name, none) for name in node.input))
+        shaping = node.op_type in ("Shape", "Size", "ConstantOfShape")
+        self._sources.update(dict.fromkeys(node.output, none if shaping else sources))
+
+    def sources(self, name: str) -> frozenset[str]:
+        """The initializers that a constant was worked out from."""
+        return self._sources.get(name, frozenset())
+
+    def use(self, node: onnx.NodeProto, position: int, values: Mapping[str, Any]) -> Use:
+        """How a node in TAKE_WEIGHTS uses the array of floats that is this one of its inputs."""
+        name = node.input[position]
+        floats = [each for each in self.sources(name) if values[each].dtype.kind == "f"]
+        notes = {self._notes[each] for each in floats}
+        if node.op_type == "BatchNormalization" and position > 2:
+            use = self._from_export(node, position, floats, values) if self._exported else None
+            owner = self._owner(node, position, values) if use is None else use.owner
+            return Use(True, ("statistic", position, owner))
+        if notes & {WEIGHT_NOTE, FIXED_NOTE}:
+            return Use(True) if WEIGHT_NOTE in notes else FIXED
+        if self._exported:
+            return self._from_export(node, position, floats, values)
+        if not self._seems_learnt(node, name, floats, values[name]):
+            return FIXED
+        return Use(True, self._owner(node, position, values))
+
+    def weight_name(self, node: onnx.NodeProto, values: Mapping[str, Any]) -> str:
+        """The name of a node's second input, if that is a constant, from before any merging."""
+        if not node.input[1:] or not isinstance(values.get(node.input[1]), np.ndarray):
+            return ""
+        name = str(node.input[1])
+        if self._is_parameter.get(name) and (argument := self._argument(node, 1)):
+            return str(self._targets.get(argument, ""))
+        return name
+
+    def lost_bias(self, node: onnx.NodeProto) -> Use | None:
+        """The bias that PyTorch's default exporter left out of this node because it was still 0."""
+        function, arguments = _call(node)
+        biased = node.op_type in ("Conv", "ConvTranspose", "Gemm") and not any(node.input[2:])
+        named = re.fullmatch(r"conv(_transpose)?\dd|convolution|linear|.*batch_norm.*", function)
+        bias = arguments[2] if biased and named and arguments[2:] else ""
+        return Use(True, bias) if bias.startswith("p_") else None
+
+    def repeats(self, name: str, node: onnx.NodeProto, values: Mapping[str, Any]) -> str | None:
+        """The constant that this input of a node copies, if the node only runs a module again.
+
+        The TorchScript exporter transposes a weight anew for each call of its module, and names
+        the calls `fc`, `fc_1` and so on.
+        """
+        maker, first_call = self._makers.get(name), re.sub(r"_\d+$", "", _scope(node))
+        if not self._traced or maker is None or maker.op_type != "Identity":
+            return None
+        again = first_call != _scope(node) and first_call in self._scopes
+        unnamed = str(name).startswith("onnx::")
+        return maker.input[0] if again and unnamed and not _is_uniform(values[name]) else None
+
+    # PyTorch's default exporter
+
+    def _from_export(
+        self, node: onnx.NodeProto, position: int, floats: list[str], values: Mapping[str, Any]
+    ) -> Use:
+        """Each node records its PyTorch call, whose arguments are from before any merging."""
+        name, argument = node.input[position], self._argument(node, position)
+        array = values[name]
+        if argument.startswith("p_"):
+            return Use(True, self._targets.get(argument, argument))
+        if argument.startswith(("b_", "c_")):
+            return Use(False, argument)
+        if argument == "None" and node.op_type not in _PRODUCTS and _is_uniform(array):
+            return FIXED
+        origins = [each for name in floats for each in self._folded.get(name, [name])]
+        known = [self._is_parameter[each] for each in origins if each in self._is_parameter]
+        # What is made by fusing a batch normalisation into a product has no record of its own.
+        unrecorded = not known and self._folded.keys().isdisjoint(floats)
+        if any(known) or (floats and unrecorded and node.op_type in _PRODUCTS - {"MatMul"}):
+            # It is a form of a parameter, such as its transpose, and is one weight with that.
+            whole = min((each for each in origins if self._is_parameter.get(each)), default=None)
+            return Use(True, (argument or node.output[0]) if _is_uniform(array) else whole)
+        return FIXED
+
+    def _argument(self, node: onnx.NodeProto, position: int) -> str:
+        """The name in PyTorch's graph of an input: "None" for a literal, or "" if it is unknown."""
+        function, arguments = _call(node)
+        if not function or (node.op_type == "Gemm" and function != "linear"):
+            return ""
+        if node.op_type in _PRODUCTS and "batch_norm" in function:  # which was folded into it
+            return ""
+        if function.endswith("group_norm") and node.op_type == "InstanceNormalization":
+            return "None"
+        index = position
+        if function == "linear" or function.endswith("_norm"):  # which may take several nodes
+            index = {"Mul": 1, "Add": 2}.get(node.op_type, position)
+        return arguments[index] if arguments[index:] else "None"
+
+    # Other files
+
+    def _seems_learnt(
+        self, node: onnx.NodeProto, name: str, floats: list[str], array: Array
+    ) -> bool:
+        names = [str(each).lower() for each in floats]
+        if any(map(_WEIGHT_NAME.search, names)):
+            return True
+        if not floats:  # it is from a Constant node, or worked out from shapes
+            filled = getattr(self._makers.get(name), "op_type", "") == "ConstantOfShape"
+            if self._traced or (self._stores_floats and not filled):
+                return False
+        if node.op_type in _NORMALIZATIONS or node.op_type == "PRelu":
+            return True
+        if node.op_type in _PRODUCTS:
+            return not any(map(_FILTER_NAME.search, names))
+        if any(map(_BUFFER_NAME.search, names)):
+            return False
+        makers = {getattr(self._makers.get(each), "op_type", "") for each in node.input}
+        is_vector = array.ndim > 0 and array.size == max(array.shape)
+        if node.op_type == "Add" and makers & _PRODUCTS and is_vector and not _is_mask(array):
+            return True
+        if not floats or node.op_type == "Sub":
+            return False
+        if array.size == 1:  # a module has no reason to store a 1 or a 0, unless it is to be learnt
+            return self._traced and array.item() == (node.op_type == "Mul")
+        return not _is_mask(array)
+
+    def _owner(self, node: onnx.NodeProto, position: int, values: Mapping[str, Any]) -> Hashable:
+        """One number repeated is how weights start, so that is taken to be equal by chance."""
+        array = values[node.input[position]]
+        sources = self.sources(node.input[position])
+        if (
+            self._traced
+            or not _is_uniform(array)
+            or any(self._notes[s] == WEIGHT_NOTE for s in sources)
+        ):
+            return None
+        constants = [each for each in node.input if isinstance(values.get(each), np.ndarray)]
+        trained = not all(_is_uniform(values[each]) for each in constants)
+        return position, tuple(constants if trained else node.output)
+
+
+def _property(holder: Any, key: str) -> str:
+    entries = getattr(holder, "metadata_props", ())
+    return next((str(each.value) for each in entries if each.key == key), "")
+
+
+def _call(node: onnx.NodeProto) -> tuple[str, list[str]]:
+    """The function that PyTorch recorded for a node, and its tensor arguments, None included."""
+    head, _, arguments = _property(node, "pkg.torch.onnx.fx_node").partition("(args = ")
+    function = re.search(r"target=torch\.ops\.aten\.(\w+)", head)
+    names = re.findall(r"%\w+|\bNone\b", arguments.partition("kwargs = ")[0])
+    return (function[1], [name.lstrip("%") for name in names]) if function else ("", [])
+
+
+def _scope(node: onnx.NodeProto) -> str:
+    return str(node.name).rpartition("/")[0]
+
+
+def _is_float(tensor: onnx.TensorProto) -> bool:
+    return tensor.data_type in (tensor.FLOAT, tensor.FLOAT16, tensor.DOUBLE)
+
+
+def _is_uniform(array: Array) -> bool:
+    stored = array[tuple(slice(None if step else 1) for step in array.strides)]  # of a broadcast
+    first = stored.flat[:64]  # which is enough to tell for most weights
+    return bool((first == first[:1]).all() and (stored == first[:1]).all())
+
+
+def _is_mask(array: Array) -> bool:
+    """Whether the values are varied multiples of one half, which training never leaves."""
+    return not _is_uniform(array) and bool((array % 0.5 == 0).all())
