@@ -10,11 +10,14 @@ from layerbook.layers.fields import Padding, Size
 from layerbook.layers.lowering import Scope
 from layerbook.layers.spatial import plane_of, sliding
 from layerbook.ops import Value
+from layerbook.ops.graph import DOUBLE
 from layerbook.ops.pooling import Pool, lp_norms
 from layerbook.ops.windows import Sliding
 
 PoolingMode: TypeAlias = Literal["Max", "Avg", "Sum", "MaxAbs", "Lp"]
 Exponent: TypeAlias = Annotated[float, Field(gt=0)]
+# In wider windows, summing float32's squares in float64 is faster than visiting each cell in turn.
+_LARGEST_FOR_L2_KERNELS = 3
 
 
 class WindowedLayer(Layer):
@@ -62,4 +65,7 @@ class PoolingLayer(WindowedLayer):
         windows = self.windows(x, self.count_padding and self.mode == "Avg")
         if self.mode != "Lp":
             return Pool(self.mode, windows)(x)
-        return Pool("L2", windows)(x) if self.p == 2 else lp_norms(x, windows, self.p)
+        small = max(axis.size for axis in windows) <= _LARGEST_FOR_L2_KERNELS
+        if self.p == 2 and (small or x.dtype == DOUBLE):
+            return Pool("L2", windows)(x)
+        return lp_norms(x, windows, self.p)
