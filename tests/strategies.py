@@ -106,6 +106,41 @@ def network(rng, shape):
     return L.PipelineNetwork(layers=layers)
 
 
+def structured_images(rng, shape):
+    """Sparse, flat, letterboxed or badly scaled, as real data is and random normals are not."""
+    x, (batch, bands, height, width) = abs(rng.normal(size=shape)), shape
+    pixels, bars = (batch, 1, height, width), np.arange(height)[:, None] % (height - 4) < 4
+    kinds = [
+        lambda: x * (rng.random(pixels) < pick(rng, 0.01, 0.05, 0.3)),
+        lambda: x * (rng.random(shape) < pick(rng, 0.002, 0.02)),
+        lambda: rng.integers(bands, size=pixels) == np.arange(bands)[:, None, None],
+        lambda: x[..., :1, :1],
+        lambda: x[..., :1],
+        lambda: np.where(bars, x[..., :1, :1], x),
+        lambda: np.where(bars, 0, x),
+        lambda: x.repeat(5, 2).repeat(6, 3)[..., :height, :width],
+        lambda: np.tile(x[..., :2, :2], (height, width))[..., :height, :width],
+        lambda: x * 10 ** rng.uniform(-6, 0, pixels),
+        lambda: x * 10 ** rng.uniform(-6, 0, (bands, 1, 1)),
+        lambda: x * np.where(np.arange(bands) < 2, 1e8, 1)[:, None, None],
+    ]
+    return np.broadcast_to(pick(rng, *kinds)(), shape).astype("f")
+
+
+def structured_weights(rng, shape):
+    """Dense, or pruned by weight, filter or channel, or badly scaled."""
+    weight = rng.uniform(0.1, 1, shape) * rng.choice([-1, 1], shape) / np.sqrt(np.prod(shape[1:]))
+    kinds = [
+        *[lambda: 1] * 3,
+        lambda: rng.random(shape) > pick(rng, 0.002, 0.05, 0.7),
+        lambda: rng.random((*shape[:2], 1, 1)) > 0.5,
+        lambda: (rng.random((shape[0], 1, 1, 1)) > 0.3) * (rng.random((shape[1], 1, 1)) > 0.3),
+        lambda: 10 ** rng.uniform(-3, 0, (shape[0], 1, 1, 1)),
+        lambda: 10 ** rng.uniform(-3, 0, (shape[1], 1, 1)),
+    ]
+    return (weight * pick(rng, *kinds)()).astype("f")
+
+
 def awkward_array(rng, shape, dtype, special=True):
     """With ties, perhaps NaN and infinities, and laid out in memory in some unusual way."""
     x = (

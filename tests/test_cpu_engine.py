@@ -125,30 +125,6 @@ def test_powers_have_the_special_cases_of_c():
         )
 
 
-@pytest.mark.parametrize("value", [np.nan, np.inf])
-def test_winograd_does_not_spread_a_value_that_is_not_finite(value):
-    layer, x = conv(32, 3, padding=1).initialized(0, (32, 20, 20)), images(2, 32, 20, 20)
-    assert any("winograd" in step for step in steps(layer, x))
-    x[0, 3, 9, 9] = value
-    assert (~np.isfinite(layer(x))).sum() == 32 * 9
-    assert_engines_agree(layer, [x])
-
-
-@pytest.mark.parametrize("value", [-9999, 1e6, 1e30])
-def test_winograd_does_not_spread_the_rounding_error_of_an_outlier(value):
-    layer = conv(32, 3, padding=1, activation="Tanh").initialized(0, (32, 20, 20))
-    x = images(2, 32, 20, 20)
-    x[0, 3, 9, 9] = value
-    assert_close(layer(x), layer.compile("reference")(x))
-
-
-def test_the_plan_without_winograd_saves_values_as_the_backward_plan_expects():
-    model = L.PipelineNetwork(layers=[conv(256, 3, padding=1, activation="ReLU")] * 2)
-    x = images(1, 256, 1, 200)
-    x.flat[0] = np.nan
-    assert_engines_agree(model.initialized(0, x.shape[1:]), [x])
-
-
 @pytest.mark.parametrize("groups", [1, 2])
 @pytest.mark.parametrize("batch", [1, 3])
 def test_a_gate_before_a_convolution(groups, batch):

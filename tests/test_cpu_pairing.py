@@ -79,11 +79,30 @@ def test_each_result_is_accurate_to_the_size_of_its_own_terms(kind):
     assert (error <= 5e-6 * (abs(x).astype("d") @ abs(weight).T)).all()
 
 
-def test_zeros_and_small_whole_numbers_stay_exact():
-    x, weight = RNG.integers(-3, 4, (9, 200)), RNG.choice([-2, -1, 1, 2], (256, 200))
-    x[3], weight[5], weight[:, 7] = 0, 0, 0
-    assert is_paired(dense(weight), images(9, 200))
+def test_whole_numbers_stay_exact():
+    x, weight = RNG.integers(-255, 256, (9, 200)), RNG.choice([-99, -2, 1, 77], (256, 200))
     np.testing.assert_array_equal(dense(weight)(x.astype("f")), x @ weight.T)
+
+
+@pytest.mark.parametrize("columns", [1, 3])
+@pytest.mark.parametrize("size", [0, 1e-9])
+def test_large_inputs_do_not_reach_an_output_that_ignores_them(columns, size):
+    x, weight = images(20, 300), images(256, 300)
+    x[::3, :columns] *= 1e9
+    x[1, columns:] = 0
+    weight[7, :columns] *= size
+    assert is_paired(dense(weight), x)
+    error = abs(dense(weight)(x) - x.astype("d") @ weight.T)
+    assert (error <= 5e-6 * (abs(x).astype("d") @ abs(weight).T)).all()
+
+
+@pytest.mark.parametrize("rows", [2, 3, 5, 8, 21])
+@pytest.mark.parametrize("value", [0, 1e9, 3e38, np.nan])
+def test_a_row_has_the_same_bits_wherever_it_is_and_whatever_is_beside_it(rows, value):
+    layer, row = dense(images(256, 200)), images(1, 200)
+    x = np.repeat(row, rows, 0)
+    x[0, 5] = value
+    np.testing.assert_array_equal(layer(x)[1:], np.repeat(layer(row), rows - 1, 0))
 
 
 @pytest.mark.parametrize(
@@ -93,10 +112,11 @@ def test_zeros_and_small_whole_numbers_stay_exact():
         np.eye(256) + 1e-9 * RNG.normal(size=(256, 256)),
         np.kron(np.eye(2), RNG.normal(size=(128, 128))),
         np.vstack([np.eye(256)[:1], RNG.normal(size=(255, 256))]),
+        RNG.normal(size=(256, 256)) * (RNG.random((256, 256)) > 0.05),
         np.zeros((256, 256)),
         np.where(np.eye(256), np.inf, 1),
     ],
-    ids=["identity", "nearly", "blocks", "one passed through", "zeros", "infinite"],
+    ids=["identity", "nearly", "blocks", "one passed through", "pruned", "zeros", "infinite"],
 )
 def test_weights_that_keep_inputs_apart_are_not_paired(weight):
     assert not is_paired(dense(weight), images(2, 256))

@@ -43,7 +43,7 @@ def bench(
     rows = [("layer", "µs", "of peak", "kernels")]
     for origin, group in groupby(zip(steps, seconds), lambda pair: pair[0].origin):
         own, times = zip(*group)
-        share = sum(step.flops for step in own) / max(sum(times), 1e-9) / peak
+        share = sum(step.flops / step.saving for step in own) / max(sum(times), 1e-9) / peak
         kernels = "; ".join(dict.fromkeys(step.description for step in own))
         rows.append(
             (
@@ -56,7 +56,7 @@ def bench(
     say(table(rows))
     say(
         f"{seconds.sum() * 1e3:.3f} ms for {' and '.join(map(str, shapes))}. The peak is "
-        f"{peak / 1e9:.0f} GFLOP/s; Winograd passes it by doing less than the direct sum."
+        f"{peak / 1e9:.0f} GFLOP/s."
     )
 
 

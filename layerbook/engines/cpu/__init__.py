@@ -1,15 +1,15 @@
 """The CPU engine: vector kernels compiled by Numba, run by all cores from a plan made once."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from layerbook.arrays import to_host
 from layerbook.engines import Plan
 from layerbook.engines.cpu import target
+from layerbook.engines.cpu.fast_paths import allows_fast_paths
 from layerbook.engines.cpu.plan import CpuPlan
 from layerbook.engines.cpu.planner import plan_graph
 from layerbook.engines.cpu.recycling import Recycler
-from layerbook.ops.graph import Array, Graph, Shape
+from layerbook.ops.graph import Array, Graph
 
 
 class CpuEngine:
@@ -26,15 +26,5 @@ class CpuEngine:
 
     def prepare(self, graph: Graph, forward: Plan | None = None) -> Plan:
         saved = forward.saved_layouts if isinstance(forward, CpuPlan) else []
-        return self._plan(graph, saved, shortcuts=True)
-
-    def _plan(self, graph: Graph, layouts: Sequence[Shape], shortcuts: bool) -> CpuPlan:
-        schedule, results = plan_graph(graph, self.threads, layouts, shortcuts)
-        return CpuPlan(
-            graph,
-            schedule,
-            results,
-            self._idle,
-            self._recycler,
-            lambda: self._plan(graph, layouts, False),
-        )
+        schedule, results = plan_graph(graph, self.threads, saved, allows_fast_paths(graph))
+        return CpuPlan(graph, schedule, results, self._idle, self._recycler)

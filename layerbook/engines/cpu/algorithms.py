@@ -4,12 +4,22 @@ from itertools import product
 from math import gcd, prod
 
 from layerbook.engines.buffers import bands_last, round_up
+from layerbook.engines.constants import derived
 from layerbook.engines.cpu import target
-from layerbook.engines.cpu.ops import Algorithm, Convolve, Laid, Part, Patches, Product
+from layerbook.engines.cpu.fast_paths import tileable
+from layerbook.engines.cpu.ops import (
+    Algorithm,
+    Convolve,
+    Laid,
+    Part,
+    Patches,
+    Product,
+    multiply_add,
+)
 from layerbook.engines.cpu.packing import in_panels, packed_product, packed_tiles, packed_weights
 from layerbook.engines.cpu.slicing import EachSlice
-from layerbook.ops.elementwise import cast, full, multiply
-from layerbook.ops.graph import DOUBLE, FLOAT, Value
+from layerbook.ops.elementwise import Function, cast, full, multiply
+from layerbook.ops.graph import DOUBLE, FLOAT, Value, constant
 from layerbook.ops.linear import (
     Convolution,
     ConvolutionWeightGradient,
@@ -31,10 +41,10 @@ def _bands_last(x: Value) -> Value:
     return Laid(tuple(bands_last(x.ndim)))(x)
 
 
-def choose(value: Value, shortcuts: bool) -> Value | None:
+def choose(value: Value, fast_paths: bool) -> Value | None:
     """What the CPU runs in place of a value, if that is something else.
 
-    `shortcuts` allows Winograd's tiles and pairs, which need values that are finite.
+    `fast_paths` allows Winograd's tiles and pairs, where the weights suit them.
     """
     op, inputs = value.op, value.inputs
     if value.constant or isinstance(op, EachSlice):
@@ -44,21 +54,31 @@ def choose(value: Value, shortcuts: bool) -> Value | None:
     match op:
         case Convolution():
             whole = tuple(range(axis.count) for axis in op.windows)
-            return _convolve(value, op.groups, [(inputs[1], op.windows, whole)], shortcuts)
+            parts = [(inputs[1], op.windows, whole)]
+            return _convolve(value, op.groups, parts, fast_paths and inputs[1].constant)
         case TransposedConvolution():
-            return _transposed(value, op.forward, shortcuts)
+            # Weights that vary cannot be checked, but these are the backward pass of training,
+            # whose results are only ever summed over pixels.
+            return _transposed(value, op.forward, fast_paths)
         case ConvolutionWeightGradient():
             return _weight_gradient(value, op.forward)
         case MatMul():
-            return packed_product(inputs[0], inputs[1], value.shape, shortcuts)
+            return packed_product(inputs[0], inputs[1], value.shape, fast_paths)
+        case Function("add") if _is_per_channel_affine(*inputs):
+            return multiply_add(*inputs[0].inputs, inputs[1])
         case Pick():
             return op.decomposed(*inputs)
         case Pool() if (simpler := _simpler_pooling(op, inputs[0])) is not None:
-            return substituted(simpler, inputs, lambda part: choose(part, shortcuts))
+            return substituted(simpler, inputs, lambda part: choose(part, fast_paths))
     return None
 
 
 _SUMS = MatMul, Convolution, TransposedConvolution, ConvolutionWeightGradient
+
+
+def _is_per_channel_affine(product: Value, bias: Value) -> bool:
+    """As in batch normalisation. Other sums round products first, so equal ones cancel."""
+    return product.op == multiply and bias.constant and bias.size > 1
 
 
 def _simpler_pooling(op: Pool, x: Value) -> Value | None:
@@ -85,11 +105,13 @@ def _suits_winograd(x: Value, weight: Value, windows: tuple[Sliding, ...]) -> bo
     return wide and [(axis.size, axis.stride, axis.dilation) for axis in windows] == [(3, 1, 1)] * 2
 
 
-def _algorithm(x: Value, weight: Value, windows: tuple[Sliding, ...], shortcuts: bool) -> Algorithm:
+def _algorithm(
+    x: Value, weight: Value, windows: tuple[Sliding, ...], fast_paths: bool
+) -> Algorithm:
     bands, depth, lanes = *weight.shape[:2], target.lanes(x.dtype)
     if depth == 1 and bands == x.shape[1] >= lanes and 0 < windows[-1].size <= 32:
         return "depthwise"
-    if not shortcuts or not _suits_winograd(x, weight, windows):
+    if not fast_paths or not _suits_winograd(x, weight, windows):
         return "direct"
 
     def cycles(size: int, cells: int) -> float:
@@ -115,14 +137,22 @@ def _padded(x: Value, windows: tuple[Sliding, ...]) -> Value:
     elif x.ndim == 4 and any(axis.before for axis in windows):
         x = Laid((0, 2, 1, 3))(x)  # so that a thread pads the rows that it will read
     for axis, window in reversed(list(enumerate(windows, 2))):
-        reach = (window.count - 1) * window.stride + max(window.span, 1)
-        x = pad(x, axis, window.before, reach - window.before - window.length)
+        x = pad(x, axis, window.before, _after(window))
     return x
 
 
-def _ungated(x: Value, packed: Value) -> tuple[Value, Value]:
-    """Where one sample's bands are each scaled, as by a gate, scale the fewer weights instead."""
-    if x.op == multiply and 2 * packed.size < x.size:
+def _after(axis: Sliding) -> int:
+    """How far the last window reaches past the end of its axis."""
+    return (axis.count - 1) * axis.stride + max(axis.span, 1) - axis.before - axis.length
+
+
+def _ungated(x: Value, packed: Value, windows: tuple[Sliding, ...]) -> tuple[Value, Value]:
+    """Where one sample's bands are each scaled, as by a gate, scale the fewer weights instead.
+
+    Not if there is padding, whose zeros an infinite gate would then turn into NaN.
+    """
+    unpadded = all(axis.before <= 0 and _after(axis) <= 0 for axis in windows)
+    if x.op == multiply and 2 * packed.size < x.size and unpadded:
         groups, are_factors = packed.shape[0], packed.ndim == 3
         shape = (groups, 1, packed.shape[2]) if are_factors else (groups, 1, 1, packed.shape[3], 1)
         for source, gate in x.inputs, x.inputs[::-1]:
@@ -135,28 +165,34 @@ def _convolve(
     value: Value,
     groups: int,
     parts: list[tuple[Value, tuple[Sliding, ...], tuple[range, ...]]],
-    shortcuts: bool,
+    fast_paths: bool,
 ) -> Value:
     x, chosen, inputs = value.inputs[0], [], []
     for weight, windows, positions in parts:
-        algorithm, pairs = _algorithm(x, weight, windows, shortcuts), None
+        algorithm, pairs = _algorithm(x, weight, windows, fast_paths), None
+        unpacked = weight
+        if "winograd" in algorithm and weight.constant:
+            if (checked := derived(weight, tileable)) is None:
+                algorithm = "direct"
+            else:
+                unpacked = constant(checked)
         bands, depth, *sizes = weight.shape
         b = transpose(reshape(weight, (groups, bands // groups, depth, prod(sizes))), (0, 3, 2, 1))
         if algorithm == "depthwise":
             inputs += [_bands_last(x), transpose(b, (1, 0, 2, 3))]
         elif algorithm == "direct":
-            packed, pairs = packed_weights(b, shortcuts and x.shape[1] > _FEW_BANDS)
-            source, packed = _ungated(x, packed)
+            packed, pairs = packed_weights(b, fast_paths and x.shape[1] > _FEW_BANDS)
+            source, packed = _ungated(x, packed, windows)
             inputs += [_padded(source, windows), packed]
         else:
             packed, pairs = packed_tiles(b, algorithm)
-            inputs += [_bands_last(x), packed]
-        alternatives = shortcuts and _suits_winograd(x, weight, windows)
+            inputs += [_bands_last(x), packed, unpacked]
+        alternatives = fast_paths and _suits_winograd(x, weight, windows)
         chosen.append(Part(algorithm, windows, positions, alternatives, pairs))
     return Convolve(value.shape, groups, tuple(chosen))(*inputs)
 
 
-def _transposed(value: Value, forward: Convolution, shortcuts: bool) -> Value:
+def _transposed(value: Value, forward: Convolution, fast_paths: bool) -> Value:
     """Outputs that are a whole stride apart meet the same taps, so each set is a convolution."""
     weight, groups = value.inputs[1], forward.groups
     inputs, bands, *sizes = weight.shape
@@ -172,7 +208,7 @@ def _transposed(value: Value, forward: Convolution, shortcuts: bool) -> Value:
                 section(part, axis, used.start, used.stop, used.step), axis, None, None, -1
             )
         parts.append((part, windows, positions))
-    return _convolve(value, groups, parts, shortcuts)
+    return _convolve(value, groups, parts, fast_paths)
 
 
 def _phases(axis: Sliding) -> list[tuple[range, Sliding, range]]:

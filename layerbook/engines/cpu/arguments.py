@@ -12,9 +12,9 @@ from layerbook.engines import buffers
 
 WORD = np.dtype("int64")
 BASE_SHIFT = 48
-# Bases: none, the call's working memory, the thread's own, the call's flag, and then the arrays.
+# Bases: none, the call's working memory, the thread's own, and then the arrays.
 ABSOLUTE, ARENA = buffers.ABSOLUTE, buffers.ARENA
-SCRATCH, SPOILT, FIRST_ARRAY = range(2, 5)
+SCRATCH, FIRST_ARRAY = 2, 3
 
 # The planner gives a Buffer or a list of words; the kernel gets a pointer.
 Reals: TypeAlias = Annotated[Any, "real"]
@@ -106,12 +106,13 @@ class Pairing(NamedTuple):
     passes: Words  # the chunk that each starts with
     packed: Reals
     pitch: int  # of packed pixels
-    spoilt: Words
+    least_spreads: Words  # see cpu.pairing.Pairs
 
 
 # A tile of paired terms, the terms in a chunk, and the rows of a panel that follow each pass.
 PAIRED_ROWS, PAIRED_WIDTH, CHUNK, TRAILER = 8, 32, 48, 2
-CHUNK_WORDS, PACKED_HEAD = 4, 2 * PAIRED_ROWS
+CHUNK_WORDS, PACKED_HEAD = 4, 4 * PAIRED_ROWS
+LIFT = 2.0**32  # multiplies a pixel as it is packed, so that nothing underflows before it is scaled
 
 
 class Multiply(NamedTuple):
@@ -168,6 +169,11 @@ class Tiles(NamedTuple):
     across: int
     share: Share
     own_block: int
+    verdicts: Indices  # one for each tile
+
+
+# A tile's results stand; or any flat or sparse windows in it need the direct sum; or all do.
+ACCURATE, SUSPECT, INACCURATE = range(3)
 
 
 class ToTiles(NamedTuple):
@@ -179,7 +185,28 @@ class ToTiles(NamedTuple):
 class FromTiles(NamedTuple):
     tiles: Tiles
     out: Output
-    spoilt: Words
+
+
+class Fallback(NamedTuple):
+    """Takes the direct sum where tiles' verdicts ask for it. A piece is some of the tiles.
+
+    The product's first operand is the weights as they lie, and its panel has a window in each lane.
+    """
+
+    x: Padded
+    bands: int
+    size: int  # of a tile
+    tiles: Tiles
+    out: Output
+    multiply: int  # the kernel's address
+    product: Words  # and its arguments
+    panel: Reals
+    sums: Reals  # (output bands, lanes)
+    windows: Words  # for each lane, and one more: the addresses of a window's 9 pixels
+    queue: Words  # for up to QUEUE pixels: the PLACES words, with a lane in place of the first
+
+
+FALLBACK_VECTORS, QUEUE = 2, 512
 
 
 class Axis(NamedTuple):
@@ -298,7 +325,7 @@ STEP_WORDS = 1 + 3 * CALLS
 
 # A call's memory: this head, the counters, each thread's bases and scratch
 # memory, and the arena. The plan's head says where each starts, in bytes.
-PLAN, OBJECTS, FLAG, COUNTERS, THREAD_MEMORY, STARTED, CALL_HEAD = range(7)
+PLAN, OBJECTS, COUNTERS, THREAD_MEMORY, STARTED, CALL_HEAD = range(6)
 # A step has a line for each thread's claims, and one for the pieces finished and this clock tick.
 ENDED = LINE // 2
 

@@ -12,20 +12,23 @@ from layerbook.engines.cpu import library, target
 from layerbook.engines.cpu.ops import Convolve
 from layerbook.engines.cpu.packing import is_worth_pairing, panel_width
 from layerbook.engines.cpu.products import (
-    SPOILT,
     Cut,
     Finish,
     Weights,
     blocked,
     dense_output,
+    element_offsets,
     multiplication,
     plain,
 )
-from layerbook.engines.cpu.schedule import Call, Schedule
-from layerbook.ops.graph import FLOAT
+from layerbook.engines.cpu.schedule import PIECES_PER_THREAD, Call, Schedule
+from layerbook.ops.graph import FLOAT, INDEX
 from layerbook.ops.windows import Sliding, down_and_across
 
 _TILES_BYTES = 1 << 19  # of Winograd's transformed tiles, between one transform and the other
+_SAVINGS = {"winograd2": 36 / 16, "winograd4": 144 / 36}
+_FALLBACK_WIDTH = at.FALLBACK_VECTORS * target.lanes(FLOAT)
+_FALLBACK_TILES = 16  # at least, in a piece, since each piece that has any work reads every weight
 
 
 def pixels(x: Buffer) -> at.Pixels:
@@ -35,23 +38,28 @@ def pixels(x: Buffer) -> at.Pixels:
 
 
 def convolve(
-    schedule: Schedule, op: Convolve, inputs: Sequence[Buffer], out: Buffer, finish: Finish
+    schedule: Schedule,
+    op: Convolve,
+    inputs: Sequence[tuple[Buffer, Weights]],
+    out: Buffer,
+    finish: Finish,
 ) -> None:
     # Full operands are dense. This view of nothing gives a part's offset and strides in them.
     whole = Buffer.new(out.shape, out.dtype, bands_last(len(out.shape)))
     nowhere = replace(whole, block=Block(0, at.ABSOLUTE))
-    for part, x, weights in zip(op.parts, inputs[::2], inputs[1::2]):
+    for part, (x, weights) in zip(op.parts, inputs):
         own, beside = out, nowhere
         for axis, positions in enumerate(part.positions, 2):
             own, beside = own.sliced(axis, positions), beside.sliced(axis, positions)
         output = at.Output(pixels(own), out.shape[1], list(finish.operands), pixels(beside))
         down, across = down_and_across(part.windows)
         plan = {"direct": _direct, "depthwise": _depthwise}.get(part.algorithm, _winograd)
-        plan(schedule, x, down, across, Weights(weights, part.pairs), output, finish)
+        plan(schedule, x, down, across, weights, output, finish)
         flops = 2 * own.size * x.shape[1] // op.groups * down.size * across.size
-        schedule.amend(flops=flops)
+        schedule.amend(flops=flops, saving=_SAVINGS.get(part.algorithm, 1))
         if part.has_alternatives:
-            _load_alternatives(x.shape[1], out.shape[1], finish, weights.block.base == at.ABSOLUTE)
+            fixed = weights.operand.block.base == at.ABSOLUTE
+            _load_alternatives(x.shape[1], out.shape[1], finish, fixed)
 
 
 def _load_alternatives(depth: int, bands: int, finish: Finish, fixed: bool) -> None:
@@ -63,6 +71,8 @@ def _load_alternatives(depth: int, bands: int, finish: Finish, fixed: bool) -> N
     for size in 2, 4:
         library.address("winograd.to_tiles", FLOAT.name, size)
         library.address("winograd.from_tiles", size, finish.formula, finish.kinds)
+    library.address("multiply.multiply", _FALLBACK_WIDTH, False, plain(FLOAT), ())
+    library.address("fallback.fallback", finish.formula, finish.kinds)
 
 
 def _direct(
@@ -160,13 +170,15 @@ def _winograd(
         share = schedule.share(count, count * cells * depth / target.lanes(dtype) * 3)
         strides = [count * pitch | 16 for pitch in pitches]
         data = [Buffer.new((cells * stride,), dtype) for stride in strides]
+    verdicts = Buffer.new((count,), INDEX)
     before, after = (
-        at.Tiles(*where, high, wide, share, together) for where in zip(data, strides, pitches)
+        at.Tiles(*where, high, wide, share, together, verdicts)
+        for where in zip(data, strides, pitches)
     )
 
     to_tiles = at.ToTiles(_surroundings(x, down, across), depth, before)
     first = Call(("winograd.to_tiles", dtype.name, size), to_tiles)
-    from_tiles = at.FromTiles(after, out, SPOILT)
+    from_tiles = at.FromTiles(after, out)
     last = Call(("winograd.from_tiles", size, finish.formula, finish.kinds), from_tiles)
 
     bare, layout = Finish(plain(dtype)), at.Groups(cells, before.cell, after.cell, 0)
@@ -184,6 +196,53 @@ def _winograd(
         schedule.add(f"{name} input", share.pieces, first)
         schedule.add(f"{name} products", cut.pieces(cells), middle)
         schedule.add(finish.described(f"{name} output"), share.pieces, last)
+    assert b.unpacked is not None
+    _fallback(schedule, to_tiles, size, b.unpacked, out, finish)
+
+
+def _fallback(
+    schedule: Schedule,
+    source: at.ToTiles,
+    size: int,
+    weight: Buffer,
+    out: at.Output,
+    finish: Finish,
+) -> None:
+    """The step that takes the direct sum where the tiles were not good enough.
+
+    It is seldom needed, so it reads the weights as the model holds them, and no copy is kept.
+    """
+    bare, depth, count = Finish(plain(FLOAT)), 9 * source.bands, source.tiles.share.units
+    panel = replace(
+        schedule.scratch(depth * _FALLBACK_WIDTH, FLOAT), shape=(1, 1, depth, _FALLBACK_WIDTH)
+    )
+    sums = schedule.scratch(out.bands * _FALLBACK_WIDTH, FLOAT)
+    product = multiplication(
+        schedule,
+        _matrix(weight, out.bands, weight.strides[0]),
+        element_offsets(weight, 1),
+        Weights(panel, None),
+        dense_output(_matrix(sums, out.bands, _FALLBACK_WIDTH), _FALLBACK_WIDTH, bare),
+        at.Groups(1, 0, 0, 0),
+        Cut(at.Share(out.bands, 1), at.Share(1, 1), True),
+        bare,
+    )
+    pieces = min(ceil(count / _FALLBACK_TILES), schedule.threads * PIECES_PER_THREAD)
+    arguments = at.Fallback(
+        x=source.x,
+        bands=source.bands,
+        size=size,
+        tiles=source.tiles._replace(data=0, share=at.Share(count, pieces)),
+        out=out,
+        multiply=library.address(*product.kernel),
+        product=[product.arguments],
+        panel=panel,
+        sums=sums,
+        windows=schedule.scratch(9 * (_FALLBACK_WIDTH + 1)),
+        queue=schedule.scratch(at.PLACES * at.QUEUE),
+    )
+    kernel = "fallback.fallback", finish.formula, finish.kinds
+    schedule.add("direct sums where needed", pieces, Call(kernel, arguments))
 
 
 def _matrix(data: Buffer, rows: int, pitch: int) -> at.Pixels:

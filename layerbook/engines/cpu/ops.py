@@ -4,11 +4,14 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from layerbook.engines.cpu.pairing import Pairs
+from layerbook.ops.elementwise import Function
 from layerbook.ops.graph import DType, Op, Shape, Value
 from layerbook.ops.movement import View
 from layerbook.ops.windows import Sliding
 
 Algorithm = Literal["direct", "depthwise", "winograd2", "winograd4"]
+
+multiply_add = Function("multiply_add")  # a * b + c, rounded once where the processor can
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,10 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Convolve(Op):
-    """Inputs: for each part, x and the packed weights, or the factors of those that are paired."""
+    """Inputs: for each part, x and the packed weights, or the factors of those that are paired.
+
+    A part that takes Winograd's tiles has a third: the weights as they are.
+    """
 
     shape: Shape
     groups: int

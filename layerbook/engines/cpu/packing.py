@@ -64,9 +64,9 @@ def is_worth_pairing(taps: int, bands: int, columns: int) -> bool:
     return pairs < plain
 
 
-def packed_weights(b: Value, shortcuts: bool) -> tuple[Value, Pairs | None]:
+def packed_weights(b: Value, fast_paths: bool) -> tuple[Value, Pairs | None]:
     """(groups, taps, bands, columns) as panels; or else their factors, and the pairs."""
-    suits = shortcuts and b.constant and b.dtype == FLOAT and is_worth_pairing(*b.shape[1:])
+    suits = fast_paths and b.constant and b.dtype == FLOAT and is_worth_pairing(*b.shape[1:])
     pairs = derived(b, paired) if suits else None
     return (constant(pairs.factors), pairs) if pairs else (in_panels(b), None)
 
@@ -87,7 +87,7 @@ def packed_tiles(b: Value, algorithm: Algorithm) -> tuple[Value, Pairs | None]:
     return reshape(tiles, (cells, *panels.shape[1:])), None
 
 
-def packed_product(a: Value, b: Value, shape: Shape, shortcuts: bool = False) -> Value:
+def packed_product(a: Value, b: Value, shape: Shape, fast_paths: bool = False) -> Value:
     *batch, depth, columns = b.shape
     if prod(batch) == 1:
         a = reshape(a, (*shape[:-1], depth))
@@ -95,5 +95,5 @@ def packed_product(a: Value, b: Value, shape: Shape, shortcuts: bool = False) ->
         batch = list(shape[:-2])
         a = reshape(broadcast(a, (*batch, *a.shape[-2:])), (prod(batch), *a.shape[-2:]))
         b = broadcast(b, (*batch, depth, columns))
-    b, pairs = packed_weights(reshape(b, (prod(batch), 1, depth, columns)), shortcuts)
+    b, pairs = packed_weights(reshape(b, (prod(batch), 1, depth, columns)), fast_paths)
     return Product(shape, int(prod(batch) > 1), pairs)(a, b)

@@ -7,6 +7,10 @@ adders work beside its multipliers can take three terms, a pair and a single, in
 
 Adding a to b is as accurate as multiplying them only if they are alike in size. So the weights'
 rows and columns are scaled to about 1 here, and each pixel is by the kernel, all by powers of two.
+
+Even so, each output gets a little of the rounding error of all of its pixel's inputs, whatever its
+own weights for them. So the kernel pairs a pixel only if that has more large inputs than any output
+ignores, and takes its terms one at a time otherwise.
 """
 
 from dataclasses import dataclass
@@ -16,14 +20,13 @@ from math import ceil
 import numpy as np
 
 from layerbook.engines.buffers import aligned_empty
-from layerbook.engines.cpu.arguments import CHUNK, PAIRED_WIDTH, TRAILER
+from layerbook.engines.cpu.arguments import CHUNK, LIFT, PAIRED_WIDTH, TRAILER
+from layerbook.engines.cpu.fast_paths import has_whole_column
 from layerbook.ops.graph import FLOAT, Array
 
 _PASS_CHUNKS = 16  # so that a block of pixels stays in the cache, and the sums stay short
-_NEGLIGIBLE = 2.0**-12  # of a typical weight; one in 5,000 of a trained network's is smaller
-_LEAST = 2.0**-100  # scale
-_LIFT = 2.0**32  # on the factors, so that no input underflows before it is scaled
-_SAMPLE = 32  # weights that speak for a row or a column
+_IGNORED = 2.0**-8  # of a typical weight; one in 400 of a trained network's is smaller
+_LEAST = 2.0**-80  # scale, which must not underflow when it is divided by LIFT
 
 
 @dataclass(frozen=True)
@@ -68,10 +71,12 @@ class Pairs:
     """(groups, taps, bands): what the other operand takes on, of the scale that rows have lost."""
     panels: Array
     """(groups, panels, rows, width). A pass ends in a TRAILER: its b0 b1, and columns' scales."""
+    least_spreads: list[int]
+    """For each group: a pixel is paired if its inputs add up to this many times their largest."""
 
 
 def paired(weights: Array) -> Pairs | None:
-    """Of (groups, taps, bands, columns); None if they are too sparse to be safe."""
+    """Of (groups, taps, bands, columns); None if pairing would be inaccurate for most pixels."""
     groups, taps, bands, columns = weights.shape
     terms, depth, count = Terms(taps, bands), taps * bands, ceil(columns / PAIRED_WIDTH)
     passes = [terms.steps(chunks)[2] for chunks in terms.passes]
@@ -83,26 +88,34 @@ def paired(weights: Array) -> Pairs | None:
     # Inputs are mostly positive. With mixed signs, the sum of a0 a1 cannot swamp the rest.
     signs = np.ones(depth + 1, FLOAT)
     signs[np.concatenate(passes)[::2, 0]] = -1
-    signs = signs[:depth]
+    signs, least_spreads = signs[:depth], [0] * groups
     for group, matrix in enumerate(weights):
         b = padded[:depth, :columns]
         b.reshape(matrix.shape)[...] = matrix
         with np.errstate(all="ignore"):
+            if has_whole_column(b):
+                return None
             rows, scales[:columns] = _sizes(b)
             b *= (signs * _inverse(rows))[:, None]
             b *= _inverse(scales[:columns])
-        live = rows > 0, scales[:columns] > 0
-        if not (_are_moderate(rows, scales) and _is_dense(b, *live)):
+        if not _are_moderate(rows, scales):
             return None
-        factors[group], start = signs * rows * _LIFT, 0
+        factors[group], start = signs * rows, 0
         for steps in passes:
             taken = padded[steps]
-            trailer = np.einsum("ij,ij->j", taken[:, 0], taken[:, 1]), scales / _LIFT
+            # A row of zeros has a factor of 0, so its input never reaches the sum.
+            live = np.count_nonzero(np.append(rows, 0)[steps])
+            small = np.add.reduce(np.abs(taken) < _IGNORED, (0, 1), np.uint16)
+            most = int(small[scales > 0].max()) - (steps.size - live)
+            if most > 4 + live / 32:  # far more than chance gives, as in a pruned layer
+                return None
+            least_spreads[group] = max(least_spreads[group], int(most) + 2)
+            trailer = np.einsum("ij,ij->j", taken[:, 0], taken[:, 1]), scales / LIFT
             for part in taken, np.array(trailer):
                 part = part.reshape(-1, count, PAIRED_WIDTH).swapaxes(0, 1)
                 panels[group, :, start : start + part.shape[1]] = part
                 start += part.shape[1]
-    return Pairs(terms, factors.reshape(groups, taps, bands), panels)
+    return Pairs(terms, factors.reshape(groups, taps, bands), panels, least_spreads)
 
 
 def _sizes(b: Array) -> tuple[Array, Array]:
@@ -137,17 +150,3 @@ def _are_moderate(rows: Array, columns: Array) -> bool:
         return False
     usual_row, usual_column = (np.median(sizes[sizes > 0]) for sizes in (rows, columns))
     return bool(usual_row > 2.0**-20 and usual_column > 2.0**-8 * columns.max())
-
-
-def _is_dense(b: Array, live_rows: Array, live_columns: Array) -> bool:
-    """Whether every input counts towards most outputs, as in a trained network.
-
-    Each output gets a little of the rounding error of all of its pixel's inputs. An identity or a
-    mask must keep a large input out of the outputs that do not depend on it.
-    """
-    for matrix, lines, across in (b, live_rows, live_columns), (b.T, live_columns, live_rows):
-        some = slice(0, None, ceil(len(across) / _SAMPLE))
-        counts = (np.abs(matrix[:, some]) > _NEGLIGIBLE).sum(1)[lines]
-        if not counts.size or not counts.min() > 0.75 * across[some].sum():
-            return False
-    return True

@@ -1,8 +1,8 @@
 """A schedule made ready to run: one table, and one call into machine code for the whole graph."""
 
 import time
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections.abc import Sequence
+from functools import partial
 from operator import call
 from typing import Any
 
@@ -27,14 +27,10 @@ class CpuPlan:
         results: Sequence[Buffer],
         idle: list[Array],
         recycler: Recycler,
-        careful: Callable[[], "CpuPlan"],
     ) -> None:
-        """`idle` has the engine's working memories, one for each call that it has had at once.
-
-        `careful` plans the graph with no shortcuts, for calls whose values they would spoil.
-        """
+        """`idle` has the engine's working memories, one for each call that it has had at once."""
         self.schedule, self.results, self._idle = schedule, results, idle
-        self._careful, self._team = cache(careful), team()
+        self._team = team()
         self._makers = [
             partial(recycler.empty if y.block.size >= LEAST_BYTES else np.empty, y.shape, y.dtype)
             for y in results
@@ -57,13 +53,9 @@ class CpuPlan:
             raise out_of_memory(self.size + sum(r.block.size for r in self.results)) from None
         if self._team.threads < self._threads:
             self._team.grow(self._threads)
-        spoilt = self._team.lead(memory, self._table, *map(ascontiguousarray, inputs), *results)
+        self._team.lead(memory, self._table, *map(ascontiguousarray, inputs), *results)
         self._idle.append(memory)
-        if not spoilt:
-            return results
-        careful = self._careful()
-        assert careful.saved_layouts == self.saved_layouts
-        return careful(inputs)
+        return results
 
     def timed(self, inputs: Sequence[Any]) -> Array:
         """The seconds that each of `steps` takes in one call. Not for use beside other calls."""

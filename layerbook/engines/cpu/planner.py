@@ -20,7 +20,7 @@ from layerbook.engines.planning import BasePlanner, batch_first
 from layerbook.errors import DeviceError
 from layerbook.ops.elementwise import Broadcast, broadcast_shapes
 from layerbook.ops.fusion import Fused, fused
-from layerbook.ops.graph import HALF, Graph, Shape, Value, ordered
+from layerbook.ops.graph import HALF, Constant, Graph, Shape, Value, ordered
 from layerbook.ops.movement import Concat
 from layerbook.ops.passes import deduplicated, expanded
 from layerbook.ops.pooling import Pick, PickInRegions, Pool, Put, Take
@@ -31,7 +31,7 @@ _NATIVE = {"sigmoid"}  # functions that kernels.mathematics does better than the
 
 
 def plan_graph(
-    graph: Graph, threads: int, layouts: Sequence[Shape], shortcuts: bool, whole: bool = True
+    graph: Graph, threads: int, layouts: Sequence[Shape], fast_paths: bool, whole: bool = True
 ) -> tuple[Schedule, list[Buffer]]:
     """The schedule and the results. `layouts` has the strides of the leading inputs.
 
@@ -39,9 +39,9 @@ def plan_graph(
     """
     if whole:
         graph = sliced(deduplicated(expanded(graph, _NATIVE)), threads)
-    graph = deduplicated(expanded(graph.rewritten(partial(choose, shortcuts=shortcuts)), _NATIVE))
+    graph = deduplicated(expanded(graph.rewritten(partial(choose, fast_paths=fast_paths)), _NATIVE))
     graph = fused(graph, _can_finish)
-    planner = _Planner(graph, Schedule(threads), shortcuts)
+    planner = _Planner(graph, Schedule(threads), fast_paths)
     planner.plan(graph, layouts, at.FIRST_ARRAY)
     steps = planner.schedule.steps
     if len(steps) > 1 or any(step.flops for step in steps):
@@ -77,8 +77,8 @@ def _is_band_average(value: Value) -> bool:
 
 
 class _Planner(BasePlanner):
-    def __init__(self, graph: Graph, schedule: Schedule, shortcuts: bool) -> None:
-        self.schedule, self.shortcuts, values = schedule, shortcuts, ordered(graph.results)
+    def __init__(self, graph: Graph, schedule: Schedule, fast_paths: bool) -> None:
+        self.schedule, self.fast_paths, values = schedule, fast_paths, ordered(graph.results)
         if not target.CONVERTS_HALF and any(value.dtype == HALF for value in values):
             raise DeviceError(
                 "Half needs a processor with F16C; use Float, or the reference device"
@@ -120,6 +120,13 @@ class _Planner(BasePlanner):
                 return each
         copies.append(self.copied(x, Buffer.new(x.shape, x.dtype, order)))
         return copies[-1]
+
+    def in_place(self, value: Value) -> Buffer:
+        """Like `buffer`, but a constant's array is not copied into C order."""
+        if not isinstance(value.op, Constant):
+            return self.buffer(value)
+        array = value.op.array
+        return replace(Buffer.of(array), strides=tuple(s // array.itemsize for s in array.strides))
 
     def adjacent(self, x: Buffer, order: Sequence[int]) -> Buffer:
         """x if the last of these axes is adjacent in it, and otherwise a copy in this order."""
@@ -185,7 +192,7 @@ class _Planner(BasePlanner):
     def each_slice(self, value: Value, op: EachSlice) -> Buffer:
         inputs = [self.buffer(x) for x in value.inputs]
         layouts = [x.strides for x in inputs]
-        inner, parts = plan_graph(op.graph, 1, layouts, self.shortcuts, whole=False)
+        inner, parts = plan_graph(op.graph, 1, layouts, self.fast_paths, whole=False)
         arrays: list[Buffer | int] = []
         for x, cut in zip(inputs, op.sliced):
             arrays += x, cut and x.shape[0] // op.count * x.strides[0] * x.dtype.itemsize
@@ -247,10 +254,12 @@ class _Planner(BasePlanner):
         self, value: Value, op: Convolve, inputs: Sequence[Value], finish: products.Finish
     ) -> Buffer:
         order = bands_last(value.ndim)
-        buffers: list[Buffer] = []
-        for part, source, weights in zip(op.parts, inputs[::2], inputs[1::2]):
-            x = self.buffer(source)
-            buffers += self.adjacent(x, order) if part.pairs else x, self.dense(weights)
+        buffers, remaining = [], iter(inputs)
+        for part in op.parts:
+            x, packed = self.buffer(next(remaining)), self.dense(next(remaining))
+            unpacked = self.in_place(next(remaining)) if "winograd" in part.algorithm else None
+            weights = products.Weights(packed, part.pairs, unpacked)
+            buffers.append((self.adjacent(x, order) if part.pairs else x, weights))
         depthwise = [part.algorithm for part in op.parts] == ["depthwise"]
         if depthwise and value in self.averaged and value.shape[3] <= _LONGEST_ROW:
             self.row_sums[value] = Buffer.new((*value.shape[:3], 1), value.dtype, order)

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layerbook.engines.buffers import Block, Buffer, dense, round_up
+from layerbook.engines.buffers import Buffer, dense, round_up
 from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import target
 from layerbook.engines.cpu.arguments import WORD
-from layerbook.engines.cpu.pairing import Pairs, Terms
+from layerbook.engines.cpu.pairing import Pairs
 from layerbook.engines.cpu.schedule import Call, Schedule
 from layerbook.ops.fusion import Formula
 from layerbook.ops.graph import FLOAT, Array, DType
@@ -18,7 +18,6 @@ from layerbook.ops.graph import FLOAT, Array, DType
 _PASS_BYTES = 128 << 10  # of weights, which every tile of a block reads
 _BLOCK_BYTES = 256 << 10  # of a, which every panel of a chunk reads
 _LEAST_BLOCK = 96  # pixels, among which the cost of fetching the weights is spread
-SPOILT = Buffer(Block(0, at.SPOILT), WORD, (1,), (1,))
 
 
 class Finish(NamedTuple):
@@ -38,6 +37,7 @@ class Weights(NamedTuple):
 
     operand: Buffer
     pairs: Pairs | None
+    unpacked: Buffer | None = None  # (out, in, 3, 3), for the fallback from Winograd's tiles
 
     @property
     def panels(self) -> Buffer:
@@ -64,14 +64,19 @@ def dense_output(out: at.Pixels, bands: int, finish: Finish) -> at.Output:
     return at.Output(out, bands, list(finish.operands), out._replace(data=0))
 
 
+def element_offsets(a: Buffer, axis: int) -> Array:
+    """Where each element lies along this axis and those after it."""
+    steps = (np.arange(n) * stride for n, stride in zip(a.shape[axis:], a.strides[axis:]))
+    return np.asarray(sum(np.ix_(*steps)))
+
+
 def multiply(
     schedule: Schedule, a: Buffer, row_axes: int, b: Weights, out: Buffer, finish: Finish
 ) -> None:
     """(groups, *rows, *depth) times b, into dense (groups, *rows, columns)."""
     split, groups, columns = 1 + row_axes, a.shape[0], out.shape[-1]
     lengths, strides = (1, 1, *a.shape[1:split])[-3:], (0, 0, *a.strides[1:split])[-3:]
-    steps = (np.arange(n) * stride for n, stride in zip(a.shape[split:], a.strides[split:]))
-    offsets, rows = np.asarray(sum(np.ix_(*steps))), prod(lengths)
+    offsets, rows = element_offsets(a, split), prod(lengths)
     source, depth = at.Pixels(a, *lengths[1:], *strides), offsets.size
     results = at.Pixels(out, *lengths[1:], *dense((*lengths, columns))[:3])
     output = dense_output(results, columns, finish)
@@ -126,7 +131,7 @@ def multiplication(
     width, pairing = panels.shape[-1], at.Pairing(*[0] * len(at.Pairing._fields))
     passes = np.array_split(offsets, b.passes(offsets.size))
     if b.pairs:
-        passes, pairing = _pairing(schedule, b.pairs.terms, b.operand, offsets, block)
+        passes, pairing = _pairing(schedule, b.pairs, b.operand, offsets, block)
     waiting = (len(passes) > 1) * block * cut.panels.largest * width
     arguments = at.Multiply(
         a=a,
@@ -149,9 +154,10 @@ def multiplication(
 
 
 def _pairing(
-    schedule: Schedule, terms: Terms, factors: Buffer, offsets: Array, block: int
+    schedule: Schedule, pairs: Pairs, factors: Buffer, offsets: Array, block: int
 ) -> tuple[list[Array], at.Pairing]:
     """For each pass, the offsets of its steps in a packed tile; and how to pack one."""
+    terms = pairs.terms
     tap, band, count = terms.chunks
     first = tap * terms.bands + band
     pitch = at.PACKED_HEAD // at.PAIRED_ROWS + len(terms.passes[0]) * at.CHUNK
@@ -162,7 +168,7 @@ def _pairing(
         passes=[0, *accumulate(map(len, terms.passes))],
         packed=schedule.scratch(block * pitch, FLOAT),
         pitch=pitch,
-        spoilt=SPOILT,
+        least_spreads=pairs.least_spreads,
     )
     steps = map(terms.steps, terms.passes)
     return [chunk * at.PAIRED_ROWS * at.CHUNK + lane for chunk, lane, _ in steps], pairing

@@ -43,6 +43,7 @@ class Step(NamedTuple):
     origin: str
     description: str
     flops: int  # of the direct algorithm, for a product
+    saving: float = 1  # how many times fewer multiplications its own algorithm takes
     inner: tuple[Step, ...] = ()  # that it runs on each slice of a batch
     ticks: Array | None = None  # see arguments.Repeat
 

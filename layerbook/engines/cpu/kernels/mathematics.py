@@ -11,6 +11,7 @@ from layerbook.engines.cpu import target
 from layerbook.engines.cpu.kernels.vectors import (
     Vector,
     branch,
+    builder,
     call,
     every,
     gathered,
@@ -157,7 +158,9 @@ def _sine(x: Vector, name: str) -> Vector:
         series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 7)]
         return r * (r * r * _polynomial(r * r, series)) + r
 
-    return branch(every(abs(x) < 2**20), near, lambda: x.through(name))  # type: ignore[no-any-return]
+    # Each lane chooses for itself, so that its last bit does not depend on the others.
+    y, is_near = near(), abs(x) < 2**20
+    return branch(every(is_near), lambda: y, lambda: where(is_near, y, x.through(name)))  # type: ignore[no-any-return]
 
 
 def power(base: Vector, exponent: Vector) -> Vector:
@@ -200,13 +203,28 @@ def _as_number(compare: Callable[[Vector, Vector], Vector]) -> Callable[[Vector,
     return lambda a, b: where(compare(a, b), a.filled(1), 0)
 
 
+def _rounded(instruction: str, on_integers: Callable[..., Vector]) -> Callable[..., Vector]:
+    """Arithmetic that is never merged into a fused multiply-add, as Vector's own may be.
+
+    That would round only one of the products in a * b - c * d, so equal ones would not give 0.
+    """
+
+    def apply(a: Vector, b: Vector) -> Vector:
+        if a.dtype.kind != "f":
+            return on_integers(a, b)
+        return a.holding(getattr(builder.get(), instruction)(a.value, b.value))
+
+    return apply
+
+
 PRIMITIVES: dict[str, Callable[..., Vector]] = {
     **{
         f.__name__: f for f in (exp, expm1, sigmoid, log, log1p, tanh, erf, power, maximum, minimum)
     },
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
+    "add": _rounded("fadd", operator.add),
+    "subtract": _rounded("fsub", operator.sub),
+    "multiply": _rounded("fmul", operator.mul),
+    "multiply_add": lambda a, b, c: a * b + c,
     "divide": operator.truediv,
     "negative": operator.neg,
     "absolute": abs,

@@ -105,7 +105,8 @@ def multiply(width: int, paired: bool, formula: Formula, kinds: tuple[str, ...])
     height, terms, trailer, prepare = method[:4]
     tile_at, settled = traced(method.tile), traced(method.settled)
     full_tile, four_rows, two_rows = (_accumulator(method, width, n) for n in (height, 4, 2))
-    columns = range(0, width, lanes)
+    mixed_tile = _accumulator(_PAIRED._replace(step=pairing.mixed_step), width, height)
+    all_paired, columns = pairing.all_paired, range(0, width, lanes)
     zeros = traced(lambda: ((splat(0, dtype, lanes),) * len(columns),) * height)
 
     @traced
@@ -176,7 +177,9 @@ def multiply(width: int, paired: bool, formula: Formula, kinds: tuple[str, ...])
                     column, band = group * m.groups.out + left, group * m.groups.band + left
                     if not more and not m.own_block:
                         expect(m.out.pixels.data, operands, places, column)
-                    if rows > 4:
+                    if paired and not all_paired(tile, rows):
+                        sums = mixed_tile(zeros(), tile, offsets, steps, b, ahead, pace)
+                    elif rows > 4:
                         sums = full_tile(zeros(), tile, offsets, steps, b, ahead, pace)
                     elif rows > 2:
                         sums = four_rows(zeros(), tile, offsets, steps, b, ahead, pace)

@@ -1,10 +1,10 @@
 """The steps of a product whose terms are paired: see cpu.pairing.
 
-A pixel is packed as its sum of a0 a1, its scale, and its chunks. The pixels of a tile take turns,
-so that one pointer reaches them all.
+A pixel is packed as its sum of a0 a1, its scale, whether it is paired, and its chunks. The pixels
+of a tile take turns, so that one pointer reaches them all.
 """
 
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from llvmlite import ir
@@ -13,6 +13,7 @@ from layerbook.engines.cpu import target
 from layerbook.engines.cpu.arguments import (
     CHUNK,
     CHUNK_WORDS,
+    LIFT,
     PACKED_HEAD,
     PAIRED_ROWS,
     PAIRED_WIDTH,
@@ -24,9 +25,12 @@ from layerbook.engines.cpu.kernels.vectors import (
     Vector,
     branch,
     builder,
+    every,
     folded,
+    joined,
+    lane_numbers,
+    parted,
     splat,
-    when,
     where,
 )
 from layerbook.ops.graph import FLOAT, INDEX
@@ -36,6 +40,8 @@ _COLUMNS = range(0, PAIRED_WIDTH, _LANES)
 _ONE = 1 << 23  # in the exponent of a float32
 _HEADROOM = 2  # a pixel's largest value is scaled to between 2 ** this and twice that
 _TOO_LARGE = (127 + 100) * _ONE  # so that nothing overflows before the columns' scales are applied
+_DROP = 2.0**-16  # in place of LIFT for a pixel that is too large, so that its sums cannot overflow
+_TOTAL, _SCALE, _IS_PAIRED = range(0, 3 * PAIRED_ROWS, PAIRED_ROWS)  # in the head of a tile
 
 
 def _larger(a: Vector, b: Vector) -> Vector:
@@ -47,32 +53,43 @@ def _thirds(chunk: Pointer) -> list[Pointer]:
 
 
 @traced
-def _copy(largest: Vector, x: Pointer, factors: Pointer, chunk: Pointer, out: Pointer) -> Vector:
-    """Packs a chunk. Sizes are compared by their bits, in which a NaN is the largest of all."""
+def _copy(
+    sizes: Any, x: Pointer, factors: Pointer, lift: Vector, chunk: Pointer, out: Pointer
+) -> Any:
+    """Packs a chunk, and adds it to `sizes`: the largest magnitude so far, and the sum of all.
+
+    Magnitudes are compared by their bits, in which a NaN is the largest of all.
+    """
     x, factors, count, third = x + chunk[0], factors + chunk[1], chunk[2], chunk[3]
 
     def copy(whole: bool) -> Vector:
-        sizes = [largest]
-        for i, place in enumerate(_thirds(out)):
+        thirds = []
+        for i in range(3):
             left = count - third * i
             some = None if whole else where(left < third, _larger(left, left.filled(0)), third)
             start = i * _LANES if whole else third * i
-            a = (x + start).load(_LANES, some) * (factors + start).load(_LANES, some)
-            place.store(a)
-            sizes.append(abs(a).bits_as(INDEX))
-        return reduce(_larger, sizes)
+            factor = (factors + start).load(_LANES, some) * lift
+            thirds.append((x + start).load(_LANES, some) * factor)
+        return joined(thirds)
 
-    return branch(count.equals(CHUNK), lambda: copy(True), lambda: copy(False))  # type: ignore[no-any-return]
+    a = parted(branch(count.equals(CHUNK), lambda: copy(True), lambda: copy(False)), _LANES)[:3]
+    for place, vector in zip(_thirds(out), a):
+        place.store(vector)
+    largest = reduce(_larger, (abs(vector).bits_as(INDEX) for vector in a), sizes[0])
+    return largest, abs(a[0]) + abs(a[1]) + abs(a[2]) + sizes[1]
 
 
 @traced
-def _measure(largest: Vector, head: Pointer, spoilt: Pointer) -> Vector:
-    """Notes the pixel's scale, and gives its inverse."""
-    bits = folded(_larger, largest)
-    when(bits >= _TOO_LARGE, lambda: spoilt.__setitem__(0, 1), likely=False)
+def _measure(sizes: Any, least_spread: Vector) -> tuple[Vector, Vector, Vector, Vector]:
+    """Whether a pixel is too large to scale, whether it can be paired, its scale, and 1 / scale."""
+    bits, total = folded(_larger, sizes[0]), folded(Vector.__add__, sizes[1])
     scale = _larger((bits & 255 * _ONE) - _HEADROOM * _ONE, bits.filled(_ONE))
-    head[PAIRED_ROWS] = where(bits.equals(0), 0, scale).bits_as(FLOAT)
-    return splat((254 * _ONE - scale).bits_as(FLOAT), FLOAT, _LANES)
+    return (
+        (bits >= _TOO_LARGE).cast(INDEX),
+        (total >= bits.bits_as(FLOAT) * least_spread).cast(INDEX),
+        where(bits.equals(0), 0, scale).bits_as(FLOAT),
+        splat((254 * _ONE - scale).bits_as(FLOAT), FLOAT, _LANES),
+    )
 
 
 @traced
@@ -83,11 +100,18 @@ def _rescale(total: Vector, chunk: Pointer, factor: Vector) -> Vector:
     return a[0] * a[1] + total
 
 
-_no_size, _no_total = (
-    traced(lambda: splat(0, INDEX, _LANES)),
-    traced(lambda: splat(0, FLOAT, _LANES)),
-)
+_no_sizes = traced(lambda: (splat(0, INDEX, _LANES), splat(0, FLOAT, _LANES)))
+_no_total = traced(lambda: splat(0, FLOAT, _LANES))
 _added_up = traced(lambda total: folded(Vector.__add__, total))
+
+
+@inline
+def _copy_pixel(x: Held, factors: Held, lift: float, table: Held, chunks: int, out: Held) -> Held:
+    sizes = _no_sizes()
+    for c in range(chunks):
+        chunk = out + c * PAIRED_ROWS * CHUNK
+        sizes = _copy(sizes, x, factors, lift, table + c * CHUNK_WORDS, chunk)
+    return sizes
 
 
 @inline
@@ -98,14 +122,25 @@ def pack(m: Held, a: Held, group: int, number: int, count: int) -> None:
     factors, table = p.factors + group * p.group, p.chunks + first * CHUNK_WORDS
     for i in range(count + count % 2):  # rows are finished in twos, and neither may be stale
         tile, row = p.packed + (i - i % PAIRED_ROWS) * p.pitch, i % PAIRED_ROWS
-        x, out, largest = a + m.places[PLACES * i], tile + (PACKED_HEAD + row * CHUNK), _no_size()
+        x, head, out = a + m.places[PLACES * i], tile + row, tile + (PACKED_HEAD + row * CHUNK)
+        sizes = _copy_pixel(x, factors, LIFT, table, chunks, out)
+        too_large, is_paired, scale, inverse = _measure(sizes, p.least_spreads[group])
+        if too_large:  # infinities and NaN too
+            _copy_pixel(x, factors, _DROP, table, chunks, out)
+            head[_TOTAL], head[_SCALE], head[_IS_PAIRED] = 0, LIFT / _DROP, 0
+            continue
+        total = _no_total()
         for c in range(chunks):
-            chunk = out + c * PAIRED_ROWS * CHUNK
-            largest = _copy(largest, x, factors, table + c * CHUNK_WORDS, chunk)
-        factor, total = _measure(largest, tile + row, p.spoilt), _no_total()
-        for c in range(chunks):
-            total = _rescale(total, out + c * PAIRED_ROWS * CHUNK, factor)
-        tile[row] = _added_up(total)
+            total = _rescale(total, out + c * PAIRED_ROWS * CHUNK, inverse)
+        head[_TOTAL] = _added_up(total) if is_paired else 0
+        head[_SCALE], head[_IS_PAIRED] = scale, is_paired
+
+
+@traced
+def all_paired(packed: Pointer, rows: Vector) -> Vector:
+    """1 if the first `rows` pixels of a tile are, and otherwise 0."""
+    flags = (packed + _IS_PAIRED).load(PAIRED_ROWS)
+    return every((flags > 0) | (lane_numbers(PAIRED_ROWS) >= rows)).cast(INDEX)
 
 
 def tile(m: Any, a: Pointer, top: Vector) -> Pointer:
@@ -123,24 +158,43 @@ def _added_to(total: Vector, a: Vector, b: Vector) -> Vector:
     return total.holding(code)
 
 
-def step(sums: Any, packed: Pointer, k: Vector, b: Pointer) -> Any:
-    """Each row's pair goes with another row's single, so that no sum has to wait for itself."""
-    sums, a = [list(row) for row in sums], packed + k + PACKED_HEAD
+def _operands(packed: Pointer, k: Vector, b: Pointer) -> tuple[Pointer, list[list[Vector]]]:
+    """Where a step's inputs are, and its three weights for each vector of columns."""
+    a = packed + k + PACKED_HEAD
     # A chunk's cache lines are all first needed at once, so ask for the next one's in good time.
     ahead: Pointer = a + (k & (_LANES - 1)) * (3 * PAIRED_ROWS - 1) + PAIRED_ROWS * CHUNK
     for each in ahead, ahead + _LANES:
         each.prefetch(nearest=True)
-    weights = [[(b + (t * PAIRED_WIDTH + c)).load(_LANES) for t in range(3)] for c in _COLUMNS]
-    for r, row in enumerate(sums):
-        other = (r + len(sums) // 2) % len(sums)
-        a0, a1, a2 = (
-            splat(a[each * CHUNK + t * _LANES], FLOAT, _LANES)
-            for t, each in enumerate((r, r, other))
-        )
-        for v, (b0, b1, b2) in enumerate(weights):
-            row[v] = _added_to(row[v], a0 + b1, a1 + b0)
-            sums[other][v] = _added_to(sums[other][v], a2, b2)
-    return sums
+    return a, [[(b + (t * PAIRED_WIDTH + c)).load(_LANES) for t in range(3)] for c in _COLUMNS]
+
+
+def _row_step(row: Any, a: Pointer, weights: Any, paired: bool) -> list[Vector]:
+    """The terms come in the same order for every row, so equal pixels get equal bits."""
+    a0, a1, a2 = (splat(third[0], FLOAT, _LANES) for third in _thirds(a))
+    if paired:
+        row = [_added_to(y, a0 + b1, a1 + b0) for y, (b0, b1, _) in zip(row, weights)]
+    else:
+        row = [_added_to(_added_to(y, a0, b0), a1, b1) for y, (b0, b1, _) in zip(row, weights)]
+    return [_added_to(y, a2, b2) for y, (_, _, b2) in zip(row, weights)]
+
+
+def step(sums: Any, packed: Pointer, k: Vector, b: Pointer) -> Any:
+    a, weights = _operands(packed, k, b)
+    return [_row_step(row, a + r * CHUNK, weights, True) for r, row in enumerate(sums)]
+
+
+def mixed_step(sums: Any, packed: Pointer, k: Vector, b: Pointer) -> Any:
+    """For a tile in which some pixels are not paired. The others get the bits that `step` gives."""
+    a, weights = _operands(packed, k, b)
+
+    def row_step(r: int, paired: bool) -> Vector:
+        return joined(_row_step(sums[r], a + r * CHUNK, weights, paired))
+
+    flags = (packed[_IS_PAIRED + r].bits_as(INDEX) > 0 for r in range(len(sums)))
+    return [
+        parted(branch(flag, partial(row_step, r, True), partial(row_step, r, False)), _LANES)
+        for r, flag in enumerate(flags)
+    ]
 
 
 def settled(sums: Any, packed: Pointer, trailer: Pointer) -> Any:
@@ -151,8 +205,8 @@ def settled(sums: Any, packed: Pointer, trailer: Pointer) -> Any:
     )
     return tuple(
         tuple(
-            (y - (extra + packed[r])) * packed[PAIRED_ROWS + r] * scale
+            (y - (extra * head[_IS_PAIRED] + head[_TOTAL])) * scale * head[_SCALE]
             for y, extra, scale in zip(row, own, scales)
         )
-        for r, row in enumerate(sums)
+        for row, head in zip(sums, (packed + r for r in range(len(sums))))
     )

@@ -91,7 +91,6 @@ def _walk(team: Held, job: Held, seat: int) -> None:
     bases = _words(job[at.THREAD_MEMORY] + seat * plan[at.THREAD_BYTES])
     bases[at.ABSOLUTE], bases[at.ARENA] = 0, address_of(job) + plan[at.ARENA_START]
     bases[at.SCRATCH] = address_of(bases) + plan[at.SCRATCH_START]
-    bases[at.SPOILT] = address_of(job + at.FLAG)
     for i in range(arrays):
         bases[at.FIRST_ARRAY + i] = _data(_words(job[at.OBJECTS])[i])
 
@@ -109,13 +108,11 @@ def _walk(team: Held, job: Held, seat: int) -> None:
                 if piece < stop:
                     _do(step, bases, piece)
                     done += 1
-        if done:
-            _fetch_add(finished, done)
+        if done and _fetch_add(finished, done) + done == pieces:
+            finished[at.ENDED] = _ticks()  # not left to the leader, which may be off its core
         spins = 0
         while _read(finished) < pieces:
             spins = _wait(team, spins)
-        if seat == 0:
-            finished[at.ENDED] = _ticks()
 
 
 def repeat() -> Kernel:
@@ -125,7 +122,7 @@ def repeat() -> Kernel:
     def run(words: Held, outer: int, piece: int) -> None:
         r = read(words, outer)
         plan, bases = r.plan, r.memory
-        bases[at.ABSOLUTE], bases[at.SPOILT] = 0, _words(outer)[at.SPOILT]
+        bases[at.ABSOLUTE] = 0
         bases[at.SCRATCH] = address_of(bases) + plan[at.SCRATCH_START]
         bases[at.ARENA] = address_of(bases) + plan[at.THREAD_BYTES]
         for i in range(plan[at.ARRAYS]):
@@ -148,7 +145,7 @@ def lead() -> Kernel:
     """Run a plan, with the helpers unless another caller has them. Gives the same bits anyway.
 
     Its `self` and its arguments are all arrays: the team; the call's memory, the plan, the inputs
-    and the results. It returns the call's flag.
+    and the results. It returns 0, because a builtin must return an object.
     """
 
     @builtin
@@ -156,11 +153,12 @@ def lead() -> Kernel:
         arrays, team = _words(arguments), _words(_data(address_of(self)))
         job, plan = _words(_data(arrays[0])), _words(_data(arrays[1]))
         interpreter = answer_of(team[at.LEAVE_PYTHON], 0)
-        job[at.PLAN], job[at.OBJECTS], job[at.FLAG] = address_of(plan), address_of(arrays + 2), 0
+        job[at.PLAN], job[at.OBJECTS] = address_of(plan), address_of(arrays + 2)
         job[at.COUNTERS] = address_of(job) + plan[at.COUNTERS_START]
         job[at.THREAD_MEMORY] = address_of(job) + plan[at.THREADS_START]
         for i in range(plan[at.STEPS] * (plan[at.THREADS] + 1)):
             _words(job[at.COUNTERS])[i * at.LINE] = 0
+        job[at.STARTED] = _ticks()
         together = plan[at.THREADS] > 1 and _exchange(team + at.BUSY, 1) == 0
         if together:
             _exchange(team + at.JOB, address_of(job))
@@ -169,7 +167,6 @@ def lead() -> Kernel:
                 helper = team + (at.SEATS + seat * at.LINE)
                 if _read(helper + at.ASLEEP) and _exchange(helper + at.ASLEEP, 0):
                     invoke(team[at.UNLOCK], _words(helper[at.BED]), 0, 0)
-        job[at.STARTED] = _ticks()
         _walk(team, job, 0)
         if together:
             _exchange(team + at.JOB, 0)
@@ -178,7 +175,7 @@ def lead() -> Kernel:
                 spins = _wait(team, spins)
             _exchange(team + at.BUSY, 0)
         invoke(team[at.RESUME_PYTHON], _words(interpreter), 0, 0)
-        return answer_of(team[at.MAKE_INTEGER], job[at.FLAG])  # type: ignore[no-any-return]
+        return answer_of(team[at.MAKE_INTEGER], 0)  # type: ignore[no-any-return]
 
     return run
 

@@ -249,6 +249,12 @@ def every(mask: Vector) -> Vector:
     return Vector(call(f"llvm.vector.reduce.and.{mask.suffix}", ir.IntType(1), mask.value), BOOL)
 
 
+def how_many(mask: Vector) -> Vector:
+    emit = builder.get()
+    bits = emit.ctpop(emit.bitcast(mask.value, ir.IntType(mask.lanes)))
+    return Vector(emit.zext(bits, llvm_type(WORD)), WORD)
+
+
 def branch(
     condition: Vector, then: Callable[[], Any], otherwise: Callable[[], Any], likely: bool = True
 ) -> Any:

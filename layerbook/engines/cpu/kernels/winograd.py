@@ -1,30 +1,35 @@
 """The transforms on either side of Winograd's 3x3 convolution (Lavin and Gray, 2016).
 
 F(2x2) needs 16 multiplications where the direct sum needs 36, and F(4x4) needs 36 for 144.
+
+The transforms spread a tile's rounding error over all of its pixels, and unevenly. So they also
+give each tile a verdict, and `fallback` then takes the direct sum where that matters.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
-from itertools import islice
+from itertools import islice, product
+from operator import add, or_
 from typing import Any
 
 import numpy as np
 
 from layerbook.engines.cpu import target
-from layerbook.engines.cpu.arguments import POINTS, FromTiles, ToTiles
+from layerbook.engines.cpu.arguments import INACCURATE, POINTS, SUSPECT, FromTiles, ToTiles
 from layerbook.engines.cpu.kernels.bridge import Held, Kernel, inline, kernel, reader, span, traced
 from layerbook.engines.cpu.kernels.formulas import Finish
-from layerbook.engines.cpu.kernels.mathematics import maximum
 from layerbook.engines.cpu.kernels.pointers import Pointer
-from layerbook.engines.cpu.kernels.vectors import Vector, every, folded, splat, when, where
+from layerbook.engines.cpu.kernels.vectors import Vector, every, how_many, splat, when, where
 from layerbook.ops.fusion import Formula
+from layerbook.ops.graph import FLOAT, INDEX
 
 Line = Sequence[Vector]
 
-# Every pixel of a tile gets an error of about 1e-6 of its largest value. That is harmless if the
-# largest is below this, or is within this factor of every pixel's own.
-_HARMLESS = 256
+# With fewer terms than this, an output may meet only weights that are 0 or nearly. It is then far
+# smaller than its neighbours, and would be lost in their rounding error. A one-hot window has 9.
+_FEW_TERMS = 12
+_LANES = target.lanes(FLOAT)
 
 
 def _input_line(d: Line) -> Line:
@@ -63,18 +68,32 @@ def _columns_transformed(
 
 
 @inline
-def _tile(tiles: Held, number: int, start: int, size: int) -> Held:
+def tile_at(tiles: Held, number: int, start: int, size: int) -> Held:
     """A tile's image, first row and first column, and where its row of the matrices is."""
     line, across = number // tiles.across, number % tiles.across
     data = tiles.data + (number - start if tiles.own_block else number) * tiles.pitch
     return line // tiles.down, line % tiles.down * size, across * size, data
 
 
-def _padded_pixel(x: Any, image: Vector, row: Vector, column: Vector) -> Pointer:
+def padded_pixel(x: Any, image: Vector, row: Vector, column: Vector) -> Pointer:
     p, row, column = x.pixels, row - x.top, column - x.left
     outside = (row < 0) | (row >= p.height) | (column < 0) | (column >= p.width)
     pixel: Pointer = p.data + (image * p.image + row * p.row + column * p.column)
     return pixel.unless(outside, x.zeros)
+
+
+@traced
+def _nonzeros(pixels: Any, band: Vector) -> Vector:
+    return reduce(add, (how_many(~(pixel + band).load(_LANES).equals(0)) for pixel in pixels))
+
+
+@inline
+def is_sparse(pixels: Held, bands: int) -> bool:
+    """Whether these pixels have few values other than 0, in their whole vectors of bands."""
+    found, band = 0, 0
+    while found < _FEW_TERMS and band + _LANES <= bands:
+        found, band = found + _nonzeros(pixels, band), band + _LANES
+    return found < _FEW_TERMS
 
 
 def to_tiles(dtype_name: str, size: int) -> Kernel:
@@ -84,8 +103,26 @@ def to_tiles(dtype_name: str, size: int) -> Kernel:
     @traced
     def locate(x: Any, image: Vector, top: Vector, left: Vector) -> tuple[Pointer, ...]:
         return tuple(
-            _padded_pixel(x, image, top + i, left + j) for i in range(side) for j in range(side)
+            padded_pixel(x, image, top + i, left + j) for i in range(side) for j in range(side)
         )
+
+    @traced
+    def may_be_flat(cells: Any) -> Vector:
+        """A quick test, on the first bands alone, for a window that `fallback` would call flat.
+
+        Every window crosses one of the two middle rows, and one of the two middle columns.
+        """
+        bits = [cell.load(lanes).bits_as(INDEX) for cell in cells]
+        middle = size // 2, size // 2 + 1
+        lines = [line for i in middle for line in (bits[i * side :][:side], bits[i::side])]
+        threes = (line[j : j + 3] for line, j in product(lines, range(size)))
+        return reduce(or_, (every(((a ^ b) | (b ^ c)).equals(0)) for a, b, c in threes)).cast(INDEX)
+
+    @traced
+    def blocks(cells: Any) -> tuple[Any, ...]:
+        """Blocks of 2x2 pixels, one of which is in every window."""
+        corners = (i * side + j for i, j in product(range(1, size, 2), repeat=2))
+        return tuple(tuple(cells[i + step] for step in (0, 1, side, side + 1)) for i in corners)
 
     @traced
     def transform(cells: Any, band: Vector, out: Pointer, stride: Vector) -> None:
@@ -103,19 +140,31 @@ def to_tiles(dtype_name: str, size: int) -> Kernel:
         t = read(words, bases)
         start, stop = span(t.tiles.share, piece)
         for number in range(start, stop):
-            image, top, left, out = _tile(t.tiles, number, start, size)
+            image, top, left, out = tile_at(t.tiles, number, start, size)
             cells = locate(t.x, image, top, left)
             for band in range(0, t.bands, lanes):  # the last vector overlaps the one before
                 transform(cells, min(band, t.bands - lanes), out, t.tiles.cell)
+            suspect = may_be_flat(cells)
+            for block in blocks(cells):
+                suspect |= is_sparse(block, t.bands)
+            t.tiles.verdicts[number] = SUSPECT * suspect
 
     return run
 
 
 def from_tiles(size: int, formula: Formula, kinds: tuple[str, ...]) -> Kernel:
-    """Also raises a flag where the transforms have let one pixel spoil the others in its tile."""
+    """A tile is inaccurate if it is not finite, or if one of its pixels is dwarfed by the rest.
+
+    Each result is off by up to about 1e-6 of its band's mean size in the tile. Some results are
+    far smaller than that mean by chance, and the direct sum would get those no better. When a whole
+    vector of bands is small, it is because that pixel's inputs are.
+    """
     finish, side = Finish(formula, kinds), size + 2
     dtype, open_operands = finish.dtype, finish.open
     read, lanes = reader(FromTiles, dtype), target.lanes(dtype)
+
+    # With fewer lanes they are more often all small by chance, so they must be smaller.
+    dwarfed = lanes / 128 / size**2  # as a share of the sum of the tile's sizes
 
     def results(t: Any, tile: Any, band: Vector) -> Iterator[tuple[Vector, Vector, Vector, Vector]]:
         """Each pixel of a tile: its values, its row and column, and whether the output has it."""
@@ -131,8 +180,9 @@ def from_tiles(size: int, formula: Formula, kinds: tuple[str, ...]) -> Kernel:
 
     @traced
     def transform(t: Any, operands: Any, tile: Any, band: Vector) -> Vector:
-        """Writes a tile, and says whether all its values are small."""
-        out, total, pixels = t.out, splat(0, dtype, lanes), results(t, tile, band)
+        """Writes a tile, and says whether it is plainly accurate, as nearly all are."""
+        out, pixels = t.out, results(t, tile, band)
+        total, least = splat(0, dtype, lanes), splat(math.inf, dtype, lanes)
         while some := list(islice(pixels, 4)):
             ys, rows, columns, inside = zip(*some)
             here, beside = (
@@ -143,29 +193,27 @@ def from_tiles(size: int, formula: Formula, kinds: tuple[str, ...]) -> Kernel:
                 for p in (out.pixels, out.beside)
             )
             for y, result, place, real in zip(ys, finish(ys, operands, band, beside), here, inside):
-                total = y * y + total
+                total, own = total + abs(y), where(real, abs(y), math.inf)
+                least = where(own < least, own, least)
                 when(real, partial((out.pixels.data + place).store, result))
-        return every(total < _HARMLESS**2)
+        return every(total < math.inf) & ~every(least <= total * dwarfed)
 
     @traced
-    def is_even(t: Any, tile: Any, band: Vector) -> Vector:
-        """Whether a tile is finite, and none of its pixels is dwarfed by another."""
+    def is_accurate(t: Any, tile: Any, band: Vector) -> Vector:
         pixels = [(abs(y), inside) for y, _, _, inside in results(t, tile, band)]
-        largest = folded(maximum, reduce(maximum, (y for y, _ in pixels)))
-        even = largest < math.inf
-        for y, inside in pixels:
-            even &= ~(inside & every(y * _HARMLESS < largest))
-        return even
+        total = reduce(add, (y for y, _ in pixels))
+        small = reduce(or_, (inside & every(y <= total * dwarfed) for y, inside in pixels))
+        return every(total < math.inf) & (~small | every(total.equals(0)))
 
     @kernel
     def run(words: Held, bases: int, piece: int) -> None:
         t = read(words, bases)
         operands, (start, stop) = open_operands(t.out, bases), span(t.tiles.share, piece)
         for number in range(start, stop):
-            tile = _tile(t.tiles, number, start, size)
+            tile = tile_at(t.tiles, number, start, size)
             for each in range(0, t.out.bands, lanes):
                 band = min(each, t.out.bands - lanes)
-                if not transform(t, operands, tile, band) and not is_even(t, tile, band):
-                    t.spoilt[0] = 1
+                if not transform(t, operands, tile, band) and not is_accurate(t, tile, band):
+                    t.tiles.verdicts[number] = INACCURATE
 
     return run

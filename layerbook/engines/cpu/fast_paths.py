@@ -1,0 +1,74 @@
+"""Which graphs and weights may take Winograd's tiles and pairs.
+
+Both save multiplications by mixing terms that the direct sum keeps apart, and cancelling them
+afterwards. What is decided here cannot be seen in the data. The kernels check the rest as they
+run, and take the direct sum for the pixels that need it.
+"""
+
+import numpy as np
+
+from layerbook.ops.elementwise import equal, less, less_equal
+from layerbook.ops.graph import Array, Graph, Value, ordered
+from layerbook.ops.linear import Convolution, MatMul, TransposedConvolution
+from layerbook.ops.pooling import Pick, PickInRegions, Pool
+
+_NEGLIGIBLE = 2.0**-10  # of its neighbours' mean; one in 1,500 of a trained layer's is smaller
+_MOST_NEGLIGIBLE = 1 / 32  # of a filter's weights; more than that means it was pruned
+_WHOLE_BITS = 8  # sums of weights this short, times inputs as short, are exact in float32
+_SAMPLE = 64  # weights of a column, which are enough to show that it is not whole numbers
+
+
+def allows_fast_paths(graph: Graph) -> bool:
+    """False where a difference in the last bit of a product could change a result by far more.
+
+    A tie decides which position is picked, and how a comparison comes out. In a forward pass that
+    is differentiated, the sign of every ReLU's input also decides a gradient.
+    """
+    if graph.saved:
+        return False
+    inexact: set[Value] = set()
+    for value in ordered(graph.results):
+        if not inexact.isdisjoint(value.inputs):
+            if _depends_on_ties(value):
+                return False
+            inexact.add(value)
+        elif isinstance(value.op, MatMul | Convolution | TransposedConvolution):
+            inexact.add(value)
+    return True
+
+
+def _depends_on_ties(value: Value) -> bool:
+    op = value.op
+    if op in (equal, less, less_equal):
+        return len({x for x in value.inputs if not x.constant}) == 2
+    return isinstance(op, Pick | PickInRegions) or (isinstance(op, Pool) and op.mode == "MaxAbs")
+
+
+def has_whole_column(matrix: Array) -> bool:
+    """Whether some output's weights are small whole numbers, or those times a power of two.
+
+    Such weights count or compare things, and the direct sum then gives exact answers.
+    """
+    sample = matrix[:: -(-len(matrix) // _SAMPLE)]
+    largest = np.abs(sample).max(0)
+    units = np.ldexp(sample, _WHOLE_BITS - np.frexp(largest)[1])
+    return bool(((units == np.rint(units)).all(0) & (largest > 0)).any())
+
+
+def tileable(weight: Array) -> Array | None:
+    """A view of (out, in, 3, 3) weights if they suit Winograd's tiles, and otherwise None.
+
+    Every filter must use nearly all of its window. Then a pixel's outputs are all large or all
+    small together, which is what the kernel's check of each tile relies on.
+    """
+    size, filters = np.abs(weight), weight.reshape(len(weight), -1)
+    with np.errstate(all="ignore"):
+        sums = np.einsum("kcij->kc", size)
+        # A channel that is weak as a whole, in or out, is only scaled differently.
+        usual = np.minimum(sums.mean(0), sums.mean(1, keepdims=True)) / 9
+        negligible = np.count_nonzero(size < _NEGLIGIBLE * usual[..., None, None], (1, 2, 3))
+        is_pruned = negligible.max() > _MOST_NEGLIGIBLE * filters.shape[1]
+        is_nearly_identity = (2 * size.max((1, 2, 3)) > sums.sum(1)).any()
+        if is_pruned or is_nearly_identity or has_whole_column(filters.T):
+            return None
+    return np.require(weight, requirements="A").view() if np.isfinite(sums).all() else None

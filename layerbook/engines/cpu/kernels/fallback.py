@@ -1,0 +1,159 @@
+"""The direct sum, for the pixels of a 3x3 convolution that Winograd's tiles do not serve.
+
+Those are all the pixels of an inaccurate tile, every sparse window, and every flat one. A flat
+window is constant along its rows or its columns, so it may equal its neighbour, and must then give
+the same bits. Equal windows mostly come in runs, as in the bars of a letterboxed photo, and a run
+is worked out once.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from layerbook.engines.cpu import target
+from layerbook.engines.cpu.arguments import (
+    ACCURATE,
+    FALLBACK_VECTORS,
+    INACCURATE,
+    PLACES,
+    QUEUE,
+    Fallback,
+)
+from layerbook.engines.cpu.kernels.bridge import (
+    Held,
+    Kernel,
+    inline,
+    invoke,
+    kernel,
+    reader,
+    span,
+    traced,
+)
+from layerbook.engines.cpu.kernels.formulas import Finish
+from layerbook.engines.cpu.kernels.pointers import Pointer
+from layerbook.engines.cpu.kernels.vectors import Vector, every, lane_numbers
+from layerbook.engines.cpu.kernels.winograd import is_sparse, padded_pixel, tile_at
+from layerbook.ops.fusion import Formula
+from layerbook.ops.graph import FLOAT, INDEX
+
+_LANES = target.lanes(FLOAT)
+_WIDTH = FALLBACK_VECTORS * _LANES
+_RECENT = 5  # windows that a new one is compared with: a row of a tile, and one more
+_ROWS = [(i, i + 1) for i in range(9) if i % 3 < 2]
+_COLUMNS = [(i, i + 3) for i in range(6)]
+
+
+@traced
+def _locate(x: Any, image: Vector, row: Vector, column: Vector, window: Pointer) -> None:
+    for i, j in np.ndindex(3, 3):
+        window[3 * i + j] = padded_pixel(x, image, row + i, column + j).address()
+
+
+def _comparison(pairs: list[tuple[int, int]]) -> Held:
+    """A test of whether these pairs of pixels, one from each of two windows, have the same bits."""
+
+    @traced
+    def agree(first: Pointer, second: Pointer, band: Vector) -> Vector:
+        def bits(address: Vector) -> Vector:
+            return (Pointer.at(address, INDEX) + band).load(_LANES)
+
+        differences = [bits(first[i]) ^ bits(second[j]) for i, j in pairs]
+        while len(differences) > 1:
+            differences.append(differences.pop() | differences.pop())
+        return every(differences[0].equals(0)).cast(INDEX)
+
+    @inline
+    def compare(first: Held, second: Held, bands: int) -> bool:
+        band = 0
+        while band < bands and agree(first, second, min(band, bands - _LANES)):
+            band += _LANES
+        return band >= bands
+
+    return compare
+
+
+_flat_along_rows, _flat_along_columns = _comparison(_ROWS), _comparison(_COLUMNS)
+_same = _comparison([(i, i) for i in range(9)])
+_pixels = traced(lambda window: tuple(Pointer.at(window[i], FLOAT) for i in range(9)))
+_read_pixel = traced(lambda address, band: Pointer.at(address, FLOAT)[band])
+
+
+@inline
+def _lane_of(f: Held, used: int) -> int:
+    """The lane of a recent window that equals the newest, or else the newest's own."""
+    for lane in range(used - 1, max(used - _RECENT, 0) - 1, -1):
+        if _same(f.windows + 9 * lane, f.windows + 9 * used, f.bands):
+            return lane
+    return used
+
+
+@inline
+def _fill_panel(f: Held, used: int) -> None:
+    """In the order of a filter's weights. Lanes that have no window repeat the last one."""
+    for band in range(f.bands):
+        for tap in range(9):
+            row = f.panel + (9 * band + tap) * _WIDTH
+            for lane in range(_WIDTH):
+                row[lane] = _read_pixel(f.windows[9 * min(lane, used - 1) + tap], band)
+
+
+def fallback(formula: Formula, kinds: tuple[str, ...]) -> Kernel:
+    finish, read = Finish(formula, kinds), reader(Fallback, FLOAT)
+    open_operands = finish.open
+
+    @traced
+    def write(f: Any, operands: Any, entry: Pointer, band: Vector) -> None:
+        sums = (f.sums + (band * _WIDTH + entry[0])).gather(lane_numbers(_LANES) * _WIDTH)
+        (y,) = finish([sums], operands, band, [entry[2] + band])
+        (f.out.pixels.data + (entry[1] + band)).store(y)
+
+    @inline
+    def gather(f: Held, position: int, stop: int) -> tuple[int, int, int]:
+        """Queues pixels from this position on, until the queue or the lanes are full.
+
+        Positions count the pixels of each tile in turn. Gives the next position, and how many
+        pixels were queued and lanes were used.
+        """
+        out, beside, area, queued, used = f.out.pixels, f.out.beside, f.size**2, 0, 0
+        for number in range(position // area, stop):
+            verdict = f.tiles.verdicts[number]
+            if verdict == ACCURATE:
+                continue
+            image, top, left, _ = tile_at(f.tiles, number, 0, f.size)
+            for row in range(top, min(top + f.size, out.height)):
+                for column in range(left, min(left + f.size, out.width)):
+                    here = number * area + (row - top) * f.size + column - left
+                    if here < position:
+                        continue
+                    window = f.windows + 9 * used
+                    _locate(f.x, image, row, column, window)
+                    if not (
+                        verdict == INACCURATE
+                        or _flat_along_rows(window, window, f.bands)
+                        or _flat_along_columns(window, window, f.bands)
+                        or is_sparse(_pixels(window), f.bands)
+                    ):
+                        continue
+                    lane, entry = _lane_of(f, used), f.queue + PLACES * queued
+                    if lane == _WIDTH or queued == QUEUE:
+                        return here, queued, used
+                    entry[0] = lane
+                    entry[1] = image * out.image + row * out.row + column * out.column
+                    entry[2] = image * beside.image + row * beside.row + column * beside.column
+                    queued, used = queued + 1, max(used, lane + 1)
+        return stop * area, queued, used
+
+    @kernel
+    def run(words: Held, bases: int, piece: int) -> None:
+        f = read(words, bases)
+        operands, (start, stop) = open_operands(f.out, bases), span(f.tiles.share, piece)
+        position, queued, used = gather(f, start * f.size**2, stop)
+        while queued:
+            _fill_panel(f, used)
+            invoke(f.multiply, f.product, bases, 0)
+            for i in range(queued):
+                for band in range(0, f.out.bands, _LANES):  # the last vector overlaps
+                    write(f, operands, f.queue + PLACES * i, min(band, f.out.bands - _LANES))
+            position, queued, used = gather(f, position, stop)
+
+    return run
