@@ -63,7 +63,10 @@ class Layer(Record):
     mode: OnlyMode = "Standard"
     """Which variant of the layer this is."""
     precision: Precision = "Auto"
-    """Auto is the enclosing network's, and at the top the widest float among the inputs."""
+    """Auto is the enclosing network's, and at the top the widest float among the inputs.
+
+    That is Half only if every weight is float16 too.
+    """
     alpha: float = 1.0
     """A factor on the output, applied last."""
     frozen: bool = False

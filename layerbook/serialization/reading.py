@@ -17,6 +17,7 @@ from layerbook.layers.tree import Tree
 from layerbook.serialization import disk, weights
 from layerbook.serialization.weights import WeightsFile
 from layerbook.tensor import Tensor
+from layerbook.text import printable
 
 MOST_LABELS_BYTES = 2**26
 
@@ -63,7 +64,7 @@ def read(data: Any, found: Sequence[str], folder: Path) -> Layer:
 
 
 def _labels(folder: Path, name: str) -> list[str]:
-    if not weights.is_plain_name(name) or not name.isprintable() or name[-4:].lower() != ".txt":
+    if not weights.is_plain_name(name) or printable(name) != name or name[-4:].lower() != ".txt":
         raise FormatError(
             f"needs a list, or the name of a .txt file in the model's own folder, got {name!r:.80}"
         )

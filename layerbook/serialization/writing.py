@@ -1,6 +1,5 @@
 """Writing our own format: which tensors leave the JSON, and which old weights are removed."""
 
-import mmap
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -137,10 +136,13 @@ def _may_need(path: Path, source: WeightsFile) -> bool:
         if not file.read(4096).lstrip(b"\xef\xbb\xbf\xfe\xff\0 \t\r\n").startswith(b"{"):
             return False
         # Searching spares us from parsing a large file of data. No editor escapes hex digits.
-        marks = (source.sha256[:16].encode(code) for code in ("utf-8", "utf-16le", "utf-32le"))
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            if all(content.find(mark.rstrip(b"\0")) < 0 for mark in marks):
+        # Without its zero bytes, UTF-16 or UTF-32 spells them as UTF-8 does.
+        mark, text = source.sha256[:16].encode(), b""
+        file.seek(0)
+        while mark not in text:
+            if not (block := file.read(1 << 20)):
                 return False
+            text = text[-len(mark) :] + block.replace(b"\0", b"")
     named = _named_weights(path)  # None for a model with a mistake, which may yet be mended
     if named is None:
         return True

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from layerbook.serialization.mindseye.source import Source
+from layerbook.text import printable
 
 # The descriptions that MindsEye writes where nobody has named a layer.
 _GENERATED = re.compile(r"(Conv|MaxPooling|AvgPooling) \[.*|Activation \(-?\d+\)|=> .*")
@@ -14,7 +15,7 @@ _LONGEST = 100  # characters; a name is repeated in every link and key
 
 def printable(text: str) -> str:
     """Without the control codes that a terminal would obey."""
-    return "".join(c if c.isprintable() else "_" for c in text)
+    return "".join(c if printable(c) == c else "_" for c in text)
 
 
 def usable(text: str) -> str | None:
