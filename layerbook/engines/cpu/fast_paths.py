@@ -7,11 +7,12 @@ run, and take the direct sum for the pixels that need it.
 
 import numpy as np
 
-from layerbook.ops.elementwise import equal, less, less_equal
+from layerbook.ops.elementwise import Function
 from layerbook.ops.graph import Array, Graph, Value, ordered
 from layerbook.ops.linear import Convolution, MatMul, TransposedConvolution
 from layerbook.ops.pooling import Pick, PickInRegions, Pool
 
+_COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 _NEGLIGIBLE = 2.0**-10  # of its neighbours' mean; one in 1,500 of a trained layer's is smaller
 _MOST_NEGLIGIBLE = 1 / 32  # of a filter's weights; more than that means it was pruned
 _WHOLE_BITS = 8  # sums of weights this short, times inputs as short, are exact in float32
@@ -39,7 +40,7 @@ def allows_fast_paths(graph: Graph) -> bool:
 
 def _depends_on_ties(value: Value) -> bool:
     op = value.op
-    if op in (equal, less, less_equal):
+    if isinstance(op, Function) and op.name in _COMPARISONS:
         return len({x for x in value.inputs if not x.constant}) == 2
     return isinstance(op, Pick | PickInRegions) or (isinstance(op, Pool) and op.mode == "MaxAbs")
 

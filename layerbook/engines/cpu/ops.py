@@ -11,7 +11,7 @@ from layerbook.ops.windows import Sliding
 
 Algorithm = Literal["direct", "depthwise", "winograd2", "winograd4"]
 
-multiply_add = Function("multiply_add")  # a * b + c, rounded once where the processor can
+multiply_add = Function("multiply_add", None, lambda a, b, c: a * b + c)  # fused, where it can be
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,8 @@ from layerbook.ops.pooling import Pick, PickInRegions, Pool, Put, Take
 from layerbook.ops.reduction import Reduce
 
 _LONGEST_ROW = 2048  # that is summed in one run, so that rounding errors do not pile up
-_NATIVE = {"sigmoid"}  # functions that kernels.mathematics does better than their definitions
+# The functions that kernels.mathematics does better than their definitions.
+_NATIVE = {"sigmoid", "multiply_add"}
 
 
 def plan_graph(

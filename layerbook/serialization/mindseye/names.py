@@ -13,14 +13,14 @@ _UUID_SUFFIX = re.compile(r"/[0-9a-f-]{36}$")
 _LONGEST = 100  # characters; a name is repeated in every link and key
 
 
-def printable(text: str) -> str:
-    """Without the control codes that a terminal would obey."""
+def without_controls(text: str) -> str:
+    """With _ in place of each code that a terminal would obey."""
     return "".join(c if printable(c) == c else "_" for c in text)
 
 
 def usable(text: str) -> str | None:
     """Dots and colons have a meaning in keys and links."""
-    return re.sub("[.:]", "_", printable(text[:_LONGEST])) or None
+    return re.sub("[.:]", "_", without_controls(text[:_LONGEST])) or None
 
 
 def short_class(source: Source) -> str:

@@ -58,7 +58,7 @@ class _Reader:
             item = stack.pop()
             kind = item.get("class") if isinstance(item, dict) else None
             if isinstance(kind, str) and not _translation(kind):
-                self._unknown[names.printable(kind[:200])] = None
+                self._unknown[names.without_controls(kind[:200])] = None
             parts = item.values() if isinstance(item, dict) else item
             stack += [part for part in parts if isinstance(part, dict | list)]
         return IDENTITY
@@ -74,7 +74,7 @@ class _Reader:
             )
         layer = " ".join(filter(None, [names.short_class(source), name]))
         line = f"{json_path(place)}: {problem} ({layer})".removeprefix(": ")
-        self._mistakes.append(names.printable(line))
+        self._mistakes.append(names.without_controls(line))
 
     def _height(self, layer: Layer) -> int:
         if id(layer) not in self._heights:
