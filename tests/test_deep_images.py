@@ -208,6 +208,60 @@ def test_further_pages_of_a_deep_tiff(tmp_path):
         assert_levels(pixels(image), DEEP[..., 2:3] / 257)
 
 
+@pytest.mark.parametrize("dtype", ["u1", "u2"])
+@pytest.mark.parametrize(
+    "options",
+    [{"imagej": True, "truncate": True}, {"truncate": True}, {"volumetric": True}],
+)
+def test_a_stack_in_one_page_is_noticed(dtype, options, tmp_path):
+    path, planes = tmp_path / "a.tif", DEEP.transpose(2, 0, 1).astype(dtype)
+    tifffile.imwrite(path, planes, photometric="minisblack", **options)
+    assert images.decode(path, 240).more_frames
+    assert_levels(pixels(path), planes[0, ..., None] / np.iinfo(dtype).max * 255)
+    tifffile.imwrite(path, planes[0], imagej=True)
+    assert not images.decode(path, 240).more_frames
+
+
+def test_white_leaves_8_bits_alone_whichever_library_reads_them(tmp_path):
+    grey = DEEP[..., :1].astype(np.uint8)
+    path = tiff(tmp_path / "a.tif", grey[..., 0], compression="png")  # which Pillow lacks
+    assert_levels(pixels(path, white=4095), grey)
+
+
+def test_deep_jpegs(tmp_path):
+    path, grey = tmp_path / "a.jpg", DEEP[..., 0] >> 4
+    data = imagecodecs.jpeg8_encode(grey, lossless=True, bitspersample=12)
+    tags = Image.Exif()
+    tags[274] = 6  # on its side
+    exif = tags.tobytes()
+    path.write_bytes(data[:2] + b"\xff\xe1" + (len(exif) + 2).to_bytes(2) + exif + data[2:])
+    assert_levels(pixels(path), np.rot90(grey, -1)[..., None] / 4095 * 255)
+    with pytest.raises(lb.FormatError, match="more than max_pixels"):
+        pixels(path, max_pixels=59)
+    path.write_bytes(data[:-20])
+    with pytest.raises(lb.FormatError, match="truncated"):
+        pixels(path)
+
+    colour = np.full((16, 16, 3), (3001, 1502, 403), np.uint16)
+    path.write_bytes(imagecodecs.jpeg8_encode(colour, 100, bitspersample=12))
+    for file in path, tiff(tmp_path / "a.tif", colour, compression="jpeg", bitspersample=12):
+        assert np.abs(pixels(file) / 255 * 4095 - colour).max() < 2  # JPEG rounds to YCbCr
+
+
+def test_an_open_tiff_on_its_side_is_turned_upright(tmp_path):
+    grey = DEEP[..., 0].astype(np.uint8)
+    with Image.open(tiff(tmp_path / "a.tif", grey, [(274, "H", 6)])) as image:
+        assert_levels(pixels(image), np.rot90(grey, -1)[..., None])
+
+
+def test_predict_says_why_a_file_cannot_be_decoded(tmp_path):
+    path = saved(Image.fromarray(DEEP[..., :3].astype(np.uint8)), tmp_path / "a.jpg")
+    for data, reason in (path.read_bytes()[:-20], "truncated"), (b"text", "not an image"):
+        path.write_bytes(data)
+        with pytest.raises(lb.FormatError, match=reason):
+            IDENTITY.predict(path)
+
+
 def test_further_pages_are_reported_once_by_a_job_and_by_predict(tmp_path, caplog):
     one, stack = tiff(tmp_path / "one.tif", DEEP[:1, :, 0]), tmp_path / "stack.tif"
     tifffile.imwrite(stack, DEEP.transpose(2, 0, 1)[:, :1], photometric="minisblack")

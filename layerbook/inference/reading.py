@@ -51,4 +51,4 @@ def opened(path: str | os.PathLike[str]) -> Iterator[InputFile]:
             file = InputFile(raw, copies)
             yield file
     except OSError as error:
-        raise FormatError(f"cannot read the file: {error.strerror}") from None
+        raise FormatError(f"cannot read the file: {error.strerror or error}") from None

@@ -38,7 +38,8 @@ def decode(source: str | os.PathLike[str] | IO[bytes], max_pixels: int) -> Pictu
         if not isinstance(source, str | os.PathLike):
             return _from_file(source, max_pixels)
         with reading.opened(source) as file:
-            return _from_file(file, max_pixels)
+            # A decoder's OSError must be explained before `opened` takes it for a failed read.
+            return decode(file, max_pixels)
 
 
 def opened(source: object, max_pixels: int) -> Picture:
@@ -96,6 +97,9 @@ def _from_file(file: IO[bytes], max_pixels: int) -> Picture:
             return tiff.read(file, max_pixels)
         if pixels := deep_formats.ppm(file, max_pixels):
             return Picture(pixels)
+        if found := deep_formats.jpeg(file, max_pixels):
+            pixels, header = found
+            return Picture(pixels, _orientation(header), header.info.get("icc_profile"))
         raise
     picture = _from_image(image, max_pixels)
     return replace(picture, more_frames=picture.more_frames or _has_more_frames(image, file))
@@ -105,6 +109,8 @@ def _has_more_frames(image: Any, file: IO[bytes]) -> bool:
     if image.format == "MPO":  # a camera's previews of the photo are not further frames
         entries = image.mpinfo[0xB002][1:]
         return any("Thumbnail" not in entry["Attribute"]["MPType"] for entry in entries)
+    if image.format == "TIFF" and tiff.is_stack(image.tag_v2):
+        return True
     try:
         # A GIF finds out by seeking, which would discard the frame that has been loaded.
         fresh = Image.open(file, formats=["GIF"]) if image.format == "GIF" else image
@@ -118,8 +124,12 @@ def _from_image(image: Image.Image, max_pixels: int) -> Picture:
     check_size("has", image.width, image.height, max_pixels)
     file = getattr(image, "fp", None) if getattr(image, "tile", None) else None
     tags = getattr(image, "tag_v2", None)
-    if file and tags and tiff.is_deep(tags):
+    if file and tags and (tiff.is_deep(tags) or tiff.is_volume(tags)):
         return tiff.read(file, max_pixels, image.tell())
+    if file and tags and getattr(image, "filename", ""):
+        # Pillow maps a TIFF whose name it knows, and then scrambles one that lies on its side.
+        page, image = image.tell(), Image.open(file, formats=["TIFF"])
+        image.seek(page)
     profile = image.info.get("icc_profile")
     if file and image.format == "JPEG2000":
         profile = deep_formats.jpeg2000_profile(file)

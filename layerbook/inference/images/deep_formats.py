@@ -1,10 +1,11 @@
-"""Readers of PNG, JPEG 2000, AVIF and PPM files of more than 8 bits, which Pillow would cut to 8.
+"""Readers of PNG, JPEG, JPEG 2000, AVIF and PPM files with more than the 8 bits that Pillow keeps.
 
 Each gives None for a file of 8 bits. imagecodecs is imported only when a file needs it.
 """
 
 import re
 from dataclasses import replace
+from io import BytesIO
 from typing import IO
 
 import numpy as np
@@ -13,6 +14,9 @@ from PIL import Image
 from layerbook.inference.images.picture import DeepPixels, check_size, from_samples
 
 _PNG_DEPTH = 24  # the offset of the bit depth, in the header chunk that must come first
+
+_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+_JPEG_FRAMES = 0xC1, 0xC2, 0xC3  # the markers of extended, progressive and lossless frames
 
 _CODESTREAM = b"\xff\x4f\xff\x51"  # JPEG 2000's markers SOC and SIZ
 _CODESTREAM_DEPTH = 42  # the offset of the first band's sign and bit depth
@@ -31,6 +35,28 @@ def png(file: IO[bytes]) -> DeepPixels | None:
     from imagecodecs import png_decode
 
     return from_samples(png_decode(_contents(file)))
+
+
+def jpeg(file: IO[bytes], max_pixels: int) -> tuple[DeepPixels, Image.Image] | None:
+    """The pixels, and an unloaded image that has the file's tags and profile."""
+    if _contents(file, 2) != _JPEG_START:
+        return None
+    data, start = _contents(file), 2
+    while start + 4 < len(data) and data[start + 1] not in _JPEG_FRAMES:
+        start += 2 + int.from_bytes(data[start + 2 : start + 4])  # a marker, then a length
+    depth_at = start + 4
+    if depth_at >= len(data) or data[start] != 0xFF or (bits := data[depth_at]) <= 8:
+        return None
+    # Pillow reads the header only if that says 8 bits.
+    header = Image.open(BytesIO(data[:depth_at] + b"\x08" + data[depth_at + 1 :]), formats=["JPEG"])
+    check_size("has", header.width, header.height, max_pixels)
+    if header.mode == "CMYK":
+        raise ValueError(f"a JPEG of {bits} bits must be grey or RGB")
+    if data.rfind(_JPEG_END) < start:  # the decoder would fill the rest with grey
+        raise ValueError("image file is truncated")
+    from imagecodecs import jpeg8_decode
+
+    return from_samples(jpeg8_decode(data), 2**bits - 1 if bits < 16 else None), header
 
 
 def jpeg2000(file: IO[bytes], image: Image.Image) -> DeepPixels | None:

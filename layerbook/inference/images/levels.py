@@ -16,7 +16,8 @@ def scaled(pixels: DeepPixels, white: float | None) -> tuple[Array, Array | None
     if samples.dtype.kind == "f" and not np.isfinite(samples).all():
         raise FormatError("some pixels are NaN or infinite")
     colours, rest = np.split(samples, [len(pixels.mode)], axis=2)
-    if white is None:
+    # A stated white is not for ordinary 8 bits, which come here if Pillow cannot read their file.
+    if white is None or (samples.dtype == np.uint8 and pixels.maximum in (None, 255)):
         white = _own_white(colours, pixels.maximum)
     # Multiplying in float64 puts a multiple of 257 exactly on its 8-bit level.
     values = np.multiply(colours, np.float64(255 / white), out=np.empty(colours.shape, FLOAT))

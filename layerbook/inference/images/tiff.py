@@ -1,5 +1,6 @@
 """TIFFs that Pillow would cut to 8 bits, misread as unsigned, or not open. tifffile reads them."""
 
+import re
 from collections.abc import Mapping
 from typing import IO, Any
 
@@ -18,16 +19,23 @@ Tags = Mapping[int, Any]
 _MODES: dict[int, Mode] = {0: "L", 1: "L", 2: "RGB", 5: "CMYK"}
 _UNSIGNED, _SIGNED = 1, 2  # of SampleFormat
 _PREMULTIPLIED_ALPHA, _ALPHA = 1, 2  # of ExtraSamples
+_RGB, _YCBCR = 2, 6  # of PhotometricInterpretation
+_JPEG = 7  # of Compression
+_IMAGE_DEPTH = 32997  # a tag that Pillow has no name for
+# How ImageJ and tifffile describe a stack whose planes all follow its first page.
+_STACK = re.compile(r'^images=(?!1$)\d+$|"truncated": true', re.MULTILINE)
 _MOST_SAMPLES = 8  # in a pixel, so that max_pixels also bounds memory
 _USED = {
     Tag.BitsPerSample,
     Tag.ExtraSamples,
+    Tag.ImageDescription,
     Tag.InterColorProfile,
     Tag.MaxSampleValue,
     Tag.Orientation,
     Tag.PhotometricInterpretation,
     Tag.SampleFormat,
     Tag.SMaxSampleValue,
+    _IMAGE_DEPTH,
 }
 
 
@@ -38,6 +46,17 @@ def is_deep(tags: Tags) -> bool:
         return True
     plain = bits == 8 and tags.get(Tag.PhotometricInterpretation) in _MODES
     return plain and min(_maxima(tags) or [255]) < 255
+
+
+def is_volume(tags: Tags) -> bool:
+    """Whether a page has a third axis. Pillow would read its last plane in place of its first."""
+    return bool(_numbers(tags, _IMAGE_DEPTH, 1)[0] > 1)
+
+
+def is_stack(tags: Tags) -> bool:
+    """Whether a page stands for several planes, as in a microscope's stack or a volume."""
+    description = str(tags.get(Tag.ImageDescription, ""))
+    return is_volume(tags) or bool(_STACK.search(description))
 
 
 def read(file: IO[bytes], max_pixels: int, page_number: int = 0) -> Picture:
@@ -52,7 +71,9 @@ def read(file: IO[bytes], max_pixels: int, page_number: int = 0) -> Picture:
             raise _unknown_bands(planes * interleaved)
         stored = page.asarray(squeeze=False, maxworkers=1)[:, 0]
         tags = {tag.code: tag.value for tag in page.tags if tag.code in _USED}
-        more = depth > 1 or document.pages.is_multipage
+        if (page.photometric, page.compression, planes) == (_YCBCR, _JPEG, 1):
+            tags[Tag.PhotometricInterpretation] = _RGB  # which the JPEG decoder converts to
+        more = is_stack(tags) or document.pages.is_multipage
     samples = np.moveaxis(stored, 0, 2).reshape(height, width, -1)
     orientation = _numbers(tags, Tag.Orientation, 1)[0]
     return Picture(described(samples, tags), orientation, tags.get(Tag.InterColorProfile), more)
