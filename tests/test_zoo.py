@@ -151,6 +151,7 @@ def local_hub(monkeypatch):
         (403, {"X-Error-Message": "Access to this resource is disabled."}, "has been disabled"),
         (401, {"X-Error-Message": "Invalid credentials in Authorization header"}, "was refused"),
         (403, {}, "was refused"),
+        (404, {}, "check the spelling"),
         (410, {}, "answered with an error"),
     ],
 )

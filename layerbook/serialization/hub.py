@@ -84,6 +84,8 @@ def _explained(error: BaseException, repository: str, revision: str | None) -> s
                 f"access was refused, as it is to a private, gated or misspelt repository ({said})"
                 f"\ncheck its name, and {log_in}, with a valid token that may read it"
             )
+        case errors.HfHubHTTPError() if error.response.status_code == 404:
+            return f"{said}\ncheck the spelling of the repository, the revision and the file"
         case errors.HfHubHTTPError():
             return f"the hub answered with an error ({said})\ntry again later"
         case OSError() if error.errno in _DISK_ERRORS:
