@@ -71,6 +71,34 @@ def test_changed_removed_added_and_mended_inputs(name):
     assert resumed(settings | {"inputs": ["photos/9.png", "photos", "photos/9.png"]}).kept == 8
 
 
+@pytest.mark.parametrize("name", ["out.csv", "out.jsonl"])
+@pytest.mark.parametrize("tail", [b"\n", b"\r\n\r\n", bytes(50)])
+def test_blank_lines_and_zeros_at_the_end_are_dropped(name, tail):
+    settings = job(output=name)
+    done = run(**settings).done
+    Path(name).write_bytes(Path(name).read_bytes() + tail)
+    assert resumed(settings).kept == done
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_job_stops_if_its_output_is_taken_away(replaced):
+    settings = job(output="out.csv", batch_size=2)
+    batches = Job(**settings).batches()
+    next(batches)
+    os.rename("out.csv", "moved.csv")
+    if replaced:
+        shutil.copy("moved.csv", "out.csv")
+    with pytest.raises(lb.LayerbookError, match=r"removed or replaced out\.csv"):
+        list(batches)
+    assert resumed(settings).kept == 2 * replaced
+
+
+def test_other_labels_are_named():
+    run(**job(output="out.csv", model=weighted(1)))
+    with pytest.raises(lb.LayerbookError, match="label list"):
+        run(**job(output="out.csv", model=weighted(1).replace(labels=tuple("abc"))), resume=True)
+
+
 def test_content_counts_and_times_do_not():
     settings = job(output="out.csv", inputs="*.ppm")
     for name in "ab":

@@ -90,7 +90,7 @@ class JsonLines(RowFormat):
         for line in file:
             if line.endswith(b"\n"):
                 yield line
-            elif not b'{"input":'.startswith(line[:9]):
+            elif not b'{"input":'.startswith(line.rstrip(b"\0")[:9]):  # A power cut leaves zeros.
                 raise ValueError("a line is not a row")
 
     def identify(self, data: bytes) -> tuple[str, bool]:
@@ -137,8 +137,8 @@ class Csv(RowFormat):
     def identify(self, data: bytes) -> tuple[str, bool]:
         try:
             name, *_, error = next(csv.reader([data.decode()]))
-        except csv.Error as problem:
-            raise ValueError(problem) from None
+        except (csv.Error, ValueError):
+            raise ValueError("a line is not a row") from None
         return name.removeprefix("./"), bool(error)
 
 

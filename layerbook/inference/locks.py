@@ -6,7 +6,6 @@ name for the file, and the system releases it when a job is killed.
 
 import os
 import sys
-from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 from weakref import WeakSet
@@ -25,10 +24,17 @@ def acquire(path: Path, flags: int = 0) -> FileIO:
             file.close()
             raise
         # The last holder may have removed or replaced the file just before it let go.
-        with suppress(FileNotFoundError):
-            if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
-                return file
+        if is_at(file.fileno(), path):
+            return file
         release(file)
+
+
+def is_at(descriptor: int, path: Path) -> bool:
+    """Whether the path still names this open file."""
+    try:
+        return os.path.samestat(os.fstat(descriptor), os.stat(path))
+    except FileNotFoundError:
+        return False
 
 
 def release(file: FileIO) -> None:

@@ -81,7 +81,10 @@ class Output:
             columns.append(self._names.rows(NAMES))
         lines = chain(self._record.rows(self._record.format), repeat(b""))
         for parts, line in zip(zip(*columns), lines):
-            name, failed = (NAMES if self._names else format).identify(parts[-1])
+            if parts[-1].isspace():  # An editor's blank line is dropped, as an old error is.
+                name, failed = "", True
+            else:
+                name, failed = (NAMES if self._names else format).identify(parts[-1])
             checksum = record.input_checksum(line, b"".join(parts))
             yield Written(name, failed, (*parts, line), checksum)
 

@@ -44,6 +44,7 @@ class Recipe(BaseModel, frozen=True):
         chosen = dict(records.written(predictor.config))
         # For these, what is in effect counts, and not how it was asked for.
         chosen |= {"model": predictor.model, "preprocessing": predictor.steps, "top_k": top_k}
+        chosen["label list"] = predictor.classes.labels  # Part of the model, but worth naming.
         for field in *_NEUTRAL, "max_pixels":
             chosen.pop(field, None)
         modules = {type(layer).__module__ for layer in Tree(predictor.model).layers.values()}

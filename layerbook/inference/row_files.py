@@ -68,6 +68,8 @@ class RowFile:
             if self.format.counts_rows:  # This comes last, so that the count is never too high.
                 file.seek(0)
                 file.write(self.format.header(count))
+            if not locks.is_at(file.fileno(), self.real):  # The rows would be lost unnoticed.
+                raise LayerbookError(f"another program has removed or replaced {self._shown}")
 
     def truncate(self, count: int) -> None:
         """Keep the first `count` rows. With none, the file may have had any content."""
