@@ -117,6 +117,47 @@ def test_fixed_constants_are_no_parameters(nodes, expected, tmp_path):
     assert sizes(network) == expected and network.summary().parameters == sum(expected)
 
 
+@pytest.mark.parametrize(
+    ("nodes", "name", "values", "learnt"),
+    [
+        ("y = Mul(x, c)", "anchor_sizes", noise(6), False),
+        ("y = MatMul(x, c)", "band_mask", noise(6, 2), False),
+        ("y = Mul(x, c)", "mask_token", noise(6), True),
+        ("y = Mul(x, c)", "c", np.maximum(noise(6), 0), False),
+        ("y = Mul(x, c)", "c", [1.08, 1.19, 3.42, 4.41, 6.63, 11.38], False),
+        ("y = Add(x, c)", "c", np.tile(noise(2), 3), False),
+        ("e = Exp(x) y = Mul(e, c)", "c", noise(6), False),
+        ("s = Sigmoid(x) q = Mul(s, s) y = Mul(q, c)", "c", noise(6), False),
+        ("s = Sigmoid(x) y = Mul(s, c)", "c", np.ones(6), True),
+        ("s = Sigmoid(x) swish = Mul(x, s) y = Mul(swish, c)", "c", noise(6), True),
+        ("y = Mul(x, c)", "c", np.full(6, 0.1), True),
+    ],
+)
+def test_tables_are_told_from_weights_by_name_values_and_place(
+    nodes, name, values, learnt, tmp_path
+):
+    text = f"(float[n, 6] x) => (y) {{ {nodes.replace(', c)', f', {name})')} }}"
+    network = loaded(graph(text, **{name: np.float32(values)}), tmp_path)
+    assert sizes(network) == [6] * learnt
+
+
+def test_a_branch_that_starts_with_a_factor_of_zero_still_learns(tmp_path):
+    class ReZero(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate = nn.Parameter(torch.zeros(1))
+
+        def forward(self, x):
+            return x + self.gate * x.sin()
+
+    x = noise(4, 3)
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(ReZero(), (torch.tensor(x),), tmp_path / "model.onnx", dynamo=False)
+    y, backward = lb.load(tmp_path / "model.onnx").compile("reference").vjp(x)
+    (gradient,) = backward(np.ones_like(y)).parameters.values()
+    assert_close(gradient, np.sin(x).sum())
+
+
 def test_our_own_files_say_what_is_a_weight(tmp_path):
     ones = lb.Tensor(np.ones(3, "f"))
     layers = [

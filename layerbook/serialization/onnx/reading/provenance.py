@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 
 from layerbook.ops.graph import Array
+from layerbook.serialization.onnx.reading.draft import Flow
 from layerbook.serialization.onnx.vocabulary import FIXED_NOTE, WEIGHT_NOTE
 
 _PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
@@ -25,9 +26,17 @@ TAKE_WEIGHTS = _PRODUCTS | _NORMALIZATIONS | _ARITHMETIC | {"PRelu"}
 
 _WEIGHT_NAME = re.compile(r"(^|[._/])(weight|bias|gamma|beta)$")
 _FILTER_NAME = re.compile(r"(^|[._/])(blur|sobel|gaussian|laplacian|dct|filt)(_[^./]+)?$")
+_MASK_NAME = re.compile(r"(^|[._/])masks?\d*$")
 _BUFFER_NAME = re.compile(
     r"(^|[._/])(mask|anchor|prior|grid|stride|mean|std|var|eps|epsilon|pe|freq)s?\d*$"
 )
+_TABLE_NAME = re.compile(  # such as head.anchor_sizes, but not the parameter mask_token
+    r"(^|[./])_?(mask|anchor|prior|grid|stride)s?_(?!token|emb|logit)[^./]*$"
+)
+# What may come between a detector's sigmoid or exponential and the anchors that decode it.
+_DECODING = _ARITHMETIC | {
+    "Div", "Pow", "Gather", "Slice", "Split", "Reshape", "Transpose", "Squeeze", "Unsqueeze",
+}  # fmt: skip
 
 
 class Use(NamedTuple):
@@ -93,7 +102,7 @@ class Provenance:
             return Use(True) if WEIGHT_NOTE in notes else FIXED
         if self._exported:
             return self._from_export(node, position, floats, values)
-        if not self._seems_learnt(node, name, floats, values[name]):
+        if not self._seems_learnt(node, name, floats, values):
             return FIXED
         return Use(True, self._owner(node, position, values))
 
@@ -168,9 +177,9 @@ class Provenance:
     # Other files
 
     def _seems_learnt(
-        self, node: onnx.NodeProto, name: str, floats: list[str], array: Array
+        self, node: onnx.NodeProto, name: str, floats: list[str], values: Mapping[str, Any]
     ) -> bool:
-        names = [str(each).lower() for each in floats]
+        array, names = values[name], [str(each).lower() for each in floats]
         if any(map(_WEIGHT_NAME.search, names)):
             return True
         if not floats:  # it is from a Constant node, or worked out from shapes
@@ -180,18 +189,31 @@ class Provenance:
         if node.op_type in _NORMALIZATIONS or node.op_type == "PRelu":
             return True
         if node.op_type in _PRODUCTS:
-            return not any(map(_FILTER_NAME.search, names))
+            return not any(_FILTER_NAME.search(each) or _MASK_NAME.search(each) for each in names)
         if any(map(_BUFFER_NAME.search, names)):
             return False
         makers = {getattr(self._makers.get(each), "op_type", "") for each in node.input}
         is_vector = array.ndim > 0 and array.size == max(array.shape)
         if node.op_type == "Add" and makers & _PRODUCTS and is_vector and not _is_mask(array):
             return True
-        if not floats or node.op_type == "Sub":
+        if not floats or node.op_type == "Sub" or any(map(_TABLE_NAME.search, names)):
             return False
         if array.size == 1:  # a module has no reason to store a 1 or a 0, unless it is to be learnt
-            return self._traced and array.item() == (node.op_type == "Mul")
-        return not _is_mask(array)
+            return self._traced and array.item() in (0, node.op_type == "Mul")
+        if _is_uniform(array):  # as a weight starts
+            return array.flat[0] in (0, 1) or not self._decodes(node, values)
+        return not (_is_mask(array) or _is_table(array) or self._decodes(node, values))
+
+    def _decodes(self, node: onnx.NodeProto, values: Mapping[str, Any]) -> bool:
+        """Whether a node works on a sigmoid or an exponential that only constants have changed."""
+        for _ in range(8):  # further back than any detector's decoding reaches
+            data = [each for each in node.input if isinstance(values.get(each), Flow)]
+            if len(set(data)) != 1 or node.op_type not in _DECODING or data[0] not in self._makers:
+                return False
+            node = self._makers[data[0]]
+            if node.op_type in ("Sigmoid", "Exp"):
+                return True
+        return False
 
     def _owner(self, node: onnx.NodeProto, position: int, values: Mapping[str, Any]) -> Hashable:
         """One number repeated is how weights start, so that is taken to be equal by chance."""
@@ -238,3 +260,13 @@ def _is_uniform(array: Array) -> bool:
 def _is_mask(array: Array) -> bool:
     """Whether the values are varied multiples of one half, which training never leaves."""
     return not _is_uniform(array) and bool((array % 0.5 == 0).all())
+
+
+def _is_table(array: Array) -> bool:
+    """Whether varied values show signs of being typed in or worked out, and not learnt."""
+    has_zeros = np.count_nonzero(array) <= 0.99 * array.size
+    if array.dtype == np.float16:  # so coarse that learnt values also repeat and look round
+        return bool(has_zeros)
+    wide = array.astype(np.float64)
+    is_typed = np.array_equal(wide.round(3).astype(array.dtype), array)
+    return bool(has_zeros or is_typed or len(np.unique(array)) <= min(8, array.size / 2))
