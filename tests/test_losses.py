@@ -223,7 +223,7 @@ def test_no_meaning_outlives_its_training():
     assert one_step(tagger, ONE_HOT)[0].scores == "MultiLabelLogits"
     assert one_step(tagger, TAGS, loss=AbsoluteError())[0].scores == "MultiLabelLogits"
     wrapped = one_step(L.PipelineNetwork(layers=[tagger]), X[:, :3], loss=AbsoluteError())[0]
-    assert (wrapped.scores, wrapped.layers[0].scores) == (None, None)
+    assert (wrapped.scores, wrapped.layers[0].scores) == ("Values", None)
     assert one_step(network(3).replace(scores="Probabilities"), TAGS)[0].scores == tagger.scores
 
 
@@ -268,3 +268,30 @@ def test_a_cross_entropy_over_one_class_loads_but_does_not_run(mode):
     loss = through("loss.json", L.LossLayer(mode=mode, input_shape=[(1,), (1,)]))
     with pytest.raises(lb.ShapeError, match="two classes or more"):
         loss(X[:, :1], TAGS[:, :1])
+
+
+@pytest.mark.parametrize("targets", [TAGS * 2 - 1, TAGS + 1, TAGS.astype(np.uint8) * 255])
+def test_yes_and_no_in_another_code_are_refused_for_probabilities(targets):
+    with pytest.raises(lb.LayerbookError, match="must be 0 and 1; sample"):
+        lb.fit(network(3, SIGMOID), X, targets)
+    assert lb.fit(network(3), X, targets, epochs=1).scores == "Values"
+
+
+@pytest.mark.parametrize(
+    ("mode", "targets", "expected"),
+    [
+        ("BinaryCrossEntropy", TAGS, "MultiLabelLogits"),
+        ("MeanSquare", X[:, :3], "Values"),
+        ("CrossEntropy", ONE_HOT * 0.7 + 0.1, None),
+    ],
+)
+def test_a_users_loss_leaves_no_softmax_on_tags_or_values(mode, targets, expected):
+    loss = L.PipelineNetwork(layers=[L.LossLayer(mode=mode)])
+    assert lb.fit(network(3), X, targets, loss=loss, epochs=1).scores == expected
+
+
+def test_labels_outlast_a_sigmoid_that_is_put_after_their_network():
+    tagger = network(3).replace(labels=("a", "b", "c"))
+    np.save("x.npy", X[:1])
+    (row,) = lb.run(model=L.PipelineNetwork(layers=[tagger, SIGMOID]), inputs="x.npy").rows
+    assert row.predictions[0].label == "abc"[tagger(X[:1]).argmax()]

@@ -5,7 +5,7 @@ from math import prod
 from typing import Any
 
 from layerbook.errors import ShapeError
-from layerbook.layers.activation import SoftmaxLayer
+from layerbook.layers.activation import ActivationLayer, SoftmaxLayer
 from layerbook.layers.base import Layer
 from layerbook.layers.fields import Scores, choices
 from layerbook.layers.networks import DAGNetwork, Network
@@ -84,7 +84,13 @@ def _has_scores(layer: Layer) -> bool:
 
 
 def labels_of(model: Layer) -> tuple[str, ...] | None:
-    return next((x.labels for x in _ending(model) if isinstance(x, Network) and x.labels), None)
+    """The names of the classes, which an activation after a network, such as a sigmoid, keeps."""
+    for layer in _from_the_end(model):
+        if isinstance(layer, Network) and layer.labels:
+            return layer.labels
+        if not isinstance(layer, (*_KEEP_VALUES, SoftmaxLayer, ActivationLayer)):
+            break
+    return None
 
 
 def class_count(shape: Shape) -> int:

@@ -1,5 +1,6 @@
 """The loss that suits a model and its targets, and what the trained outputs then mean."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf, prod
 from typing import NamedTuple, Self
@@ -35,7 +36,8 @@ def objective_for(
     if isinstance(loss, Layer) and type(loss) is not LossLayer:
         if targets.ndim == 1 and [y.shape for y in outputs] == [(1, 1)]:
             targets = targets[:, None]
-        return Objective(loss, targets, _kept_scores(model, targets))
+        shown = _shown_scores(outputs, targets)
+        return Objective(loss, targets, _kept_scores(model, targets) or shown)
     if len(outputs) != 1:
         raise LayerbookError(
             f"the model has {len(outputs)} outputs, so loss must be a layer that takes them all "
@@ -111,7 +113,13 @@ def _default(head: _Head, targets: Array) -> str:
     independent = head.is_probability and not head.softmax
     if _are_indices(targets, head):
         return "BinaryCrossEntropy" if independent else "CrossEntropy"
-    if targets.shape[1:] != head.shape or not _are_yes_no(targets):
+    if targets.shape[1:] != head.shape:
+        return "MeanSquare"
+    if not _are_yes_no(targets):
+        if head.is_probability and ((targets == targets.min()) | (targets == targets.max())).all():
+            # Yes and no in another code, such as -1 and 1 or a mask's 0 and 255, are out of reach.
+            rule = "the model gives probabilities, so yes/no targets must be 0 and 1"
+            _require(~((targets < 0) | (targets > 1)), targets, rule)
         return "MeanSquare"
     one_hot = head.classes > 1 and (targets.sum(axis=1) == 1).all()
     if one_hot and not independent and head.stated != "MultiLabelLogits":
@@ -190,3 +198,15 @@ def _kept_scores(model: Layer, targets: Array) -> Scores | None:
     if stated == "Probabilities" or are_classes == (stated != "Values"):
         return stated
     return None
+
+
+def _shown_scores(outputs: Sequence[Value], targets: Array) -> Scores | None:
+    """For a user's loss: the meaning that targets show, where they rule out a softmax's logits."""
+    if len(outputs) != 1 or outputs[0].shape[1:] != targets.shape[1:] or targets[0].size < 2:
+        return None
+    in_range = ((targets >= 0) & (targets <= 1)).all()
+    if in_range and np.allclose(targets.sum(axis=1), 1, atol=0.01):  # one-hot or soft classes
+        return None
+    if not _are_yes_no(targets):
+        return "Values"
+    return "MultiLabelLogits" if bounds(outputs[0]) == (-inf, inf) else None
