@@ -122,6 +122,8 @@ def activation(mode, **fields):
     ("layer", "advice"),
     [
         (activation("LeakyReLU", alpha=0.2), "alpha of LeakyReLU, set slope"),
+        (activation("ReLU", alpha=0.2), "set mode LeakyReLU and slope"),
+        (activation("ReLU", alpha=0.5), None),
         (activation("elu", alpha=0.5), "alpha of ELU, set scale"),
         (activation("HardSigmoid", alpha=0.2, offset=0.5), "alpha of HardSigmoid, set slope"),
         ({"class": "LocalResponseNormalizationLayer", "alpha": 1e-4}, "set scale"),

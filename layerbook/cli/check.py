@@ -89,6 +89,8 @@ def _doubtful_alpha(path: str, layer: Layer) -> str | None:
         function = ActivationLayer.model_validate({"mode": function})
     name = function.mode if isinstance(function, ActivationLayer) else type(function).__name__
     field = ALPHA_ELSEWHERE.get(name)
+    if name == "ReLU" and function is layer and 0 < layer.alpha <= 0.3:  # Keras 2's relu(alpha=)
+        field = "mode LeakyReLU and slope"
     if field is None or _is_stated(function, field):
         return None
     remedy = f"set {field}" + ("" if function is layer else " in an ActivationLayer as activation")
