@@ -104,3 +104,20 @@ def test_what_follows_a_convolution_is_as_right_as_in_pytorch(ending, seed):
     ):
         allowed = 2e-5 * abs(exact).max() + 2 * abs(single - exact).max()
         assert abs(actual - exact).max() <= allowed
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+@pytest.mark.parametrize(("bands", "side"), [(32, 3), (130, 1)])
+def test_a_flat_image_gives_flat_results_and_gradients(device, bands, side):
+    rng = np.random.default_rng(0)
+    x = np.tile(rng.normal(size=(bands, 1, 1)).astype("f"), (2, 1, 21, 23))
+    layer = convolution(rng.normal(size=(bands, bands, side, side)).astype("f")).compile(device)
+    for y in layer(x), layer.vjp(x)[1](x).inputs[0]:
+        assert (y[..., 1:-1, 1:-1] == y[:1, :, 1:2, 1:2]).all()
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+def test_equal_rows_and_equal_units_tie(device):
+    x, unit = np.random.default_rng(0).normal(size=(2, 300)).astype("f")
+    layer = L.FullyConnectedLayer(outputs=37, weight=np.tile(unit, (37, 1)))
+    assert len(np.unique(layer.compile(device)(np.tile(x, (23, 1))))) == 1

@@ -77,8 +77,16 @@ _ONE_LINERS: dict[type[Op], Callable[..., Any]] = {
     Transpose: lambda op, x: x.transpose(op.axes),
     Slice: lambda op, x: x.take(np.array(op.positions, int), op.axis),
     Concat: lambda op, *parts: np.concatenate(parts, op.axis),
-    MatMul: lambda op, a, b: a @ b,
+    MatMul: lambda op, a, b: _matmul(a, b),
 }
+
+
+def _matmul(a: Array, b: Array) -> Array:
+    """In float64, so that equal rows or columns give equal float32 results.
+
+    BLAS orders each sum by its place in the matrix, and in float32 that would break ties.
+    """
+    return a.astype(np.float64, copy=False) @ b.astype(np.float64, copy=False)
 
 
 @_compute.register
@@ -220,7 +228,8 @@ def _matrices(weight: Array, groups: int) -> Array:
 def _convolution(op: Convolution, x: Array, weight: Array) -> Any:
     x = np.pad(x, _padding(op))
     total = sum(
-        _matrices(weight[tap], op.groups) @ _by_group(x[met], op.groups) for tap, met in _taps(op)
+        _matmul(_matrices(weight[tap], op.groups), _by_group(x[met], op.groups))
+        for tap, met in _taps(op)
     )
     return np.reshape(total, (len(x), len(weight), *(axis.count for axis in op.windows)))
 
@@ -229,9 +238,9 @@ def _convolution(op: Convolution, x: Array, weight: Array) -> Any:
 def _transposed_convolution(op: TransposedConvolution, x: Array, weight: Array) -> Any:
     windows, groups = op.forward.windows, op.forward.groups
     lengths = (axis.before + axis.length + axis.after for axis in windows)
-    result = np.zeros((len(x), weight.shape[1] * groups, *lengths), x.dtype)
+    result = np.zeros((len(x), weight.shape[1] * groups, *lengths))
     for tap, met in _taps(op.forward):
-        part = _matrices(weight[tap], groups).mT @ _by_group(x, groups)
+        part = _matmul(_matrices(weight[tap], groups).mT, _by_group(x, groups))
         result[met] += part.reshape(result[met].shape)
     inside = [slice(axis.before, axis.before + axis.length) for axis in windows]
     return result[:, :, *inside]
@@ -243,6 +252,6 @@ def _weight_gradient(op: ConvolutionWeightGradient, x: Array, dy: Array) -> Any:
     result = np.zeros((dy.shape[1], x.shape[1] // groups, *(a.size for a in windows)), x.dtype)
     x = np.pad(x, _padding(op.forward))
     for tap, met in _taps(op.forward):
-        part = _by_group(dy, groups) @ _by_group(x[met], groups).mT
+        part = _matmul(_by_group(dy, groups), _by_group(x[met], groups).mT)
         result[tap] = part.sum(0).reshape(result.shape[:2])
     return result
