@@ -42,3 +42,16 @@ def test_a_layer_and_its_export_agree_with_pytorch(mode, theirs, scale, tmp_path
         lb.save(layer, tmp_path / "model.onnx")
         for y in layer.compile("reference")(x), runtime(tmp_path / "model.onnx")(x)[0]:
             assert_close(y, expected)
+
+
+@pytest.mark.parametrize("alignment", ["half_pixel", "asymmetric", "half_pixel_symmetric"])
+@pytest.mark.parametrize("rounding", ["floor", "round_prefer_floor", "round_prefer_ceil"])
+def test_positions_on_a_border_take_the_runtimes_cell(alignment, rounding, tmp_path):
+    attributes = f'coordinate_transformation_mode="{alignment}", nearest_mode="{rounding}"'
+    text = f"(float[n, 1, 2, w] x) => (y) {{ y = Resize<{attributes}>(x, , s) }}"
+    for scale in 0.9, 1.2, 1.3, 1.5:
+        network = loaded(graph(text, 19, s=np.float32([1, 1, 1, scale])), tmp_path)
+        run = runtime(tmp_path / "model.onnx")
+        for n in 44, 80, 103:
+            x = noise(1, 1, 2, n)
+            assert (network.compile("reference")(x) == run(x)[0]).all()

@@ -14,6 +14,8 @@ from layerbook.ops.graph import Array
 AxisPadding = tuple[int, int] | Literal["SameUpper", "SameLower"]
 Alignment = Literal["HalfPixel", "Corners", "Asymmetric", "HalfPixelCentred", "HalfPixelOrFirst"]
 Rounding = Literal["Floor", "Ceil", "HalfDown", "HalfUp"]
+
+_RUNTIME_HALF_TOLERANCE = 1e-6  # ONNX Runtime 1.32 takes a position this near a half to be one
 AnyWindows = TypeVar("AnyWindows", bound="Windows")
 
 
@@ -205,12 +207,25 @@ class Interpolation(Windows):
         if self.rounding is None:
             return self._weighted(self.position(j))
         if self.float32_scale and max(self.length, self.count) < 2**23:
-            position = self.position(j.astype(np.float32))
+            position, slack = self._float32_position(j), _RUNTIME_HALF_TOLERANCE
         else:  # a scale such as 7 / 3 is inexact, which must not move a position off a border
-            position = self.position(j).round(8)
+            position, slack = self.position(j).round(8), 0.0
         part, whole = np.modf(np.clip(position, 0, self.length - 1))
-        up = {"Floor": False, "Ceil": part > 0, "HalfDown": part > 0.5, "HalfUp": part >= 0.5}
+        up = {
+            "Floor": False,
+            "Ceil": part > 0,
+            "HalfDown": part - 0.5 > slack,
+            "HalfUp": part - 0.5 >= -slack,
+        }
         return Runs(whole.astype(np.int64) + up[self.rounding], np.ones(self.count, np.int64))
+
+    def _float32_position(self, j: Array) -> Array:
+        """ONNX Runtime works in float32, but for the last steps of a centred position."""
+        if self.alignment != "HalfPixelCentred" or self.region:
+            return np.asarray(self.position(j.astype(np.float32)))
+        unread = 1 - np.float32(self.count) / np.float32(self.stretched)
+        offset = float(unread * np.float32(self.length / 2))
+        return np.asarray(offset + self._unscaled(j + 0.5) - 0.5, np.float32)
 
     def _weighted(self, position: Array) -> Runs:
         spread = max(self.length / self.stretched, 1) if self.antialias else 1
