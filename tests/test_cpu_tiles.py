@@ -115,6 +115,22 @@ def test_ties_of_a_repeating_pattern_hold_where_the_model_compares():
     np.testing.assert_array_equal(peaks[..., 3:, 3:], peaks[..., :-3, :-3])
 
 
+class Changes(lb.Layer):
+    """Where a value differs from the one three columns on."""
+
+    by_sign: bool
+
+    def lower(self, scope, x):
+        later, earlier = ops.section(x, 3, 3, None), ops.section(x, 3, 0, -3)
+        return ops.sign(later - earlier) if self.by_sign else abs(later + earlier * -1) > 0
+
+
+@pytest.mark.parametrize("by_sign", [False, True])
+def test_ties_of_a_repeating_pattern_hold_where_the_model_tests_a_difference(by_sign):
+    model = L.PipelineNetwork(layers=[LAYER.replace(padding=0), Changes(by_sign=by_sign)])
+    assert not model(np.tile(images(1, 32, 3, 3), (8, 8))).any()
+
+
 def test_a_forward_pass_that_is_differentiated_takes_the_direct_sum():
     call = Call((((1, 32, 20, 20), np.dtype("f")),), gradients=True)
     assert "winograd" not in str(LAYER.compile("cpu").prepared(call).forward)

@@ -7,8 +7,17 @@ run, and take the direct sum for the pixels that need it.
 
 import numpy as np
 
-from layerbook.ops.elementwise import Function
-from layerbook.ops.graph import Array, Graph, Value, ordered
+from layerbook.ops.elementwise import (
+    Function,
+    absolute,
+    add,
+    floor,
+    multiply,
+    negative,
+    sign,
+    subtract,
+)
+from layerbook.ops.graph import Array, Graph, Scalar, Value, ordered
 from layerbook.ops.linear import Convolution, MatMul, TransposedConvolution
 from layerbook.ops.pooling import Pick, PickInRegions, Pool
 
@@ -22,8 +31,8 @@ _SAMPLE = 64  # weights of a column, which are enough to show that it is not who
 def allows_fast_paths(graph: Graph) -> bool:
     """False where a difference in the last bit of a product could change a result by far more.
 
-    A tie decides which position is picked, and how a comparison comes out. In a forward pass that
-    is differentiated, the sign of every ReLU's input also decides a gradient.
+    A tie decides which position is picked, and how a comparison, a sign or a floor comes out. In a
+    forward pass that is differentiated, the sign of every ReLU's input also decides a gradient.
     """
     if graph.saved:
         return False
@@ -41,8 +50,28 @@ def allows_fast_paths(graph: Graph) -> bool:
 def _depends_on_ties(value: Value) -> bool:
     op = value.op
     if isinstance(op, Function) and op.name in _COMPARISONS:
-        return len({x for x in value.inputs if not x.constant}) == 2
+        # One value against a constant is how activations choose between pieces that meet there.
+        varying = {x for x in value.inputs if not x.constant}
+        return len(varying) == 2 or any(map(_is_difference, varying))
+    if op in (sign, floor):
+        return True
     return isinstance(op, Pick | PickInRegions) or (isinstance(op, Pool) and op.mode == "MaxAbs")
+
+
+def _is_difference(value: Value) -> bool:
+    """Whether this is a - b, a + b * -1 or the magnitude of one, which is 0 where a and b tie."""
+    if value.op == absolute:
+        return _is_difference(value.inputs[0])
+    if any(x.constant for x in value.inputs):
+        return False
+    return value.op == subtract or (value.op == add and any(map(_is_negated, value.inputs)))
+
+
+def _is_negated(value: Value) -> bool:
+    factors = value.inputs if value.op == multiply else ()
+    return value.op == negative or any(
+        isinstance(x.op, Scalar) and x.op.number < 0 for x in factors
+    )
 
 
 def has_whole_column(matrix: Array) -> bool:
