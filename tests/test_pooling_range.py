@@ -45,6 +45,18 @@ def test_lp_pooling(device, p, dtype):
     assert_scales(L.PoolingLayer(mode="Lp", p=p), device, dtype, 2)
 
 
+@pytest.mark.parametrize("p", [4, 5, 7, 64])
+def test_whole_powers_agree_with_pytorch(p):
+    torch = pytest.importorskip("torch", reason="needs PyTorch to compare with")
+    x = blocks("f4", 2)[0]
+    theirs = torch.tensor(x, dtype=torch.float64, requires_grad=True)
+    expected = torch.nn.functional.lp_pool2d(theirs.abs(), p, 2)
+    expected.sum().backward()
+    y, backward = L.PoolingLayer(mode="Lp", p=p).compile("reference").vjp(x)
+    np.testing.assert_allclose(y, expected.detach(), rtol=1e-6)
+    np.testing.assert_allclose(backward(np.ones_like(y)).inputs[0], theirs.grad, atol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("fields", "dtype", "training"),
     [

@@ -107,16 +107,24 @@ def lp_norms(x: Value, windows: tuple[Windows, ...], p: float) -> Value:
         return cast(_flat_at_zero(total(_flat_at_zero(size, p)), 1 / p), x.dtype)
     cells, axes = unfolded(size, windows)
     scale = as_scale(reduce("Max", cells, axes))
-    y = scale * _flat_at_zero(reduce("Sum", (cells / scale) ** p, axes), 1 / p)
+    y = scale * _flat_at_zero(reduce("Sum", _raised(cells / scale, p), axes), 1 / p)
     return cast(reshape(y, _pooled_shape(x, windows)), x.dtype)
 
 
 def _flat_at_zero(x: Value, exponent: float) -> Value:
     """x ** exponent, with a gradient of 0 where x is 0 and the true one is infinite."""
     if exponent >= 1:
-        return x**exponent
+        return _raised(x, exponent)
     zero = equal(x, 0)
     return where(zero, 0, where(zero, 1, x) ** exponent)
+
+
+def _raised(x: Value, exponent: float) -> Value:
+    """x ** exponent. A small whole one is taken by squaring, which needs no logarithm."""
+    if exponent % 1 or not 3 < exponent <= 64:
+        return x**exponent
+    root = _raised(x, exponent // 2)
+    return root * root * x if exponent % 2 else root * root
 
 
 def _expectations(
