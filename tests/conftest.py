@@ -5,8 +5,11 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from layerbook import DeviceError
 from layerbook.cli import main
+from layerbook.engines.gpu import probe
 
+os.environ["OCLGRIND_DATA_RACES"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -31,6 +34,20 @@ def command(monkeypatch, capsys):
         return stopped.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def opencl():
+    try:
+        runtime = probe.opencl_engine().runtime
+    except DeviceError as error:
+        if "wrong values" in str(error):
+            raise
+        pytest.skip(f"needs OpenCL, which .ci/gpu-packages installs: {error}")
+    if "Oclgrind" in runtime.describe():
+        pytest.skip("needs an OpenCL device that is no simulator; .ci/gpu-packages installs one")
+    runtime._options.append("-cl-opt-disable")  # hundreds of kernels, each run on a few cells
+    return runtime
 
 
 def _forbid_skipping(report):

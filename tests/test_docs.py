@@ -10,7 +10,7 @@ import pytest
 
 from layerbook.layers import base
 from layerbook.layers.cudnn import band_reducer, pooling
-from tests.test_zoo import from_hub
+from tests.helpers.zoo import from_hub
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

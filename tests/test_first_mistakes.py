@@ -14,7 +14,7 @@ from layerbook.inference import Job
 from layerbook.layers import other_names
 from layerbook.layers.base import REGISTRY
 from layerbook.layers.fields import choices
-from tests.model_files import architecture, saved
+from tests.helpers.model_files import architecture, saved
 
 CONV = {"class": "ConvolutionLayer", "bands": 4, "window": 3}
 SAMPLES = Path(lb.__file__).parent / "models/samples"

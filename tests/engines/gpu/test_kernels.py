@@ -1,0 +1,153 @@
+"""Every kernel in every precision: run by a simulator that sees races, and compiled for CUDA."""
+
+import ctypes
+import os
+import re
+from ctypes import byref, c_char_p, c_size_t, c_void_p
+from importlib.resources import files
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from layerbook import DeviceError
+from layerbook import layers as L
+from layerbook.engines.buffers import Buffer
+from layerbook.engines.gpu import cuda, probe, source, sweeps
+from layerbook.engines.gpu.engine import GpuPlan
+from layerbook.ops.fusion import Formula, Step
+from layerbook.ops.graph import FUNCTIONS
+from tests.cases import CASES
+from tests.helpers.gpu_samples import DTYPES, SAMPLES, check, plans
+from tests.helpers.wheels import wheel
+
+BYTE = np.dtype("uint8")
+CUPY_OPTIONS = "--std=c++17", "-ftz=true", "--device-as-default-execution-space"
+
+
+@pytest.fixture
+def oclgrind(monkeypatch, capfd):
+    """A device on which each array is an allocation of its own, so that any stray access shows."""
+    try:
+        names = [device.platform.name for device in probe.opencl_devices()]
+        number = names.index("Oclgrind")
+    except (DeviceError, ValueError):
+        pytest.skip("needs Oclgrind, which .ci/gpu-packages installs")
+
+    def apart(plan):
+        empty = plan._engine.runtime.empty
+        return {block: (empty((block.size,), BYTE), 0) for block in plan._temporary}
+
+    monkeypatch.setattr(GpuPlan, "_in_arena", apart)
+    return SimpleNamespace(name=f"opencl:{number}", findings=lambda: capfd.readouterr().err)
+
+
+@pytest.mark.parametrize("precision", DTYPES)
+@pytest.mark.parametrize("name", SAMPLES)
+def test_no_kernel_races_or_strays(oclgrind, name, precision):
+    check(SAMPLES[name], precision, oclgrind.name)
+    assert oclgrind.findings() == ""
+
+
+@pytest.mark.parametrize("precision", ["Double", "Half"])
+@pytest.mark.parametrize("case", {type(c.architecture): c for c in CASES}.values(), ids=repr)
+def test_every_layer_in_the_other_precisions(oclgrind, case, precision):
+    check(case, precision, oclgrind.name)
+    assert oclgrind.findings() == ""
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "finding"),
+    [("BARRIER();", "", "data race"), ("i < stop", "i <= stop", "Invalid read")],
+)
+def test_the_simulator_finds_a_planted_fault(oclgrind, monkeypatch, right, wrong, finding):
+    monkeypatch.setattr(sweeps, "code", lambda name: source.code(name).replace(right, wrong))
+    L.BandReducerLayer().compile(oclgrind.name)(np.ones((1, 1, 64), np.float32))
+    assert finding in oclgrind.findings()
+
+
+def sources(cases, precision):
+    found = set()
+    for case in cases:
+        run = case.layer.compile("opencl", precision=precision)
+        inputs, training = case.inputs(DTYPES[precision]), bool(case.options)
+        for gradients in False, True:
+            for plan in plans(run, *inputs, training=training, gradients=gradients):
+                found |= {step.source for step in plan.steps}
+    return found
+
+
+def test_the_samples_reach_every_kernel_and_branch(opencl):
+    found = sources(SAMPLES.values(), "Float")
+    for file in (files("layerbook.engines.gpu") / "kernels").iterdir():
+        end = file.read_text().rpartition('#include "body"')[2]
+        assert any(end in text for text in found), file.name
+    for flag in "SMALL", "WEIGHTED", "OVERWRITE", "SPACED", "Max", "MaxAbs", "Avg", "Positive":
+        assert any(f"#define {flag} " in text for text in found), flag
+
+
+def test_every_primitive_has_its_c():
+    primitives = {name for name, function in FUNCTIONS.items() if function.definition is None}
+    assert set(source.PRIMITIVES) == primitives | {"cast"}
+
+
+@pytest.fixture(scope="module")
+def nvrtc():
+    found = wheel("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")
+    paths = {file.name: found.locate_file(file) for file in found.files if "alt" not in file.name}
+    for start in "libnvrtc-builtins.so", "libnvrtc.so":
+        library = ctypes.CDLL(next(path for name, path in paths.items() if name.startswith(start)))
+    return library
+
+
+def assert_compiles(nvrtc, text, architecture):
+    """To machine code, and with nothing to warn of but an unused name. Gives the PTX."""
+    words = [*CUPY_OPTIONS, *cuda.OPTIONS, f"-arch={architecture}", "-diag-suppress=177"]
+    options, program, size = (
+        (c_char_p * len(words))(*map(os.fsencode, words)),
+        c_void_p(),
+        c_size_t(),
+    )
+    assert nvrtc.nvrtcCreateProgram(byref(program), text.encode(), b"run.cu", 0, None, None) == 0
+    status = nvrtc.nvrtcCompileProgram(program, len(words), options)
+    nvrtc.nvrtcGetProgramLogSize(program, byref(size))
+    nvrtc.nvrtcGetProgramLog(program, log := ctypes.create_string_buffer(size.value))
+    nvrtc.nvrtcGetCUBINSize(program, byref(size))
+    assert (status, log.value.decode()) == (0, "") and size.value > 0
+    nvrtc.nvrtcGetPTXSize(program, byref(size))
+    nvrtc.nvrtcGetPTX(program, ptx := ctypes.create_string_buffer(size.value))
+    nvrtc.nvrtcDestroyProgram(byref(program))
+    return ptx.value.decode()
+
+
+@pytest.mark.parametrize(
+    ("precision", "architecture"),
+    [("Float", "sm_80"), ("Float", "sm_90"), ("Half", "sm_90"), ("Double", "sm_80")],
+)
+def test_nvrtc_compiles_every_kernel(opencl, nvrtc, precision, architecture):
+    for text in sources(SAMPLES.values(), precision):
+        assert_compiles(nvrtc, text, architecture)
+
+
+def test_cuda_rounds_each_step_that_leads_to_a_position(opencl, nvrtc):
+    """In PTX, only an add or a multiply that names its rounding is safe from contraction."""
+    texts = sources([SAMPLES["stochastic"], SAMPLES["regions"]], "Float")
+    ptx = "".join(assert_compiles(nvrtc, text, "sm_90") for text in texts)
+    used = set(re.findall(r"\s((?:add|sub|mul|div|fma|mad)\.\w+)\S*\.f32", ptx))
+    assert used == {"add.rn", "sub.rn", "mul.rn", "div.rn"}
+
+
+def test_nvrtc_compiles_wide_indices(opencl, nvrtc, monkeypatch):
+    monkeypatch.setattr(source, "NARROW", 1)
+    for text in sources([SAMPLES[name] for name in ("max", "tiles", "thin", "anywhere")], "Float"):
+        assert_compiles(nvrtc, text, "sm_90")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_nvrtc_compiles_every_primitive_with_wide_indices(nvrtc, dtype):
+    floats = [name for name in source.PRIMITIVES if name not in ("bitwise_xor", "right_shift")]
+    steps = tuple(Step(name, dtype, (0, 0, 0)) for name in floats)
+    x = Buffer.new((2**31,), np.dtype(dtype))
+    (launch,) = sweeps.apply(Formula((dtype,), steps), [x], x)
+    assert "#define WIDE" in launch.source
+    assert_compiles(nvrtc, launch.source, "sm_90")

@@ -1,0 +1,68 @@
+"""Layers that between them reach every kernel and every branch of one, on small inputs."""
+
+import numpy as np
+
+from layerbook import Layer
+from layerbook import layers as L
+from layerbook.ops.elementwise import broadcast
+from layerbook.ops.graph import constant
+from layerbook.ops.pooling import take
+from layerbook.program import Call
+from tests.cases.case import Case
+from tests.helpers.checks import assert_engines_agree
+
+DTYPES = {"Double": np.float64, "Float": np.float32, "Half": np.float16}
+IMAGES = (2, 3, 5, 6)
+
+
+class Gathering(Layer):
+    """No window bounds its positions, so its gradient needs the general scatter."""
+
+    def lower(self, scope, x):
+        return take(x, broadcast(constant(np.int32([3, 0, 3])), (*x.shape[:2], 3)))
+
+
+SAMPLES = {
+    "max": Case(L.PoolingLayer(window=3, stride=2, padding=1), IMAGES),
+    "full windows": Case(L.PoolingLayer(mode="Sum"), IMAGES),
+    "max abs": Case(L.PoolingLayer(mode="MaxAbs", window=4, stride=3), (2, 2, 11)),
+    "average": Case(L.PoolingLayer(mode="Avg", window=(2, 4), stride=1, padding=1), IMAGES),
+    "weighted": Case(L.ResizeLayer(mode="Linear", size=(7, 4)), IMAGES),
+    "stochastic": Case(L.StochasticPoolingLayer(depool=True), IMAGES, training=True),
+    "regions": Case(L.FractionalMaxPoolingLayer(output_size=(3, 4)), IMAGES, training=True),
+    "anywhere": Case(Gathering(), (2, 3, 5)),
+    "overwrite": Case(L.UnpoolingLayer(window=3, stride=1), (2, 3, 3, 4), IMAGES),
+    "long rows": Case(L.BandReducerLayer(mode="Avg"), (1, 2, 300)),
+    "long columns": Case(L.MeanPoolingLayer(axis=0), (70, 3)),
+    "tiles": Case(L.ConvolutionLayer(bands=9, window=2, stride=2, padding=1), (1, 8, 4, 5)),
+    "thin": Case(L.ConvolutionLayer(bands=4, groups=2, window=3, dilation=2, padding=3), (2, 2, 9)),
+    "parts": Case(L.FullyConnectedLayer(outputs=3, activation="Tanh"), (2, 300)),
+}
+
+
+def check(case, precision, device):
+    layer = case.layer.replace(precision=precision, alpha=-1.5)
+    assert_engines_agree(layer, case.inputs(DTYPES[precision]), device, **case.options)
+
+
+def plans(run, *inputs, training=False, gradients=False):
+    kinds = tuple((x.shape, x.dtype) for x in inputs)
+    prepared = run.prepared(Call(kinds, training, gradients=gradients))
+    return [prepared.forward, *[prepared.backward] * gradients]
+
+
+def step_names(run, *inputs, **options):
+    return [step.name for plan in plans(run, *inputs, **options) for step in plan.steps]
+
+
+def small_network():
+    """Long enough to have a stretch of steps to replay."""
+    convolution = L.ConvolutionLayer(bands=4, window=3, padding=1, activation="ReLU")
+    layers = [
+        convolution,
+        L.PoolingLayer(),
+        convolution,
+        convolution,
+        L.BandReducerLayer(mode="Avg"),
+    ]
+    return Case(L.PipelineNetwork(layers=layers), (2, 3, 6, 8)).layer

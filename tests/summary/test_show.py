@@ -1,0 +1,334 @@
+"""`layerbook show`, `summary()`, the page, and what a notebook shows."""
+
+import base64
+import hashlib
+import json
+import random
+import re
+from html.parser import HTMLParser
+from itertools import combinations, pairwise
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import layerbook as lb
+from layerbook import layers as L
+from layerbook.program import Call
+from layerbook.serialization.weights import WeightsFile
+from layerbook.summary.layout import Box, arrange
+from layerbook.text import printable, rounded
+
+FIXTURES = sorted((Path(__file__).parents[1] / "fixtures/format1").glob("*.json"))
+NAMES = [
+    "<script>alert(1)</script>",
+    "</script><!--<img src=x>",
+    "\"' onload='x",
+    "[bold red]a[/]",
+    "\x1b[2J\x9b\x07",
+    "a\nb\r",
+    "\u202egnp\u2066",
+    "$title ${graph} &amp;",
+]
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "80")
+
+
+class Page(HTMLParser):
+    """Each element's tag, attributes and first text."""
+
+    def __init__(self, text):
+        super().__init__()
+        self.elements = []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.elements.append({"tag": tag, **dict(attributes)})
+
+    def handle_data(self, data):
+        if self.elements:
+            self.elements[-1].setdefault("text", data)
+
+    def having(self, key, value):
+        return [element for element in self.elements if element.get(key) == value]
+
+    def details(self):
+        return json.loads(self.having("id", "details")[0]["text"])
+
+    def edges(self):
+        names = [layer["name"] for layer in self.details()]
+        ends = (edge["data-ends"].split() for edge in self.having("class", "edge"))
+        return sorted(f"{names[int(a)]}>{names[int(b)]}" for a, b in ends)
+
+
+def conv(name=None, **fields):
+    return L.ConvolutionLayer(**{"name": name, "bands": 4, "window": 3, "padding": 1} | fields)
+
+
+def twins(**fields):
+    block = L.DAGNetwork(
+        name="block",
+        layers=[conv("conv"), L.BatchNormalizationLayer(name="norm"), L.SumLayer(name="add")],
+        links={"add": ["norm", "input"]},
+    )
+    return L.DAGNetwork(
+        name="twins",
+        inputs=["left", "right"],
+        layers=[block, L.SharedLayer(name="again", layer="block"), L.ConcatLayer(name="both")],
+        links={"block": "left", "again": "right", "both": ["block:0", "again"]},
+        outputs=["both", "again"],
+        **{"input_shape": [(4, 8, 8)] * 2} | fields,
+    )
+
+
+def counts(summary):
+    return summary.parameters, summary.trainable, summary.statistics, summary.multiply_adds
+
+
+@pytest.mark.parametrize(
+    "name, parameters, work",
+    [("resnet18", "11,689,512", "1,814,073,344"), ("resnet50", "25,557,032", "4,089,184,256")],
+)
+def test_zoo_totals_need_no_weights(command, monkeypatch, name, parameters, work):
+    monkeypatch.delattr(WeightsFile, "read")
+    status, output, errors = command("show", name)
+    assert (status, errors) == (0, "")
+    assert f"{parameters} parameters, all trainable" in output and f"{work} multiply-adds" in output
+    assert re.search(r"\nconv1 +ConvolutionLayer 7x7 +1x64x112x112 +9,408 +118 M\n", output)
+    assert max(map(len, output.splitlines())) <= 80
+
+
+def test_shared_weights_count_once_and_shared_work_each_time():
+    for model in twins(), twins().initialized():
+        summary = model.summary()
+        assert counts(summary) == (156, 156, 8, 2 * 64 * 144)
+        rows = {row.path: (row.parameters, row.multiply_adds) for row in summary.rows}
+        assert rows["block"] == (156, 9216) and rows["block.conv"] == (148, 9216)
+        assert rows["again"] == (0, 9216)
+        assert summary.root.outputs == ((1, 8, 8, 8), (1, 4, 8, 8))
+    tied = L.PipelineNetwork(layers=[conv("a", frozen=True), conv(weight=lb.Shared("a.weight"))])
+    assert counts(tied.summary((4, 2, 2))) == (148, 0, 0, 2 * 4 * 144)
+
+
+def test_multiply_adds_agree_with_the_cpu_engine():
+    layers = [conv(stride=2), conv(groups=2), L.FullyConnectedLayer(outputs=5)]
+    model = L.PipelineNetwork(input_shape=(3, 9, 9), layers=layers).initialized()
+    plan = model.compile("cpu").prepared(Call((((1, 3, 9, 9), np.dtype("float32")),))).forward
+    assert 2 * model.summary().multiply_adds == sum(step.flops for step in plan.schedule.steps)
+    spread = L.TransposedConvolutionLayer(bands=6, window=2, stride=2, groups=2)
+    assert spread.summary((4, 5, 5)).multiply_adds == 4 * 25 * 3 * 4
+
+
+def test_a_switch_counts_only_the_layer_that_runs():
+    wrong = conv(weight=np.ones((4, 7, 3, 3)))
+    summary = L.SwitchLayer(mode="Fit", layers=[wrong, conv(window=1, padding=0)]).summary(
+        (2, 3, 3)
+    )
+    assert [row.multiply_adds for row in summary.rows] == [72, 0, 72]
+    assert summary.rows[1].outputs is None
+
+
+def test_a_users_layer_has_its_own_work_and_that_of_its_layers():
+    class Mixer(lb.Layer):
+        inner: lb.Layer
+        weight: lb.Weight = None
+
+        def lower(self, scope, x):
+            mixed = lb.ops.matmul(x, scope.weight("weight", (5, 2)))
+            return scope.apply(L.GramianLayer(), scope.apply(self.inner, mixed))
+
+    summary = Mixer(inner=conv(window=1, padding=0)).summary((3, 5))
+    rows = [(row.name, row.parameters, row.multiply_adds) for row in summary.rows]
+    assert rows == [("Mixer", 26, 30 + 24 + 32), ("inner", 16, 24)]
+    assert len(Page(summary.page()).having("role", "button")) == 2
+
+
+@pytest.mark.parametrize("file", FIXTURES, ids=lambda file: file.stem)
+def test_every_kind_of_layer_is_listed_and_drawn(command, file):
+    assert command("show", file)[0] == command("show", file, "-o", "m.html")[0] == 0
+    summary, page = lb.load(file).summary(), Page(Path("m.html").read_text("utf-8"))
+    assert len(page.having("role", "button")) == len(summary.rows) > 0
+    held = sum(tensor.array.size for tensor in lb.load(file).parameters().values())
+    assert summary.parameters + summary.statistics == held
+
+
+def test_where_the_input_shape_comes_from(command):
+    free = L.PipelineNetwork(input_shape=(3, None, None), layers=[conv()])
+    assert free.summary().root.inputs == ((1, 3, 224, 224),) and "224" in free.summary().note
+    stated = free.replace(preprocessing=L.Preprocessing(resize=40, crop=(32, 24)))
+    for model in stated, stated.replace(input_shape=None), L.PipelineNetwork(layers=[stated]):
+        assert (model.summary().root.inputs, model.summary().note) == (((1, 3, 32, 24),), "")
+    lb.save(stated, "m.json")
+    assert "1x3x5x24 -> 1x4x5x24" in command("show", "m.json", "--input-shape", "3,5,any")[1]
+    with pytest.raises(lb.ShapeError):
+        free.initialized().summary((2, 8, 8))
+
+
+def test_layers_are_listed_without_shapes():
+    unshaped = twins(input_shape=None).summary()
+    assert counts(unshaped) == (None, None, None, None)
+    assert "--input-shape" in str(unshaped) and "BatchNormalizationLayer" in str(unshaped)
+    assert counts(twins().initialized().replace(input_shape=None).summary()) == (156, 156, 8, None)
+    narrow = L.FullyConnectedLayer(outputs=1, weight=np.ones((1, 6)), input_shape=(None,))
+    assert "no shapes for an input of 1x224" in narrow.summary().note
+
+
+@pytest.mark.parametrize("name", ["mobilenetv3-small", "efficientnet-b0", "vgg16"])
+def test_a_zoo_model_has_a_line_a_layer_at_80_columns(command, name):
+    lines = command("show", name)[1].splitlines()
+    assert max(map(len, lines)) <= 80
+    assert all(
+        re.match(r" *\S+ +\w+(Layer|Network)", line) for line in lines[4:-4] if "--" not in line
+    )
+
+
+def test_a_long_name_is_never_cut(command, monkeypatch):
+    lb.save(conv("n" * 70, input_shape=(4, 8, 8)), "m.json")
+    assert re.search(r"\nn{70}\n +ConvolutionLayer", command("show", "m.json")[1])
+    monkeypatch.setenv("COLUMNS", "200")
+    assert re.search(r"\nn{70}  ConvolutionLayer", command("show", "m.json")[1])
+
+
+@pytest.mark.parametrize("name", NAMES, ids=range(len(NAMES)))
+def test_names_stay_text(command, name):
+    def named(text):
+        layers = [conv(f"{text}1"), L.SharedLayer(layer=f"{text}1")]
+        about = {"name": text, "description": text, "labels": [text], "inputs": [text]}
+        return L.DAGNetwork(layers=layers, input_shape=(4, 8, 8), outputs=[f"{text}1"], **about)
+
+    lb.save(named(name), "m.json")
+    output = command("show", "m.json")[1]
+    assert f"\n{printable(name)}1" in output and output.replace("\n", "").isprintable()
+    for render in lb.Layer._repr_html_, lambda model: model.summary().page():
+        text, plain = render(named(name)), render(named("plain"))
+        assert text.replace("\n", "").isprintable()
+        found, expected = (
+            [e for e in Page(t).elements if e["tag"] != "code"] for t in (text, plain)
+        )
+        assert [e["tag"] for e in found] == [e["tag"] for e in expected]
+        assert {*(key for e in found for key in e)} == {*(key for e in expected for key in e)}
+        assert f"{printable(name)}1" in [e.get("text") for e in Page(text).elements]
+    assert dict(Page(text).details()[0]["fields"])["description"] == printable(name)
+
+
+FAMILY = "\N{MAN}\u200d\N{WOMAN}\u200d\N{GIRL}"
+# Names with a half-space, wide and no-break spaces, joiners and a direction mark, and their widths.
+WRITING = {
+    "\u0645\u06cc\u200c\u0631\u0648\u0645": 5,
+    "\u5165\u529b\u3000\u5c64": 8,
+    "a\xa0b\u202fc": 5,
+    FAMILY: 2,
+    "\N{HEAVY BLACK HEART}\ufe0f\u200d\N{FIRE}": 2,
+    "\u05d0\u200f1": 2,
+}
+
+
+def test_ordinary_writing_is_shown_as_it_is_in_aligned_columns(command):
+    model = L.PipelineNetwork(layers=[conv(name) for name in WRITING], input_shape=(4, 8, 8))
+    lb.save(model, "m.json")
+    output = command("show", "m.json")[1]
+    for name, width in WRITING.items():
+        assert f"\n{name}{' ' * (10 - width)}ConvolutionLayer" in output
+        assert name in model._repr_html_()
+        assert name in [e.get("text") for e in Page(model.summary().page()).elements]
+
+
+def test_a_long_name_is_shortened_between_its_emoji():
+    page = conv(FAMILY * 40).summary().page()
+    (shown,) = re.findall(r'<text class="name"[^>]*>([^<]*)', page)
+    assert re.fullmatch(f"({FAMILY})+ ?\N{HORIZONTAL ELLIPSIS} ?({FAMILY})+", shown)
+
+
+def test_controls_separators_overrides_and_surrogates_are_escaped():
+    assert printable("\0\t\x7f\x85\u2028\u2029\u202a\u202d\u2069\udc80") == (
+        r"\x00\t\x7f\x85\u2028\u2029\u202a\u202d\u2069\udc80"
+    )
+
+
+def test_the_page_has_the_real_edges_with_or_without_shapes():
+    outer = "twins>block twins>again block>both again>both both>twins again>twins"
+    inner = "block>conv conv>norm norm>add block>add add>block"
+    for model in twins(), twins(input_shape=None):
+        assert Page(model.summary().page()).edges() == sorted(f"{outer} {inner}".split())
+
+
+def test_the_page_stands_alone_and_holds_no_values():
+    constant = L.ConstantLayer(value=np.full(4, 0.8125))
+    text = L.PipelineNetwork(layers=[constant]).summary().page()
+    assert "float64 4" in text and "8125" not in text
+    assert twins().initialized(1).summary().page() == twins().initialized(2).summary().page()
+    page = Page(text)
+    policy = page.having("http-equiv", "Content-Security-Policy")[0]["content"]
+    assert policy.startswith("default-src 'none';") and "unsafe" not in policy
+    for element in page.having("tag", "style")[0], page.having("tag", "script")[-1]:
+        assert (
+            base64.b64encode(hashlib.sha256(element["text"].encode()).digest()).decode() in policy
+        )
+    assert not any({"src", "href", "style"} & set(element) for element in page.elements)
+
+
+def test_the_page_grows_as_the_model_does():
+    def size(count):
+        names = [f"layer{i:04}" for i in range(count)]
+        layers = [*(L.ActivationLayer(name=name) for name in names), L.SumLayer(name="all")]
+        return len(L.DAGNetwork(layers=layers, links={"all": names}).summary((4,)).page())
+
+    assert size(1000) < 4.2 * size(250)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_no_box_meets_another_or_an_edge(seed):
+    rng, boxes = random.Random(seed), [Box(30, 30, 20)] * 2
+    for i in range(2, 32):
+        sources = rng.choices(range(min(i, 30))[-rng.choice([3, 30]) :], k=rng.randrange(4))
+        boxes.append(Box(*(rng.randrange(20, 200) for _ in range(3)), sources))
+    layout = arrange(boxes, 2, 2)
+    areas = [(x - b.left, y, x + b.right, y + b.height) for b, (x, y) in zip(boxes, layout.places)]
+
+    def meet(a, b):
+        return a[0] < b[2] and b[0] < a[2] and a[1] < b[3] and b[1] < a[3]
+
+    assert not any(meet(a, b) for a, b in combinations(areas, 2))
+    assert len(layout.edges) == sum(len(box.sources) for box in boxes)
+    for source, target, points in layout.edges:
+        assert (points[0][1], points[-1][1]) == (areas[source][3], areas[target][1])
+        assert areas[target][0] < points[-1][0] < areas[target][2]
+        for (x0, y0), (x1, y1) in pairwise(points):
+            assert y0 < y1 and -layout.left <= x1 <= layout.right
+            assert not any(meet((min(x0, x1), y0, max(x0, x1), y1), area) for area in areas)
+
+
+def test_only_an_earlier_page_is_replaced_unasked(command):
+    page = Path("m.html")
+    page.write_text("<!doctype html>\nmine")
+    status, _, errors = command("show", "digits", "-o", page)
+    assert status == 2 and "--overwrite" in errors and page.read_text().endswith("mine")
+    assert command("show", "digits", "-o", page, "--overwrite") == (0, "wrote m.html\n", "")
+    assert command("show", "resnet18", "-o", page)[0] == 0 and b"resnet18" in page.read_bytes()
+    for wrong in "m.json", "absent/m.html":
+        assert command("show", "digits", "-o", wrong)[0] == 2 and not Path(wrong).exists()
+
+
+def test_a_notebook_gets_a_bounded_table_and_no_error():
+    class Broken(lb.Layer):
+        def lower(self, scope, x):
+            raise KeyError
+
+    assert "156 parameters" in twins()._repr_html_()
+    assert Broken(input_shape=(1,))._repr_html_() is None
+    long = L.PipelineNetwork(input_shape=(1,), layers=[L.ActivationLayer()] * 5001)._repr_html_()
+    assert long.count("<tr") == 501 and "4,501 more layers" in long and "than 5,000 layers" in long
+
+
+def test_a_repr_is_short():
+    assert repr(L.BiasLayer(bias=np.ones(3))) == "BiasLayer(mode='Band', bias=Tensor(float64[3]))"
+    assert len(repr(L.PipelineNetwork(layers=[conv()] * 99, labels=["cat"] * 999))) < 600
+
+
+def test_rounding_carries_into_the_next_unit():
+    numbers = 999, 1000, 999_499, 999_999, 4_089_184_256
+    assert list(map(rounded, numbers)) == ["999", "1 k", "999 k", "1 M", "4.09 G"]
