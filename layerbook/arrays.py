@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from layerbook.errors import LayerbookError
-from layerbook.ops.graph import FLOAT, Array, DType
+from layerbook.ops.graph import Array
+from layerbook.ops.types import is_float
 
 _DLPACK_CUDA = 2, 13  # a GPU's own memory, and managed memory
 
@@ -40,7 +41,7 @@ def numeric(array: Any, what: str) -> Any:
         array = array if type(array) is np.ndarray else _wrapped(array)
     except (ValueError, TypeError, RuntimeError, BufferError) as error:
         raise LayerbookError(f"{what} is not an array of numbers: {error}") from error
-    if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
+    if not (array.dtype.kind in "biu" or is_float(array.dtype)) or array.dtype.itemsize > 8:
         raise LayerbookError(f"{what} must hold integers or floats, got {array.dtype}")
     return array
 
@@ -57,8 +58,3 @@ def _wrapped(array: Any) -> Any:
             "an array on a GPU needs CuPy; install layerbook[cuda13], or move the array to the host"
         ) from error
     return cupy.from_dlpack(array)
-
-
-def float_type(dtype: DType) -> DType:
-    """The native float type in which an array of this type enters a graph without loss."""
-    return np.dtype(dtype.char) if dtype.kind == "f" else np.result_type(dtype, FLOAT)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layerbook.arrays import float_type, numeric, to_host
+from layerbook.arrays import numeric, to_host
 from layerbook.errors import LayerbookError, ShapeError, WeightsError, listing
 from layerbook.layers.fields import PRECISIONS
 from layerbook.layers.lowering import Trace
@@ -24,6 +24,7 @@ from layerbook.ops.graph import (
     placeholder,
 )
 from layerbook.ops.random import random_key
+from layerbook.ops.types import float_type
 
 MOST_VALUES = 2**36  # in one array
 

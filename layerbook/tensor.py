@@ -1,6 +1,7 @@
 """Tensor: the immutable array in which a layer holds its weights."""
 
 import base64
+from contextlib import suppress
 from math import prod
 from typing import Any, Self
 
@@ -8,30 +9,41 @@ import numpy as np
 import orjson
 from numpy.typing import ArrayLike
 
-from layerbook.arrays import float_type, numeric, to_host
+from layerbook.arrays import numeric, to_host
 from layerbook.errors import LayerbookError
 from layerbook.ops.graph import Array, DType, Shape
+from layerbook.ops.types import BOOL, STORED_TYPES, float_type, is_float, named
 
-DTYPES = ("float16", "float32", "float64")
 MOST_AXES = 32
 MOST_AS_NUMBERS = 4096  # values; a larger tensor is unreadable anyway, and base64 is 10x faster
+# What `data` may hold for each kind of type, and how a message says so.
+_JSON_TYPES: dict[str, tuple[set[type], str]] = {
+    "f": ({int, float}, "numbers"),
+    "i": ({int}, "whole numbers"),
+    "u": ({int}, "whole numbers"),
+    "b": ({bool}, "true and false"),
+}
 
 
 class Tensor:
-    """A read-only copy of an array of floats. Tensors are equal if type, shape and bytes are."""
+    """A read-only copy of an array. Tensors are equal if type, shape and bytes are.
+
+    An array keeps its type. Python's own numbers and lists, which state none, become floats.
+    """
 
     __slots__ = ("_array",)
     _array: Array
 
     def __init__(self, values: ArrayLike) -> None:
         array = to_host(numeric(values, "a tensor"))
-        self._array = _frozen(array.astype(float_type(array.dtype), order="C"))
+        dtype = _native(array.dtype) if hasattr(values, "dtype") else float_type(array.dtype)
+        self._array = _frozen(array.astype(dtype, order="C"))
 
     @classmethod
     def adopt(cls, array: Array) -> Self:
-        """Without the copy, for an array of floats that nothing else refers to."""
+        """Without the copy, for an array that nothing else refers to."""
         tensor = cls.__new__(cls)
-        tensor._array = _frozen(np.asarray(array, float_type(array.dtype), order="C"))
+        tensor._array = _frozen(np.asarray(array, _native(array.dtype), order="C"))
         return tensor
 
     @property
@@ -72,11 +84,13 @@ class Tensor:
         head = {"dtype": self.dtype.name, "shape": self.shape}
         flat = self._array.reshape(-1)
         if flat.size <= MOST_AS_NUMBERS and np.isfinite(flat).all():
-            numbers = orjson.loads(orjson.dumps(flat, option=orjson.OPT_SERIALIZE_NUMPY))
+            numbers = flat.tolist()
+            if flat.dtype.kind == "f":  # orjson knows the shortest digits of NumPy's own floats
+                numbers = orjson.loads(orjson.dumps(flat, option=orjson.OPT_SERIALIZE_NUMPY))
             # Reading rounds twice, to float64 and then narrower, which very rarely misses a bit.
             if np.array(numbers, self.dtype).tobytes() == flat.tobytes():
                 return head | {"data": numbers}
-        little = flat.astype(self.dtype.newbyteorder("<"), copy=False)
+        little = flat if np.little_endian else flat.byteswap()
         return head | {"base64": base64.b64encode(little.tobytes()).decode()}
 
     @classmethod
@@ -87,7 +101,7 @@ class Tensor:
         if isinstance(value, dict):
             return cls.adopt(_from_document(value))
         if isinstance(value, list | tuple):
-            return cls.adopt(_from_numbers(value, "float64"))
+            return cls.adopt(_from_numbers(value, named("float64")))
         if isinstance(value, str | bool) or value is None:
             raise ValueError(f"needs an array of numbers, got {value!r:.40}")
         try:
@@ -95,22 +109,44 @@ class Tensor:
         except LayerbookError as error:
             raise ValueError(str(error)) from None
 
+    @classmethod
+    def read_weight(cls, value: Any) -> "Tensor":
+        """As `read`, but a bare array of integers becomes floats, so that it can be trained."""
+        tensor = cls.read(value)
+        if isinstance(value, Tensor | dict) or is_float(tensor.dtype):
+            return tensor
+        return cls.adopt(tensor.array.astype(float_type(tensor.dtype)))
+
+
+def check_booleans(array: Array) -> Array:
+    """An array that was read as raw bytes. Raises ValueError for a bool that is not 0 or 1."""
+    if array.dtype == BOOL and array.view(np.uint8).max(initial=0) > 1:
+        raise ValueError("a bool must be stored as the byte 0 or 1")
+    return array
+
+
+def _native(dtype: DType) -> DType:
+    return np.dtype(dtype.name)
+
 
 def _frozen(array: Array) -> Array:
-    array.flags.writeable = False
-    return array.view()  # a view's flag cannot be set back
+    """A view of a C-ordered array through a read-only buffer, so it cannot be made writeable."""
+    raw = array.reshape(-1).view(np.uint8).data.toreadonly()
+    return np.frombuffer(raw, array.dtype).reshape(array.shape)
 
 
-def _from_numbers(numbers: Any, dtype: str) -> Array:
-    cells = np.array(numbers, object)
-    if not {type(cell) for cell in cells.reshape(-1)} <= {int, float}:
-        odd = next(cell for cell in cells.reshape(-1) if type(cell) not in (int, float))
-        raise ValueError(f"needs numbers only, in lists of equal length, got {odd!r:.40}")
-    try:
-        with np.errstate(over="raise"):
-            return cells.astype(np.float64).astype(dtype)
-    except ArithmeticError:
-        raise ValueError(f"holds a number too large for {dtype}") from None
+def _from_numbers(numbers: Any, dtype: DType) -> Array:
+    allowed, needs = _JSON_TYPES.get(dtype.kind, _JSON_TYPES["f"])
+    elements = np.array(numbers, object)
+    if not set(map(type, elements.reshape(-1))) <= allowed:
+        odd = next(x for x in elements.reshape(-1) if type(x) not in allowed)
+        raise ValueError(f"needs {needs} only, in lists of equal length, got {odd!r:.40}")
+    with suppress(OverflowError), np.errstate(over="ignore"):
+        wide = elements.astype(np.float64 if is_float(dtype) else dtype)
+        array = wide.astype(dtype, copy=False)
+        if np.array_equal(np.isinf(array), np.isinf(wide)):
+            return array
+    raise ValueError(f"holds a number too large for {dtype}")
 
 
 def _from_document(document: dict[str, Any]) -> Array:
@@ -118,15 +154,16 @@ def _from_document(document: dict[str, Any]) -> Array:
         keys = ", ".join(map(str, document))
         raise ValueError(f"a tensor has dtype, shape, and data or base64; got {keys or 'nothing'}")
     dtype, shape = document.get("dtype", "float32"), document["shape"]
-    if dtype not in DTYPES:
-        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, got {dtype!r:.40}")
+    if dtype not in STORED_TYPES:
+        raise ValueError(f"dtype must be one of {', '.join(STORED_TYPES)}, got {dtype!r:.40}")
     if not isinstance(shape, list | tuple) or any(type(n) is not int or n < 0 for n in shape):
         raise ValueError(f"shape must be a list of lengths, got {shape!r:.40}")
     if "data" in document:
-        flat = _from_numbers(document["data"], dtype)
+        flat = _from_numbers(document["data"], named(dtype))
     elif isinstance(document["base64"], str):
         raw = base64.b64decode(document["base64"], validate=True)
-        flat = np.frombuffer(raw, np.dtype(dtype).newbyteorder("<"))
+        flat = check_booleans(np.frombuffer(raw, named(dtype)))
+        flat = flat if np.little_endian else flat.byteswap()
     else:
         raise ValueError("base64 must be a string")
     if len(shape) > MOST_AXES:

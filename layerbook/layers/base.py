@@ -229,7 +229,7 @@ class Layer(Record):
         tensors = {}
         for key, values in parameters.items():
             try:
-                tensors[key] = Tensor.read(values)
+                tensors[key] = Tensor.read_weight(values)
             except ValueError as error:
                 raise WeightsError(f"{key}: {error}") from None
         return with_weights(self, tensors)

@@ -23,8 +23,9 @@ from pydantic import (
 from layerbook.errors import ShapeError
 from layerbook.jsontext import INFINITIES
 from layerbook.ops.graph import DOUBLE, FLOAT, HALF, DType
+from layerbook.ops.types import STORED_TYPES
 from layerbook.ops.windows import AxisPadding
-from layerbook.tensor import DTYPES, Tensor
+from layerbook.tensor import Tensor
 
 Precision: TypeAlias = Literal["Auto", "Double", "Float", "Half"]
 Scores: TypeAlias = Literal["Logits", "MultiLabelLogits", "Probabilities", "Values"]
@@ -47,6 +48,8 @@ class Record(BaseModel):
             return _spellings(cls, info.field_name).get(value.lower(), value)
         if isinstance(value, list | tuple) and _is_declared_list(cls, info.field_name):
             return list(value)
+        if isinstance(value, np.ndarray | np.generic) and _is_constant(cls, info.field_name):
+            return value  # which keeps its type
         return _tuples(value)
 
     @model_validator(mode="after")
@@ -80,6 +83,10 @@ def _is_declared_list(record: type[BaseModel], field: str) -> bool:
     annotation = record.model_fields[field].annotation
     options = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation]
     return any((get_origin(option) or option) is list for option in options)
+
+
+def _is_constant(record: type[BaseModel], field: Any) -> bool:
+    return record.model_fields[field].annotation is Tensor
 
 
 def _tuples(value: Any, depth: int = 64) -> Any:
@@ -236,7 +243,7 @@ def _read_weight(value: Any) -> Tensor | Shared | None:
         return value
     if isinstance(value, dict) and set(value) == {"shared"} and isinstance(value["shared"], str):
         return Shared(value["shared"])
-    return Tensor.read(value)
+    return Tensor.read_weight(value)
 
 
 def _read_optional_weight(value: Any) -> Tensor | Shared | bool | None:
@@ -250,7 +257,7 @@ def _object_schema(required: list[str], **properties: dict[str, Any]) -> dict[st
     return closed | {"properties": properties, "required": required}
 
 
-_HEAD = {"dtype": {"enum": list(DTYPES)}, "shape": _list_schema(_whole_schema(0), range(33))}
+_HEAD = {"dtype": {"enum": list(STORED_TYPES)}, "shape": _list_schema(_whole_schema(0), range(33))}
 _TENSOR_FORMS = [
     {"type": ["array", "number"]},
     _object_schema(["shape", "data"], **_HEAD, data={"type": "array"}),

@@ -34,6 +34,7 @@ from layerbook.ops.graph import (
 )
 from layerbook.ops.random import uniform
 from layerbook.ops.reduction import reduce
+from layerbook.ops.types import float_type, is_float
 from layerbook.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -167,11 +168,12 @@ class Scope:
         if key not in trace.slots:
             value = placeholder(held.shape if isinstance(held, Tensor) else shape, self.dtype)
             if isinstance(held, Tensor):
-                wide = np.result_type(held.dtype, self.dtype)
+                wide = np.result_type(float_type(held.dtype), self.dtype)
                 fixed = cast(constant(held.array), wide)
                 value = placeholder(held.shape, wide) if trace.variable else fixed
             frozen = self._frozen(key.rpartition(".")[0])
-            trace.slots[key] = Slot(value, initial, trainable and not frozen)
+            whole = isinstance(held, Tensor) and not is_float(held.dtype)
+            trace.slots[key] = Slot(value, initial, trainable and not frozen and not whole)
         value = trace.updates.get(key, trace.slots[key].value)
         if value.shape != shape:  # carry on, so that every such weight is reported at once
             conflict = (field, [(a, b) for a, b in zip(value.shape, shape) if a != b])

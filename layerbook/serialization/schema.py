@@ -14,8 +14,9 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaWarningKind, mode
 
 from layerbook.jsontext import INFINITIES
 from layerbook.layers.base import FORMAT, REGISTRY
+from layerbook.ops.types import STORED_TYPES
 from layerbook.serialization.weights import WeightsFile
-from layerbook.tensor import DTYPES, Tensor
+from layerbook.tensor import Tensor
 
 Schema = dict[str, Any]
 
@@ -122,7 +123,7 @@ def _in_any_case(schema: Any) -> Any:
     if not isinstance(schema, dict):
         return schema
     words = schema.get("enum", [schema["const"]] if "const" in schema else None)
-    exact = words in (list(DTYPES), list(INFINITIES))
+    exact = words in (list(STORED_TYPES), list(INFINITIES))
     if exact or not isinstance(words, list) or not all(isinstance(word, str) for word in words):
         return {key: _in_any_case(part) for key, part in schema.items()}
     pattern = "|".join("".join(f"[{c.upper()}{c.lower()}]" for c in word) for word in words)

@@ -4,23 +4,27 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, BinaryIO, Self
 
-import numpy as np
 import safetensors.numpy
 from pydantic import Field, model_validator
 
 from layerbook import jsontext
 from layerbook.errors import FormatError, WeightsError, listing
 from layerbook.layers.fields import Record
-from layerbook.ops.graph import Array
+from layerbook.ops.types import named
 from layerbook.serialization import disk, hub
 from layerbook.serialization.limits import MOST_UNPACKED_BYTES, tensor_values
-from layerbook.tensor import Tensor
+from layerbook.tensor import Tensor, check_booleans
 
-_DTYPES = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
+_TYPE_NAMES = {
+    "F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64", "BOOL": "bool",
+    "I8": "int8", "I16": "int16", "I32": "int32", "I64": "int64",
+    "U8": "uint8", "U16": "uint16", "U32": "uint32", "U64": "uint64",
+}  # fmt: skip
 _MOST_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 _HUB_STEP = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
 _HubPath = Annotated[str, Field(pattern=f"^{_HUB_STEP}(/{_HUB_STEP})*$", max_length=200)]
@@ -83,50 +87,45 @@ class WeightsFile(Record):
             size = os.fstat(file.fileno()).st_size
             if size < (self.size or 8):
                 raise WeightsError(_truncated(what, size, self.size or 8))
-            head = file.read(8)
-            length = int.from_bytes(head, "little")
-            head += file.read(min(length, _MOST_HEADER_BYTES, size))
-            # Tensors are views of the one buffer that is checked. The file is not mapped, since
-            # writing to it later would then change the weights, or end the process with SIGBUS.
-            body = np.empty(max(size - len(head), 0), np.uint8)
-            count = file.readinto(body.data)
-            body.flags.writeable = False
-            body = body[:count]
-        if (found := _sha256(head, body.data)) != self.sha256.lower():
-            if not self.size and size < (needed := _declared_size(head)):
-                raise WeightsError(_truncated(what, size, needed))
-            raise WeightsError(
-                f"{what} fails its checksum, so it is damaged or is another model's: "
-                f"its SHA-256 is {found}, and should be {self.sha256}"
-            )
-        try:
-            return self._tensors(_entries(head), body)
-        except FormatError as error:
-            raise WeightsError(f"{what} cannot be used: {error}") from None
+            if (found := hashlib.file_digest(file, "sha256").hexdigest()) != self.sha256.lower():
+                if not self.size and size < (needed := _declared_size(file)):
+                    raise WeightsError(_truncated(what, size, needed))
+                raise WeightsError(
+                    f"{what} fails its checksum, so it is damaged or is another model's: "
+                    f"its SHA-256 is {found}, and should be {self.sha256}"
+                )
+            # The library opens a file by name. This name is that of the very file that was
+            # checked, whatever has since been renamed. Windows cannot replace an open file.
+            checked = Path(f"/dev/fd/{file.fileno()}")
+            try:
+                return self._tensors(checked if checked.exists() else path)
+            except safetensors.SafetensorError as error:
+                raise WeightsError(f"{what} is no valid safetensors file: {error!s:.200}") from None
+            except (FormatError, ValueError) as error:
+                raise WeightsError(f"{what} cannot be used: {error}") from None
 
-    def _tensors(self, entries: dict[str, Any], body: Array) -> dict[str, Tensor]:
-        used = {
-            key: entry
-            for key, entry in entries.items()
-            if not any(fnmatchcase(key, pattern) for pattern in self.ignore)
-        }
-        if odd := [f"{k} ({e['dtype']:.20})" for k, e in used.items() if e["dtype"] not in _DTYPES]:
-            raise FormatError(f"weights must be {', '.join(_DTYPES)}, unlike {listing(odd)}")
-        tensors, reached = {}, 0
-        for key, entry in sorted(used.items(), key=lambda item: item[1]["data_offsets"]):
-            (start, stop), dtype = entry["data_offsets"], np.dtype(_DTYPES[entry["dtype"]])
-            needed = tensor_values(key, entry["shape"]) * dtype.itemsize
-            if not reached <= start <= stop <= body.size or stop - start != needed:
-                raise FormatError(f"{key} needs {needed} bytes of its own, and does not have them")
-            array = body[start:stop].view(dtype).reshape(entry["shape"])
-            tensors[key], reached = Tensor.adopt(np.require(array, requirements="A")), stop
-        return tensors
+    def _tensors(self, path: Path) -> dict[str, Tensor]:
+        # "pread" reads each tensor straight into its array. The default reads through a memory
+        # map, which doubles the peak, and ends the process with SIGBUS if the file is truncated.
+        with safetensors.safe_open(path, "numpy", backend="pread") as file:
+            used = [
+                k for k in file.offset_keys() if not any(fnmatchcase(k, p) for p in self.ignore)
+            ]
+            codes = {key: file.get_slice(key).get_dtype() for key in used}
+            if odd := [f"{key} ({code})" for key, code in codes.items() if code not in _TYPE_NAMES]:
+                raise FormatError(
+                    f"weights must be {', '.join(_TYPE_NAMES)}, unlike {listing(odd)}"
+                )
+            for key, code in codes.items():
+                tensor_values(key, file.get_slice(key).get_shape())
+                named(_TYPE_NAMES[code])  # the library asks NumPy for bfloat16 by name
+            return {key: Tensor.adopt(check_booleans(file.get_tensor(key))) for key in used}
 
 
 def pack(stem: str, tensors: Mapping[str, Tensor]) -> tuple[WeightsFile, bytes]:
     """A weights file's description and content. The same tensors give the same name and bytes."""
     content = safetensors.numpy.save({key: tensor.array for key, tensor in tensors.items()})
-    sha256 = _sha256(content)
+    sha256 = hashlib.sha256(content).hexdigest()
     return WeightsFile(file=packed_name(stem, sha256), sha256=sha256), content
 
 
@@ -135,43 +134,18 @@ def packed_name(stem: str, sha256: str) -> str:
     return f"{plain}.{sha256[:16]}.safetensors"
 
 
-def _sha256(*parts: bytes | memoryview) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part)
-    return digest.hexdigest()
-
-
 def _truncated(what: str, size: int, needed: int) -> str:
     return f"{what} is truncated: it has {size:,} bytes, and needs at least {needed:,}"
 
 
-def _entries(head: bytes) -> dict[str, Any]:
-    """Each tensor's dtype, shape and data_offsets, from the start of a safetensors file."""
-    try:
-        header = jsontext.parse_unique(head[8:])
-    except FormatError:
-        header = None
-    if isinstance(header, dict):
-        header.pop("__metadata__", None)
-        if all(map(_is_entry, header.values())):
-            return header
-    raise FormatError("it does not begin with a valid safetensors header")
-
-
-def _is_entry(entry: Any) -> bool:
-    match entry:
-        case {"dtype": str(), "shape": [*shape], "data_offsets": [start, stop]}:
-            return all(type(n) is int and 0 <= n < 2**64 for n in (*shape, start, stop))
-    return False
-
-
-def _declared_size(head: bytes) -> int:
+def _declared_size(file: BinaryIO) -> int:
     """The least size that a safetensors file says that it has, or 0 if it is no such file."""
-    length = int.from_bytes(head[:8], "little")
-    if len(head) < 8 + length <= _MOST_HEADER_BYTES:
-        return 8 + length
-    try:
-        return len(head) + max((e["data_offsets"][1] for e in _entries(head).values()), default=0)
-    except FormatError:
+    file.seek(0)
+    length = int.from_bytes(file.read(8), "little")
+    if length > _MOST_HEADER_BYTES:
         return 0
+    data = 0
+    with suppress(FormatError, AttributeError, LookupError, TypeError):  # it may hold anything
+        entries = jsontext.parse_unique(file.read(length))
+        data = max(0, *(e["data_offsets"][1] for k, e in entries.items() if k != "__metadata__"))
+    return 8 + length + data

@@ -16,6 +16,7 @@ from layerbook.layers.fields import Count, Record
 from layerbook.layers.problems import problems
 from layerbook.layers.tree import Tree, join
 from layerbook.ops.graph import FLOAT, Array
+from layerbook.ops.types import is_float
 from layerbook.program import Call
 from layerbook.training.objective import objective_for
 
@@ -195,7 +196,8 @@ class _Trainer:
         start, trained = len(self.model.root_path), {}
         for key, tensor in self.model.parameters().items():
             inner = join("model", key[start + 1 :] if start else key)
-            trained[key] = self.parameters[inner].values.astype(tensor.dtype)
+            if is_float(tensor.dtype):  # the others are never trained
+                trained[key] = self.parameters[inner].values.astype(tensor.dtype)
         if bad := [key for key, values in trained.items() if not np.isfinite(values).all()]:
             raise LayerbookError(f"{listing(bad)} became NaN or infinite; lower learning_rate")
         return trained

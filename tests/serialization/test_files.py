@@ -128,8 +128,8 @@ def test_missing_unused_and_misshapen_weights_make_one_error(tmp_path):
 
 
 def test_only_ignored_tensors_may_be_of_other_types(tmp_path):
-    path = give_weights(saved(tmp_path), model().parameters() | {"bn.steps": np.int64([7])})
-    assert "unlike bn.steps (I64)" in refusal(path, lb.WeightsError)
+    path = give_weights(saved(tmp_path), model().parameters() | {"bn.steps": np.complex64([7])})
+    assert "unlike bn.steps (C64)" in refusal(path, lb.WeightsError)
     assert lb.load(edit(path, lambda it: it["weights"].update(ignore=["*.steps"]))) == model()
 
 
@@ -140,12 +140,14 @@ def entry(shape, start, stop):
 @pytest.mark.parametrize(
     ("header", "message"),
     [
-        ({"a": entry([2**20, 2**20], 0, 2**42)}, "the limit is 2,147,483,647 values"),
-        ({"a": entry([1] * 99, 0, 4)}, "99 axes"),
-        ({"a": entry([4], 0, 16)}, "a needs 16 bytes"),
-        ({"a": entry([2], 0, 8), "b": entry([2], 0, 8)}, "b needs 8 bytes of its own"),
-        ({"a": entry([-2], 0, 8)}, "valid safetensors header"),
-        ([], "valid safetensors header"),
+        ({"a": entry([2], 0, 8), "b": entry([0, 2**40], 8, 8)}, "limit is 2,147,483,647 values"),
+        ({"a": entry([2] + [1] * 98, 0, 8)}, "99 axes"),
+        ({"a": entry([8], 0, 8) | {"dtype": "F8_E4M3"}}, "unlike a (F8_E4M3)"),
+        ({"a": entry([2**20, 2**20], 0, 2**42)}, "no valid safetensors file"),
+        ({"a": entry([4], 0, 16)}, "no valid safetensors file"),
+        ({"a": entry([2], 0, 8), "b": entry([2], 0, 8)}, "no valid safetensors file"),
+        ({"a": entry([-2], 0, 8)}, "no valid safetensors file"),
+        ([], "no valid safetensors file"),
     ],
 )
 def test_a_false_header_is_refused_though_the_checksum_is_right(tmp_path, header, message):
@@ -189,7 +191,8 @@ def test_loading_imports_nothing_that_a_file_names_and_nothing_slow(tmp_path):
         lb.load(sys.argv[1])
         with contextlib.suppress(lb.FormatError):
             lb.load(sys.argv[2])
-        print(*{"this", "numba", "cupy", "onnx", "PIL", "huggingface_hub"} & set(sys.modules))
+        unwanted = {"this", "ml_dtypes", "numba", "cupy", "onnx", "PIL", "huggingface_hub"}
+        print(*unwanted & set(sys.modules))
     """
     command = [sys.executable, "-c", script, path, tmp_path / "bad.json"]
     assert subprocess.check_output(command).strip() == b""

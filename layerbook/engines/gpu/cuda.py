@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from layerbook.arrays import float_type, on_gpu
+from layerbook.arrays import on_gpu
 from layerbook.engines.gpu.cudnn import ALIGNMENT, Cudnn
 from layerbook.engines.gpu.runtime import THREADS, Runtime, Work
 from layerbook.errors import DeviceError
 from layerbook.ops.graph import DType, Shape
+from layerbook.ops.types import float_type
 
 OPTIONS = ("--fmad=false",)
 _REPEATS, _ROUNDS = 4, 3
