@@ -12,8 +12,8 @@ from math import inf, nan
 import numpy as np
 
 from layerbook import DeviceError
-from layerbook.engines.buffers import Buffer, bands_last
-from layerbook.engines.gpu.calls import Calls, Pooling
+from layerbook.engines.buffers import Buffer, channels_last
+from layerbook.engines.gpu.calls import CudnnCalls, Pooling
 from layerbook.engines.gpu.probe import cuda_library
 from layerbook.engines.reference import evaluate
 from layerbook.ops.graph import constant
@@ -25,14 +25,14 @@ MAX, AVERAGE, DETERMINISTIC_MAX = 0, 1, 3
 
 def call(runtime, make, inputs, shape, last=False):
     """The output of the one cuDNN call `make(calls, inputs, out)`, on NumPy arrays."""
-    order, dtype = bands_last(4) if last else [0, 1, 2, 3], inputs[0].dtype
+    order, dtype = channels_last(4) if last else [0, 1, 2, 3], inputs[0].dtype
     arrays = [*inputs, np.zeros(shape, dtype)]
     *given, out = buffers = [Buffer.new(x.shape, dtype, order) for x in arrays]
     with runtime.active():
-        step = make(Calls(runtime, dtype, last), given, out)
+        step = make(CudnnCalls(runtime, dtype, last), given, out)
         places = {x.block: (runtime.empty(x.shape, x.dtype), 0) for x in step.buffers}
         for x, array in zip(buffers, arrays):
-            places[x.block] = runtime.taken(array.transpose(order)), 0
+            places[x.block] = runtime.to_device(array.transpose(order)), 0
         step.bound(runtime, places)()
         return places[out.block][0].get().transpose(np.argsort(order))
 
@@ -84,7 +84,7 @@ def main(path, side=2000):
     runtime = library.runtime
     print(f"{runtime.describe()}, PyTorch {torch.__version__}")
     print(*(f"cuda-pathfinder {found.version}" for found in distributions(name="cuda-pathfinder")))
-    print("the probe doubts:", ", ".join(library.doubts) or "nothing")
+    print("the probe doubts:", ", ".join(library.failed_checks) or "nothing")
 
     def ask(name, x, function, *arguments):
         try:

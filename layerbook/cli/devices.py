@@ -15,8 +15,8 @@ def devices() -> None:
 
     def cuda(number: int) -> str:
         library = probe.cuda_library(number)
-        doubts = ", ".join(sorted(library.doubts))
-        return library.runtime.describe() + (doubts and f"; our kernels replace cuDNN for {doubts}")
+        failed = ", ".join(sorted(library.failed_checks))
+        return library.runtime.describe() + (failed and f"; our kernels replace cuDNN for {failed}")
 
     cudas = _rows(
         "cuda", lambda: probe.cuda_library().runtime.cupy.cuda.runtime.getDeviceCount(), cuda

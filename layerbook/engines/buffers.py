@@ -122,7 +122,7 @@ def dense(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     return tuple(strides)
 
 
-def bands_last(rank: int) -> list[int]:
+def channels_last(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
 
 

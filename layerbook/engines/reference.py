@@ -109,7 +109,7 @@ def _planes(x: Array) -> Array:
     return x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
 
 
-def _cells(windows: Sequence[Windows]) -> tuple[Array, Array, Array]:
+def _elements(windows: Sequence[Windows]) -> tuple[Array, Array, Array]:
     """Tables of shape (*counts, cells): position in the plane, whether real, and weight."""
     position, real, weight = np.zeros(1, int), np.ones(1, bool), np.ones(1)
 
@@ -118,18 +118,18 @@ def _cells(windows: Sequence[Windows]) -> tuple[Array, Array, Array]:
         return np.reshape(both, (*both.shape[:-2], -1))
 
     for axis in windows:
-        first, cells, step, weights = axis.runs()
-        t = np.arange(max(cells.max(), 1))
-        inside = t < cells[:, None]
-        cell = np.where(inside, first[:, None] + t * step, 0)
-        position = join(np.add, position * axis.length, cell)
+        first, elements, step, weights = axis.runs()
+        t = np.arange(max(elements.max(), 1))
+        inside = t < elements[:, None]
+        element = np.where(inside, first[:, None] + t * step, 0)
+        position = join(np.add, position * axis.length, element)
         real = join(np.logical_and, real, inside)
         weight = join(np.multiply, weight, inside if weights is None else weights[:, t])
     return position, real, weight
 
 
-def _chances(mode: str, cells: Array) -> Array:
-    return np.maximum(cells, 0) if mode == "Positive" else np.abs(cells)
+def _chances(mode: str, elements: Array) -> Array:
+    return np.maximum(elements, 0) if mode == "Positive" else np.abs(elements)
 
 
 def _exponents(sizes: Array) -> Array:
@@ -142,37 +142,39 @@ def _exponents(sizes: Array) -> Array:
 def _pool(op: Pool, x: Array) -> Any:
     if op.mode == "Max" or op.mode == "MaxAbs":
         return _take(Take(), x, _pick(Pick(op.mode, op.windows), x))
-    position, real, weight = _cells(op.windows)
-    cells = np.where(real, _planes(x)[:, :, position], 0)
+    position, real, weight = _elements(op.windows)
+    elements = np.where(real, _planes(x)[:, :, position], 0)
     if op.mode == "L2":
-        return np.where(np.isnan(cells).any(-1), np.nan, np.hypot.reduce(np.abs(cells), -1, "d"))
-    total = (cells * weight).sum(-1)
+        return np.where(
+            np.isnan(elements).any(-1), np.nan, np.hypot.reduce(np.abs(elements), -1, "d")
+        )
+    total = (elements * weight).sum(-1)
     if op.mode == "Sum":
         return total
     mean = total / math.prod(np.ix_(*(axis.divisors() for axis in op.windows)))
     if op.mode == "Avg":
         return mean
-    chance = _chances(op.mode, cells).astype(np.float64)
+    chance = _chances(op.mode, elements).astype(np.float64)
     chance = np.ldexp(chance, -_exponents(chance))
     share = chance / chance.sum(-1, keepdims=True)
-    weighted = np.where(chance == 0, 0, share * cells)  # so that -inf counts for nothing
+    weighted = np.where(chance == 0, 0, share * elements)  # so that -inf counts for nothing
     return np.where(chance.sum(-1) == 0, mean, weighted.sum(-1))
 
 
 @_compute.register
 def _pick(op: Pick, x: Array, draws: Array | None = None) -> Any:
-    position, real, _ = _cells(op.windows)
-    cells = _planes(x)[:, :, position]
+    position, real, _ = _elements(op.windows)
+    elements = _planes(x)[:, :, position]
     if draws is None:  # a window's first cell is always real, so it wins a tie with the others
-        score = np.where(real, cells if op.mode == "Max" else np.abs(cells), -np.inf)
+        score = np.where(real, elements if op.mode == "Max" else np.abs(elements), -np.inf)
     else:
-        cells = np.where(real, cells, 0)
-        chance = _chances(op.mode, cells)
+        elements = np.where(real, elements, 0)
+        chance = _chances(op.mode, elements)
         running = np.ldexp(chance, -_exponents(chance)).cumsum(-1)
         total = running[..., -1:]
         # Never quite 0, so that an infinite or NaN total reaches the threshold as it is.
         share = np.maximum(draws[..., None] / DRAW_RANGE, np.finfo(x.dtype).tiny)
-        by_chance = (chance > 0) & (running >= share * total) | np.isnan(cells)
+        by_chance = (chance > 0) & (running >= share * total) | np.isnan(elements)
         evenly = real.cumsum(-1) > share * real.sum(-1, keepdims=True).astype(x.dtype)
         score = np.where(total == 0, evenly, by_chance)
     chosen = score.argmax(-1, keepdims=True)

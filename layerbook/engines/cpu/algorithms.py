@@ -3,17 +3,17 @@
 from itertools import product
 from math import gcd, prod
 
-from layerbook.engines.buffers import bands_last, round_up
+from layerbook.engines.buffers import channels_last, round_up
 from layerbook.engines.constants import derived
 from layerbook.engines.cpu import target
 from layerbook.engines.cpu.fast_paths import tileable
 from layerbook.engines.cpu.ops import (
     Algorithm,
     Convolve,
-    Laid,
     Part,
     Patches,
     Product,
+    Reorder,
     multiply_add,
 )
 from layerbook.engines.cpu.packing import in_panels, packed_product, packed_tiles, packed_weights
@@ -34,11 +34,11 @@ from layerbook.ops.windows import Sliding, Windows, down_and_across
 
 _LONGEST_FLOAT_SUM = 2048  # cells in a window; beyond, their rounding errors could pass 1e-4
 _MOST_OVERLAP = 8  # windows that hold a cell on each axis, before the axes are taken in turn
-_FEW_BANDS = 4  # as in a photo, whose planes are read as they lie rather than interleaved first
+_FEW_CHANNELS = 4  # as in a photo, whose planes are read as they lie rather than interleaved first
 
 
-def _bands_last(x: Value) -> Value:
-    return Laid(tuple(bands_last(x.ndim)))(x)
+def _channels_last(x: Value) -> Value:
+    return Reorder(tuple(channels_last(x.ndim)))(x)
 
 
 def choose(value: Value, fast_paths: bool) -> Value | None:
@@ -89,8 +89,8 @@ def _simpler_pooling(op: Pool, x: Value) -> Value | None:
         # The work then goes with the window's side, and not with its area.
         rows, columns = (Sliding(length, length, 1) for length in (down.count, across.length))
         return Pool(op.mode, (rows, across))(Pool(op.mode, (down, columns))(x))
-    cells = prod(int(axis.runs().cells.max()) for axis in op.windows)
-    if op.mode != "Max" and x.dtype == FLOAT and cells > _LONGEST_FLOAT_SUM:
+    elements = prod(int(axis.runs().cells.max()) for axis in op.windows)
+    if op.mode != "Max" and x.dtype == FLOAT and elements > _LONGEST_FLOAT_SUM:
         return cast(op(cast(x, DOUBLE)), FLOAT)
     return None
 
@@ -108,18 +108,18 @@ def _suits_winograd(x: Value, weight: Value, windows: tuple[Sliding, ...]) -> bo
 def _algorithm(
     x: Value, weight: Value, windows: tuple[Sliding, ...], fast_paths: bool
 ) -> Algorithm:
-    bands, depth, lanes = *weight.shape[:2], target.lanes(x.dtype)
-    if depth == 1 and bands == x.shape[1] >= lanes and 0 < windows[-1].size <= 32:
+    channels, depth, lanes = *weight.shape[:2], target.lanes(x.dtype)
+    if depth == 1 and channels == x.shape[1] >= lanes and 0 < windows[-1].size <= 32:
         return "depthwise"
     if not fast_paths or not _suits_winograd(x, weight, windows):
         return "direct"
 
-    def cycles(size: int, cells: int) -> float:
+    def cycles(size: int, elements: int) -> float:
         tiles = x.shape[0] * prod(-(-axis.count // size) for axis in windows)
-        arithmetic = round_up(tiles, 2) * cells * bands * depth / (2 * lanes)
-        transforms = tiles * cells * (bands + depth) / lanes * 3 if size > 1 else 0
+        arithmetic = round_up(tiles, 2) * elements * channels * depth / (2 * lanes)
+        transforms = tiles * elements * (channels + depth) / lanes * 3 if size > 1 else 0
         # With few tiles, the wait is for the weights, of which a larger tile has more.
-        fetch = cells * bands * depth * (0.4 if weight.constant else 2)
+        fetch = elements * channels * depth * (0.4 if weight.constant else 2)
         return max(arithmetic, fetch) + 0.25 * min(arithmetic, fetch) + transforms
 
     costs: dict[Algorithm, float] = {
@@ -132,10 +132,10 @@ def _algorithm(
 
 def _padded(x: Value, windows: tuple[Sliding, ...]) -> Value:
     """x, cut or padded to just what the windows cover."""
-    if x.shape[1] > _FEW_BANDS:
-        x = _bands_last(x)
+    if x.shape[1] > _FEW_CHANNELS:
+        x = _channels_last(x)
     elif x.ndim == 4 and any(axis.before for axis in windows):
-        x = Laid((0, 2, 1, 3))(x)  # so that a thread pads the rows that it will read
+        x = Reorder((0, 2, 1, 3))(x)  # so that a thread pads the rows that it will read
     for axis, window in reversed(list(enumerate(windows, 2))):
         x = pad(x, axis, window.before, _after(window))
     return x
@@ -146,7 +146,7 @@ def _after(axis: Sliding) -> int:
     return (axis.count - 1) * axis.stride + max(axis.span, 1) - axis.before - axis.length
 
 
-def _ungated(x: Value, packed: Value, windows: tuple[Sliding, ...]) -> tuple[Value, Value]:
+def _fold_gate(x: Value, packed: Value, windows: tuple[Sliding, ...]) -> tuple[Value, Value]:
     """Where one sample's bands are each scaled, as by a gate, scale the fewer weights instead.
 
     Not if there is padding, whose zeros an infinite gate would then turn into NaN.
@@ -176,17 +176,19 @@ def _convolve(
                 algorithm = "direct"
             else:
                 unpacked = constant(checked)
-        bands, depth, *sizes = weight.shape
-        b = transpose(reshape(weight, (groups, bands // groups, depth, prod(sizes))), (0, 3, 2, 1))
+        channels, depth, *sizes = weight.shape
+        b = transpose(
+            reshape(weight, (groups, channels // groups, depth, prod(sizes))), (0, 3, 2, 1)
+        )
         if algorithm == "depthwise":
-            inputs += [_bands_last(x), transpose(b, (1, 0, 2, 3))]
+            inputs += [_channels_last(x), transpose(b, (1, 0, 2, 3))]
         elif algorithm == "direct":
-            packed, pairs = packed_weights(b, fast_paths and x.shape[1] > _FEW_BANDS)
-            source, packed = _ungated(x, packed, windows)
+            packed, pairs = packed_weights(b, fast_paths and x.shape[1] > _FEW_CHANNELS)
+            source, packed = _fold_gate(x, packed, windows)
             inputs += [_padded(source, windows), packed]
         else:
             packed, pairs = packed_tiles(b, algorithm)
-            inputs += [_bands_last(x), packed, unpacked]
+            inputs += [_channels_last(x), packed, unpacked]
         alternatives = fast_paths and _suits_winograd(x, weight, windows)
         chosen.append(Part(algorithm, windows, positions, alternatives, pairs))
     return Convolve(value.shape, groups, tuple(chosen))(*inputs)
@@ -195,10 +197,10 @@ def _convolve(
 def _transposed(value: Value, forward: Convolution, fast_paths: bool) -> Value:
     """Outputs that are a whole stride apart meet the same taps, so each set is a convolution."""
     weight, groups = value.inputs[1], forward.groups
-    inputs, bands, *sizes = weight.shape
-    weight = reshape(weight, (groups, inputs // groups, bands, *sizes))
+    inputs, channels, *sizes = weight.shape
+    weight = reshape(weight, (groups, inputs // groups, channels, *sizes))
     weight = transpose(weight, (0, 2, 1, *range(3, weight.ndim)))
-    weight = reshape(weight, (groups * bands, inputs // groups, *sizes))
+    weight = reshape(weight, (groups * channels, inputs // groups, *sizes))
     parts = []
     for phases in product(*map(_phases, forward.windows)):
         taps, windows, positions = zip(*phases)
@@ -215,10 +217,10 @@ def _phases(axis: Sliding) -> list[tuple[range, Sliding, range]]:
     """For each residue of the stride: the taps that reach it, their windows, and its positions."""
     common, phases = gcd(axis.stride, axis.dilation), []
     for residue in range(min(axis.stride, axis.length)):
-        cell, positions = residue + axis.before, range(residue, axis.length, axis.stride)
-        reaching = (t for t in range(axis.size) if (cell - t * axis.dilation) % axis.stride == 0)
+        element, positions = residue + axis.before, range(residue, axis.length, axis.stride)
+        reaching = (t for t in range(axis.size) if (element - t * axis.dilation) % axis.stride == 0)
         taps = range(next(reaching, axis.size), axis.size, axis.stride // common)
-        before = (taps[-1] * axis.dilation - cell) // axis.stride if taps else 0
+        before = (taps[-1] * axis.dilation - element) // axis.stride if taps else 0
         window = Sliding(axis.count, len(positions), len(taps), 1, axis.dilation // common, before)
         phases.append((taps, window, positions))
     return phases
@@ -226,16 +228,18 @@ def _phases(axis: Sliding) -> list[tuple[range, Sliding, range]]:
 
 def _weight_gradient(value: Value, forward: Convolution) -> Value:
     (x, dy), groups, rank = value.inputs, forward.groups, len(forward.windows)
-    patches, dy = Patches(forward.windows)(_padded(x, forward.windows)), _bands_last(dy)
-    places, cells = range(2, 2 + rank), range(2 + rank, 2 + 2 * rank)
-    bands, depth, *sizes = value.shape
-    if bands == groups == x.shape[1]:
+    patches, dy = Patches(forward.windows)(_padded(x, forward.windows)), _channels_last(dy)
+    places, elements = range(2, 2 + rank), range(2 + rank, 2 + 2 * rank)
+    channels, depth, *sizes = value.shape
+    if channels == groups == x.shape[1]:
         terms = patches * reshape(dy, (*dy.shape, *[1] * rank))
         return reshape(reduce("Sum", terms, [0, *places]), value.shape)
     # The sum runs over pixels, and its rows are taps and bands, all read from x as it lies.
     a = reshape(patches, (x.shape[0], groups, depth, *patches.shape[2:]))
-    a = transpose(a, (1, *(axis + 1 for axis in cells), 2, 0, *(axis + 1 for axis in places)))
-    b = reshape(transpose(dy, (0, *places, 1)), (1, dy.size // bands, groups, bands // groups))
-    shape = (groups, *sizes, depth, bands // groups)
+    a = transpose(a, (1, *(axis + 1 for axis in elements), 2, 0, *(axis + 1 for axis in places)))
+    b = reshape(
+        transpose(dy, (0, *places, 1)), (1, dy.size // channels, groups, channels // groups)
+    )
+    shape = (groups, *sizes, depth, channels // groups)
     total = Product(shape, rank + 1, None)(a, in_panels(transpose(b, (2, 0, 1, 3))))
     return reshape(transpose(total, (0, -1, -2, *range(1, rank + 1))), value.shape)

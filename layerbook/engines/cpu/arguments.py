@@ -17,41 +17,41 @@ ABSOLUTE, ARENA = buffers.ABSOLUTE, buffers.ARENA
 SCRATCH, FIRST_ARRAY = 2, 3
 
 # The planner gives a Buffer or a list of words; the kernel gets a pointer.
-Reals: TypeAlias = Annotated[Any, "real"]
-Indices: TypeAlias = Annotated[Any, "int32"]
-Words: TypeAlias = Annotated[Any, "int64"]
+RealPointer: TypeAlias = Annotated[Any, "real"]
+IndexPointer: TypeAlias = Annotated[Any, "int32"]
+WordPointer: TypeAlias = Annotated[Any, "int64"]
 
 
-class Share(NamedTuple):
+class Partition(NamedTuple):
     """Units cut into pieces that are as even as whole grains allow."""
 
     units: int
-    pieces: int
+    work_items: int
     grain: int = 1
 
     @property
     def largest(self) -> int:
-        return -(-self.units // (self.grain * self.pieces)) * self.grain
+        return -(-self.units // (self.grain * self.work_items)) * self.grain
 
 
-class Sweep(NamedTuple):
+class LoopNest(NamedTuple):
     """Calls `body` on tiles of rows by columns, which are counted through `axes` lengths.
 
     The last two of those count chunks of rows and of columns.
     """
 
     body: int
-    tiles: Share
+    tiles: Partition
     axes: int
-    lengths: Words
+    lengths: WordPointer
     rows: int
     row_chunk: int
     columns: int
     column_chunk: int
     arrays: int
-    operands: Words  # for each array: its address, then its stride in bytes along each axis
-    frame: Words  # what `body` reads: FRAME_HEAD words, then OPERAND words for each array
-    scratch: Words
+    operands: WordPointer  # for each array: its address, then its stride in bytes along each axis
+    frame: WordPointer  # what `body` reads: FRAME_HEAD words, then OPERAND words for each array
+    scratch: WordPointer
 
 
 # The head is a reduction's direction and divisor. An operand is its address, its row stride and
@@ -62,7 +62,7 @@ FRAME_HEAD, OPERAND = 2, 3
 class Pixels(NamedTuple):
     """Images, and the strides to the next image, row and column. Bands are adjacent in memory."""
 
-    data: Reals
+    data: RealPointer
     height: int
     width: int
     image: int
@@ -76,16 +76,16 @@ class Padded(NamedTuple):
     pixels: Pixels
     top: int
     left: int
-    zeros: Reals
+    zeros: RealPointer
 
 
-class Output(NamedTuple):
+class Destination(NamedTuple):
     """Where results go, and the operands of the formula that finishes them."""
 
     pixels: Pixels
-    bands: int
-    operands: Words  # for each: an address, or the bits of a plain number
-    beside: Pixels  # the strides of the operands that have the output's shape
+    channels: int
+    operands: WordPointer  # for each: an address, or the bits of a plain number
+    side_input: Pixels  # the strides of the operands that have the output's shape
 
 
 class Groups(NamedTuple):
@@ -94,19 +94,21 @@ class Groups(NamedTuple):
     number: int
     a: int
     out: int
-    band: int
+    channel: int
 
 
 class Pairing(NamedTuple):
     """What a product needs to pair its terms: see cpu.pairing."""
 
-    factors: Reals
+    factors: RealPointer
     group: int  # the stride of the factors
-    chunks: Words  # CHUNK_WORDS each: its offset in a and in the factors, its terms, and a third
-    passes: Words  # the chunk that each starts with
-    packed: Reals
+    chunks: (
+        WordPointer  # CHUNK_WORDS each: its offset in a and in the factors, its terms, and a third
+    )
+    passes: WordPointer  # the chunk that each starts with
+    packed: RealPointer
     pitch: int  # of packed pixels
-    least_spreads: Words  # see cpu.pairing.Pairs
+    least_spreads: WordPointer  # see cpu.pairing.Pairs
 
 
 # A tile of paired terms, the terms in a chunk, and the rows of a panel that follow each pass.
@@ -115,22 +117,24 @@ CHUNK_WORDS, PACKED_HEAD = 4, 4 * PAIRED_ROWS
 LIFT = 2.0**32  # multiplies a pixel as it is packed, so that nothing underflows before it is scaled
 
 
-class Multiply(NamedTuple):
+class Gemm(NamedTuple):
     """Blocks of pixels times chunks of packed panels. Pieces count (block, group, chunk)."""
 
     a: Pixels
-    offsets: Words  # of each step of the sum, from the pixel: this is what makes it a convolution
+    offsets: (
+        WordPointer  # of each step of the sum, from the pixel: this is what makes it a convolution
+    )
     passes: int
-    starts: Words  # the step that each pass starts with
-    b: Reals
+    starts: WordPointer  # the step that each pass starts with
+    b: RealPointer
     panel_size: int
-    out: Output
+    out: Destination
     groups: Groups
-    pixels: Share
-    panels: Share
+    pixels: Partition
+    panels: Partition
     own_block: int  # whether a and out hold just this block, as in a thread's scratch memory
-    places: Words
-    partial: Reals
+    places: WordPointer
+    partial: RealPointer
     pairing: Pairing
 
 
@@ -141,18 +145,18 @@ class Depthwise(NamedTuple):
     """One window for each band. Pieces count (some bands, some rows of the output)."""
 
     x: Padded
-    weights: Reals
+    weights: RealPointer
     window_height: int
     row_stride: int
     row_dilation: int
-    out: Output
-    bands: Share
-    lines: Share
-    cells: Words  # room for the addresses of the pixels that a tile reads
-    totals: Reals  # (rows, bands) for the sum of each row of the output, or 0
+    out: Destination
+    channels: Partition
+    lines: Partition
+    elements: WordPointer  # room for the addresses of the pixels that a tile reads
+    totals: RealPointer  # (rows, bands) for the sum of each row of the output, or 0
 
 
-SIDE_BY_SIDE = 7  # pixels in a depthwise tile; it divides the usual widths, from 7 to 112
+DEPTHWISE_PIXELS = 7  # pixels in a depthwise tile; it divides the usual widths, from 7 to 112
 
 
 # F(4x4) evaluates at these and their negatives. They make half the rounding error that 1 and 2 do.
@@ -162,14 +166,14 @@ POINTS = 11 / 16, 23 / 16
 class Tiles(NamedTuple):
     """Winograd's tiles, transformed: a matrix of tiles by bands for each cell of a tile."""
 
-    data: Reals
-    cell: int
+    data: RealPointer
+    element: int
     pitch: int
     down: int
     across: int
-    share: Share
+    share: Partition
     own_block: int
-    verdicts: Indices  # one for each tile
+    verdicts: IndexPointer  # one for each tile
 
 
 # A tile's results stand; or any flat or sparse windows in it need the direct sum; or all do.
@@ -178,13 +182,13 @@ ACCURATE, SUSPECT, INACCURATE = range(3)
 
 class ToTiles(NamedTuple):
     x: Padded
-    bands: int
+    channels: int
     tiles: Tiles
 
 
 class FromTiles(NamedTuple):
     tiles: Tiles
-    out: Output
+    out: Destination
 
 
 class Fallback(NamedTuple):
@@ -194,32 +198,34 @@ class Fallback(NamedTuple):
     """
 
     x: Padded
-    bands: int
+    channels: int
     size: int  # of a tile
     tiles: Tiles
-    out: Output
-    multiply: int  # the kernel's address
-    product: Words  # and its arguments
-    panel: Reals
-    sums: Reals  # (output bands, lanes)
-    windows: Words  # for each lane, and one more: the addresses of a window's 9 pixels
-    queue: Words  # for up to QUEUE pixels: the PLACES words, with a lane in place of the first
+    out: Destination
+    gemm: int  # the kernel's address
+    gemm_arguments: WordPointer  # and its arguments
+    panel: RealPointer
+    sums: RealPointer  # (output bands, lanes)
+    windows: WordPointer  # for each lane, and one more: the addresses of a window's 9 pixels
+    queue: (
+        WordPointer  # for up to QUEUE pixels: the PLACES words, with a lane in place of the first
+    )
 
 
 FALLBACK_VECTORS, QUEUE = 2, 512
 
 
-class Axis(NamedTuple):
+class WindowTable(NamedTuple):
     """The windows on one axis: see ops.windows.Runs."""
 
     length: int
     windows: int
-    first: Indices
-    lowest: Indices  # the least `first` in the vector that starts with this window
-    cells: Indices
+    first: IndexPointer
+    lowest: IndexPointer  # the least `first` in the vector that starts with this window
+    sizes: IndexPointer
     step: int
     most: int  # cells in any window
-    factors: Reals  # an average's divisors, or weights of shape (most, windows)
+    factors: RealPointer  # an average's divisors, or weights of shape (most, windows)
 
 
 class PoolPixels(NamedTuple):
@@ -227,10 +233,10 @@ class PoolPixels(NamedTuple):
 
     x: Pixels
     y: Pixels
-    bands: int
-    rows: Axis
-    columns: Axis
-    lines: Share
+    channels: int
+    rows: WindowTable
+    columns: WindowTable
+    lines: Partition
 
 
 class PoolPlanes(NamedTuple):
@@ -239,21 +245,21 @@ class PoolPlanes(NamedTuple):
     Each place is repeated, at these strides, through the planes of a block or down some rows.
     """
 
-    x: Reals
-    y: Reals
+    x: RealPointer
+    y: RealPointer
     planes: int
     block: int
     x_stride: int
     y_stride: int
     ahead: int  # how far the input is fetched before it is read
     pace: int  # and how much of it for each vector, or 0
-    blank: Reals  # two vectors that change no result
-    staging: Reals  # room for a strip of results on its way past the caches, or 0
-    rows: Axis
-    columns: Axis  # for as many rows as one vector can reach across
-    places: Words
+    blank: RealPointer  # two vectors that change no result
+    staging: RealPointer  # room for a strip of results on its way past the caches, or 0
+    rows: WindowTable
+    columns: WindowTable  # for as many rows as one vector can reach across
+    places: WordPointer
     place_count: int
-    share: Share
+    share: Partition
 
 
 class Place(NamedTuple):
@@ -276,41 +282,41 @@ class PickPlanes(NamedTuple):
     """Picking in small regular windows, which are visited as pooling visits them."""
 
     pool: PoolPlanes
-    draws: Reals
-    positions: Indices
+    draws: RealPointer
+    positions: IndexPointer
 
 
-class PickCells(NamedTuple):
-    x: Reals
+class PickElements(NamedTuple):
+    x: RealPointer
     size: int
-    draws: Reals
-    y: Reals
-    positions: Indices
-    rows: Axis
-    columns: Axis
+    draws: RealPointer
+    y: RealPointer
+    positions: IndexPointer
+    rows: WindowTable
+    columns: WindowTable
     tables: int  # planes take their `first` from this many tables in turn
     near: int
-    lines: Share
+    lines: Partition
 
 
-class MoveCells(NamedTuple):
+class MoveElements(NamedTuple):
     """Between whole planes and the values at chosen positions in them."""
 
-    whole: Reals
+    whole: RealPointer
     whole_size: int
-    chosen: Reals
-    positions: Indices
+    chosen: RealPointer
+    positions: IndexPointer
     chosen_size: int
-    planes: Share
+    planes: Partition
 
 
 class Repeat(NamedTuple):
     """Runs a plan alone, on one slice of its arrays for each piece."""
 
-    plan: Words
-    arrays: Words  # for each: its address, and the bytes from one slice to the next
-    memory: Words
-    ticks: Words  # of the clock, when the first slice began and when each of its steps ended
+    plan: WordPointer
+    arrays: WordPointer  # for each: its address, and the bytes from one slice to the next
+    memory: WordPointer
+    ticks: WordPointer  # of the clock, when the first slice began and when each of its steps ended
 
 
 # Threads meet in these arrays of words. What one thread writes and another polls has a cache
@@ -330,6 +336,6 @@ PLAN, OBJECTS, COUNTERS, THREAD_MEMORY, STARTED, CALL_HEAD = range(6)
 ENDED = LINE // 2
 
 # The team: the functions that it needs, its state, and then a line for each helper.
-YIELD, LOCK, UNLOCK, LEAVE_PYTHON, RESUME_PYTHON, MAKE_INTEGER = range(6)
-BUSY, JOB, GENERATION, INSIDE, SEATS = LINE, 2 * LINE, 2 * LINE + 1, 3 * LINE, 4 * LINE
-ASLEEP, BED = range(2)
+YIELD, LOCK, UNLOCK, RELEASE_GIL, ACQUIRE_GIL, MAKE_INTEGER = range(6)
+BUSY, JOB, GENERATION, ACTIVE_WORKERS, WORKERS = LINE, 2 * LINE, 2 * LINE + 1, 3 * LINE, 4 * LINE
+ASLEEP, SLEEP_LOCK = range(2)

@@ -6,22 +6,22 @@ from math import ceil, isqrt
 
 import numpy as np
 
-from layerbook.engines.buffers import Block, Buffer, bands_last, round_up
+from layerbook.engines.buffers import Block, Buffer, channels_last, round_up
 from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import library, target
-from layerbook.engines.cpu.ops import Convolve
-from layerbook.engines.cpu.packing import is_worth_pairing, panel_width
-from layerbook.engines.cpu.products import (
-    Cut,
-    Finish,
+from layerbook.engines.cpu.gemm import (
+    Blocking,
+    Epilogue,
     Weights,
     blocked,
     dense_output,
     element_offsets,
-    multiplication,
+    gemm_call,
     plain,
 )
-from layerbook.engines.cpu.schedule import PIECES_PER_THREAD, Call, Schedule
+from layerbook.engines.cpu.ops import Convolve
+from layerbook.engines.cpu.packing import is_worth_pairing, panel_width
+from layerbook.engines.cpu.schedule import WORK_ITEMS_PER_THREAD, KernelCall, Schedule
 from layerbook.ops.graph import FLOAT, INDEX
 from layerbook.ops.windows import Sliding, down_and_across
 
@@ -42,37 +42,39 @@ def convolve(
     op: Convolve,
     inputs: Sequence[tuple[Buffer, Weights]],
     out: Buffer,
-    finish: Finish,
+    epilogue: Epilogue,
 ) -> None:
     # Full operands are dense. This view of nothing gives a part's offset and strides in them.
-    whole = Buffer.new(out.shape, out.dtype, bands_last(len(out.shape)))
+    whole = Buffer.new(out.shape, out.dtype, channels_last(len(out.shape)))
     nowhere = replace(whole, block=Block(0, at.ABSOLUTE))
     for part, (x, weights) in zip(op.parts, inputs):
-        own, beside = out, nowhere
+        own, side_input = out, nowhere
         for axis, positions in enumerate(part.positions, 2):
-            own, beside = own.sliced(axis, positions), beside.sliced(axis, positions)
-        output = at.Output(pixels(own), out.shape[1], list(finish.operands), pixels(beside))
+            own, side_input = own.sliced(axis, positions), side_input.sliced(axis, positions)
+        output = at.Destination(
+            pixels(own), out.shape[1], list(epilogue.operands), pixels(side_input)
+        )
         down, across = down_and_across(part.windows)
         plan = {"direct": _direct, "depthwise": _depthwise}.get(part.algorithm, _winograd)
-        plan(schedule, x, down, across, weights, output, finish)
+        plan(schedule, x, down, across, weights, output, epilogue)
         flops = 2 * own.size * x.shape[1] // op.groups * down.size * across.size
         schedule.amend(flops=flops, saving=_SAVINGS.get(part.algorithm, 1))
         if part.has_alternatives:
             fixed = weights.operand.block.base == at.ABSOLUTE
-            _load_alternatives(x.shape[1], out.shape[1], finish, fixed)
+            _load_alternatives(x.shape[1], out.shape[1], epilogue, fixed)
 
 
-def _load_alternatives(depth: int, bands: int, finish: Finish, fixed: bool) -> None:
+def _load_alternatives(depth: int, channels: int, epilogue: Epilogue, fixed: bool) -> None:
     """The kernels of every algorithm for a 3x3 window, so that no image size has any to compile."""
-    for taps, ending in (9, finish), (1, Finish(plain(FLOAT))):
-        paired = fixed and is_worth_pairing(taps, depth, bands)
-        width = at.PAIRED_WIDTH if paired else panel_width(bands, FLOAT)
-        library.address("multiply.multiply", width, paired, ending.formula, ending.kinds)
+    for taps, tail in (9, epilogue), (1, Epilogue(plain(FLOAT))):
+        paired = fixed and is_worth_pairing(taps, depth, channels)
+        width = at.PAIRED_WIDTH if paired else panel_width(channels, FLOAT)
+        library.address("gemm.gemm", width, paired, tail.formula, tail.kinds)
     for size in 2, 4:
         library.address("winograd.to_tiles", FLOAT.name, size)
-        library.address("winograd.from_tiles", size, finish.formula, finish.kinds)
-    library.address("multiply.multiply", _FALLBACK_WIDTH, False, plain(FLOAT), ())
-    library.address("fallback.fallback", finish.formula, finish.kinds)
+        library.address("winograd.from_tiles", size, epilogue.formula, epilogue.kinds)
+    library.address("gemm.gemm", _FALLBACK_WIDTH, False, plain(FLOAT), ())
+    library.address("fallback.fallback", epilogue.formula, epilogue.kinds)
 
 
 def _direct(
@@ -81,23 +83,25 @@ def _direct(
     down: Sliding,
     across: Sliding,
     b: Weights,
-    out: at.Output,
-    finish: Finish,
+    out: at.Destination,
+    epilogue: Epilogue,
 ) -> None:
     groups, a = b.panels.shape[0], pixels(x)
-    depth, bands = x.shape[1] // groups, out.bands // groups
-    u, t, band = np.ogrid[: down.size, : across.size, :depth]
-    offsets = u * down.dilation * a.row + t * across.dilation * a.column + band * x.strides[1]
+    depth, channels = x.shape[1] // groups, out.channels // groups
+    u, t, channel = np.ogrid[: down.size, : across.size, :depth]
+    offsets = u * down.dilation * a.row + t * across.dilation * a.column + channel * x.strides[1]
     a = a._replace(row=a.row * down.stride, column=a.column * across.stride)
     count = x.shape[0] * out.pixels.height * out.pixels.width
-    layout = at.Groups(groups, depth * x.strides[1], bands, bands)
+    layout = at.Groups(groups, depth * x.strides[1], channels, channels)
     cut = blocked(schedule, count, b, offsets.size)
-    call = multiplication(schedule, a, offsets, b, out._replace(bands=bands), layout, cut, finish)
-    name = finish.described(b.described(f"convolution {down.size}x{across.size}"))
-    schedule.add(name, cut.pieces(groups), call)
+    call = gemm_call(
+        schedule, a, offsets, b, out._replace(channels=channels), layout, cut, epilogue
+    )
+    name = epilogue.described(b.described(f"convolution {down.size}x{across.size}"))
+    schedule.add(name, cut.work_items(groups), call)
 
 
-def _surroundings(x: Buffer, down: Sliding, across: Sliding) -> at.Padded:
+def _zero_padded(x: Buffer, down: Sliding, across: Sliding) -> at.Padded:
     zeros = Buffer.of(np.zeros(x.shape[1], x.dtype))
     return at.Padded(pixels(x), down.before, across.before, zeros)
 
@@ -108,32 +112,37 @@ def _depthwise(
     down: Sliding,
     across: Sliding,
     weights: Weights,
-    out: at.Output,
-    finish: Finish,
+    out: at.Destination,
+    epilogue: Epilogue,
 ) -> None:
     lanes, rows = target.lanes(x.dtype), x.shape[0] * out.pixels.height
-    work = rows * out.pixels.width * out.bands / lanes * (down.size * across.size + 4)
-    bands, lines = at.Share(out.bands, 1), schedule.share(rows, work)
+    work = rows * out.pixels.width * out.channels / lanes * (down.size * across.size + 4)
+    channels, lines = at.Partition(out.channels, 1), schedule.share(rows, work)
     # If most rows would be read by two threads, they had better share out the bands.
-    if rows < 2 * (down.size - 1) * schedule.threads and not out.bands % lanes:
-        pieces = min(lines.pieces, ceil(out.bands / at.PAIRED_WIDTH))
-        bands, lines = at.Share(out.bands, pieces, at.PAIRED_WIDTH), at.Share(rows, 1)
+    if rows < 2 * (down.size - 1) * schedule.threads and not out.channels % lanes:
+        work_items = min(lines.work_items, ceil(out.channels / at.PAIRED_WIDTH))
+        channels, lines = (
+            at.Partition(out.channels, work_items, at.PAIRED_WIDTH),
+            at.Partition(rows, 1),
+        )
     arguments = at.Depthwise(
-        x=_surroundings(x, down, across),
+        x=_zero_padded(x, down, across),
         weights=weights.operand,
         window_height=down.size,
         row_stride=down.stride,
         row_dilation=down.dilation,
         out=out,
-        bands=bands,
+        channels=channels,
         lines=lines,
-        cells=schedule.scratch(down.size * (at.SIDE_BY_SIDE * across.size + 16)),
-        totals=finish.row_sums or 0,
+        elements=schedule.scratch(down.size * (at.DEPTHWISE_PIXELS * across.size + 16)),
+        totals=epilogue.row_sums or 0,
     )
-    settings = across.size, across.stride, across.dilation, finish.formula, finish.kinds
-    name = finish.described(f"depthwise {down.size}x{across.size}")
+    settings = across.size, across.stride, across.dilation, epilogue.formula, epilogue.kinds
+    name = epilogue.described(f"depthwise {down.size}x{across.size}")
     schedule.add(
-        name, bands.pieces * lines.pieces, Call(("depthwise.depthwise", *settings), arguments)
+        name,
+        channels.work_items * lines.work_items,
+        KernelCall(("depthwise.depthwise", *settings), arguments),
     )
 
 
@@ -143,61 +152,65 @@ def _winograd(
     down: Sliding,
     across: Sliding,
     b: Weights,
-    out: at.Output,
-    finish: Finish,
+    out: at.Destination,
+    epilogue: Epilogue,
 ) -> None:
     """With many tiles, each thread takes blocks of them through all three stages in its own cache.
 
     With few, that would have every thread read all the weights, so the stages are separate steps.
     """
-    cells, depth, dtype = b.panels.shape[0], x.shape[1], x.dtype
-    size = isqrt(cells) - 2
+    elements, depth, dtype = b.panels.shape[0], x.shape[1], x.dtype
+    size = isqrt(elements) - 2
     high, wide = ceil(out.pixels.height / size), ceil(out.pixels.width / size)
     count = x.shape[0] * high * wide
     # An odd number of cache lines, or the rows of a tile would compete for the same sets.
-    pitches = [round_up(bands, 16) | 16 for bands in (depth, out.bands)]
-    fitting = _TILES_BYTES // (cells * max(pitches) * dtype.itemsize)
+    pitches = [round_up(channels, 16) | 16 for channels in (depth, out.channels)]
+    fitting = _TILES_BYTES // (elements * max(pitches) * dtype.itemsize)
     least = 24 if b.panels.block.size < 2 * _TILES_BYTES else 54
     block = round_up(max(fitting - fitting % b.tile_rows, least), b.tile_rows)
     together = count >= schedule.threads * 24 and (count >= depth // 2 or count <= block)
     if together:
-        share = at.Share(count, round_up(ceil(count / block), schedule.threads), 2)
+        share = at.Partition(count, round_up(ceil(count / block), schedule.threads), 2)
         # Each cell's products go where the cell before it was, which halves what the cache holds.
         strides = [share.largest * max(pitches) | 16] * 2
-        products = schedule.scratch((cells + 1) * strides[0], dtype)
+        products = schedule.scratch((elements + 1) * strides[0], dtype)
         data = [replace(products, start=strides[0]), products]
     else:
-        share = schedule.share(count, count * cells * depth / target.lanes(dtype) * 3)
+        share = schedule.share(count, count * elements * depth / target.lanes(dtype) * 3)
         strides = [count * pitch | 16 for pitch in pitches]
-        data = [Buffer.new((cells * stride,), dtype) for stride in strides]
+        data = [Buffer.new((elements * stride,), dtype) for stride in strides]
     verdicts = Buffer.new((count,), INDEX)
     before, after = (
         at.Tiles(*where, high, wide, share, together, verdicts)
         for where in zip(data, strides, pitches)
     )
 
-    to_tiles = at.ToTiles(_surroundings(x, down, across), depth, before)
-    first = Call(("winograd.to_tiles", dtype.name, size), to_tiles)
+    to_tiles = at.ToTiles(_zero_padded(x, down, across), depth, before)
+    first = KernelCall(("winograd.to_tiles", dtype.name, size), to_tiles)
     from_tiles = at.FromTiles(after, out)
-    last = Call(("winograd.from_tiles", size, finish.formula, finish.kinds), from_tiles)
+    last = KernelCall(("winograd.from_tiles", size, epilogue.formula, epilogue.kinds), from_tiles)
 
-    bare, layout = Finish(plain(dtype)), at.Groups(cells, before.cell, after.cell, 0)
+    bare, layout = Epilogue(plain(dtype)), at.Groups(elements, before.element, after.element, 0)
     a, c = (_matrix(tiles.data, count, tiles.pitch) for tiles in (before, after))
-    whole = at.Share(b.panels.shape[1], 1)
-    cut = Cut(share, whole, True) if together else blocked(schedule, count, b, depth)
-    output = dense_output(c, out.bands, bare)
-    middle = multiplication(schedule, a, np.arange(depth), b, output, layout, cut, bare)
+    whole = at.Partition(b.panels.shape[1], 1)
+    cut = Blocking(share, whole, True) if together else blocked(schedule, count, b, depth)
+    output = dense_output(c, out.channels, bare)
+    middle = gemm_call(schedule, a, np.arange(depth), b, output, layout, cut, bare)
     name = b.described(f"winograd F({size}x{size})")
     if together:
         schedule.add(
-            finish.described(name), share.pieces, first, middle._replace(repeats=cells), last
+            epilogue.described(name),
+            share.work_items,
+            first,
+            middle._replace(repeats=elements),
+            last,
         )
     else:
-        schedule.add(f"{name} input", share.pieces, first)
-        schedule.add(f"{name} products", cut.pieces(cells), middle)
-        schedule.add(finish.described(f"{name} output"), share.pieces, last)
+        schedule.add(f"{name} input", share.work_items, first)
+        schedule.add(f"{name} products", cut.work_items(elements), middle)
+        schedule.add(epilogue.described(f"{name} output"), share.work_items, last)
     assert b.unpacked is not None
-    _fallback(schedule, to_tiles, size, b.unpacked, out, finish)
+    _fallback(schedule, to_tiles, size, b.unpacked, out, epilogue)
 
 
 def _fallback(
@@ -205,44 +218,44 @@ def _fallback(
     source: at.ToTiles,
     size: int,
     weight: Buffer,
-    out: at.Output,
-    finish: Finish,
+    out: at.Destination,
+    epilogue: Epilogue,
 ) -> None:
     """The step that takes the direct sum where the tiles were not good enough.
 
     It is seldom needed, so it reads the weights as the model holds them, and no copy is kept.
     """
-    bare, depth, count = Finish(plain(FLOAT)), 9 * source.bands, source.tiles.share.units
+    bare, depth, count = Epilogue(plain(FLOAT)), 9 * source.channels, source.tiles.share.units
     panel = replace(
         schedule.scratch(depth * _FALLBACK_WIDTH, FLOAT), shape=(1, 1, depth, _FALLBACK_WIDTH)
     )
-    sums = schedule.scratch(out.bands * _FALLBACK_WIDTH, FLOAT)
-    product = multiplication(
+    sums = schedule.scratch(out.channels * _FALLBACK_WIDTH, FLOAT)
+    product = gemm_call(
         schedule,
-        _matrix(weight, out.bands, weight.strides[0]),
+        _matrix(weight, out.channels, weight.strides[0]),
         element_offsets(weight, 1),
         Weights(panel, None),
-        dense_output(_matrix(sums, out.bands, _FALLBACK_WIDTH), _FALLBACK_WIDTH, bare),
+        dense_output(_matrix(sums, out.channels, _FALLBACK_WIDTH), _FALLBACK_WIDTH, bare),
         at.Groups(1, 0, 0, 0),
-        Cut(at.Share(out.bands, 1), at.Share(1, 1), True),
+        Blocking(at.Partition(out.channels, 1), at.Partition(1, 1), True),
         bare,
     )
-    pieces = min(ceil(count / _FALLBACK_TILES), schedule.threads * PIECES_PER_THREAD)
+    work_items = min(ceil(count / _FALLBACK_TILES), schedule.threads * WORK_ITEMS_PER_THREAD)
     arguments = at.Fallback(
         x=source.x,
-        bands=source.bands,
+        channels=source.channels,
         size=size,
-        tiles=source.tiles._replace(data=0, share=at.Share(count, pieces)),
+        tiles=source.tiles._replace(data=0, share=at.Partition(count, work_items)),
         out=out,
-        multiply=library.address(*product.kernel),
-        product=[product.arguments],
+        gemm=library.address(*product.kernel),
+        gemm_arguments=[product.arguments],
         panel=panel,
         sums=sums,
         windows=schedule.scratch(9 * (_FALLBACK_WIDTH + 1)),
         queue=schedule.scratch(at.PLACES * at.QUEUE),
     )
-    kernel = "fallback.fallback", finish.formula, finish.kinds
-    schedule.add("direct sums where needed", pieces, Call(kernel, arguments))
+    kernel = "fallback.fallback", epilogue.formula, epilogue.kinds
+    schedule.add("direct sums where needed", work_items, KernelCall(kernel, arguments))
 
 
 def _matrix(data: Buffer, rows: int, pitch: int) -> at.Pixels:

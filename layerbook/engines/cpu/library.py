@@ -41,7 +41,7 @@ def address(name: str, *settings: Hashable) -> int:
 
 
 def _load(name: str, settings: tuple[Hashable, ...]) -> int:
-    digest = hashlib.sha256(repr((_edition(), name, settings)).encode()).hexdigest()
+    digest = hashlib.sha256(repr((_build_key(), name, settings)).encode()).hexdigest()
     symbol = f"{name.replace('.', '_')}_{digest[:24]}"
     path = cache_folder() / "kernels" / symbol
     code = _read(path)
@@ -56,7 +56,7 @@ def _load(name: str, settings: tuple[Hashable, ...]) -> int:
 
 
 @cache
-def _edition() -> str:
+def _build_key() -> str:
     """All that machine code depends on, but for the kernel's own settings."""
     here = Path(__file__).parent
     names = "arguments.py", "compiler.py", "library.py", "target.py"

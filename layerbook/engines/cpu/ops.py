@@ -15,7 +15,7 @@ multiply_add = Function("multiply_add", None, lambda a, b, c: a * b + c)  # fuse
 
 
 @dataclass(frozen=True)
-class Laid(View):
+class Reorder(View):
     """Its input, with its axes in memory in this order, from the outermost."""
 
     order: tuple[int, ...]

@@ -54,13 +54,13 @@ def in_panels(b: Value) -> Value:
     return transpose(reshape(b, (*b.shape[:3], b.shape[3] // width, width)), (0, 3, 1, 2, 4))
 
 
-def is_worth_pairing(taps: int, bands: int, columns: int) -> bool:
+def is_worth_pairing(taps: int, channels: int, columns: int) -> bool:
     """By the cycles that a pixel takes each way. Its count must not matter, or kernels would."""
-    if not target.SPARE_ADDERS or taps * bands * columns > _MOST_PAIRED:
+    if not target.SPARE_ADDERS or taps * channels * columns > _MOST_PAIRED:
         return False
-    packing = 12 * taps * ceil(bands / CHUNK) + 20
-    pairs = ceil(columns / PAIRED_WIDTH) * (2.2 * taps * ceil(bands / 3) + 3) + packing
-    plain = _panel_cost(columns, panel_width(columns, FLOAT), FLOAT) * taps * bands / 32
+    packing = 12 * taps * ceil(channels / CHUNK) + 20
+    pairs = ceil(columns / PAIRED_WIDTH) * (2.2 * taps * ceil(channels / 3) + 3) + packing
+    plain = _panel_cost(columns, panel_width(columns, FLOAT), FLOAT) * taps * channels / 32
     return pairs < plain
 
 
@@ -74,17 +74,17 @@ def packed_weights(b: Value, fast_paths: bool) -> tuple[Value, Pairs | None]:
 def packed_tiles(b: Value, algorithm: Algorithm) -> tuple[Value, Pairs | None]:
     """A 3x3 window's weights, packed with a group for each cell of Winograd's tile."""
     transform = constant(_WINDOW_TRANSFORMS[algorithm])
-    cells = transform.shape[0]
+    elements = transform.shape[0]
     if b.constant:
         # In float32 the last bits would depend on how many threads NumPy's BLAS has.
         taps = cast(reshape(b, (9, b.size // 9)), DOUBLE)
         tiles = cast(MatMul()(cast(transform, DOUBLE), taps), FLOAT)
-        return packed_weights(reshape(tiles, (cells, 1, *b.shape[2:])), True)
+        return packed_weights(reshape(tiles, (elements, 1, *b.shape[2:])), True)
     panels = transpose(in_panels(b), (2, 1, 0, 3, 4))  # before the transform makes them larger
     tiles = packed_product(
-        transform, reshape(panels, (9, panels.size // 9)), (cells, panels.size // 9)
+        transform, reshape(panels, (9, panels.size // 9)), (elements, panels.size // 9)
     )
-    return reshape(tiles, (cells, *panels.shape[1:])), None
+    return reshape(tiles, (elements, *panels.shape[1:])), None
 
 
 def packed_product(a: Value, b: Value, shape: Shape, fast_paths: bool = False) -> Value:

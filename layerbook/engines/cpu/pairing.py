@@ -37,13 +37,13 @@ class Terms:
     """
 
     taps: int
-    bands: int
+    channels: int
 
     @cached_property
     def chunks(self) -> tuple[Array, Array, Array]:
         """Each chunk's tap, its first band, and how many it has."""
-        tap, band = np.mgrid[: self.taps, : self.bands : CHUNK].reshape(2, -1)
-        return tap, band, np.minimum(self.bands - band, CHUNK)
+        tap, channel = np.mgrid[: self.taps, : self.channels : CHUNK].reshape(2, -1)
+        return tap, channel, np.minimum(self.channels - channel, CHUNK)
 
     @cached_property
     def passes(self) -> list[Array]:
@@ -56,12 +56,12 @@ class Terms:
 
         Where a chunk has run out, the term is one past the last.
         """
-        tap, band, count = (each[chunks] for each in self.chunks)
+        tap, channel, count = (each[chunks] for each in self.chunks)
         third = -(-count // 3)
         chunk, lane = np.nonzero(np.arange(CHUNK // 3) < third[:, None])
         within = lane[:, None] + np.arange(3) * third[chunk, None]
-        term = (tap * self.bands + band)[chunk, None] + within
-        return chunk, lane, np.where(within < count[chunk, None], term, self.taps * self.bands)
+        term = (tap * self.channels + channel)[chunk, None] + within
+        return chunk, lane, np.where(within < count[chunk, None], term, self.taps * self.channels)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,8 +77,8 @@ class Pairs:
 
 def paired(weights: Array) -> Pairs | None:
     """Of (groups, taps, bands, columns); None if pairing would be inaccurate for most pixels."""
-    groups, taps, bands, columns = weights.shape
-    terms, depth, count = Terms(taps, bands), taps * bands, ceil(columns / PAIRED_WIDTH)
+    groups, taps, channels, columns = weights.shape
+    terms, depth, count = Terms(taps, channels), taps * channels, ceil(columns / PAIRED_WIDTH)
     passes = [terms.steps(chunks)[2] for chunks in terms.passes]
     height = sum(steps.size + TRAILER for steps in passes)
     factors = aligned_empty((groups, depth), FLOAT)
@@ -115,7 +115,7 @@ def paired(weights: Array) -> Pairs | None:
                 part = part.reshape(-1, count, PAIRED_WIDTH).swapaxes(0, 1)
                 panels[group, :, start : start + part.shape[1]] = part
                 start += part.shape[1]
-    return Pairs(terms, factors.reshape(groups, taps, bands), panels, least_spreads)
+    return Pairs(terms, factors.reshape(groups, taps, channels), panels, least_spreads)
 
 
 def _sizes(b: Array) -> tuple[Array, Array]:

@@ -14,7 +14,7 @@ from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu.arguments import WORD
 from layerbook.engines.cpu.recycling import LEAST_BYTES, Recycler
 from layerbook.engines.cpu.schedule import Schedule, Step
-from layerbook.engines.cpu.team import team
+from layerbook.engines.cpu.thread_pool import thread_pool
 from layerbook.errors import out_of_memory
 from layerbook.ops.graph import Array, Graph
 
@@ -30,14 +30,16 @@ class CpuPlan:
     ) -> None:
         """`idle` has the engine's working memories, one for each call that it has had at once."""
         self.schedule, self.results, self._idle = schedule, results, idle
-        self._team = team()
+        self._thread_pool = thread_pool()
         self._makers = [
             partial(recycler.empty if y.block.size >= LEAST_BYTES else np.empty, y.shape, y.dtype)
             for y in results
         ]
         # A saved value is an array of the right size, whose cells lie as these strides say.
         self.saved_layouts = [y.broadcast(y.shape).strides for y in results[len(graph.outputs) :]]
-        self._table, self.size, self._threads = schedule.laid_out(len(graph.inputs) + len(results))
+        self._table, self.size, self._threads = schedule.plan_table(
+            len(graph.inputs) + len(results)
+        )
 
     def __call__(self, inputs: Sequence[Any]) -> list[Array]:
         try:
@@ -51,9 +53,9 @@ class CpuPlan:
             results = [*map(call, self._makers)]
         except (MemoryError, ValueError):
             raise out_of_memory(self.size + sum(r.block.size for r in self.results)) from None
-        if self._team.threads < self._threads:
-            self._team.grow(self._threads)
-        self._team.lead(memory, self._table, *map(ascontiguousarray, inputs), *results)
+        if self._thread_pool.threads < self._threads:
+            self._thread_pool.grow(self._threads)
+        self._thread_pool.run_plan(memory, self._table, *map(ascontiguousarray, inputs), *results)
         self._idle.append(memory)
         return results
 
@@ -79,4 +81,4 @@ class CpuPlan:
 
     def __str__(self) -> str:
         steps = self.schedule.steps
-        return "\n".join(f"{s.origin:30} {s.description}, {s.pieces} pieces" for s in steps)
+        return "\n".join(f"{s.origin:30} {s.description}, {s.work_items} work items" for s in steps)

@@ -7,14 +7,14 @@ from math import prod
 
 import numpy as np
 
-from layerbook.engines.buffers import Buffer, bands_last
+from layerbook.engines.buffers import Buffer, channels_last
 from layerbook.engines.constants import constant_array
 from layerbook.engines.cpu import arguments as at
-from layerbook.engines.cpu import convolutions, library, pools, products, sweeps, target
+from layerbook.engines.cpu import convolutions, gemm, library, loops, pooling, target
 from layerbook.engines.cpu.algorithms import choose
 from layerbook.engines.cpu.arguments import WORD
-from layerbook.engines.cpu.ops import Convolve, Laid, Patches, Product
-from layerbook.engines.cpu.schedule import Call, Schedule
+from layerbook.engines.cpu.ops import Convolve, Patches, Product, Reorder
+from layerbook.engines.cpu.schedule import KernelCall, Schedule
 from layerbook.engines.cpu.slicing import EachSlice, Result, sliced
 from layerbook.engines.planning import BasePlanner, batch_first
 from layerbook.errors import DeviceError
@@ -41,12 +41,12 @@ def plan_graph(
     if whole:
         graph = sliced(deduplicated(expanded(graph, _NATIVE)), threads)
     graph = deduplicated(expanded(graph.rewritten(partial(choose, fast_paths=fast_paths)), _NATIVE))
-    graph = fused(graph, _can_finish)
+    graph = fused(graph, _can_be_epilogue)
     planner = _Planner(graph, Schedule(threads), fast_paths)
     planner.plan(graph, layouts, at.FIRST_ARRAY)
     steps = planner.schedule.steps
     if len(steps) > 1 or any(step.flops for step in steps):
-        library.address("team.repeat")  # so that a larger batch has nothing to compile
+        library.address("thread_pool.repeat")  # so that a larger batch has nothing to compile
     return planner.schedule, planner.results
 
 
@@ -58,21 +58,21 @@ def _kind(operand: Value, product: Value) -> str | None:
         return None
     if operand.constant and not operand.shape:
         return "number"
-    per_band = operand.size == shape[axis] == product.shape[axis]
+    per_channel = operand.size == shape[axis] == product.shape[axis]
     # For a single pixel it may be either. It must be what it would be for more, or need a kernel.
-    if shape == product.shape and not (per_band and operand.constant):
+    if shape == product.shape and not (per_channel and operand.constant):
         return "full"
-    return "band" if per_band else None
+    return "channel" if per_channel else None
 
 
-def _can_finish(value: Value, operands: Sequence[Value], result: Value) -> bool:
+def _can_be_epilogue(value: Value, operands: Sequence[Value], result: Value) -> bool:
     if not isinstance(value.op, Convolve | Product) or isinstance(result.op, Reduce):
         return False
     alike = (value.shape, value.dtype) == (result.shape, result.dtype)
     return alike and all(_kind(operand, value) for operand in operands)
 
 
-def _is_band_average(value: Value) -> bool:
+def _is_global_average(value: Value) -> bool:
     op = value.op
     return isinstance(op, Fused) and not op.formula.steps and op.last == Reduce("Avg", (2, 3))
 
@@ -88,29 +88,29 @@ class _Planner(BasePlanner):
         self.copies: dict[Value, list[Buffer]] = {}  # in other layouts
         self.picked: dict[Value, Buffer] = {}  # the values at the positions that a pick chose
         # A value that will be joined to others is best made in its place among them.
-        self.homes: dict[Value, tuple[Value, int]] = {}
+        self.containers: dict[Value, tuple[Value, int]] = {}
         # What a depthwise convolution adds up as it goes, which saves reading its output again.
-        self.averaged = {value.inputs[0] for value in values if _is_band_average(value)}
+        self.averaged = {value.inputs[0] for value in values if _is_global_average(value)}
         self.row_sums: dict[Value, Buffer] = {}
         self.reserved: dict[Value, Buffer] = {}
         for value in values:
             if isinstance(value.op, Concat):
                 start = 0
                 for x in value.inputs:
-                    self.homes.setdefault(x, (value, start))
+                    self.containers.setdefault(x, (value, start))
                     start += x.shape[value.op.axis]
         for value in values:
-            if isinstance(value.op, Laid) and value in self.homes:
-                self.homes.setdefault(value.inputs[0], (value, 0))
+            if isinstance(value.op, Reorder) and value in self.containers:
+                self.containers.setdefault(value.inputs[0], (value, 0))
 
     def begin(self, origin: str) -> None:
         self.schedule.origin = origin
 
-    def operand(self, value: Value) -> sweeps.Operand:
+    def operand(self, value: Value) -> loops.Operand:
         source = value.inputs[0] if isinstance(value.op, Broadcast) else value
         if not source.constant or source.shape:
             return self.buffer(value)
-        return sweeps.Number(
+        return loops.Number(
             int(constant_array(source).view(f"i{source.dtype.itemsize}")), source.dtype
         )
 
@@ -136,24 +136,26 @@ class _Planner(BasePlanner):
         return self.copied(x, Buffer.new(x.shape, x.dtype, order))
 
     def copied(self, x: Buffer, out: Buffer) -> Buffer:
-        sweeps.copy(self.schedule, x, out)
+        loops.copy(self.schedule, x, out)
         return out
 
     def allocate(self, value: Value, order: Sequence[int]) -> Buffer:
         """For kernels that write with any strides, so long as the innermost axis is adjacent."""
         chain = [value]  # out to the last home, or to one that already has its memory
-        while chain[-1] not in self.reserved and chain[-1] in self.homes:
-            home = self.homes[chain[-1]][0]
-            if isinstance(home.op, Laid) and order[-1] != home.op.order[-1]:
+        while chain[-1] not in self.reserved and chain[-1] in self.containers:
+            container = self.containers[chain[-1]][0]
+            if isinstance(container.op, Reorder) and order[-1] != container.op.order[-1]:
                 break
-            chain.append(home)
+            chain.append(container)
         outer = chain.pop()
         place = self.reserved.get(outer) or Buffer.new(outer.shape, outer.dtype, order)
         self.reserved[outer] = place
         for inner in reversed(chain):
-            home, start = self.homes[inner]
-            if isinstance(home.op, Concat):
-                place = place.sliced(home.op.axis, range(start, start + inner.shape[home.op.axis]))
+            container, start = self.containers[inner]
+            if isinstance(container.op, Concat):
+                place = place.sliced(
+                    container.op.axis, range(start, start + inner.shape[container.op.axis])
+                )
             self.reserved[inner] = place
         if order and not place.is_adjacent(order[-1]) and not isinstance(value.op, Concat):
             return Buffer.new(value.shape, value.dtype, order)
@@ -167,7 +169,7 @@ class _Planner(BasePlanner):
             case Fused():
                 return self.product(value, op)
             case Convolve() | Product():
-                return self.product(value, Fused(products.plain(value.dtype), op, len(inputs)))
+                return self.product(value, Fused(gemm.plain(value.dtype), op, len(inputs)))
             case EachSlice():
                 return self.each_slice(value, op)
             case Result():
@@ -178,7 +180,7 @@ class _Planner(BasePlanner):
                 return self.pooling(value)
         x = self.buffer(inputs[0])
         match op:
-            case Laid(order):
+            case Reorder(order):
                 if not x.is_adjacent(order[-1]):
                     x = self.copied(x, self.allocate(value, order))
                     self.copies.setdefault(inputs[0], []).append(x)
@@ -186,8 +188,8 @@ class _Planner(BasePlanner):
             case Patches():
                 plane = list(zip(x.strides[2:], op.windows))
                 places = [stride * axis.stride for stride, axis in plane]
-                cells = [stride * axis.dilation for stride, axis in plane]
-                return replace(x, shape=value.shape, strides=(*x.strides[:2], *places, *cells))
+                elements = [stride * axis.dilation for stride, axis in plane]
+                return replace(x, shape=value.shape, strides=(*x.strides[:2], *places, *elements))
         raise DeviceError(f"{value.origin}: the CPU engine has no kernel for {type(op).__name__}")
 
     def each_slice(self, value: Value, op: EachSlice) -> Buffer:
@@ -202,11 +204,13 @@ class _Planner(BasePlanner):
             shape = (y.shape[0] * op.count, *y.shape[1:])
             self.slices[value].append(Buffer.new(shape, y.dtype, batch_first(y)))
             arrays += self.slices[value][-1], y.block.size
-        layout = inner.laid_out(len(inputs) + len(parts))
+        layout = inner.plan_table(len(inputs) + len(parts))
         table = Buffer.of(layout.table, (layout, inner))  # which keeps its constants alive
         memory = self.schedule.scratch(layout.size // WORD.itemsize)
         ticks = np.zeros(len(inner.steps) + 1, WORD)
-        call = Call(("team.repeat",), at.Repeat(table, arrays, memory, Buffer.of(ticks)))
+        call = KernelCall(
+            ("thread_pool.repeat",), at.Repeat(table, arrays, memory, Buffer.of(ticks))
+        )
         steps = tuple(step._replace(flops=op.count * step.flops) for step in inner.steps)
         self.schedule.add(f"{len(steps)} steps on each slice", op.count, call)
         self.schedule.amend(flops=sum(step.flops for step in steps), inner=steps, ticks=ticks)
@@ -214,25 +218,27 @@ class _Planner(BasePlanner):
 
     def formula(self, value: Value, op: Fused) -> Buffer:
         operands = [self.operand(x) for x in value.inputs]
-        if _is_band_average(value) and (sums := self.row_sums.get(value.inputs[0])):
-            cells = prod(value.inputs[0].shape[2:])
-            return sweeps.reduce(self.schedule, op.formula, [sums], (2,), "Sum", sums.shape, cells)
+        if _is_global_average(value) and (sums := self.row_sums.get(value.inputs[0])):
+            elements = prod(value.inputs[0].shape[2:])
+            return loops.reduce(
+                self.schedule, op.formula, [sums], (2,), "Sum", sums.shape, elements
+            )
         if op.last:
             shape = broadcast_shapes(*(x.shape for x in value.inputs))
             mode, axes, divisor = op.last.mode, op.last.axes, 1
             if mode == "Avg":
                 mode, divisor = "Sum", prod(shape[axis] for axis in axes)
-            return sweeps.reduce(self.schedule, op.formula, operands, axes, mode, shape, divisor)
-        order = sweeps.leading_order(operands, value.shape)
+            return loops.reduce(self.schedule, op.formula, operands, axes, mode, shape, divisor)
+        order = loops.leading_order(operands, value.shape)
         out = self.allocate(value, order)
-        sweeps.apply(self.schedule, op.formula, operands, out)
+        loops.apply(self.schedule, op.formula, operands, out)
         return out
 
     def product(self, value: Value, op: Fused) -> Buffer:
         assert isinstance(op.first, Convolve | Product)
         arguments, operands = value.inputs[: op.arity], value.inputs[op.arity :]
         bare = Value(op.first, arguments, value.shape, value.dtype)
-        order = bands_last(value.ndim) if isinstance(op.first, Convolve) else None
+        order = channels_last(value.ndim) if isinstance(op.first, Convolve) else None
         kinds = tuple(_kind(x, bare) or "" for x in operands)
         words: list[Buffer | int] = []
         for x, kind in zip(operands, kinds):
@@ -240,33 +246,33 @@ class _Planner(BasePlanner):
                 words.append(self.operand(x).bits)  # type: ignore[union-attr]
             else:
                 words.append(self.dense(x, order if x.ndim == value.ndim else None))
-        finish = products.Finish(op.formula, kinds, tuple(words))
+        epilogue = gemm.Epilogue(op.formula, kinds, tuple(words))
         if isinstance(op.first, Convolve):
-            return self.convolution(value, op.first, arguments, finish)
+            return self.convolution(value, op.first, arguments, epilogue)
         a, b = self.buffer(arguments[0]), self.dense(arguments[1])
         a = a if op.first.row_axes else self.reshaped(a, (1, prod(a.shape[:-1]), a.shape[-1]))
         a = self.adjacent(a, range(3)) if op.first.pairs else a
         out = Buffer.new(value.shape, value.dtype)
-        weights = products.Weights(b, op.first.pairs)
-        products.multiply(self.schedule, a, op.first.row_axes or 1, weights, out, finish)
+        weights = gemm.Weights(b, op.first.pairs)
+        gemm.matmul(self.schedule, a, op.first.row_axes or 1, weights, out, epilogue)
         return out
 
     def convolution(
-        self, value: Value, op: Convolve, inputs: Sequence[Value], finish: products.Finish
+        self, value: Value, op: Convolve, inputs: Sequence[Value], epilogue: gemm.Epilogue
     ) -> Buffer:
-        order = bands_last(value.ndim)
+        order = channels_last(value.ndim)
         buffers, remaining = [], iter(inputs)
         for part in op.parts:
             x, packed = self.buffer(next(remaining)), self.dense(next(remaining))
             unpacked = self.in_place(next(remaining)) if "winograd" in part.algorithm else None
-            weights = products.Weights(packed, part.pairs, unpacked)
+            weights = gemm.Weights(packed, part.pairs, unpacked)
             buffers.append((self.adjacent(x, order) if part.pairs else x, weights))
         depthwise = [part.algorithm for part in op.parts] == ["depthwise"]
         if depthwise and value in self.averaged and value.shape[3] <= _LONGEST_ROW:
             self.row_sums[value] = Buffer.new((*value.shape[:3], 1), value.dtype, order)
-            finish = finish._replace(row_sums=self.row_sums[value])
+            epilogue = epilogue._replace(row_sums=self.row_sums[value])
         out = self.allocate(value, order)
-        convolutions.convolve(self.schedule, op, buffers, out, finish)
+        convolutions.convolve(self.schedule, op, buffers, out, epilogue)
         return out
 
     def concat(self, value: Value, axis: int) -> Buffer:
@@ -274,13 +280,13 @@ class _Planner(BasePlanner):
         views = [part for part in parts if isinstance(part, Buffer)]
         order = max(views, key=lambda x: x.size).order
         for x in value.inputs:
-            if isinstance(x.op, Laid):
+            if isinstance(x.op, Reorder):
                 order = list(x.op.order)  # an axis of length 1 would have hidden that
         out, start = self.allocate(value, order), 0
         for x, part in zip(value.inputs, parts):
             place = out.sliced(axis, range(start, start + x.shape[axis]))
             if part != place:
-                sweeps.copy(self.schedule, part, place)
+                loops.copy(self.schedule, part, place)
             start += x.shape[axis]
         return out
 
@@ -289,23 +295,23 @@ class _Planner(BasePlanner):
         if isinstance(op, Take) and others[0] in self.picked and others[0].inputs[0] is source:
             return self.picked[others[0]]
         plain = isinstance(op, Pool) and op.mode not in ("Positive", "Abs")
-        if isinstance(op, Pool) and plain and pools.suits_pixels(self.buffer(source)):
-            y = self.allocate(value, bands_last(value.ndim))
-            pools.pool_pixels(schedule, op, self.buffer(source), y)
+        if isinstance(op, Pool) and plain and pooling.suits_pixels(self.buffer(source)):
+            y = self.allocate(value, channels_last(value.ndim))
+            pooling.pool_pixels(schedule, op, self.buffer(source), y)
             return y
         x, rest = self.dense(source), [self.dense(other) for other in others]
         y = Buffer.new(value.shape, source.dtype)
         match op:
             case Pool() if plain:
-                pools.pool_planes(schedule, op, x, y)
+                pooling.pool_planes(schedule, op, x, y)
             case Pool():
-                pools.pick(schedule, op, [x], y, None)
+                pooling.pick(schedule, op, [x], y, None)
             case Take():
-                pools.move(schedule, "take", x, y, rest[0])
+                pooling.move(schedule, "take", x, y, rest[0])
             case Put():
-                pools.move(schedule, "write" if op.overwrite else "add", y, x, rest[0])
+                pooling.move(schedule, "write" if op.overwrite else "add", y, x, rest[0])
             case Pick() | PickInRegions():
                 self.picked[value], positions = y, Buffer.new(value.shape, value.dtype)
-                pools.pick(schedule, op, [x, *rest], y, positions)
+                pooling.pick(schedule, op, [x, *rest], y, positions)
                 return positions
         return y

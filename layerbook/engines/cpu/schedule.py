@@ -25,11 +25,11 @@ _PAGE = 4096
 
 # Work is counted in rough processor cycles. Below this much, a piece costs more to hand to another
 # thread than to do.
-LEAST_PIECE = 6_000
-PIECES_PER_THREAD = 4  # enough for a thread that is held up to be helped out
+LEAST_WORK = 6_000
+WORK_ITEMS_PER_THREAD = 4  # enough for a thread that is held up to be helped out
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     """A kernel, run on `repeats` parts of each piece."""
 
     kernel: tuple[Any, ...]  # its name, then its settings
@@ -38,8 +38,8 @@ class Call(NamedTuple):
 
 
 class Step(NamedTuple):
-    pieces: int
-    calls: tuple[Call, ...]
+    work_items: int
+    calls: tuple[KernelCall, ...]
     origin: str
     description: str
     flops: int  # of the direct algorithm, for a product
@@ -48,7 +48,7 @@ class Step(NamedTuple):
     ticks: Array | None = None  # see arguments.Repeat
 
 
-class Layout(NamedTuple):
+class PlanTable(NamedTuple):
     table: Array
     size: int  # bytes of memory that a call needs
     threads: int
@@ -63,17 +63,17 @@ class Schedule:
     origin: str = ""
     _scratch_used: int = 0
 
-    def add(self, description: str, pieces: int, *calls: Call, flops: int = 0) -> None:
+    def add(self, description: str, work_items: int, *calls: KernelCall, flops: int = 0) -> None:
         """A step in which each piece makes these calls in turn. All finish before the next step."""
         self._scratch_used = 0
-        if not pieces:
+        if not work_items:
             return
         for buffer in _buffers(calls):
             block = buffer.block
             self.blocks[block] = None
             block.first = len(self.steps) if block.first < 0 else block.first
             block.last = len(self.steps)
-        self.steps.append(Step(pieces, calls, self.origin, description, flops))
+        self.steps.append(Step(work_items, calls, self.origin, description, flops))
 
     def amend(self, **fields: Any) -> None:
         """Say more about the latest step."""
@@ -87,21 +87,24 @@ class Schedule:
         self.scratch_size = max(self.scratch_size, self._scratch_used)
         return Buffer(block, dtype, (count,), (1,))
 
-    def pieces(self, work: float) -> int:
+    def work_items(self, work: float) -> int:
         """How many pieces this much work is best cut into."""
-        wanted = min(int(work / LEAST_PIECE), self.threads * PIECES_PER_THREAD)
+        wanted = min(int(work / LEAST_WORK), self.threads * WORK_ITEMS_PER_THREAD)
         if self.threads == 1 or wanted < 2:
             return 1
         return wanted - wanted % self.threads if wanted > self.threads else wanted
 
-    def share(self, units: int, work: float) -> at.Share:
+    def share(self, units: int, work: float) -> at.Partition:
         """Units cut into pieces, for this much work in all."""
-        pieces = min(self.pieces(work), units)
-        return at.Share(units, pieces - pieces % self.threads if pieces > self.threads else pieces)
+        work_items = min(self.work_items(work), units)
+        return at.Partition(
+            units,
+            work_items - work_items % self.threads if work_items > self.threads else work_items,
+        )
 
-    def laid_out(self, arrays: int) -> Layout:
+    def plan_table(self, arrays: int) -> PlanTable:
         """Give every block its place, and write the plan as kernels read it."""
-        threads = min(self.threads, max((step.pieces for step in self.steps), default=1))
+        threads = min(self.threads, max((step.work_items for step in self.steps), default=1))
         counters = round_up(at.CALL_HEAD * WORD.itemsize, ALIGNMENT)
         counter_bytes = len(self.steps) * (threads + 1) * at.LINE * WORD.itemsize
         first_thread = round_up(counters + counter_bytes, _PAGE)
@@ -113,7 +116,7 @@ class Schedule:
         if size >= 2**at.BASE_SHIFT:
             raise out_of_memory(size)
         head = len(self.steps), threads, arrays, counters, first_thread, each, scratch, arena
-        return Layout(self._table(head), size, threads)
+        return PlanTable(self._table(head), size, threads)
 
     def _table(self, head: Sequence[int]) -> Array:
         words: list[Any] = [*head, *[0] * (at.STEP_WORDS * len(self.steps))]
@@ -133,7 +136,7 @@ class Schedule:
 
         for number, step in enumerate(self.steps):
             row = at.PLAN_HEAD + number * at.STEP_WORDS
-            words[row] = step.pieces
+            words[row] = step.work_items
             for i, call in zip(range(row + 1, row + at.STEP_WORDS, 3), step.calls):
                 words[i : i + 3] = library.address(*call.kernel), 0, call.repeats
                 words[i + 1] = append(call.arguments)
@@ -156,7 +159,7 @@ def _buffers(items: Sequence[Any]) -> Iterator[Buffer]:
     for item in items:
         if isinstance(item, Buffer):
             yield item
-        elif isinstance(item, Call):
+        elif isinstance(item, KernelCall):
             yield from _buffers(item.arguments)
         elif isinstance(item, tuple | list):
             yield from _buffers(item)

@@ -11,16 +11,16 @@ import numpy as np
 
 from layerbook.engines.buffers import Buffer
 from layerbook.engines.gpu.cuda import Cuda
-from layerbook.engines.gpu.cudnn import DATA_TYPES, Constant
+from layerbook.engines.gpu.cudnn import DATA_TYPES, CudnnEnum
 from layerbook.engines.gpu.rewrites import MaxGradient
-from layerbook.engines.gpu.runtime import Places, Work
+from layerbook.engines.gpu.runtime import Addresses, Work
 from layerbook.engines.gpu.windows import planar
 from layerbook.ops.graph import DOUBLE, FLOAT, HALF, DType, Op, Shape
 from layerbook.ops.linear import Convolution, ConvolutionWeightGradient, TransposedConvolution
 from layerbook.ops.pooling import Pool
 from layerbook.ops.windows import Bins, Covering, Sliding, Windows, down_and_across
 
-WAYS = {
+DIRECTIONS = {
     Convolution: "Forward",
     TransposedConvolution: "BackwardData",
     ConvolutionWeightGradient: "BackwardFilter",
@@ -28,7 +28,7 @@ WAYS = {
 
 
 @dataclass(frozen=True)
-class Call:
+class CudnnCall:
     name: str
     function: str
     arguments: tuple[Any, ...]  # a Buffer stands for its address
@@ -42,7 +42,7 @@ class Call:
     def signature(self) -> object:
         return self.name, self.settings, [(x.dtype, x.shape, x.strides) for x in self.buffers]
 
-    def bound(self, runtime: Cuda, places: Places) -> Work:
+    def bound(self, runtime: Cuda, places: Addresses) -> Work:
         def address(x: Buffer) -> Any:
             memory, offset = places[x.block]
             return memory.data.ptr + offset + x.start * x.dtype.itemsize
@@ -73,7 +73,7 @@ class Pooling(NamedTuple):
     alpha: int = 1
 
     @property
-    def cells(self) -> int:
+    def elements(self) -> int:
         return prod(axis.size for axis in self.axes)
 
 
@@ -86,16 +86,16 @@ def as_pooling(op: Op) -> Pooling | None:
     if not axes or any(axis.span > axis.size or axis.before >= axis.size for axis in axes):
         return None
     if isinstance(op, MaxGradient) or op.mode == "Max":
-        return Pooling(Constant.POOLING_MAX_DETERMINISTIC, isinstance(op, MaxGradient), axes)
-    padded = Pooling(Constant.POOLING_AVERAGE_COUNT_INCLUDE_PADDING, bool(spread), axes)
+        return Pooling(CudnnEnum.POOLING_MAX_DETERMINISTIC, isinstance(op, MaxGradient), axes)
+    padded = Pooling(CudnnEnum.POOLING_AVERAGE_COUNT_INCLUDE_PADDING, bool(spread), axes)
     if op.mode == "Sum":
-        return padded._replace(alpha=padded.cells)
+        return padded._replace(alpha=padded.elements)
     if op.mode != "Avg":
         return None
     if all((axis.divisors() == axis.size).all() for axis in axes):
         return padded
     if not any(axis.count_padding for axis in axes):
-        return padded._replace(mode=Constant.POOLING_AVERAGE_COUNT_EXCLUDE_PADDING)
+        return padded._replace(mode=CudnnEnum.POOLING_AVERAGE_COUNT_EXCLUDE_PADDING)
     return None
 
 
@@ -108,15 +108,15 @@ def as_convolution(op: Op) -> tuple[list[Sliding], int] | None:
 
 
 @dataclass(frozen=True)
-class Calls:
+class CudnnCalls:
     """Makes calls on arrays of one type and layout. They raise DeviceError if cuDNN refuses."""
 
     runtime: Cuda
     dtype: DType
-    bands_last: bool
+    channels_last: bool
 
     def _descriptor(self, kind: str, shape: Shape) -> c_void_p:
-        layout = Constant.TENSOR_NHWC if self.bands_last else Constant.TENSOR_NCHW
+        layout = CudnnEnum.TENSOR_NHWC if self.channels_last else CudnnEnum.TENSOR_NCHW
         dtype = DATA_TYPES[self.dtype]
         settings = (dtype, layout) if kind == "Filter" else (layout, dtype)
         return self.runtime.cudnn.descriptor(kind, *settings, *planar(shape))
@@ -128,9 +128,9 @@ class Calls:
         # A double 1.0 read as a float is 0.
         return byref(c_double(number) if self.dtype == DOUBLE else c_float(number))
 
-    def pool(self, pooling: Pooling, inputs: Sequence[Buffer], out: Buffer) -> Call:
+    def pool(self, pooling: Pooling, inputs: Sequence[Buffer], out: Buffer) -> CudnnCall:
         size, padding, stride = zip(*((a.size, a.before, a.stride) for a in pooling.axes))
-        settings = int(pooling.mode), int(Constant.PROPAGATE_NAN), *size, *padding, *stride
+        settings = int(pooling.mode), int(CudnnEnum.PROPAGATE_NAN), *size, *padding, *stride
         if pooling.backward:
             dy, x, y = inputs if inputs[1:] else (inputs[0], out, inputs[0])  # a sum reads only dy
             inputs = y, dy, x
@@ -142,19 +142,19 @@ class Calls:
             self._scalar(0),
             *self._array(out),
         )
-        return Call(f"cuDNN pooling {way.lower()}", f"cudnnPooling{way}", arguments, settings)
+        return CudnnCall(f"cuDNN pooling {way.lower()}", f"cudnnPooling{way}", arguments, settings)
 
     def convolve(
         self, op: Op, algorithm: tuple[str, int], tf32: bool, inputs: Sequence[Buffer], out: Buffer
-    ) -> Call:
-        found, way, cudnn = as_convolution(op), WAYS[type(op)], self.runtime.cudnn
+    ) -> CudnnCall:
+        found, way, cudnn = as_convolution(op), DIRECTIONS[type(op)], self.runtime.cudnn
         assert found is not None
         axes, groups = found
         padding, stride, dilation = zip(*((a.before, a.stride, a.dilation) for a in axes))
         computed = DATA_TYPES[DOUBLE if self.dtype == DOUBLE else FLOAT]
-        settings = *padding, *stride, *dilation, int(Constant.CROSS_CORRELATION), computed
+        settings = *padding, *stride, *dilation, int(CudnnEnum.CROSS_CORRELATION), computed
         tensor_cores = self.dtype == HALF or (tf32 and self.dtype == FLOAT)
-        math = int(Constant.TENSOR_OP_MATH if tensor_cores else Constant.FMA_MATH)
+        math = int(CudnnEnum.TENSOR_OP_MATH if tensor_cores else CudnnEnum.FMA_MATH)
         descriptor = cudnn.descriptor("Convolution", *settings)
         cudnn.call("cudnnSetConvolutionGroupCount", descriptor, groups)
         cudnn.call("cudnnSetConvolutionMathType", descriptor, math)
@@ -171,4 +171,4 @@ class Calls:
         middle = descriptor, number, workspace, size.value
         arguments = self._scalar(1), *a, *b, *middle, self._scalar(0), *c
         label = f"cuDNN convolution {name.lower().replace('_', ' ')}"
-        return Call(label, f"cudnnConvolution{way}", arguments, (settings, groups, math))
+        return CudnnCall(label, f"cudnnConvolution{way}", arguments, (settings, groups, math))

@@ -8,7 +8,7 @@ import numpy as np
 
 from layerbook.arrays import to_host
 from layerbook.engines import Engine
-from layerbook.engines.buffers import bands_last
+from layerbook.engines.buffers import channels_last
 from layerbook.engines.reference import ReferenceEngine
 from layerbook.errors import DeviceError
 from layerbook.ops.elementwise import cast
@@ -29,7 +29,7 @@ _WHOLE = Sliding.fit(512, 512, 1), Sliding.fit(512, 512, 1)
 
 class Check(NamedTuple):
     op: Callable[[Value], Value]
-    cells: Array
+    elements: Array
     gradient: bool = False
 
 
@@ -71,15 +71,15 @@ def _agrees(engine: Engine, check: Check, dtype: DType, last: bool) -> bool:
 
 
 def _results(engine: Engine, check: Check, dtype: DType, last: bool) -> list[Array]:
-    order = bands_last(4) if last else [0, 1, 2, 3]
-    cells = check.cells.transpose(order).astype(dtype, "C")
-    x = placeholder(cells.shape, dtype)
+    order = channels_last(4) if last else [0, 1, 2, 3]
+    elements = check.elements.transpose(order).astype(dtype, "C")
+    x = placeholder(elements.shape, dtype)
     images = cast(transpose(x, np.argsort(order).tolist()), np.result_type(dtype, FLOAT))
     graph = Graph((x,), (transpose(cast(check.op(images), dtype), order),))
     if not check.gradient:
-        return [to_host(engine.prepare(graph)([cells])[0])]
+        return [to_host(engine.prepare(graph)([elements])[0])]
     graph, backward = differentiate(graph, 1, [x])
     forward = engine.prepare(graph)
-    y, *saved = forward([cells])
+    y, *saved = forward([elements])
     dy = np.cos(np.arange(y.size)).astype(dtype).reshape(y.shape)
     return [to_host(y), to_host(engine.prepare(backward, forward)([*saved, dy])[0])]

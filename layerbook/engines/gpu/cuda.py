@@ -72,7 +72,7 @@ class Cuda(Runtime):
         with self.active():
             return array.astype(float_type(array.dtype))
 
-    def taken(self, array: Any) -> Any:
+    def to_device(self, array: Any) -> Any:
         if isinstance(array, np.ndarray):
             return self.cupy.asarray(array, order="C", blocking=True)
         suits = array.flags.c_contiguous and array.data.ptr % ALIGNMENT == 0
@@ -81,21 +81,21 @@ class Cuda(Runtime):
     def empty(self, shape: Shape, dtype: DType) -> Any:
         return self.cupy.empty(shape, dtype)
 
-    def delivered(self, memory: Any, shape: Shape, dtype: DType) -> Any:
+    def as_output(self, memory: Any, shape: Shape, dtype: DType) -> Any:
         return memory
 
-    def mark(self) -> Any:
+    def record_event(self) -> Any:
         event = self.cupy.cuda.Event(disable_timing=True)
         event.record(self.cupy.cuda.get_current_stream())
         return event
 
-    def follow(self, mark: Any) -> None:
-        self.cupy.cuda.get_current_stream().wait_event(mark)
+    def wait_event(self, event: Any) -> None:
+        self.cupy.cuda.get_current_stream().wait_event(event)
 
-    def wait(self, mark: Any) -> None:
-        mark.synchronize()
+    def synchronize(self, event: Any) -> None:
+        event.synchronize()
 
-    def recorded(self, work: Work) -> Work:
+    def captured(self, work: Work) -> Work:
         # The default stream cannot be captured, and other threads may be using the caller's.
         # Leaving `with stream` would forget a stream that the caller chose with `use`.
         callers = self.cupy.cuda.get_current_stream()
@@ -117,7 +117,7 @@ class Cuda(Runtime):
             for _ in range(_REPEATS):
                 work()
 
-        cuda, replay, times = self.cupy.cuda, self.recorded(repeated), []
+        cuda, replay, times = self.cupy.cuda, self.captured(repeated), []
         for _ in range(_ROUNDS):
             start, stop = cuda.Event(), cuda.Event()
             start.record(cuda.get_current_stream())

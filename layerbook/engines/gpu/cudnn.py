@@ -17,7 +17,7 @@ MOST_SAMPLES = 65535  # a descriptor takes more, but a pooling then fails
 ALIGNMENT = 16  # in bytes, which its fastest kernels need
 
 
-class Constant(IntEnum):
+class CudnnEnum(IntEnum):
     """Named as in the headers, after CUDNN_."""
 
     TENSOR_NCHW = 0

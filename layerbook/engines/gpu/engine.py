@@ -13,11 +13,11 @@ from layerbook.engines.buffers import ABSOLUTE, ARENA, Block, Buffer, arrange
 from layerbook.engines.gpu.library import Library
 from layerbook.engines.gpu.planner import PER_CALL, Planner
 from layerbook.engines.gpu.rewrites import kernels_only
-from layerbook.engines.gpu.runtime import Runtime, Step, Work, in_turn
+from layerbook.engines.gpu.runtime import Command, Runtime, Work, sequenced
 from layerbook.ops.graph import Graph
 
 _BYTE = np.dtype("uint8")
-_WORTH_RECORDING = 3  # steps in a row
+_WORTH_CAPTURING = 3  # steps in a row
 
 
 class GpuEngine:
@@ -29,7 +29,7 @@ class GpuEngine:
         self.arena: Any = None
         self.room = -1
         self.bound: weakref.WeakSet[GpuPlan] = weakref.WeakSet()  # to the present arena
-        self.mark: Any = None  # after the latest call
+        self.last_event: Any = None  # after the latest call
 
     def adopt(self, array: Any) -> Any:
         return self.runtime.adopt(array)
@@ -40,17 +40,17 @@ class GpuEngine:
 
     def reserve(self, size: int) -> None:
         if size > self.room:
-            self.settle()
+            self.synchronize()
             for plan in self.bound:
                 plan.release()
             self.bound.clear()
             self.arena, self.room = None, -1
             self.arena, self.room = self.runtime.empty((size,), _BYTE), size
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """Before memory is freed: its next owner may be on a stream that would not wait."""
-        if self.mark is not None and not self.runtime.forked:
-            self.runtime.wait(self.mark)
+        if self.last_event is not None and not self.runtime.forked:
+            self.runtime.synchronize(self.last_event)
 
 
 class GpuPlan:
@@ -79,10 +79,10 @@ class GpuPlan:
         self._size = arrange(self._temporary)
         resident = engine.runtime.resident
         self._constants = {b: resident(b.owner) for b in blocks if b.base == ABSOLUTE}
-        self._stretches = [(fixed, list(steps)) for fixed, steps in groupby(self.steps, _is_fixed)]
+        self._segments = [(fixed, list(steps)) for fixed, steps in groupby(self.steps, _is_fixed)]
         self._places: dict[Block, tuple[Any, int]] = {}
         self._replays: dict[int, Work] = {}
-        weakref.finalize(self, engine.settle).atexit = False
+        weakref.finalize(self, engine.synchronize).atexit = False
 
     def __str__(self) -> str:
         width = max(map(len, self._origins), default=0)
@@ -94,19 +94,19 @@ class GpuPlan:
     def __call__(self, arrays: Sequence[Any]) -> list[Any]:
         engine, runtime = self._engine, self._engine.runtime
         with runtime.active():
-            inputs = [runtime.taken(array) for array in arrays]
+            inputs = [runtime.to_device(array) for array in arrays]
             results = [runtime.empty(x.shape, x.dtype) for x in self._results]
             given = zip([*self._inputs, *self._results], [*inputs, *results], strict=True)
             with engine.lock:
                 engine.reserve(self._size)
-                if engine.mark is not None:
-                    runtime.follow(engine.mark)
+                if engine.last_event is not None:
+                    runtime.wait_event(engine.last_event)
                 try:
                     self._queue({x.block: (memory, 0) for x, memory in given})
                 finally:
-                    engine.mark = runtime.mark()
+                    engine.last_event = runtime.record_event()
             for i, x in enumerate(self._results[: self._outputs]):
-                results[i] = runtime.delivered(results[i], x.shape, x.dtype)
+                results[i] = runtime.as_output(results[i], x.shape, x.dtype)
         return results
 
     def release(self) -> None:
@@ -120,20 +120,20 @@ class GpuPlan:
             self._places |= self._in_arena()
             engine.bound.add(self)
         places = self._places | given
-        for i, (fixed, steps) in enumerate(self._stretches):
+        for i, (fixed, steps) in enumerate(self._segments):
             if i in self._replays:
                 self._replays[i]()
                 continue
-            work = in_turn(steps, runtime, places)
+            work = sequenced(steps, runtime, places)
             work()
             if fixed:
                 self._replays[i] = (
-                    runtime.recorded(work) if len(steps) >= _WORTH_RECORDING else work
+                    runtime.captured(work) if len(steps) >= _WORTH_CAPTURING else work
                 )
 
     def _in_arena(self) -> dict[Block, tuple[Any, int]]:
         return {block: (self._engine.arena, block.offset) for block in self._temporary}
 
 
-def _is_fixed(step: Step) -> bool:
+def _is_fixed(step: Command) -> bool:
     return all(x.block.base < PER_CALL for x in step.buffers)

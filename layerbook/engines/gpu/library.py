@@ -10,15 +10,28 @@ from math import inf
 
 import numpy as np
 
-from layerbook.engines.buffers import ABSOLUTE, Buffer, bands_last
+from layerbook.engines.buffers import ABSOLUTE, Buffer, channels_last
 from layerbook.engines.cache import cache_folder
 from layerbook.engines.constants import constant_array
-from layerbook.engines.gpu import checks, sweeps
-from layerbook.engines.gpu.calls import WAYS, Call, Calls, Pooling, as_convolution, as_pooling
+from layerbook.engines.gpu import checks, loops
+from layerbook.engines.gpu.calls import (
+    DIRECTIONS,
+    CudnnCall,
+    CudnnCalls,
+    Pooling,
+    as_convolution,
+    as_pooling,
+)
 from layerbook.engines.gpu.cuda import Cuda
-from layerbook.engines.gpu.cudnn import ALGORITHMS, ALIGNMENT, MOST_ELEMENTS, MOST_SAMPLES, Constant
-from layerbook.engines.gpu.runtime import Step, in_turn
-from layerbook.engines.gpu.sweeps import Finish
+from layerbook.engines.gpu.cudnn import (
+    ALGORITHMS,
+    ALIGNMENT,
+    MOST_ELEMENTS,
+    MOST_SAMPLES,
+    CudnnEnum,
+)
+from layerbook.engines.gpu.loops import GpuEpilogue
+from layerbook.engines.gpu.runtime import Command, sequenced
 from layerbook.engines.gpu.windows import LONG_SUM
 from layerbook.errors import DeviceError
 from layerbook.ops.elementwise import cast
@@ -54,7 +67,7 @@ class Library:
         return replace(self, choice=choice, tf32=tf32 == "1")
 
     @property
-    def doubts(self) -> list[str]:
+    def failed_checks(self) -> list[str]:
         return sorted(kind for kind in checks.OPEN if not self.passes(kind, FLOAT, False))
 
     def accepts(self, op: Op, x: Value) -> bool:
@@ -64,7 +77,7 @@ class Library:
         fits = x.shape[0] <= MOST_SAMPLES if pooling else as_convolution(op) is not None
         return fits and self.passes(_kind(pooling), np.result_type(x.dtype, FLOAT), False)
 
-    def wants_bands_last(self, inputs: Sequence[Value]) -> bool:
+    def wants_channels_last(self, inputs: Sequence[Value]) -> bool:
         """Tensor Cores read a convolution's bands side by side."""
         types = {x.dtype for x in inputs}
         return types == {HALF} or (self.tf32 and types == {FLOAT})
@@ -74,58 +87,58 @@ class Library:
         op: Op,
         inputs: Sequence[Value],
         arrays: Sequence[Buffer],
-        finish: Finish,
-        ours: list[Step],
-    ) -> list[Step]:
+        epilogue: GpuEpilogue,
+        ours: list[Command],
+    ) -> list[Command]:
         if not self.accepts(op, inputs[0]):
             return ours
-        ways = list(self._ways(op, inputs, arrays, finish))
+        candidates = list(self._candidates(op, inputs, arrays, epilogue))
         if self.choice == "required":
-            return ways[0] if ways else ours
+            return candidates[0] if candidates else ours
         if self.choice == "always":
-            return next((steps for steps in ways if self._seconds(steps, False) < inf), ours)
-        return self._fastest([*ways, ours]) if ways else ours
+            return next((steps for steps in candidates if self._seconds(steps, False) < inf), ours)
+        return self._fastest([*candidates, ours]) if candidates else ours
 
-    def _ways(
-        self, op: Op, inputs: Sequence[Value], arrays: Sequence[Buffer], finish: Finish
-    ) -> Iterator[list[Step]]:
-        pooling, out = as_pooling(op), finish.out
+    def _candidates(
+        self, op: Op, inputs: Sequence[Value], arrays: Sequence[Buffer], epilogue: GpuEpilogue
+    ) -> Iterator[list[Command]]:
+        pooling, out = as_pooling(op), epilogue.out
         kind, halves = _kind(pooling), all(x.dtype == HALF for x in arrays)
         # From half, cuDNN writes only half, which must not come before a bias or an alpha.
-        half = halves and (kind.endswith("maxima") or sweeps.only_rounds(finish.formula, 0))
+        half = halves and (kind.endswith("maxima") or loops.only_rounds(epilogue.formula, 0))
         largest = max(*arrays, out, key=lambda x: x.size)
-        last = largest.order[-1] == 1 if pooling else self.wants_bands_last(inputs)
-        calls = Calls(self.runtime, HALF if half else finish.dtype, last)
+        last = largest.order[-1] == 1 if pooling else self.wants_channels_last(inputs)
+        calls = CudnnCalls(self.runtime, HALF if half else epilogue.dtype, last)
         if not self.passes(kind, calls.dtype, last):
             return
-        order = bands_last(len(out.shape)) if last else list(range(len(out.shape)))
-        copies: list[Step] = []
+        order = channels_last(len(out.shape)) if last else list(range(len(out.shape)))
+        copies: list[Command] = []
         given = [_dense(*each, calls.dtype, order, copies) for each in zip(inputs, arrays)]
-        makers: list[Callable[[Buffer], Call]]
+        makers: list[Callable[[Buffer], CudnnCall]]
         if pooling:
             makers = [partial(calls.pool, pooling, given)]
         else:
-            algorithms = ALGORITHMS[WAYS[type(op)]].items()
+            algorithms = ALGORITHMS[DIRECTIONS[type(op)]].items()
             tf32 = self.tf32 or halves  # TF32 holds every half exactly
             makers = [partial(calls.convolve, op, each, tf32, given) for each in algorithms]
         for make in makers:
             with suppress(DeviceError):
-                steps = finish.after(lambda y, make=make: [make(y)], calls.dtype, order)  # type: ignore[misc]
+                steps = epilogue.after(lambda y, make=make: [make(y)], calls.dtype, order)  # type: ignore[misc]
                 if all(x.dtype != np.uint8 or x.size <= _MOST_WORKSPACE for x in steps[0].buffers):
                     yield copies + steps
 
-    def _fastest(self, ways: Sequence[list[Step]]) -> list[Step]:
+    def _fastest(self, candidates: Sequence[list[Command]]) -> list[Command]:
         """The choice is kept on disk: ways round differently, and results must not vary by run."""
-        signatures = [[step.signature for step in steps] for steps in ways]
+        signatures = [[step.signature for step in steps] for steps in candidates]
         key = hashlib.sha256(repr((self.runtime.describe(), signatures)).encode()).hexdigest()
         path = cache_folder() / "choices" / key
-        numbered = {str(i): way for i, way in enumerate(ways)}
+        numbered = {str(i): way for i, way in enumerate(candidates)}
         with suppress(OSError, ValueError):
             if key not in _chosen and (text := path.read_text()) in numbered:
                 _chosen[key] = text
         if key not in _chosen:
-            best, least = len(ways) - 1, inf
-            for i, steps in enumerate(ways):
+            best, least = len(candidates) - 1, inf
+            for i, steps in enumerate(candidates):
                 if (seconds := self._seconds(steps, True)) < least * _MARGIN:
                     best, least = i, seconds
             with suppress(OSError):
@@ -134,19 +147,19 @@ class Library:
                 path.write_text(text)
         return numbered[_chosen[key]]
 
-    def _seconds(self, steps: Sequence[Step], timed: bool) -> float:
+    def _seconds(self, steps: Sequence[Command], timed: bool) -> float:
         """Run steps on zeros. Infinite if cuDNN refuses them, as it may only when they run."""
         runtime, zeros = self.runtime, self.runtime.cupy.zeros
         places = {
             block: (
-                runtime.taken(block.owner)
+                runtime.to_device(block.owner)
                 if block.base == ABSOLUTE
                 else zeros(block.size, "uint8"),
                 0,
             )
             for block in {x.block for step in steps for x in step.buffers}
         }
-        work = in_turn(steps, runtime, places)
+        work = sequenced(steps, runtime, places)
         try:
             work()
             return runtime.seconds(work) if timed else 0
@@ -158,13 +171,17 @@ def _kind(pooling: Pooling | None) -> str:
     """The check that vouches for a pooling, or else for a convolution."""
     if pooling is None:
         return "convolution"
-    if pooling.mode == Constant.POOLING_MAX_DETERMINISTIC:
+    if pooling.mode == CudnnEnum.POOLING_MAX_DETERMINISTIC:
         whole = all(axis.whole for axis in pooling.axes)
         return "ties" if pooling.backward else "band maxima" if whole else "maxima"
-    return "spreading" if pooling.backward else "long sums" if pooling.cells > LONG_SUM else "sums"
+    return (
+        "spreading" if pooling.backward else "long sums" if pooling.elements > LONG_SUM else "sums"
+    )
 
 
-def _dense(value: Value, x: Buffer, dtype: DType, order: list[int], copies: list[Step]) -> Buffer:
+def _dense(
+    value: Value, x: Buffer, dtype: DType, order: list[int], copies: list[Command]
+) -> Buffer:
     """An input as cuDNN takes it. Any step that this needs is added to `copies`."""
     if x.dtype == dtype and x.is_dense(order) and x.start * dtype.itemsize % ALIGNMENT == 0:
         return x
@@ -172,5 +189,5 @@ def _dense(value: Value, x: Buffer, dtype: DType, order: list[int], copies: list
         array = constant_array(transpose(cast(value, dtype), order))
         return Buffer.of(array).transposed(np.argsort(order).tolist())
     out = Buffer.new(x.shape, dtype, order)
-    copies += sweeps.copy(x, out)
+    copies += loops.copy(x, out)
     return out

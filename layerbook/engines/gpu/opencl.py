@@ -59,7 +59,7 @@ class OpenCl(Runtime):
     def adopt(self, array: Any) -> Array:
         return to_host(array)
 
-    def taken(self, array: Any) -> Any:
+    def to_device(self, array: Any) -> Any:
         if not isinstance(array, np.ndarray):
             return array
         memory = self.empty(array.shape, array.dtype)
@@ -73,7 +73,7 @@ class OpenCl(Runtime):
             raise MemoryError(f"It needs {size:,} bytes in one piece, and allows {most:,}")
         return self.cl.Buffer(self._context, self.cl.mem_flags.READ_WRITE, size)
 
-    def delivered(self, memory: Any, shape: Shape, dtype: DType) -> Array:
+    def as_output(self, memory: Any, shape: Shape, dtype: DType) -> Array:
         array = np.empty(shape, dtype)
         if array.size:
             self.cl.enqueue_copy(self._queue, array, memory)

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from math import prod
 
-from layerbook.engines.buffers import ARENA, Buffer, bands_last
+from layerbook.engines.buffers import ARENA, Buffer, channels_last
 from layerbook.engines.constants import constant_array
-from layerbook.engines.gpu import products, sweeps, windows
+from layerbook.engines.gpu import gemm, loops, windows
 from layerbook.engines.gpu.library import Library
+from layerbook.engines.gpu.loops import GpuEpilogue
 from layerbook.engines.gpu.rewrites import MaxGradient, Unpick
-from layerbook.engines.gpu.runtime import Step
+from layerbook.engines.gpu.runtime import Command
 from layerbook.engines.gpu.source import Operand
-from layerbook.engines.gpu.sweeps import Finish
 from layerbook.engines.planning import BasePlanner
 from layerbook.errors import DeviceError
 from layerbook.ops.elementwise import broadcast_shapes
@@ -26,7 +26,7 @@ PER_CALL = ARENA + 1  # bases from this one on are inputs and results, which dif
 class Planner(BasePlanner):
     def __init__(self, graph: Graph, layouts: Sequence[Shape], library: Library | None) -> None:
         self.library, self._origin = library, ""
-        self.steps: list[Step] = []
+        self.steps: list[Command] = []
         self.origins: list[str] = []
         self.plan(graph, layouts, PER_CALL)
         self.begin("")
@@ -42,7 +42,7 @@ class Planner(BasePlanner):
         return self.buffer(value)
 
     def copied(self, x: Buffer, out: Buffer) -> Buffer:
-        self.steps += sweeps.copy(x, out)
+        self.steps += loops.copy(x, out)
         return out
 
     def emit(self, value: Value) -> Buffer:
@@ -60,18 +60,18 @@ class Planner(BasePlanner):
         parts = [self.buffer(x) for x in value.inputs]
         out, start = Buffer.new(value.shape, value.dtype, max(parts, key=lambda x: x.size).order), 0
         for x in parts:
-            self.steps += sweeps.copy(x, out.sliced(axis, range(start, start + x.shape[axis])))
+            self.steps += loops.copy(x, out.sliced(axis, range(start, start + x.shape[axis])))
             start += x.shape[axis]
         return out
 
     def _formula(self, value: Value, op: Fused) -> Buffer:
         operands = [self._operand(x) for x in value.inputs]
         shape = broadcast_shapes(*(x.shape for x in value.inputs))
-        out = Buffer.new(value.shape, value.dtype, sweeps.order_of(operands, shape))
+        out = Buffer.new(value.shape, value.dtype, loops.order_of(operands, shape))
         if op.last:
-            self.steps += sweeps.reduce(op.last.mode, op.formula, operands, shape, out)
+            self.steps += loops.reduce(op.last.mode, op.formula, operands, shape, out)
         else:
-            self.steps += sweeps.apply(op.formula, operands, out)
+            self.steps += loops.apply(op.formula, operands, out)
         return out
 
     def _kernel(self, value: Value, fused: Fused) -> Buffer:
@@ -79,40 +79,44 @@ class Planner(BasePlanner):
         assert op is not None
         arrays = [self.buffer(x) for x in inputs]
         if isinstance(op, Convolution | TransposedConvolution):
-            last = self.library is not None and self.library.wants_bands_last(inputs)
+            last = self.library is not None and self.library.wants_channels_last(inputs)
         else:  # windows are read fastest in the order in which they lie
             last = isinstance(op, Pool | Pick | Take | Unpick | MaxGradient)
             last = last and arrays[0].order[-1] == 1
-        out = Buffer.new(value.shape, value.dtype, bands_last(value.ndim) if last else None)
-        finish = Finish(fused.formula, [self._operand(x) for x in value.inputs[fused.arity :]], out)
-        steps = self._ours(op, arrays, finish)
+        out = Buffer.new(value.shape, value.dtype, channels_last(value.ndim) if last else None)
+        epilogue = GpuEpilogue(
+            fused.formula, [self._operand(x) for x in value.inputs[fused.arity :]], out
+        )
+        steps = self._own_kernels(op, arrays, epilogue)
         if self.library:
-            steps = self.library.best(op, inputs, arrays, finish, steps)
+            steps = self.library.best(op, inputs, arrays, epilogue, steps)
         self.steps += steps
         return out
 
-    def _ours(self, op: Op, arrays: Sequence[Buffer], finish: Finish) -> list[Step]:
-        x, out = arrays[0], finish.out
+    def _own_kernels(
+        self, op: Op, arrays: Sequence[Buffer], epilogue: GpuEpilogue
+    ) -> list[Command]:
+        x, out = arrays[0], epilogue.out
         match op:
             case MatMul():
-                return products.multiply(x, arrays[1], finish)
+                return gemm.matmul(x, arrays[1], epilogue)
             case Pool():
-                return windows.pool(op, x, finish)
+                return windows.pool(op, x, epilogue)
             case Pick():
                 return windows.pick(op, x, arrays[1:], out)
             case PickInRegions():
                 return windows.pick_in_regions(op.size, x, arrays[1], arrays[2], out)
             case Take():
                 planes = self.reshaped(x, (*x.shape[:2], prod(x.shape[2:])))
-                return windows.take(planes, arrays[1], finish)
+                return windows.take(planes, arrays[1], epilogue)
             case Put():
                 return windows.scatter(op.overwrite, x, arrays[1], out)
             case Unpick():
-                return windows.unpick(op.windows, op.overwrite, x, arrays[1], finish)
+                return windows.unpick(op.windows, op.overwrite, x, arrays[1], epilogue)
             case MaxGradient():
                 picked = Buffer.new(x.shape, INDEX, out.order)
                 steps = windows.pick(Pick("Max", op.windows), arrays[1], [], picked)
-                return steps + windows.unpick(op.windows, False, x, picked, finish)
-        if isinstance(op, products.Convolving):
-            return products.convolve(op, x, arrays[1], finish)
+                return steps + windows.unpick(op.windows, False, x, picked, epilogue)
+        if isinstance(op, gemm.Convolving):
+            return gemm.convolve(op, x, arrays[1], epilogue)
         raise DeviceError(f"the GPU engine has no kernel for {type(op).__name__}")

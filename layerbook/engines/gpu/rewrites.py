@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
-from layerbook.engines.gpu.products import Convolving
-from layerbook.engines.gpu.sweeps import only_rounds
+from layerbook.engines.gpu.gemm import Convolving
+from layerbook.engines.gpu.loops import only_rounds
 from layerbook.engines.gpu.windows import Regions
 from layerbook.ops.elementwise import Broadcast, Cast, Function, cast, full
 from layerbook.ops.fusion import Formula, Fused, Step, fused
@@ -48,7 +48,7 @@ class MaxGradient(Op):
     windows: tuple[Windows, ...]
 
 
-_FINISHING = Convolving | MatMul | Pool | Take | Unpick | MaxGradient
+_TAKES_EPILOGUE = Convolving | MatMul | Pool | Take | Unpick | MaxGradient
 
 
 def kernels_only(
@@ -60,12 +60,12 @@ def kernels_only(
     graph = _reading_maxima(_saving_maxima(deduplicated(expanded(graph)), accepts), accepts, saved)
     sources = dict(zip(graph.inputs, saved))
     graph = deduplicated(expanded(graph.rewritten(partial(_choose, accepts, sources))))
-    return _rounded_at_once(fused(_in_half(graph, stored), _can_finish))
+    return _rounded_at_once(fused(_in_half(graph, stored), _can_be_epilogue))
 
 
-def _can_finish(value: Value, operands: Sequence[Value], result: Value) -> bool:
+def _can_be_epilogue(value: Value, operands: Sequence[Value], result: Value) -> bool:
     elementwise = not isinstance(result.op, Reduce) and value.shape == result.shape
-    return elementwise and isinstance(value.op, _FINISHING)
+    return elementwise and isinstance(value.op, _TAKES_EPILOGUE)
 
 
 def _choose(accepts: Accepts, sources: Mapping[Value, Value], value: Value) -> Value | None:
@@ -186,7 +186,11 @@ def _rounded_at_once(graph: Graph) -> Graph:
     for old, others in users.items():
         with made_by(old.origin):
             new[old] = value = rebuilt(old, new)
-            bare = isinstance(old.op, _FINISHING) and not old.constant and old not in graph.results
+            bare = (
+                isinstance(old.op, _TAKES_EPILOGUE)
+                and not old.constant
+                and old not in graph.results
+            )
             if bare and old.dtype == FLOAT and all(_only_rounds(other, old) for other in others):
                 op = Fused(rounding, old.op, len(old.inputs))
                 new[old] = Value(op, value.inputs, old.shape, HALF)

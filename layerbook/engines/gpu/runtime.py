@@ -19,11 +19,11 @@ AFTER_FORK = (
     'start workers with the "spawn" method, or use device="cpu" in them'
 )
 
-Places: TypeAlias = Mapping[Block, tuple[Any, int]]  # device memory, and an offset in bytes
+Addresses: TypeAlias = Mapping[Block, tuple[Any, int]]  # device memory, and an offset in bytes
 Work: TypeAlias = Callable[[], None]
 
 
-class Step(Protocol):
+class Command(Protocol):
     """One of our kernels, or a call of cuDNN."""
 
     @property
@@ -36,10 +36,10 @@ class Step(Protocol):
     def signature(self) -> object:
         """All that its speed depends on, with the same `repr` in every process."""
 
-    def bound(self, runtime: Any, places: Places) -> Work: ...
+    def bound(self, runtime: Any, places: Addresses) -> Work: ...
 
 
-def in_turn(steps: Sequence[Step], runtime: "Runtime", places: Places) -> Work:
+def sequenced(steps: Sequence[Command], runtime: "Runtime", places: Addresses) -> Work:
     calls = [step.bound(runtime, places) for step in steps]
 
     def work() -> None:
@@ -81,8 +81,10 @@ class Runtime(ABC):
         """One copy for every plan that reads this array."""
         found = self._residents.get(id(constant))
         if found is None:
-            found = Resident(constant, self.taken(constant))
-            self.wait(self.mark())  # calls on other streams will not know to wait for the copy
+            found = Resident(constant, self.to_device(constant))
+            self.synchronize(
+                self.record_event()
+            )  # calls on other streams will not know to wait for the copy
             self._residents[id(constant)] = found
         return found
 
@@ -102,30 +104,30 @@ class Runtime(ABC):
         """A user's array as one that `taken` takes."""
 
     @abstractmethod
-    def taken(self, array: Any) -> Any:
+    def to_device(self, array: Any) -> Any:
         """Device memory that holds an array in C order."""
 
     @abstractmethod
     def empty(self, shape: Shape, dtype: DType) -> Any: ...
 
     @abstractmethod
-    def delivered(self, memory: Any, shape: Shape, dtype: DType) -> Any:
+    def as_output(self, memory: Any, shape: Shape, dtype: DType) -> Any:
         """An output as a NumPy or CuPy array."""
 
     # With one queue that keeps its order, and no graphs, there is nothing to the rest.
 
-    def mark(self) -> Any:
+    def record_event(self) -> Any:
         """A mark after the work that this thread has queued."""
         return None
 
-    def follow(self, mark: Any) -> None:
+    def wait_event(self, event: Any) -> None:
         """Have this thread's next work start only after a mark."""
         return None
 
-    def wait(self, mark: Any) -> None:
+    def synchronize(self, event: Any) -> None:
         """Wait until memory that was in use before a mark may be freed."""
         return None
 
-    def recorded(self, work: Work) -> Work:
+    def captured(self, work: Work) -> Work:
         """The same work, as cheap to queue again as it can be made. It must have run before."""
         return work

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from layerbook.engines.buffers import Buffer, merged
-from layerbook.engines.gpu.runtime import THREADS, Places, Runtime
+from layerbook.engines.gpu.runtime import THREADS, Addresses, Runtime
 from layerbook.ops.fusion import Formula
 from layerbook.ops.graph import HALF, DType, Shape
 
@@ -59,7 +59,7 @@ class Launch:
     def signature(self) -> object:
         return self.source, self.numbers
 
-    def bound(self, runtime: Runtime, places: Places) -> Callable[[], None]:
+    def bound(self, runtime: Runtime, places: Addresses) -> Callable[[], None]:
         arrays: list[Any] = []
         for x in self.buffers:
             memory, offset = places[x.block]

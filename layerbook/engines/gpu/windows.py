@@ -7,10 +7,10 @@ from math import prod
 import numpy as np
 
 from layerbook.engines.buffers import Buffer
-from layerbook.engines.gpu import sweeps
-from layerbook.engines.gpu.runtime import THREADS, Step
+from layerbook.engines.gpu import loops
+from layerbook.engines.gpu.loops import GpuEpilogue, view
+from layerbook.engines.gpu.runtime import THREADS, Command
 from layerbook.engines.gpu.source import TYPES, Kernel, Operand, code
-from layerbook.engines.gpu.sweeps import Finish, view
 from layerbook.ops.fusion import Formula
 from layerbook.ops.graph import INDEX, Array, DType, Shape
 from layerbook.ops.pooling import DRAW_RANGE, SCALED_MODES, Pick, Pool, safe_range
@@ -66,18 +66,18 @@ def _launch(
     kernel: Kernel,
     tables: dict[str, Operand],
     planes: dict[str, Buffer],
-    finish: Finish,
+    epilogue: GpuEpilogue,
     **strides: Shape,
-) -> list[Step]:
+) -> list[Command]:
     """`tables` are read at the output's cell, and `planes` at the cells of its window."""
-    finish = finish.split(planar(finish.out.shape))
-    strides |= kernel.operands(tables, finish.out.shape)
+    epilogue = epilogue.split(planar(epilogue.out.shape))
+    strides |= kernel.operands(tables, epilogue.out.shape)
     for key, x in planes.items():
         kernel.array(key, x)
-        sample, band, row, column = view(x, planar(x.shape)).strides
+        sample, channel, row, column = view(x, planar(x.shape)).strides
         kernel.numbers.update({f"{key}_row": row, f"{key}_column": column})
-        strides[key] = sample, band, 0, 0
-    return sweeps.cells(name, code("window", name.split()[0]), kernel, strides, finish)
+        strides[key] = sample, channel, 0, 0
+    return loops.for_each(name, code("window", name.split()[0]), kernel, strides, epilogue)
 
 
 def _give_safe_range(kernel: Kernel, dtype: DType) -> None:
@@ -86,11 +86,11 @@ def _give_safe_range(kernel: Kernel, dtype: DType) -> None:
     kernel.numbers.update(zip(("safe_limit", "scale_down", "scale_up"), numbers))
 
 
-def pool(op: Pool, x: Buffer, finish: Finish) -> list[Step]:
-    dtype = finish.dtype
+def pool(op: Pool, x: Buffer, epilogue: GpuEpilogue) -> list[Command]:
+    dtype = epilogue.dtype
     if op.whole and op.mode != "MaxAbs":
         plain = Formula((dtype.name,))
-        return finish.after(lambda out: sweeps.reduce(op.mode, plain, [x], x.shape, out), dtype)
+        return epilogue.after(lambda out: loops.reduce(op.mode, plain, [x], x.shape, out), dtype)
     axes = down_and_across(op.windows)
     runs = [axis.runs() for axis in axes]
     long = prod(int(run.cells.max()) for run in runs) > LONG_SUM
@@ -105,7 +105,7 @@ def pool(op: Pool, x: Buffer, finish: Finish) -> list[Step]:
             kernel.macros["WEIGHTED"] = 1
             weights = np.ones((axis.count, run.cells.max())) if run.weights is None else run.weights
             tables[f"{name}_weights"] = _table(weights, i, dtype)
-    return _launch(f"pool {op.mode.lower()}", kernel, tables, {"x": x}, finish)
+    return _launch(f"pool {op.mode.lower()}", kernel, tables, {"x": x}, epilogue)
 
 
 def _picker(mode: str, x: Buffer) -> Kernel:
@@ -114,7 +114,7 @@ def _picker(mode: str, x: Buffer) -> Kernel:
     return kernel
 
 
-def pick(op: Pick, x: Buffer, draws: Sequence[Buffer], out: Buffer) -> list[Step]:
+def pick(op: Pick, x: Buffer, draws: Sequence[Buffer], out: Buffer) -> list[Command]:
     kernel = _picker(op.mode, x)
     tables = _placed(kernel, [axis.runs() for axis in down_and_across(op.windows)])
     for each in draws:
@@ -122,10 +122,12 @@ def pick(op: Pick, x: Buffer, draws: Sequence[Buffer], out: Buffer) -> list[Step
         working = np.result_type(x.dtype, np.float32)
         kernel.numbers.update(draw_range=DRAW_RANGE, least_share=np.finfo(working).tiny)
         _give_safe_range(kernel, working)
-    return _launch(f"pick {op.mode.lower()}", kernel, tables, {"x": x}, Finish.plain(out))
+    return _launch(f"pick {op.mode.lower()}", kernel, tables, {"x": x}, GpuEpilogue.plain(out))
 
 
-def pick_in_regions(size: Shape, x: Buffer, tops: Buffer, lefts: Buffer, out: Buffer) -> list[Step]:
+def pick_in_regions(
+    size: Shape, x: Buffer, tops: Buffer, lefts: Buffer, out: Buffer
+) -> list[Command]:
     kernel = _picker("Max", x)
     kernel.numbers.update(row_step=1, column_step=1)
     tables: dict[str, Operand] = {
@@ -134,29 +136,31 @@ def pick_in_regions(size: Shape, x: Buffer, tops: Buffer, lefts: Buffer, out: Bu
         "heights": np.int32(size[0]),
         "widths": np.int32(size[1]),
     }
-    return _launch("pick in regions", kernel, tables, {"x": x}, Finish.plain(out))
+    return _launch("pick in regions", kernel, tables, {"x": x}, GpuEpilogue.plain(out))
 
 
 def unpick(
-    windows: Sequence[Windows], overwrite: bool, x: Buffer, picked: Buffer, finish: Finish
-) -> list[Step]:
+    windows: Sequence[Windows], overwrite: bool, x: Buffer, picked: Buffer, epilogue: GpuEpilogue
+) -> list[Command]:
     kernel = Kernel(*["OVERWRITE"] * overwrite)
     tables = _placed(kernel, [axis.covering() for axis in down_and_across(windows)])
     position = 0, 0, windows[-1].length, 1
-    return _launch("unpick", kernel, tables, {"x": x, "picked": picked}, finish, position=position)
+    return _launch(
+        "unpick", kernel, tables, {"x": x, "picked": picked}, epilogue, position=position
+    )
 
 
-def take(planes: Buffer, picked: Buffer, finish: Finish) -> list[Step]:
+def take(planes: Buffer, picked: Buffer, epilogue: GpuEpilogue) -> list[Command]:
     """`planes` has three axes."""
     kernel = Kernel()
     kernel.array("x", planes)
     kernel.numbers["x_step"] = planes.strides[2]
     strides = kernel.operands({"picked": picked}, picked.shape)
     strides["x"] = *planes.strides[:2], *[0] * (len(picked.shape) - 2)
-    return sweeps.cells("take", code("take"), kernel, strides, finish)
+    return loops.for_each("take", code("take"), kernel, strides, epilogue)
 
 
-def scatter(overwrite: bool, x: Buffer, picked: Buffer, out: Buffer) -> list[Step]:
+def scatter(overwrite: bool, x: Buffer, picked: Buffer, out: Buffer) -> list[Command]:
     """`out` is in C order."""
     kernel = Kernel(*["OVERWRITE"] * overwrite)
     kernel.array("out", out)
@@ -164,4 +168,4 @@ def scatter(overwrite: bool, x: Buffer, picked: Buffer, out: Buffer) -> list[Ste
     kernel.walk("item", x.shape, strides, range(2, len(x.shape)))
     planes = kernel.walk("plane", x.shape, {**strides, "out": out.strides}, [0, 1])
     launch = kernel.launch("scatter", code("scatter"), -(-planes // THREADS))
-    return [*sweeps.copy(out.dtype.type(0), out), launch]
+    return [*loops.copy(out.dtype.type(0), out), launch]

@@ -13,7 +13,7 @@ import pytest
 
 import layerbook as lb
 from layerbook import layers as L
-from layerbook.engines.cpu import library, pools, target
+from layerbook.engines.cpu import library, pooling, target
 from tests.cases.general import conv, transposed
 from tests.helpers.checks import assert_close, assert_engines_agree
 from tests.helpers.cpu import BLOCK, before_a_hole, images, steps
@@ -310,7 +310,7 @@ def test_narrower_vectors():
 def test_pooling_planes_of_every_proportion_reads_nothing_past_its_input(
     layer, distant_bytes, monkeypatch
 ):
-    monkeypatch.setattr(pools, "_DISTANT_BYTES", distant_bytes)
+    monkeypatch.setattr(pooling, "_UNCACHED_BYTES", distant_bytes)
     run, reference = layer.compile("cpu"), layer.compile("reference")
     for shape in (3, 43, 7, 39), (1, 9, 90, 41), (1, 1, 70, 131), (2, 1, 3, 1500), (1, 3, 400, 37):
         x = images(*shape)

@@ -7,7 +7,7 @@ import pytest
 
 from layerbook import DeviceError
 from layerbook.engines.gpu import cudnn
-from layerbook.engines.gpu.cudnn import Constant, Cudnn
+from layerbook.engines.gpu.cudnn import Cudnn, CudnnEnum
 from layerbook.ops.graph import DOUBLE, FLOAT, HALF
 
 
@@ -47,7 +47,7 @@ def test_signatures_match_the_headers(headers, name):
 
 def test_constants_match_the_headers(headers):
     ours = {
-        **Constant.__members__,
+        **CudnnEnum.__members__,
         **{f"CONVOLUTION_{k}": v for each in cudnn.ALGORITHMS.values() for k, v in each.items()},
         "DATA_HALF": cudnn.DATA_TYPES[HALF],
         "DATA_FLOAT": cudnn.DATA_TYPES[FLOAT],

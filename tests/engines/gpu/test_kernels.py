@@ -13,7 +13,7 @@ import pytest
 from layerbook import DeviceError
 from layerbook import layers as L
 from layerbook.engines.buffers import Buffer
-from layerbook.engines.gpu import cuda, probe, source, sweeps
+from layerbook.engines.gpu import cuda, loops, probe, source
 from layerbook.engines.gpu.engine import GpuPlan
 from layerbook.ops.fusion import Formula, Step
 from layerbook.ops.graph import FUNCTIONS
@@ -61,7 +61,7 @@ def test_every_layer_in_the_other_precisions(oclgrind, case, precision):
     [("BARRIER();", "", "data race"), ("i < stop", "i <= stop", "Invalid read")],
 )
 def test_the_simulator_finds_a_planted_fault(oclgrind, monkeypatch, right, wrong, finding):
-    monkeypatch.setattr(sweeps, "code", lambda name: source.code(name).replace(right, wrong))
+    monkeypatch.setattr(loops, "code", lambda name: source.code(name).replace(right, wrong))
     L.BandReducerLayer().compile(oclgrind.name)(np.ones((1, 1, 64), np.float32))
     assert finding in oclgrind.findings()
 
@@ -148,6 +148,6 @@ def test_nvrtc_compiles_every_primitive_with_wide_indices(nvrtc, dtype):
     floats = [name for name in source.PRIMITIVES if name not in ("bitwise_xor", "right_shift")]
     steps = tuple(Step(name, dtype, (0, 0, 0)) for name in floats)
     x = Buffer.new((2**31,), np.dtype(dtype))
-    (launch,) = sweeps.apply(Formula((dtype,), steps), [x], x)
+    (launch,) = loops.apply(Formula((dtype,), steps), [x], x)
     assert "#define WIDE" in launch.source
     assert_compiles(nvrtc, launch.source, "sm_90")

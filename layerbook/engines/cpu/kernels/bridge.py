@@ -20,8 +20,6 @@ from layerbook.ops.graph import DType
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 Kernel: TypeAlias = Any
-# What Numba code holds: there a number is plain, and in traced code it is a Vector of no lanes.
-Held: TypeAlias = Any
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # no exceptions, and no reference counts
 
@@ -164,12 +162,15 @@ def reader(record: type, dtype: DType = WORD) -> Callable[..., Any]:
 
 
 @inline
-def span(share: Held, piece: int) -> tuple[int, int]:
+def span(share: Any, work_item: int) -> tuple[int, int]:
     """The start and stop of one piece of a Share."""
-    if share.pieces == 1:
+    if share.work_items == 1:
         return 0, share.units
     grains = (share.units + share.grain - 1) // share.grain
-    start, stop = piece * grains // share.pieces, (piece + 1) * grains // share.pieces
+    start, stop = (
+        work_item * grains // share.work_items,
+        (work_item + 1) * grains // share.work_items,
+    )
     return start * share.grain, min(stop * share.grain, share.units)
 
 
@@ -182,11 +183,11 @@ def invoke(function: Vector, words: Pointer, first: Vector, second: Vector) -> N
 
 
 @traced
-def answer_of(function: Vector, argument: Vector) -> Vector:
+def call_c(function: Vector, argument: Vector) -> Vector:
     """Call a C function from one word to one word, by its address."""
     signature = ir.FunctionType(argument.value.type, [argument.value.type])
     callee = builder.get().inttoptr(function.value, signature.as_pointer())
-    return argument.holding(builder.get().call(callee, [argument.value]))
+    return argument.with_value(builder.get().call(callee, [argument.value]))
 
 
 address_of = traced(lambda pointer: pointer.address())

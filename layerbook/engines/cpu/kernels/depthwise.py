@@ -5,9 +5,9 @@ from operator import add
 from typing import Any
 
 from layerbook.engines.cpu import target
-from layerbook.engines.cpu.arguments import SIDE_BY_SIDE, WORD, Depthwise
-from layerbook.engines.cpu.kernels.bridge import Held, Kernel, inline, kernel, reader, span, traced
-from layerbook.engines.cpu.kernels.formulas import Finish
+from layerbook.engines.cpu.arguments import DEPTHWISE_PIXELS, WORD, Depthwise
+from layerbook.engines.cpu.kernels.bridge import Kernel, inline, kernel, reader, span, traced
+from layerbook.engines.cpu.kernels.expressions import EpilogueEmitter
 from layerbook.engines.cpu.kernels.pointers import Pointer
 from layerbook.engines.cpu.kernels.vectors import (
     Vector,
@@ -24,18 +24,18 @@ def depthwise(
     size: int, stride: int, dilation: int, formula: Formula, kinds: tuple[str, ...]
 ) -> Kernel:
     """For windows of this size, stride and dilation along a row."""
-    finish = Finish(formula, kinds)
-    dtype, open_operands = finish.dtype, finish.open
+    epilogue = EpilogueEmitter(formula, kinds)
+    dtype, open_operands = epilogue.dtype, epilogue.open
     read, lanes = reader(Depthwise, dtype), target.lanes(dtype)
-    zeros = traced(lambda: (splat(0, dtype, lanes),) * SIDE_BY_SIDE)
+    zeros = traced(lambda: (splat(0, dtype, lanes),) * DEPTHWISE_PIXELS)
     meetings = sorted(
-        (p * stride + t * dilation, p, t) for p in range(SIDE_BY_SIDE) for t in range(size)
+        (p * stride + t * dilation, p, t) for p in range(DEPTHWISE_PIXELS) for t in range(size)
     )
     columns = sorted({column for column, _, _ in meetings})
     row_words, at_once = len(columns), target.lanes(WORD)
 
     @traced
-    def locate(x: Any, image: Vector, row: Vector, left: Vector, cells: Pointer) -> None:
+    def locate(x: Any, image: Vector, row: Vector, left: Vector, elements: Pointer) -> None:
         """The addresses of the pixels that a tile meets in one row, once for all its bands."""
         p = x.pixels
         start = (p.data + (image * p.image + row * p.row)).address()
@@ -44,36 +44,38 @@ def depthwise(
             column = Vector(llvm_type(WORD, at_once)(some), WORD, at_once) + (left - x.left)
             outside = (column < 0) | (column >= p.width)
             address = column * (p.column * dtype.itemsize) + start
-            (cells + i).store(where(outside, x.zeros.address(), address))
+            (elements + i).store(where(outside, x.zeros.address(), address))
 
     @traced
-    def add_row(sums: Any, cells: Pointer, band: Vector, weights: Pointer, bands: Vector) -> Any:
-        taps = [(weights + bands * t).load(lanes) for t in range(size)]
+    def add_row(
+        sums: Any, elements: Pointer, channel: Vector, weights: Pointer, channels: Vector
+    ) -> Any:
+        taps = [(weights + channels * t).load(lanes) for t in range(size)]
         sums, loaded = list(sums), {}
         for column, pixel, tap in meetings:
             if column not in loaded:
-                loaded[column] = (Pointer.at(cells[columns.index(column)], dtype) + band).load(
-                    lanes
-                )
+                loaded[column] = (
+                    Pointer.at(elements[columns.index(column)], dtype) + channel
+                ).load(lanes)
             sums[pixel] = loaded[column] * taps[tap] + sums[pixel]
         return tuple(sums)
 
     @traced
     def write(sums: Any, d: Any, operands: Any, at: Any) -> None:
-        image, y, x, band, repeated = at
+        image, y, x, channel, repeated = at
         out, last = d.out, d.out.pixels.width - 1
-        across = [where(x + i < last, x + i, last) for i in range(SIDE_BY_SIDE)]
-        here, beside = (
-            [image * p.image + y * p.row + column * p.column + band for column in across]
-            for p in (out.pixels, out.beside)
+        across = [where(x + i < last, x + i, last) for i in range(DEPTHWISE_PIXELS)]
+        here, side_input = (
+            [image * p.image + y * p.row + column * p.column + channel for column in across]
+            for p in (out.pixels, out.side_input)
         )
-        results = finish(sums, operands, band, beside)
+        results = epilogue(sums, operands, channel, side_input)
         # Pixels past the end of the row go in the place of the last, which then overwrites them.
         for result, place in reversed([*zip(results, here)]):
             (out.pixels.data + place).store(result)
 
         def add_up() -> None:
-            total = d.totals + ((image * out.pixels.height + y) * out.bands + band)
+            total = d.totals + ((image * out.pixels.height + y) * out.channels + channel)
             more = reduce(add, (where(x + i <= last, each, 0) for i, each in enumerate(results)))
             before = total.load(lanes)
             after = where(x.equals(0), more, before + more)
@@ -82,28 +84,28 @@ def depthwise(
         when(d.totals.address() > 0, add_up)
 
     @inline
-    def convolve_row(d: Held, operands: Held, line: int, start: int, stop: int) -> None:
-        bands, out = d.out.bands, d.out.pixels
+    def convolve_row(d: Any, operands: Any, line: int, start: int, stop: int) -> None:
+        channels, out = d.out.channels, d.out.pixels
         image, y = line // out.height, line % out.height
         top = y * d.row_stride - d.x.top
         first = max(-(top // d.row_dilation), 0)  # the window's rows that are not padding
         last = min(-((top - d.x.pixels.height) // d.row_dilation), d.window_height)
-        for x in range(0, out.width, SIDE_BY_SIDE):
+        for x in range(0, out.width, DEPTHWISE_PIXELS):
             for u in range(first, last):
-                locate(d.x, image, top + u * d.row_dilation, x * stride, d.cells + u * row_words)
+                locate(d.x, image, top + u * d.row_dilation, x * stride, d.elements + u * row_words)
             for each in range(start, stop, lanes):
-                band, sums = min(each, bands - lanes), zeros()  # the last vector overlaps
+                channel, sums = min(each, channels - lanes), zeros()  # the last vector overlaps
                 for u in range(first, last):
-                    weights = d.weights + (u * size * bands + band)
-                    sums = add_row(sums, d.cells + u * row_words, band, weights, bands)
-                write(sums, d, operands, (image, y, x, band, each - band))
+                    weights = d.weights + (u * size * channels + channel)
+                    sums = add_row(sums, d.elements + u * row_words, channel, weights, channels)
+                write(sums, d, operands, (image, y, x, channel, each - channel))
 
     @kernel
-    def run(words: Held, bases: int, piece: int) -> None:
+    def run(words: Any, bases: int, work_item: int) -> None:
         d = read(words, bases)
         operands = open_operands(d.out, bases)
-        low, high = span(d.bands, piece // d.lines.pieces)
-        start, stop = span(d.lines, piece % d.lines.pieces)
+        low, high = span(d.channels, work_item // d.lines.work_items)
+        start, stop = span(d.lines, work_item % d.lines.work_items)
         for line in range(start, stop):
             convolve_row(d, operands, line, low, high)
 

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 
 from layerbook.engines.cpu import target
-from layerbook.engines.cpu.arguments import FRAME_HEAD, OPERAND, Sweep
+from layerbook.engines.cpu.arguments import FRAME_HEAD, OPERAND, LoopNest
 from layerbook.engines.cpu.kernels.bridge import (
-    Held,
     Kernel,
     inline,
     invoke,
@@ -24,18 +23,18 @@ from layerbook.engines.cpu.kernels.bridge import (
     span,
     traced,
 )
-from layerbook.engines.cpu.kernels.formulas import evaluate, number_in
+from layerbook.engines.cpu.kernels.expressions import evaluate, number_in
 from layerbook.engines.cpu.kernels.mathematics import REDUCTIONS
 from layerbook.engines.cpu.kernels.pointers import Pointer
 from layerbook.engines.cpu.kernels.vectors import (
     Vector,
     branch,
+    concatenated,
     first_lanes,
     folded_to,
     gathered,
-    joined,
-    parted,
     splat,
+    split,
     when,
     where,
 )
@@ -49,16 +48,16 @@ _AHEAD = 2048  # bytes
 _ROW_BLOCK = 8  # rows that are read side by side, few enough for the prefetcher to follow
 
 
-def sweep() -> Kernel:
-    read, resolve = reader(Sweep), traced(resolved)
+def loop_nest() -> Kernel:
+    read, resolve = reader(LoopNest), traced(resolved)
 
     @kernel
-    def run(words: Held, bases: int, piece: int) -> None:
+    def run(words: Any, bases: int, work_item: int) -> None:
         s = read(words, bases)
         frame = s.scratch
         for i in range(FRAME_HEAD + OPERAND * s.arrays):
             frame[i] = s.frame[i]
-        start, stop = span(s.tiles, piece)
+        start, stop = span(s.tiles, work_item)
         for tile in range(start, stop):
             for i in range(s.arrays):
                 frame[FRAME_HEAD + OPERAND * i] = resolve(s.operands[i * (s.axes + 1)], bases)
@@ -106,12 +105,14 @@ def _load(
             when(column < 4 * lanes, prefetch)
         return branch(
             count >= lanes,
-            lambda: joined([(start + column).load(lanes) for start in starts]),
-            lambda: joined([(start + column).load(lanes, count, short=True) for start in starts]),
+            lambda: concatenated([(start + column).load(lanes) for start in starts]),
+            lambda: concatenated(
+                [(start + column).load(lanes, count, short=True) for start in starts]
+            ),
         )
 
     def repeated() -> Vector:
-        return joined([splat(start[0], dtype, lanes) for start in starts])
+        return concatenated([splat(start[0], dtype, lanes) for start in starts])
 
     def strided() -> Vector:
         columns = (column + where(count > lane, count.filled(lane), 0) for lane in range(lanes))
@@ -149,7 +150,7 @@ def apply(formula: Formula, numbers: tuple[bool, ...]) -> Kernel:
         (_pointer(operands[0], y.dtype, row) + column).store(y, count)
 
     @kernel
-    def body(frame: Held, rows: int, columns: int) -> None:
+    def body(frame: Any, rows: int, columns: int) -> None:
         operands = operands_in(frame)
         for row in range(rows):
             for column in range(0, columns, lanes):
@@ -160,26 +161,30 @@ def apply(formula: Formula, numbers: tuple[bool, ...]) -> Kernel:
 
 def reduce(formula: Formula, numbers: tuple[bool, ...], mode: str) -> Kernel:
     """The formula, reduced along each row of a tile or down each column, and divided."""
-    (lanes, values), (nothing, step) = _evaluator(formula, numbers), REDUCTIONS[mode]
+    (lanes, values), (identity, step) = _evaluator(formula, numbers), REDUCTIONS[mode]
     dtype = np.dtype(formula.dtype)
     operands_in = traced(lambda frame: _operands(frame, 1 + len(numbers)))
-    empty = traced(lambda: splat(nothing, dtype, lanes))
+    empty = traced(lambda: splat(identity, dtype, lanes))
     combine = traced(lambda total, more: step(total, more))
 
     def taken(operands: Any, rows: Sequence[Vector], column: Vector, count: Vector) -> Any:
         y = values(operands, rows, column, count)
 
         def padded() -> Vector:
-            return joined([where(first_lanes(count, lanes), x, nothing) for x in parted(y, lanes)])
+            return concatenated(
+                [where(first_lanes(count, lanes), x, identity) for x in split(y, lanes)]
+            )
 
         return branch(count >= lanes, lambda: y, padded)
 
-    def row_totals(height: int) -> Held:
-        start = traced(lambda: splat(nothing, dtype, lanes * height))
+    def row_totals(height: int) -> Any:
+        start = traced(lambda: splat(identity, dtype, lanes * height))
 
         # Rows that are far apart each make one long stream, which the prefetcher can follow.
         rows_from = traced(lambda top, apart: tuple(top + apart * i for i in range(height)))
-        take_in = traced(lambda total, operands, rows, at: step(total, taken(operands, rows, *at)))
+        accumulate = traced(
+            lambda total, operands, rows, at: step(total, taken(operands, rows, *at))
+        )
 
         @traced
         def write(operands: Any, rows: Any, total: Vector, divisor: Vector) -> None:
@@ -189,13 +194,13 @@ def reduce(formula: Formula, numbers: tuple[bool, ...], mode: str) -> Kernel:
                 _pointer(operands[0], dtype, row)[0] = results.lane(i)
 
         @inline
-        def totals(operands: Held, top: int, count: int, columns: int, divisor: int) -> None:
+        def totals(operands: Any, top: int, count: int, columns: int, divisor: int) -> None:
             for row in range(top, top + count):
                 rows, total, left = rows_from(row, count), start(), 0
                 while True:
                     part, right = start(), min(left + _BLOCK * lanes, columns)
                     for column in range(left, right, lanes):
-                        part = take_in(part, operands, rows, (column, columns - column))
+                        part = accumulate(part, operands, rows, (column, columns - column))
                     total, left = combine(total, part) if left else part, right
                     if right == columns:
                         break
@@ -215,7 +220,7 @@ def reduce(formula: Formula, numbers: tuple[bool, ...], mode: str) -> Kernel:
         return bits.equals(1)  # so each is 0 or 1
 
     @traced
-    def take_in(totals: Any, operands: Any, row: Vector, column: Vector, count: Vector) -> Any:
+    def accumulate(totals: Any, operands: Any, row: Vector, column: Vector, count: Vector) -> Any:
         """The totals take turns, so that no step has to wait for the one before."""
         return *totals[1:], step(totals[0], taken(operands, [row], column, count))
 
@@ -228,7 +233,7 @@ def reduce(formula: Formula, numbers: tuple[bool, ...], mode: str) -> Kernel:
         out.store(branch(divisor.equals(1), lambda: total, lambda: total / divisor), count)
 
     @kernel
-    def body(frame: Held, rows: int, columns: int) -> None:
+    def body(frame: Any, rows: int, columns: int) -> None:
         operands, along_rows, divisor = operands_in(frame), frame[0], frame[1]
         if along_rows:
             each = rows // height if height > 1 and has_no_gaps(operands) else 0
@@ -241,7 +246,7 @@ def reduce(formula: Formula, numbers: tuple[bool, ...], mode: str) -> Kernel:
             for column in range(0, columns, lanes):
                 part = empty(), empty()
                 for row in range(top, bottom):
-                    part = take_in(part, operands, row, column, columns - column)
+                    part = accumulate(part, operands, row, column, columns - column)
                 write_columns(
                     operands, column, columns - column, combine(part[0], part[1]), top == 0, by
                 )
@@ -270,7 +275,7 @@ def transpose(itemsize: int) -> Kernel:
             when(rows > i, lambda: place.store(vector, columns))  # noqa: B023
 
     @kernel
-    def body(frame: Held, rows: int, columns: int) -> None:
+    def body(frame: Any, rows: int, columns: int) -> None:
         operands = operands_in(frame)
         for row in range(0, rows, lanes):
             for column in range(0, columns, lanes):

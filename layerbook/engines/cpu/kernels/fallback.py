@@ -20,7 +20,6 @@ from layerbook.engines.cpu.arguments import (
     Fallback,
 )
 from layerbook.engines.cpu.kernels.bridge import (
-    Held,
     Kernel,
     inline,
     invoke,
@@ -29,7 +28,7 @@ from layerbook.engines.cpu.kernels.bridge import (
     span,
     traced,
 )
-from layerbook.engines.cpu.kernels.formulas import Finish
+from layerbook.engines.cpu.kernels.expressions import EpilogueEmitter
 from layerbook.engines.cpu.kernels.pointers import Pointer
 from layerbook.engines.cpu.kernels.vectors import Vector, every, lane_numbers
 from layerbook.engines.cpu.kernels.winograd import is_sparse, padded_pixel, tile_at
@@ -49,13 +48,13 @@ def _locate(x: Any, image: Vector, row: Vector, column: Vector, window: Pointer)
         window[3 * i + j] = padded_pixel(x, image, row + i, column + j).address()
 
 
-def _comparison(pairs: list[tuple[int, int]]) -> Held:
+def _comparison(pairs: list[tuple[int, int]]) -> Any:
     """A test of whether these pairs of pixels, one from each of two windows, have the same bits."""
 
     @traced
-    def agree(first: Pointer, second: Pointer, band: Vector) -> Vector:
+    def agree(first: Pointer, second: Pointer, channel: Vector) -> Vector:
         def bits(address: Vector) -> Vector:
-            return (Pointer.at(address, INDEX) + band).load(_LANES)
+            return (Pointer.at(address, INDEX) + channel).load(_LANES)
 
         differences = [bits(first[i]) ^ bits(second[j]) for i, j in pairs]
         while len(differences) > 1:
@@ -63,11 +62,11 @@ def _comparison(pairs: list[tuple[int, int]]) -> Held:
         return every(differences[0].equals(0)).cast(INDEX)
 
     @inline
-    def compare(first: Held, second: Held, bands: int) -> bool:
-        band = 0
-        while band < bands and agree(first, second, min(band, bands - _LANES)):
-            band += _LANES
-        return band >= bands
+    def compare(first: Any, second: Any, channels: int) -> bool:
+        channel = 0
+        while channel < channels and agree(first, second, min(channel, channels - _LANES)):
+            channel += _LANES
+        return channel >= channels
 
     return compare
 
@@ -75,46 +74,46 @@ def _comparison(pairs: list[tuple[int, int]]) -> Held:
 _flat_along_rows, _flat_along_columns = _comparison(_ROWS), _comparison(_COLUMNS)
 _same = _comparison([(i, i) for i in range(9)])
 _pixels = traced(lambda window: tuple(Pointer.at(window[i], FLOAT) for i in range(9)))
-_read_pixel = traced(lambda address, band: Pointer.at(address, FLOAT)[band])
+_read_pixel = traced(lambda address, channel: Pointer.at(address, FLOAT)[channel])
 
 
 @inline
-def _lane_of(f: Held, used: int) -> int:
+def _lane_of(f: Any, used: int) -> int:
     """The lane of a recent window that equals the newest, or else the newest's own."""
     for lane in range(used - 1, max(used - _RECENT, 0) - 1, -1):
-        if _same(f.windows + 9 * lane, f.windows + 9 * used, f.bands):
+        if _same(f.windows + 9 * lane, f.windows + 9 * used, f.channels):
             return lane
     return used
 
 
 @inline
-def _fill_panel(f: Held, used: int) -> None:
+def _fill_panel(f: Any, used: int) -> None:
     """In the order of a filter's weights. Lanes that have no window repeat the last one."""
-    for band in range(f.bands):
+    for channel in range(f.channels):
         for tap in range(9):
-            row = f.panel + (9 * band + tap) * _WIDTH
+            row = f.panel + (9 * channel + tap) * _WIDTH
             for lane in range(_WIDTH):
-                row[lane] = _read_pixel(f.windows[9 * min(lane, used - 1) + tap], band)
+                row[lane] = _read_pixel(f.windows[9 * min(lane, used - 1) + tap], channel)
 
 
 def fallback(formula: Formula, kinds: tuple[str, ...]) -> Kernel:
-    finish, read = Finish(formula, kinds), reader(Fallback, FLOAT)
-    open_operands = finish.open
+    epilogue, read = EpilogueEmitter(formula, kinds), reader(Fallback, FLOAT)
+    open_operands = epilogue.open
 
     @traced
-    def write(f: Any, operands: Any, entry: Pointer, band: Vector) -> None:
-        sums = (f.sums + (band * _WIDTH + entry[0])).gather(lane_numbers(_LANES) * _WIDTH)
-        (y,) = finish([sums], operands, band, [entry[2] + band])
-        (f.out.pixels.data + (entry[1] + band)).store(y)
+    def write(f: Any, operands: Any, entry: Pointer, channel: Vector) -> None:
+        sums = (f.sums + (channel * _WIDTH + entry[0])).gather(lane_numbers(_LANES) * _WIDTH)
+        (y,) = epilogue([sums], operands, channel, [entry[2] + channel])
+        (f.out.pixels.data + (entry[1] + channel)).store(y)
 
     @inline
-    def gather(f: Held, position: int, stop: int) -> tuple[int, int, int]:
+    def gather(f: Any, position: int, stop: int) -> tuple[int, int, int]:
         """Queues pixels from this position on, until the queue or the lanes are full.
 
         Positions count the pixels of each tile in turn. Gives the next position, and how many
         pixels were queued and lanes were used.
         """
-        out, beside, area, queued, used = f.out.pixels, f.out.beside, f.size**2, 0, 0
+        out, side_input, area, queued, used = f.out.pixels, f.out.side_input, f.size**2, 0, 0
         for number in range(position // area, stop):
             verdict = f.tiles.verdicts[number]
             if verdict == ACCURATE:
@@ -129,9 +128,9 @@ def fallback(formula: Formula, kinds: tuple[str, ...]) -> Kernel:
                     _locate(f.x, image, row, column, window)
                     if not (
                         verdict == INACCURATE
-                        or _flat_along_rows(window, window, f.bands)
-                        or _flat_along_columns(window, window, f.bands)
-                        or is_sparse(_pixels(window), f.bands)
+                        or _flat_along_rows(window, window, f.channels)
+                        or _flat_along_columns(window, window, f.channels)
+                        or is_sparse(_pixels(window), f.channels)
                     ):
                         continue
                     lane, entry = _lane_of(f, used), f.queue + PLACES * queued
@@ -139,21 +138,23 @@ def fallback(formula: Formula, kinds: tuple[str, ...]) -> Kernel:
                         return here, queued, used
                     entry[0] = lane
                     entry[1] = image * out.image + row * out.row + column * out.column
-                    entry[2] = image * beside.image + row * beside.row + column * beside.column
+                    entry[2] = (
+                        image * side_input.image + row * side_input.row + column * side_input.column
+                    )
                     queued, used = queued + 1, max(used, lane + 1)
         return stop * area, queued, used
 
     @kernel
-    def run(words: Held, bases: int, piece: int) -> None:
+    def run(words: Any, bases: int, work_item: int) -> None:
         f = read(words, bases)
-        operands, (start, stop) = open_operands(f.out, bases), span(f.tiles.share, piece)
+        operands, (start, stop) = open_operands(f.out, bases), span(f.tiles.share, work_item)
         position, queued, used = gather(f, start * f.size**2, stop)
         while queued:
             _fill_panel(f, used)
-            invoke(f.multiply, f.product, bases, 0)
+            invoke(f.gemm, f.gemm_arguments, bases, 0)
             for i in range(queued):
-                for band in range(0, f.out.bands, _LANES):  # the last vector overlaps
-                    write(f, operands, f.queue + PLACES * i, min(band, f.out.bands - _LANES))
+                for channel in range(0, f.out.channels, _LANES):  # the last vector overlaps
+                    write(f, operands, f.queue + PLACES * i, min(channel, f.out.channels - _LANES))
             position, queued, used = gather(f, position, stop)
 
     return run

@@ -13,11 +13,11 @@ from layerbook.engines.cpu.kernels.vectors import (
     branch,
     builder,
     call,
+    concatenated,
     every,
     gathered,
-    joined,
-    parted,
     splat,
+    split,
     where,
 )
 from layerbook.ops.graph import DOUBLE, INDEX, DType
@@ -48,13 +48,17 @@ def _scaled(y: Vector, n: Vector) -> Vector:
     """y 2^floor(n), for one register of AVX-512."""
     name = f"llvm.x86.avx512.mask.scalef.{'pd' if y.dtype == DOUBLE else 'ps'}.512"
     all_lanes, usual_rounding = ir.IntType(y.lanes)(-1), ir.IntType(32)(4)
-    return y.holding(call(name, y.value.type, y.value, n.value, y.value, all_lanes, usual_rounding))
+    return y.with_value(
+        call(name, y.value.type, y.value, n.value, y.value, all_lanes, usual_rounding)
+    )
 
 
 def _fraction(x: Vector) -> Vector:
     """x - floor(x), or 0 for an infinity, for one register of AVX-512."""
     settings = ir.IntType(32)(9), x.value, ir.IntType(x.lanes)(-1), ir.IntType(32)(4)
-    return x.holding(call("llvm.x86.avx512.mask.reduce.ps.512", x.value.type, x.value, *settings))
+    return x.with_value(
+        call("llvm.x86.avx512.mask.reduce.ps.512", x.value.type, x.value, *settings)
+    )
 
 
 def _exp_parts(x: Vector) -> tuple[Vector, Callable[[Vector], Vector]]:
@@ -72,7 +76,7 @@ def _exp_parts(x: Vector) -> tuple[Vector, Callable[[Vector], Vector]]:
 
     def scaled(y: Vector) -> Vector:
         if target.AVX512 and y.lanes >= (lanes := target.lanes(y.dtype)):
-            return joined([*map(_scaled, parted(y, lanes), parted(n, lanes))])
+            return concatenated([*map(_scaled, split(y, lanes), split(n, lanes))])
         whole = shifted.bits_as(_integers(x)) - magic.bits_as(_integers(x))
         for part in whole >> 1, whole - (whole >> 1):  # two steps reach the subnormals and infinity
             y *= ((part + (info.maxexp - 1)) << info.nmant).bits_as(x.dtype)
@@ -95,10 +99,10 @@ def sigmoid(x: Vector) -> Vector:
     """In float32 with AVX-512 this takes half the instructions of `exp`, and errs by 2e-7."""
     if not target.AVX512 or x.dtype == DOUBLE or x.lanes < (lanes := target.lanes(x.dtype)):
         return 1 / (1 + exp(-x))
-    powers = parted(x * (-1 / math.log(2)), lanes)
+    powers = split(x * (-1 / math.log(2)), lanes)
     series = [1, *_fitted(lambda f: (2**f - 1) / f, 0, 1, 4)]
-    e = _polynomial(joined([*map(_fraction, powers)]), series)
-    return 1 / (1 + joined([*map(_scaled, parted(e, lanes), powers)]))
+    e = _polynomial(concatenated([*map(_fraction, powers)]), series)
+    return 1 / (1 + concatenated([*map(_scaled, split(e, lanes), powers)]))
 
 
 def log(x: Vector) -> Vector:
@@ -124,7 +128,7 @@ def log1p(x: Vector) -> Vector:
 
 def tanh(x: Vector) -> Vector:
     t = expm1(-2 * abs(x))
-    return (t / (t + 2)).through("copysign", x)
+    return (t / (t + 2)).llvm_call("copysign", x)
 
 
 def _fitted(
@@ -138,21 +142,23 @@ def _fitted(
 def erf(x: Vector) -> Vector:
     if x.dtype == DOUBLE:
         lanes = (x.lane(i) for i in range(x.lanes))
-        return gathered([lane.holding(call("erf", lane.value.type, lane.value)) for lane in lanes])
+        return gathered(
+            [lane.with_value(call("erf", lane.value.type, lane.value)) for lane in lanes]
+        )
     size = _clamped(abs(x), 0, 4)  # beyond which it is 1 in float32
     near = size * _polynomial(size * size, _fitted(lambda u: math.erf(u**0.5) / u**0.5, 0, 1, 6))
     tail = _fitted(lambda u: math.log(math.erfc(u + 1)), 0, 3, 8)
-    return where(size < 1, near, 1 - exp(_polynomial(size - 1, tail))).through("copysign", x)
+    return where(size < 1, near, 1 - exp(_polynomial(size - 1, tail))).llvm_call("copysign", x)
 
 
 def _sine(x: Vector, name: str) -> Vector:
     """In float32, as +-sin r with r within a quarter turn. The C library takes what is harder."""
     if x.dtype == DOUBLE:
-        return x.through(name)
+        return x.llvm_call(name)
 
     def near() -> Vector:
         wide, shift = x.cast(DOUBLE), 0.5 if name == "cos" else 0.0
-        turns = (wide * (1 / math.pi) + (shift + 0.5)).through("floor")
+        turns = (wide * (1 / math.pi) + (shift + 0.5)).llvm_call("floor")
         r = wide - (turns - shift) * _PI_HIGH - (turns - shift) * _PI_LOW
         r = where((turns.cast(INDEX) & 1).equals(0), r, -r).cast(x.dtype)
         series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 7)]
@@ -160,16 +166,16 @@ def _sine(x: Vector, name: str) -> Vector:
 
     # Each lane chooses for itself, so that its last bit does not depend on the others.
     y, is_near = near(), abs(x) < 2**20
-    return branch(every(is_near), lambda: y, lambda: where(is_near, y, x.through(name)))  # type: ignore[no-any-return]
+    return branch(every(is_near), lambda: y, lambda: where(is_near, y, x.llvm_call(name)))  # type: ignore[no-any-return]
 
 
 def power(base: Vector, exponent: Vector) -> Vector:
     """With the special cases of C's pow."""
     size = abs(base)
     y = where(size.equals(1), 1, exp(exponent * log(size)))
-    whole = exponent.through("floor").equals(exponent)
-    odd = whole & ~(exponent * 0.5).through("floor").equals(exponent * 0.5)
-    y = where(odd, y.through("copysign", base), y)
+    whole = exponent.llvm_call("floor").equals(exponent)
+    odd = whole & ~(exponent * 0.5).llvm_call("floor").equals(exponent * 0.5)
+    y = where(odd, y.llvm_call("copysign", base), y)
     y = where((base < 0) & (base > -math.inf) & ~whole, math.nan, y)
     return where(exponent.equals(0), 1, y)
 
@@ -183,10 +189,10 @@ def _keeping_nan(a: Vector, y: Vector) -> Vector:
     name = f"llvm.x86.avx512.mask.fixupimm.{'pd' if a.dtype == DOUBLE else 'ps'}.512"
     table = splat(0x11, _integers(a), lanes).value  # for either kind of NaN, take the operand
     settings = table, ir.IntType(32)(0), ir.IntType(lanes)(-1), ir.IntType(32)(4)
-    return joined(
+    return concatenated(
         [
-            part.holding(call(name, part.value.type, part.value, own.value, *settings))
-            for part, own in zip(parted(y, lanes), parted(a, lanes))
+            part.with_value(call(name, part.value.type, part.value, own.value, *settings))
+            for part, own in zip(split(y, lanes), split(a, lanes))
         ]
     )
 
@@ -212,7 +218,7 @@ def _rounded(instruction: str, on_integers: Callable[..., Vector]) -> Callable[.
     def apply(a: Vector, b: Vector) -> Vector:
         if a.dtype.kind != "f":
             return on_integers(a, b)
-        return a.holding(getattr(builder.get(), instruction)(a.value, b.value))
+        return a.with_value(getattr(builder.get(), instruction)(a.value, b.value))
 
     return apply
 
@@ -228,8 +234,8 @@ PRIMITIVES: dict[str, Callable[..., Vector]] = {
     "divide": operator.truediv,
     "negative": operator.neg,
     "absolute": abs,
-    "sqrt": lambda x: x.through("sqrt"),
-    "floor": lambda x: x.through("floor"),
+    "sqrt": lambda x: x.llvm_call("sqrt"),
+    "floor": lambda x: x.llvm_call("floor"),
     "sin": lambda x: _sine(x, "sin"),
     "cos": lambda x: _sine(x, "cos"),
     "less": _as_number(operator.lt),

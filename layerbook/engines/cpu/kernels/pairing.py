@@ -19,18 +19,18 @@ from layerbook.engines.cpu.arguments import (
     PAIRED_WIDTH,
     PLACES,
 )
-from layerbook.engines.cpu.kernels.bridge import Held, inline, traced
+from layerbook.engines.cpu.kernels.bridge import inline, traced
 from layerbook.engines.cpu.kernels.pointers import Pointer
 from layerbook.engines.cpu.kernels.vectors import (
     Vector,
     branch,
     builder,
+    concatenated,
     every,
     folded,
-    joined,
     lane_numbers,
-    parted,
     splat,
+    split,
     where,
 )
 from layerbook.ops.graph import FLOAT, INDEX
@@ -70,9 +70,9 @@ def _copy(
             start = i * _LANES if whole else third * i
             factor = (factors + start).load(_LANES, some) * lift
             thirds.append((x + start).load(_LANES, some) * factor)
-        return joined(thirds)
+        return concatenated(thirds)
 
-    a = parted(branch(count.equals(CHUNK), lambda: copy(True), lambda: copy(False)), _LANES)[:3]
+    a = split(branch(count.equals(CHUNK), lambda: copy(True), lambda: copy(False)), _LANES)[:3]
     for place, vector in zip(_thirds(out), a):
         place.store(vector)
     largest = reduce(_larger, (abs(vector).bits_as(INDEX) for vector in a), sizes[0])
@@ -106,7 +106,7 @@ _added_up = traced(lambda total: folded(Vector.__add__, total))
 
 
 @inline
-def _copy_pixel(x: Held, factors: Held, lift: float, table: Held, chunks: int, out: Held) -> Held:
+def _copy_pixel(x: Any, factors: Any, lift: float, table: Any, chunks: int, out: Any) -> Any:
     sizes = _no_sizes()
     for c in range(chunks):
         chunk = out + c * PAIRED_ROWS * CHUNK
@@ -115,7 +115,7 @@ def _copy_pixel(x: Held, factors: Held, lift: float, table: Held, chunks: int, o
 
 
 @inline
-def pack(m: Held, a: Held, group: int, number: int, count: int) -> None:
+def pack(m: Any, a: Any, group: int, number: int, count: int) -> None:
     """One pass of a block's pixels, times their factors and scaled."""
     p = m.pairing
     first, chunks = p.passes[number], p.passes[number + 1] - p.passes[number]
@@ -155,7 +155,7 @@ def _added_to(total: Vector, a: Vector, b: Vector) -> Vector:
     kind, operands = total.value.type, [a.value, b.value, total.value]
     signature = ir.FunctionType(kind, [kind] * 3)
     code = builder.get().asm(signature, "vfmadd231ps $2, $1, $0", "=v,v,v,0", operands, True)
-    return total.holding(code)
+    return total.with_value(code)
 
 
 def _operands(packed: Pointer, k: Vector, b: Pointer) -> tuple[Pointer, list[list[Vector]]]:
@@ -188,11 +188,11 @@ def mixed_step(sums: Any, packed: Pointer, k: Vector, b: Pointer) -> Any:
     a, weights = _operands(packed, k, b)
 
     def row_step(r: int, paired: bool) -> Vector:
-        return joined(_row_step(sums[r], a + r * CHUNK, weights, paired))
+        return concatenated(_row_step(sums[r], a + r * CHUNK, weights, paired))
 
     flags = (packed[_IS_PAIRED + r].bits_as(INDEX) > 0 for r in range(len(sums)))
     return [
-        parted(branch(flag, partial(row_step, r, True), partial(row_step, r, False)), _LANES)
+        split(branch(flag, partial(row_step, r, True), partial(row_step, r, False)), _LANES)
         for r, flag in enumerate(flags)
     ]
 

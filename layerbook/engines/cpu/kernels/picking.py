@@ -8,8 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layerbook.engines.cpu import target
-from layerbook.engines.cpu.arguments import PLACE_WORDS, MoveCells, PickCells, PickPlanes, Place
-from layerbook.engines.cpu.kernels.bridge import Held, Kernel, inline, kernel, reader, span, traced
+from layerbook.engines.cpu.arguments import (
+    PLACE_WORDS,
+    MoveElements,
+    PickElements,
+    PickPlanes,
+    Place,
+)
+from layerbook.engines.cpu.kernels.bridge import Kernel, inline, kernel, reader, span, traced
 from layerbook.engines.cpu.kernels.pointers import Pointer
 from layerbook.engines.cpu.kernels.scaling import needs_no_rescaling, rescaling
 from layerbook.engines.cpu.kernels.vectors import (
@@ -27,17 +33,17 @@ from layerbook.ops.pooling import DRAW_RANGE
 class _Windows(NamedTuple):
     """Windows side by side in one plane, one in each lane."""
 
-    plane: Held
-    top: Held  # the position of their first row
-    rows: Held
-    first: Held  # the column of each
-    cells: Held  # of each, in a row
-    base: Held
-    most: Held
-    near: Held
+    plane: Any
+    top: Any  # the position of their first row
+    rows: Any
+    first: Any  # the column of each
+    sizes: Any  # of each, in a row
+    base: Any
+    most: Any
+    near: Any
 
 
-def _cells_at(windows: Any, offset: Vector, real: Vector) -> Any:
+def _elements_at(windows: Any, offset: Vector, real: Vector) -> Any:
     """plane[first + offset] in the real lanes. If `near`, they start two vectors apart at most."""
     plane, first, base = windows.plane, windows.first, windows.base
     return branch(
@@ -53,13 +59,13 @@ def _scanner(visit: Callable[[Any, Vector, Vector, Vector], Any], wide: int) -> 
     @traced
     def step(state: Any, window: Any, line: Vector, start: Vector, stride: Vector) -> Any:
         for t in (start + t for t in range(wide)):
-            real, offset = window.cells > t, line + t * stride
-            x = _cells_at(window, offset, real)
+            real, offset = window.sizes > t, line + t * stride
+            x = _elements_at(window, offset, real)
             state = visit(state, x, window.first + offset, real)
         return state
 
     @inline
-    def scan(state: Held, window: Held, p: Held) -> Held:
+    def scan(state: Any, window: Any, p: Any) -> Any:
         for u in range(window.rows):
             line = window.top + u * p.rows.step * p.columns.length
             for t in range(0, window.most, wide):
@@ -80,8 +86,8 @@ def _largest(mode: str, dtype: DType, lanes: int, scanner: Any) -> Any:
         wins = real & ~(a <= b) & ~best.is_nan()
         return where(wins, x, best), where(wins, position, at)
 
-    nothing = -math.inf if mode == "Max" else 0
-    start = traced(lambda window: (splat(nothing, dtype, lanes), window.first + window.top))
+    identity = -math.inf if mode == "Max" else 0
+    start = traced(lambda window: (splat(identity, dtype, lanes), window.first + window.top))
     scan = scanner(visit)
     return inline(lambda window, p, draws, count: scan(start(window), window, p))
 
@@ -100,8 +106,8 @@ def _sampled(mode: str, dtype: DType, lanes: int, scanner: Any) -> Any:
         total, scale = sums
         share = draws.load(lanes, count, short=True) * (1 / DRAW_RANGE)
         share = where(share > 0, share, float(np.finfo(dtype).tiny))
-        even, cells = total.equals(0), (window.cells * window.rows).cast(dtype)
-        threshold = where(even, (share * cells).through("floor") + 1, share * total)
+        even, elements = total.equals(0), (window.sizes * window.rows).cast(dtype)
+        threshold = where(even, (share * elements).llvm_call("floor") + 1, share * total)
         first, waiting = window.first + window.top, splat(1, BOOL, lanes)
         return total, first, total.filled(0), threshold, scale, even, waiting
 
@@ -114,7 +120,7 @@ def _sampled(mode: str, dtype: DType, lanes: int, scanner: Any) -> Any:
     add_up, scan = scanner(add), scanner(visit)
 
     @inline
-    def choose(window: Held, p: Held, draws: Held, count: int) -> Held:
+    def choose(window: Any, p: Any, draws: Any, count: int) -> Any:
         sums = add_up(unscaled(), window, p)
         if not in_range(sums):
             sums = add_up(rescaled(sums), window, p)
@@ -141,9 +147,9 @@ def _expected(mode: str, dtype: DType, lanes: int, scanner: Any) -> Any:
     def result(state: Any, window: Any) -> Any:
         weighted, total, plain, _ = state
         if mode == "L2":
-            return weighted.through("sqrt")
-        even, cells = total.equals(0), (window.cells * window.rows).cast(dtype)
-        return where(even, plain, weighted) / where(even, cells, total)
+            return weighted.llvm_call("sqrt")
+        even, elements = total.equals(0), (window.sizes * window.rows).cast(dtype)
+        return where(even, plain, weighted) / where(even, elements, total)
 
     def sums(scale: Vector) -> Any:
         return *[scale.filled(0)] * 3, scale
@@ -156,7 +162,7 @@ def _expected(mode: str, dtype: DType, lanes: int, scanner: Any) -> Any:
     scan = scanner(visit)
 
     @inline
-    def expect(window: Held, p: Held, draws: Held, count: int) -> Held:
+    def expect(window: Any, p: Any, draws: Any, count: int) -> Any:
         state = scan(unscaled(), window, p)
         if in_range(state):
             return usual(state, window)
@@ -172,18 +178,18 @@ def _rule(mode: str, expectation: bool) -> Any:
 class _Loaded(NamedTuple):
     """Like _Windows, with each cell in registers: its values, its positions, and if it is real."""
 
-    top: Held
-    rows: Held
-    first: Held
-    cells: Held
-    contents: Held
+    top: Any
+    rows: Any
+    first: Any
+    sizes: Any
+    contents: Any
 
 
 def _unrolled(visit: Callable[[Any, Vector, Vector, Vector], Any]) -> Any:
     @traced
     def scan(state: Any, window: Any, p: Any) -> Any:
-        for cell in window.contents:
-            state = visit(state, *cell)
+        for element in window.contents:
+            state = visit(state, *element)
         return state
 
     return scan
@@ -197,12 +203,12 @@ def pick_small(dtype_name: str, mode: str, expectation: bool, high: int, wide: i
 
     @traced
     def columns_at(c: Any, at: Any) -> tuple[Vector, ...]:
-        first, cells = ((table + at.column).load(lanes) for table in (c.first, c.cells))
-        return first - at.lowest, cells
+        first, elements = ((table + at.column).load(lanes) for table in (c.first, c.sizes))
+        return first - at.lowest, elements
 
     @traced
     def loaded(p: Any, at: Any, columns: Any, x: Pointer, top: Vector, end: Pointer) -> _Loaded:
-        (first, cells), rows, contents = columns, p.rows.cells[at.row], []
+        (first, elements), rows, contents = columns, p.rows.sizes[at.row], []
         for u in range(high):
             down = where(rows > u, p.rows.step * p.columns.length * u, 0)
             for half in 0, lanes:
@@ -210,9 +216,9 @@ def pick_small(dtype_name: str, mode: str, expectation: bool, high: int, wide: i
             left, right = (x + down).load_pair(lanes, end)
             for t in range(wide):
                 order = first + p.columns.step * t
-                real = where(rows > u, cells, 0) > t
+                real = where(rows > u, elements, 0) > t
                 contents.append((permuted(left, right, order), order + (top + down), real))
-        return _Loaded(top, rows, first, cells, tuple(contents))
+        return _Loaded(top, rows, first, elements, tuple(contents))
 
     @traced
     def write(q: Any, place: Vector, results: Any, count: Vector) -> None:
@@ -220,11 +226,11 @@ def pick_small(dtype_name: str, mode: str, expectation: bool, high: int, wide: i
             (out + place).store(result, count, short=True)
 
     @kernel
-    def run(arguments: Held, bases: int, piece: int) -> None:
+    def run(arguments: Any, bases: int, work_item: int) -> None:
         q = read(arguments, bases)
         p = q.pool
         size, results = p.rows.length * p.columns.length, p.rows.windows * p.columns.windows
-        (start, stop), end = span(p.share, piece), p.x + p.planes * size
+        (start, stop), end = span(p.share, work_item), p.x + p.planes * size
         within = p.x_stride if p.x_stride < size else 0  # of a stride, what stays in the plane
         for number in range(start, stop):
             plane = number // p.place_count * p.block
@@ -242,13 +248,13 @@ def pick_small(dtype_name: str, mode: str, expectation: bool, high: int, wide: i
 def pick(dtype_name: str, mode: str, expectation: bool, wide: int) -> Kernel:
     """The chosen values and their positions, or just the values' expectation."""
     dtype = np.dtype(dtype_name)
-    read, lanes = reader(PickCells, dtype), target.lanes(dtype)
+    read, lanes = reader(PickElements, dtype), target.lanes(dtype)
     choose = _rule(mode, expectation)(mode, dtype, lanes, partial(_scanner, wide=wide))
 
     @traced
     def columns_at(columns: Any, table: Vector, j: Vector) -> tuple[Vector, ...]:
         first = (columns.first + (table + j)).load(lanes, columns.windows - j)
-        return first, (columns.cells + j).load(lanes), columns.lowest[table + j]
+        return first, (columns.sizes + j).load(lanes), columns.lowest[table + j]
 
     @traced
     def write(p: Any, place: Vector, results: Any, count: Vector) -> None:
@@ -256,27 +262,27 @@ def pick(dtype_name: str, mode: str, expectation: bool, wide: int) -> Kernel:
             (out + place).store(result, count)
 
     @inline
-    def pick_row(p: Held, at: Held, most: int, near: bool) -> None:
+    def pick_row(p: Any, at: Any, most: int, near: bool) -> None:
         plane, top, rows, table, line = at
         for j in range(0, p.columns.windows, lanes):
             count, place = p.columns.windows - j, line * p.columns.windows + j
-            first, cells, base = columns_at(p.columns, table, j)
-            windows = _Windows(plane, top, rows, first, cells, base, most, near)
+            first, elements, base = columns_at(p.columns, table, j)
+            windows = _Windows(plane, top, rows, first, elements, base, most, near)
             write(p, place, choose(windows, p, p.draws + place, count), count)
 
     @kernel
-    def run(words: Held, bases: int, piece: int) -> None:
+    def run(words: Any, bases: int, work_item: int) -> None:
         p = read(words, bases)
         rows, columns, width = p.rows, p.columns, p.columns.length
-        start, stop = span(p.lines, piece)
+        start, stop = span(p.lines, work_item)
         plane, i = start // rows.windows, start % rows.windows
         table = plane % p.tables
         for line in range(start, stop):
             origin, top = plane * rows.length * width, rows.first[table * rows.windows + i] * width
             # Permuting reads a little past a row, which the last rows of all have no room for.
-            reach = rows.cells[i] * rows.step * width + (columns.most + wide) * columns.step
+            reach = rows.sizes[i] * rows.step * width + (columns.most + wide) * columns.step
             near = p.near > 0 and origin + top + reach + 2 * lanes <= p.size
-            at = p.x + origin, top, rows.cells[i], table * columns.windows, line
+            at = p.x + origin, top, rows.sizes[i], table * columns.windows, line
             if near and columns.most <= wide:  # the usual case gets code of its own
                 pick_row(p, at, wide, True)
             else:
@@ -291,14 +297,14 @@ def pick(dtype_name: str, mode: str, expectation: bool, wide: int) -> Kernel:
 def move(dtype_name: str, direction: str) -> Kernel:
     """Reads the chosen cells ("take"), or puts them into planes of zeros ("add", "write")."""
     dtype = np.dtype(dtype_name)
-    read, lanes = reader(MoveCells, dtype), target.lanes(dtype)
+    read, lanes = reader(MoveElements, dtype), target.lanes(dtype)
     takes, adds = direction == "take", direction == "add"
-    clear = traced(lambda cells, count: cells.store(splat(0, dtype, lanes), count))
+    clear = traced(lambda elements, count: elements.store(splat(0, dtype, lanes), count))
 
     @kernel
-    def run(words: Held, bases: int, piece: int) -> None:
+    def run(words: Any, bases: int, work_item: int) -> None:
         m = read(words, bases)
-        start, stop = span(m.planes, piece)
+        start, stop = span(m.planes, work_item)
         for plane in range(start, stop):
             whole, chosen = m.whole + plane * m.whole_size, m.chosen + plane * m.chosen_size
             positions = m.positions + plane * m.chosen_size

@@ -64,7 +64,7 @@ class Pointer:
 
         def masked() -> Vector:
             arguments = self._to(lanes), I32(1), first_lanes(count, lanes).value, zero.value
-            return zero.holding(
+            return zero.with_value(
                 call(f"llvm.masked.load.{zero.suffix}.p0", zero.value.type, *arguments)
             )
 

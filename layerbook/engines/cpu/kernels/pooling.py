@@ -8,7 +8,6 @@ import numpy as np
 from layerbook.engines.cpu import target
 from layerbook.engines.cpu.arguments import PLACE_WORDS, Place, PoolPixels, PoolPlanes
 from layerbook.engines.cpu.kernels.bridge import (
-    Held,
     Kernel,
     address_of,
     inline,
@@ -32,16 +31,16 @@ from layerbook.engines.cpu.kernels.vectors import (
 from layerbook.ops.graph import DType
 
 
-def _pixel_scanner(take_in: Any) -> Any:
+def _pixel_scanner(accumulate: Any) -> Any:
     """Numba code that folds `take_in(state, cell, p, place)` over window (i, j), at `corner`."""
 
     @inline
-    def scan(state: Held, p: Held, corner: Held, i: int, j: int) -> Held:
-        for u in range(p.rows.cells[i]):
-            cell = corner + u * p.rows.step * p.x.row
-            for t in range(p.columns.cells[j]):
-                state = take_in(state, cell, p, (i, u, j, t))
-                cell = cell + p.columns.step * p.x.column
+    def scan(state: Any, p: Any, corner: Any, i: int, j: int) -> Any:
+        for u in range(p.rows.sizes[i]):
+            element = corner + u * p.rows.step * p.x.row
+            for t in range(p.columns.sizes[j]):
+                state = accumulate(state, element, p, (i, u, j, t))
+                element = element + p.columns.step * p.x.column
         return state
 
     return scan
@@ -49,19 +48,19 @@ def _pixel_scanner(take_in: Any) -> Any:
 
 def _pixel_norms(dtype: DType, lanes: int) -> Any:
     @traced
-    def take_in(state: Any, cell: Pointer, p: Any, at: Any) -> Any:
+    def accumulate(state: Any, element: Pointer, p: Any, at: Any) -> Any:
         squares, size, scale = state
-        x = cell.load(lanes) * scale
+        x = element.load(lanes) * scale
         return squares + x * x, size + abs(x), scale
 
-    zero, scan = partial(splat, 0, dtype, lanes), _pixel_scanner(take_in)
+    zero, scan = partial(splat, 0, dtype, lanes), _pixel_scanner(accumulate)
     unscaled = traced(lambda: (zero(), zero(), splat(1, dtype, lanes)))
     rescaled = traced(lambda state: (zero(), zero(), rescaling(state[1])))
     in_range = traced(lambda state: needs_no_rescaling(state[1]))
-    root = traced(lambda state: state[0].through("sqrt"))
+    root = traced(lambda state: state[0].llvm_call("sqrt"))
 
     @inline
-    def norms(p: Held, corner: Held, i: int, j: int) -> Held:
+    def norms(p: Any, corner: Any, i: int, j: int) -> Any:
         state = scan(unscaled(), p, corner, i, j)
         if in_range(state):
             return root(state)
@@ -72,13 +71,13 @@ def _pixel_norms(dtype: DType, lanes: int) -> Any:
 
 
 def _pixel_reductions(dtype: DType, mode: str, lanes: int) -> Any:
-    nothing, step = REDUCTIONS.get(mode, REDUCTIONS["Sum"])
-    empty = traced(lambda: splat(nothing, dtype, lanes))
+    identity, step = REDUCTIONS.get(mode, REDUCTIONS["Sum"])
+    empty = traced(lambda: splat(identity, dtype, lanes))
 
     @traced
-    def take_in(total: Vector, cell: Pointer, p: Any, at: Any) -> Vector:
+    def accumulate(total: Vector, element: Pointer, p: Any, at: Any) -> Vector:
         i, u, j, t = at
-        x = cell.load(lanes)
+        x = element.load(lanes)
         if mode == "Weighted":
             x *= (
                 p.rows.factors[u * p.rows.windows + i]
@@ -90,7 +89,7 @@ def _pixel_reductions(dtype: DType, mode: str, lanes: int) -> Any:
     def finished(total: Vector, p: Any, i: Vector, j: Vector) -> Vector:
         return total / (p.rows.factors[i] * p.columns.factors[j]) if mode == "Avg" else total
 
-    scan = _pixel_scanner(take_in)
+    scan = _pixel_scanner(accumulate)
     return inline(lambda p, corner, i, j: finished(scan(empty(), p, corner, i, j), p, i, j))
 
 
@@ -100,30 +99,30 @@ def pool_pixels(dtype_name: str, mode: str, lanes: int) -> Kernel:
     pooled = _pixel_norms(dtype, lanes) if mode == "L2" else _pixel_reductions(dtype, mode, lanes)
 
     @kernel
-    def run(words: Held, bases: int, piece: int) -> None:
+    def run(words: Any, bases: int, work_item: int) -> None:
         p = read(words, bases)
         rows, columns = p.rows, p.columns
-        first, stop = span(p.lines, piece)
+        first, stop = span(p.lines, work_item)
         for line in range(first, stop):
             image, i = line // rows.windows, line % rows.windows
             top = p.x.data + (image * p.x.image + rows.first[i] * p.x.row)
             out = p.y.data + (image * p.y.image + i * p.y.row)
             for j in range(columns.windows):
                 corner = top + columns.first[j] * p.x.column
-                for start in range(0, p.bands, lanes):
-                    band = min(start, p.bands - lanes)  # the last vector overlaps
-                    store(out + (j * p.y.column + band), pooled(p, corner + band, i, j))
+                for start in range(0, p.channels, lanes):
+                    channel = min(start, p.channels - lanes)  # the last vector overlaps
+                    store(out + (j * p.y.column + channel), pooled(p, corner + channel, i, j))
 
     return run
 
 
-def _streamer(lanes: int, itemsize: int) -> Held:
+def _streamer(lanes: int, itemsize: int) -> Any:
     """Numba code that copies past the caches, which spares them reading what it overwrites."""
     move = traced(lambda x, y, count: y.store(x.load(lanes), count, short=True))
     move_past_caches = traced(lambda x, y: y.stream(x.load(lanes)))
 
     @inline
-    def stream(x: Held, y: Held, count: int) -> None:
+    def stream(x: Any, y: Any, count: int) -> None:
         done = min(-address_of(y) // itemsize % lanes, count)
         move(x, y, done)
         while done + lanes <= count:
@@ -140,10 +139,10 @@ def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
     A window's columns are taken `wide` at a time. Windows of `high` rows need no loop.
     """
     dtype = np.dtype(dtype_name)
-    read, (nothing, step) = reader(PoolPlanes, dtype), REDUCTIONS.get(mode, REDUCTIONS["Sum"])
+    read, (identity, step) = reader(PoolPlanes, dtype), REDUCTIONS.get(mode, REDUCTIONS["Sum"])
     lanes, place_at = target.lanes(dtype), reader(Place)
     stream = _streamer(lanes, dtype.itemsize)
-    empty = traced(lambda: splat(nothing, dtype, lanes))
+    empty = traced(lambda: splat(identity, dtype, lanes))
 
     def row_weight(p: Any, at: Any, u: Operand) -> Any:
         return p.rows.factors[p.rows.windows * u + at.row] if mode == "Weighted" else 1
@@ -156,7 +155,7 @@ def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
         """Each row's start, its stride from one repeat to the next, and its weight."""
         rows = []
         for u in range(high):
-            past, row = p.rows.cells[at.row] <= u, x + p.rows.step * p.columns.length * u
+            past, row = p.rows.sizes[at.row] <= u, x + p.rows.step * p.columns.length * u
             weight = splat(row_weight(p, at, where(past, 0, at.row.filled(u))), dtype, 0)
             rows.append((row.unless(past, p.blank), where(past, 0, p.x_stride), weight))
         return tuple(rows)
@@ -173,8 +172,8 @@ def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
         starts = [row + stride * repeat for row, stride, _ in rows]
 
         def down(half: int) -> Vector:
-            cells = ((x + half).load(lanes) for x in starts)
-            return reduce(step, (weighted(x, row[2]) for x, row in zip(cells, rows)))
+            elements = ((x + half).load(lanes) for x in starts)
+            return reduce(step, (weighted(x, row[2]) for x, row in zip(elements, rows)))
 
         left = down(0)
         return left, branch(narrow, lambda: left, lambda: down(lanes), likely=False)
@@ -189,12 +188,12 @@ def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
     def columns_at(p: Any, at: Any, start: Vector) -> tuple[Any, ...]:
         """For each of the windows' next columns: its lanes, which are real, and its weights."""
         c, columns = p.columns, []
-        first, cells = ((table + at.column).load(lanes) for table in (c.first, c.cells))
+        first, elements = ((table + at.column).load(lanes) for table in (c.first, c.sizes))
         for t in range(wide):
             weight = splat(1, dtype, lanes)
             if mode == "Weighted":
                 weight = (c.factors + (c.windows * (start + t) + at.column)).load(lanes)
-            columns.append((first - at.lowest + c.step * t, cells > start + t, weight))
+            columns.append((first - at.lowest + c.step * t, elements > start + t, weight))
         return tuple(columns)
 
     @traced
@@ -203,10 +202,10 @@ def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
         if mode == "Max":  # a cell that is not real repeats the first, which saves a mask
             orders = (where(real, order, columns[0][0]) for order, real, _ in columns)
             return reduce(step, (permuted(left, right, order) for order in orders))
-        cells = (
+        elements = (
             where(real, weighted(permuted(left, right, order), w), 0) for order, real, w in columns
         )
-        return reduce(step, cells)
+        return reduce(step, elements)
 
     write = traced(lambda y, result, count: y.store(result, count, short=True))
     distance = traced(lambda start, stop: stop - start)
@@ -219,9 +218,9 @@ def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
         return (p.columns.factors + at.column).load(lanes) * p.rows.factors[at.row]
 
     @inline
-    def pool_place(p: Held, at: Held, x: Held, y: Held, count: int, end: Held, soon: Held) -> None:
+    def pool_place(p: Any, at: Any, x: Any, y: Any, count: int, end: Any, soon: Any) -> None:
         divisors, usual = divisors_at(p, at), 0
-        if p.rows.cells[at.row] <= high and p.columns.most <= wide:
+        if p.rows.sizes[at.row] <= high and p.columns.most <= wide:
             usual, reach = count, (high - 1) * p.rows.step * p.columns.length + 2 * lanes
             while usual and (usual - 1) * p.x_stride + reach > distance(x, end):
                 usual -= 1  # it would read past the end of the input
@@ -235,18 +234,18 @@ def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
         for k in range(usual, count):
             total = empty()
             for t in range(0, p.columns.most, wide):
-                halves, cell = (empty(), empty()), x + (k * p.x_stride + t * p.columns.step)
-                for u in range(p.rows.cells[at.row]):
-                    halves = with_row(halves, p, at, cell, u, end)
+                halves, element = (empty(), empty()), x + (k * p.x_stride + t * p.columns.step)
+                for u in range(p.rows.sizes[at.row]):
+                    halves = with_row(halves, p, at, element, u, end)
                 columns = columns_at(p, at, t)
                 total = combined(total, along(halves, columns), columns)
             write(y + k * p.y_stride, total / divisors, at.lanes)
 
     @kernel
-    def run(words: Held, bases: int, piece: int) -> None:
+    def run(words: Any, bases: int, work_item: int) -> None:
         p = read(words, bases)
         size, results = p.rows.length * p.columns.length, p.rows.windows * p.columns.windows
-        (start, stop), end = span(p.share, piece), p.x + p.planes * size
+        (start, stop), end = span(p.share, work_item), p.x + p.planes * size
         plane, i = start // p.place_count * p.block, start % p.place_count
         soon = p.x + (plane * size + p.ahead + i * p.block * size // p.place_count)
         for _ in range(start, stop):

@@ -44,8 +44,8 @@ def _arithmetic(real: str, whole: str, swap: bool = False) -> Callable[[Vector, 
     def apply(self: Vector, other: Operand) -> Vector:
         a, b = _matched(other, self) if swap else _matched(self, other)
         if a.dtype.kind == "f":  # "contract" lets a * b + c be one instruction, and nothing more
-            return a.holding(getattr(builder.get(), real)(a.value, b.value, flags=["contract"]))
-        return a.holding(getattr(builder.get(), whole)(a.value, b.value))
+            return a.with_value(getattr(builder.get(), real)(a.value, b.value, flags=["contract"]))
+        return a.with_value(getattr(builder.get(), whole)(a.value, b.value))
 
     return apply
 
@@ -79,18 +79,18 @@ class Vector:
         return _arithmetic("", "ashr" if self.dtype.kind == "i" else "lshr")(self, other)
 
     def __neg__(self) -> Vector:
-        return self.holding(builder.get().fneg(self.value))
+        return self.with_value(builder.get().fneg(self.value))
 
     def __invert__(self) -> Vector:
         return self ^ 1
 
     def __abs__(self) -> Vector:
-        return self.through("fabs")
+        return self.llvm_call("fabs")
 
     def is_nan(self) -> Vector:
         return Vector(builder.get().fcmp_unordered("uno", self.value, self.value), BOOL, self.lanes)
 
-    def holding(self, value: Any) -> Vector:
+    def with_value(self, value: Any) -> Vector:
         return Vector(value, self.dtype, self.lanes)
 
     def filled(self, number: Operand) -> Vector:
@@ -102,9 +102,9 @@ class Vector:
         """How LLVM's intrinsics name this type."""
         return f"v{self.lanes}{llvm_type(self.dtype).intrinsic_name}"
 
-    def through(self, intrinsic: str, *others: Vector) -> Vector:
+    def llvm_call(self, intrinsic: str, *others: Vector) -> Vector:
         values = (each.value for each in (self, *others))
-        return self.holding(call(f"llvm.{intrinsic}.{self.suffix}", self.value.type, *values))
+        return self.with_value(call(f"llvm.{intrinsic}.{self.suffix}", self.value.type, *values))
 
     def bits_as(self, dtype: DType) -> Vector:
         value = builder.get().bitcast(self.value, llvm_type(dtype, self.lanes))
@@ -166,7 +166,7 @@ def gathered(scalars: Sequence[Vector]) -> Vector:
     return Vector(value, scalars[0].dtype, len(scalars))
 
 
-def joined(vectors: Sequence[Vector]) -> Vector:
+def concatenated(vectors: Sequence[Vector]) -> Vector:
     """One wide vector, whose registers then take each instruction in turn.
 
     Long formulas need that: the processor cannot look far enough ahead to overlap them by itself.
@@ -177,7 +177,7 @@ def joined(vectors: Sequence[Vector]) -> Vector:
     return vectors[0]
 
 
-def parted(vector: Vector, lanes: int) -> list[Vector]:
+def split(vector: Vector, lanes: int) -> list[Vector]:
     return [vector.shuffled(range(i, i + lanes)) for i in range(0, vector.lanes, lanes)]
 
 
@@ -206,7 +206,7 @@ def where(condition: Vector, a: Operand, b: Operand) -> Vector:
     a, b = _matched(a, b)
     if condition.lanes > a.lanes:
         a, b = (splat(x, a.dtype, condition.lanes) for x in (a, b))
-    return a.holding(builder.get().select(condition.value, a.value, b.value))
+    return a.with_value(builder.get().select(condition.value, a.value, b.value))
 
 
 def permuted(low: Vector, high: Vector, order: Vector) -> Vector:
@@ -215,9 +215,9 @@ def permuted(low: Vector, high: Vector, order: Vector) -> Vector:
     if target.AVX512:
         name = f"llvm.x86.avx512.vpermi2var.{'pd' if wide else 'ps'}.512"
         order = order.cast(WORD) if wide else order
-        return low.holding(call(name, low.value.type, low.value, order.value, high.value))
+        return low.with_value(call(name, low.value.type, low.value, order.value, high.value))
     if not target.AVX2:
-        both, order = joined([low, high]).value, order & (2 * lanes - 1)
+        both, order = concatenated([low, high]).value, order & (2 * lanes - 1)
         picked = (emit.extract_element(both, order.lane(i).value) for i in range(lanes))
         return gathered([Vector(value, low.dtype) for value in picked])
     # AVX2 permutes only 32-bit lanes by a variable, so it moves doubles as pairs.
@@ -227,7 +227,7 @@ def permuted(low: Vector, high: Vector, order: Vector) -> Vector:
     def from_one(source: Vector) -> Vector:
         bits = emit.bitcast(source.value, singles)
         moved = call("llvm.x86.avx2.permps", singles, bits, parts.value)
-        return source.holding(emit.bitcast(moved, source.value.type))
+        return source.with_value(emit.bitcast(moved, source.value.type))
 
     return where(order < lanes, from_one(low), from_one(high))
 
@@ -269,7 +269,7 @@ def branch(
     merged = emit.phi(arms[0][0].value.type)
     for vector, block in arms:
         merged.add_incoming(vector.value, block)
-    return arms[0][0].holding(merged)
+    return arms[0][0].with_value(merged)
 
 
 def when(condition: Vector, then: Callable[[], None], likely: bool = True) -> None:

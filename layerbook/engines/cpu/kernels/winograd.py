@@ -17,8 +17,8 @@ import numpy as np
 
 from layerbook.engines.cpu import target
 from layerbook.engines.cpu.arguments import INACCURATE, POINTS, SUSPECT, FromTiles, ToTiles
-from layerbook.engines.cpu.kernels.bridge import Held, Kernel, inline, kernel, reader, span, traced
-from layerbook.engines.cpu.kernels.formulas import Finish
+from layerbook.engines.cpu.kernels.bridge import Kernel, inline, kernel, reader, span, traced
+from layerbook.engines.cpu.kernels.expressions import EpilogueEmitter
 from layerbook.engines.cpu.kernels.pointers import Pointer
 from layerbook.engines.cpu.kernels.vectors import Vector, every, how_many, splat, when, where
 from layerbook.ops.fusion import Formula
@@ -61,14 +61,14 @@ def _output_line(m: Line) -> Line:
 
 
 def _columns_transformed(
-    transform: Callable[[Line], Line], cell: Callable[[int, int], Vector], side: int
+    transform: Callable[[Line], Line], element: Callable[[int, int], Vector], side: int
 ) -> list[Line]:
     """The rows of a tile, once its columns are transformed."""
-    return list(zip(*(transform([cell(i, j) for i in range(side)]) for j in range(side))))
+    return list(zip(*(transform([element(i, j) for i in range(side)]) for j in range(side))))
 
 
 @inline
-def tile_at(tiles: Held, number: int, start: int, size: int) -> Held:
+def tile_at(tiles: Any, number: int, start: int, size: int) -> Any:
     """A tile's image, first row and first column, and where its row of the matrices is."""
     line, across = number // tiles.across, number % tiles.across
     data = tiles.data + (number - start if tiles.own_block else number) * tiles.pitch
@@ -83,16 +83,16 @@ def padded_pixel(x: Any, image: Vector, row: Vector, column: Vector) -> Pointer:
 
 
 @traced
-def _nonzeros(pixels: Any, band: Vector) -> Vector:
-    return reduce(add, (how_many(~(pixel + band).load(_LANES).equals(0)) for pixel in pixels))
+def _nonzeros(pixels: Any, channel: Vector) -> Vector:
+    return reduce(add, (how_many(~(pixel + channel).load(_LANES).equals(0)) for pixel in pixels))
 
 
 @inline
-def is_sparse(pixels: Held, bands: int) -> bool:
+def is_sparse(pixels: Any, channels: int) -> bool:
     """Whether these pixels have few values other than 0, in their whole vectors of bands."""
-    found, band = 0, 0
-    while found < _FEW_TERMS and band + _LANES <= bands:
-        found, band = found + _nonzeros(pixels, band), band + _LANES
+    found, channel = 0, 0
+    while found < _FEW_TERMS and channel + _LANES <= channels:
+        found, channel = found + _nonzeros(pixels, channel), channel + _LANES
     return found < _FEW_TERMS
 
 
@@ -107,46 +107,46 @@ def to_tiles(dtype_name: str, size: int) -> Kernel:
         )
 
     @traced
-    def may_be_flat(cells: Any) -> Vector:
+    def may_be_flat(elements: Any) -> Vector:
         """A quick test, on the first bands alone, for a window that `fallback` would call flat.
 
         Every window crosses one of the two middle rows, and one of the two middle columns.
         """
-        bits = [cell.load(lanes).bits_as(INDEX) for cell in cells]
+        bits = [element.load(lanes).bits_as(INDEX) for element in elements]
         middle = size // 2, size // 2 + 1
         lines = [line for i in middle for line in (bits[i * side :][:side], bits[i::side])]
         threes = (line[j : j + 3] for line, j in product(lines, range(size)))
         return reduce(or_, (every(((a ^ b) | (b ^ c)).equals(0)) for a, b, c in threes)).cast(INDEX)
 
     @traced
-    def blocks(cells: Any) -> tuple[Any, ...]:
+    def blocks(elements: Any) -> tuple[Any, ...]:
         """Blocks of 2x2 pixels, one of which is in every window."""
         corners = (i * side + j for i, j in product(range(1, size, 2), repeat=2))
-        return tuple(tuple(cells[i + step] for step in (0, 1, side, side + 1)) for i in corners)
+        return tuple(tuple(elements[i + step] for step in (0, 1, side, side + 1)) for i in corners)
 
     @traced
-    def transform(cells: Any, band: Vector, out: Pointer, stride: Vector) -> None:
+    def transform(elements: Any, channel: Vector, out: Pointer, stride: Vector) -> None:
         rows = _columns_transformed(
-            _input_line, lambda i, j: (cells[i * side + j] + band).load(lanes), side
+            _input_line, lambda i, j: (elements[i * side + j] + channel).load(lanes), side
         )
-        out += band
+        out += channel
         for row in rows:
             for vector in _input_line(row):
                 out.store(vector)
                 out += stride
 
     @kernel
-    def run(words: Held, bases: int, piece: int) -> None:
+    def run(words: Any, bases: int, work_item: int) -> None:
         t = read(words, bases)
-        start, stop = span(t.tiles.share, piece)
+        start, stop = span(t.tiles.share, work_item)
         for number in range(start, stop):
             image, top, left, out = tile_at(t.tiles, number, start, size)
-            cells = locate(t.x, image, top, left)
-            for band in range(0, t.bands, lanes):  # the last vector overlaps the one before
-                transform(cells, min(band, t.bands - lanes), out, t.tiles.cell)
-            suspect = may_be_flat(cells)
-            for block in blocks(cells):
-                suspect |= is_sparse(block, t.bands)
+            elements = locate(t.x, image, top, left)
+            for channel in range(0, t.channels, lanes):  # the last vector overlaps the one before
+                transform(elements, min(channel, t.channels - lanes), out, t.tiles.element)
+            suspect = may_be_flat(elements)
+            for block in blocks(elements):
+                suspect |= is_sparse(block, t.channels)
             t.tiles.verdicts[number] = SUSPECT * suspect
 
     return run
@@ -159,61 +159,65 @@ def from_tiles(size: int, formula: Formula, kinds: tuple[str, ...]) -> Kernel:
     far smaller than that mean by chance, and the direct sum would get those no better. When a whole
     vector of bands is small, it is because that pixel's inputs are.
     """
-    finish, side = Finish(formula, kinds), size + 2
-    dtype, open_operands = finish.dtype, finish.open
+    epilogue, side = EpilogueEmitter(formula, kinds), size + 2
+    dtype, open_operands = epilogue.dtype, epilogue.open
     read, lanes = reader(FromTiles, dtype), target.lanes(dtype)
 
     # With fewer lanes they are more often all small by chance, so they must be smaller.
     dwarfed = lanes / 128 / size**2  # as a share of the sum of the tile's sizes
 
-    def results(t: Any, tile: Any, band: Vector) -> Iterator[tuple[Vector, Vector, Vector, Vector]]:
+    def results(
+        t: Any, tile: Any, channel: Vector
+    ) -> Iterator[tuple[Vector, Vector, Vector, Vector]]:
         """Each pixel of a tile: its values, its row and column, and whether the output has it."""
         _, top, left, data = tile
 
-        def cell(i: int, j: int) -> Vector:
-            return (data + band + t.tiles.cell * (i * side + j)).load(lanes)  # type: ignore[no-any-return]
+        def element(i: int, j: int) -> Vector:
+            return (data + channel + t.tiles.element * (i * side + j)).load(lanes)  # type: ignore[no-any-return]
 
-        for i, row in enumerate(_columns_transformed(_output_line, cell, side)):
+        for i, row in enumerate(_columns_transformed(_output_line, element, side)):
             for j, y in enumerate(_output_line(row)):
                 inside = (top + i < t.out.pixels.height) & (left + j < t.out.pixels.width)
                 yield y, top + i, left + j, inside
 
     @traced
-    def transform(t: Any, operands: Any, tile: Any, band: Vector) -> Vector:
+    def transform(t: Any, operands: Any, tile: Any, channel: Vector) -> Vector:
         """Writes a tile, and says whether it is plainly accurate, as nearly all are."""
-        out, pixels = t.out, results(t, tile, band)
+        out, pixels = t.out, results(t, tile, channel)
         total, least = splat(0, dtype, lanes), splat(math.inf, dtype, lanes)
         while some := list(islice(pixels, 4)):
             ys, rows, columns, inside = zip(*some)
-            here, beside = (
+            here, side_input = (
                 [
-                    tile[0] * p.image + where(real, row * p.row + column * p.column, 0) + band
+                    tile[0] * p.image + where(real, row * p.row + column * p.column, 0) + channel
                     for row, column, real in zip(rows, columns, inside)
                 ]
-                for p in (out.pixels, out.beside)
+                for p in (out.pixels, out.side_input)
             )
-            for y, result, place, real in zip(ys, finish(ys, operands, band, beside), here, inside):
+            for y, result, place, real in zip(
+                ys, epilogue(ys, operands, channel, side_input), here, inside
+            ):
                 total, own = total + abs(y), where(real, abs(y), math.inf)
                 least = where(own < least, own, least)
                 when(real, partial((out.pixels.data + place).store, result))
         return every(total < math.inf) & ~every(least <= total * dwarfed)
 
     @traced
-    def is_accurate(t: Any, tile: Any, band: Vector) -> Vector:
-        pixels = [(abs(y), inside) for y, _, _, inside in results(t, tile, band)]
+    def is_accurate(t: Any, tile: Any, channel: Vector) -> Vector:
+        pixels = [(abs(y), inside) for y, _, _, inside in results(t, tile, channel)]
         total = reduce(add, (y for y, _ in pixels))
         small = reduce(or_, (inside & every(y <= total * dwarfed) for y, inside in pixels))
         return every(total < math.inf) & (~small | every(total.equals(0)))
 
     @kernel
-    def run(words: Held, bases: int, piece: int) -> None:
+    def run(words: Any, bases: int, work_item: int) -> None:
         t = read(words, bases)
-        operands, (start, stop) = open_operands(t.out, bases), span(t.tiles.share, piece)
+        operands, (start, stop) = open_operands(t.out, bases), span(t.tiles.share, work_item)
         for number in range(start, stop):
             tile = tile_at(t.tiles, number, start, size)
-            for each in range(0, t.out.bands, lanes):
-                band = min(each, t.out.bands - lanes)
-                if not transform(t, operands, tile, band) and not is_accurate(t, tile, band):
+            for each in range(0, t.out.channels, lanes):
+                channel = min(each, t.out.channels - lanes)
+                if not transform(t, operands, tile, channel) and not is_accurate(t, tile, channel):
                     t.tiles.verdicts[number] = INACCURATE
 
     return run

@@ -5,17 +5,17 @@
     const T least = 0;
   #endif
   T value = least;
-  EACH_CELL {
-    const T v = INSIDE ? CELL_OF(x) : least;
+  EACH_ELEMENT {
+    const T v = INSIDE ? ELEMENT_OF(x) : least;
     if (BEATS(SCORE(v), SCORE(value))) value = v;
   }
 #elif defined(Positive) || defined(Abs) || defined(L2)
   T chances = 0, sum = 0;
-  EACH_CELL if (INSIDE) chances += SCORE(CELL_OF(x)), sum += CELL_OF(x);
+  EACH_ELEMENT if (INSIDE) chances += SCORE(ELEMENT_OF(x)), sum += ELEMENT_OF(x);
   const T scale = RESCALING(chances == 0 ? fabs(sum) : chances);
   TOTAL weighted = 0, total = 0, plain = 0;
-  EACH_CELL if (INSIDE) {
-    const T v = CELL_OF(x) * scale, chance = SCORE(v);
+  EACH_ELEMENT if (INSIDE) {
+    const T v = ELEMENT_OF(x) * scale, chance = SCORE(v);
   #ifdef Abs
     weighted += chance * v;
   #else
@@ -30,13 +30,13 @@
   #endif
 #else
   TOTAL total = 0;
-  EACH_CELL {
+  EACH_ELEMENT {
   #ifdef WEIGHTED
     if (INSIDE)
-      total += CELL_OF(x) * (row_weights[cell_row_weights + r]
-                             * column_weights[cell_column_weights + c]);
+      total += ELEMENT_OF(x) * (row_weights[element_row_weights + r]
+                             * column_weights[element_column_weights + c]);
   #else
-    total += INSIDE ? CELL_OF(x) : 0;
+    total += INSIDE ? ELEMENT_OF(x) : 0;
   #endif
   }
   #ifdef Avg

@@ -1,1 +1,1 @@
-const T value = LOAD_x(cell_x + (I)READ_picked * x_step);
+const T value = LOAD_x(element_x + (I)READ_picked * x_step);

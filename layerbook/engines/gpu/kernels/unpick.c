@@ -1,8 +1,8 @@
 // Put, as a gather: the "window" is those windows that hold this cell and so may have picked it.
 T value = 0;
-EACH_CELL if (INSIDE && CELL_OF(picked) == cell_position)
+EACH_ELEMENT if (INSIDE && ELEMENT_OF(picked) == element_position)
 #ifdef OVERWRITE
-  value = CELL_OF(x);
+  value = ELEMENT_OF(x);
 #else
-  value += CELL_OF(x);
+  value += ELEMENT_OF(x);
 #endif

@@ -2,12 +2,12 @@
 const I top = READ_tops, left = READ_lefts, rows = READ_heights, columns = READ_widths;
 #define ROW (top + r * row_step)
 #define COLUMN (left + c * column_step)
-#define CELL_OF(x) LOAD_##x(cell_##x + ROW * x##_row + COLUMN * x##_column)
+#define ELEMENT_OF(x) LOAD_##x(element_##x + ROW * x##_row + COLUMN * x##_column)
 #ifdef SMALL  // a fixed number of turns lets all of a window's loads start together
-  #define EACH_CELL UNROLL for (int r = 0; r < SMALL; r++) UNROLL for (int c = 0; c < SMALL; c++)
+  #define EACH_ELEMENT UNROLL for (int r = 0; r < SMALL; r++) UNROLL for (int c = 0; c < SMALL; c++)
   #define INSIDE (r < rows && c < columns)
 #else
-  #define EACH_CELL for (I r = 0; r < rows; r++) for (I c = 0; c < columns; c++)
+  #define EACH_ELEMENT for (I r = 0; r < rows; r++) for (I c = 0; c < columns; c++)
   #define INSIDE 1
 #endif
 // The factor that keeps in range the squares of cells whose magnitudes sum to `size`.

@@ -6,10 +6,10 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from layerbook.engines.cpu import target
-from layerbook.engines.cpu.arguments import PAIRED_ROWS, PLACES, TRAILER, Multiply
+from layerbook.engines.cpu.arguments import PAIRED_ROWS, PLACES, TRAILER, Gemm
 from layerbook.engines.cpu.kernels import pairing
-from layerbook.engines.cpu.kernels.bridge import Held, Kernel, inline, kernel, reader, span, traced
-from layerbook.engines.cpu.kernels.formulas import Finish
+from layerbook.engines.cpu.kernels.bridge import Kernel, inline, kernel, reader, span, traced
+from layerbook.engines.cpu.kernels.expressions import EpilogueEmitter
 from layerbook.engines.cpu.kernels.pointers import Pointer
 from layerbook.engines.cpu.kernels.vectors import Vector, splat, when
 from layerbook.engines.cpu.target import TILE_ROWS
@@ -19,18 +19,20 @@ _LINE = 64  # bytes
 
 
 @inline
-def _locate(m: Held, start: int, count: int, room: int) -> None:
+def _locate(m: Any, start: int, count: int, room: int) -> None:
     """Work out the places of a block's pixels, so that tiles may run across rows and images.
 
     The last tile is filled up with repeats of the last pixel.
     """
     line, x = start // m.out.pixels.width, start % m.out.pixels.width
     image, y = line // m.out.pixels.height, line % m.out.pixels.height
-    a, out, beside = m.a, m.out.pixels, m.out.beside
+    a, out, side_input = m.a, m.out.pixels, m.out.side_input
     for i in range(count):
         m.places[PLACES * i] = image * a.image + y * a.row + x * a.column
         m.places[PLACES * i + 1] = image * out.image + y * out.row + x * out.column
-        m.places[PLACES * i + 2] = image * beside.image + y * beside.row + x * beside.column
+        m.places[PLACES * i + 2] = (
+            image * side_input.image + y * side_input.row + x * side_input.column
+        )
         x += 1
         if x == m.out.pixels.width:
             x, y = 0, y + 1
@@ -46,7 +48,7 @@ class _Method(NamedTuple):
     rows: int
     terms: int  # in a step
     trailer: int  # rows of a panel that follow each pass
-    prepare: Held  # Numba code, for a block's pixels before each pass
+    prepare: Any  # Numba code, for a block's pixels before each pass
     tile: Callable[..., Any]  # where a tile's pixels are
     step: Callable[..., Any]
     settled: Callable[..., Any]
@@ -83,8 +85,8 @@ def _accumulator(method: _Method, width: int, rows: int) -> Any:
 
     @inline
     def accumulate(
-        sums: Held, tile: Held, offsets: Held, steps: int, b: Held, ahead: Held, pace: int
-    ) -> Held:
+        sums: Any, tile: Any, offsets: Any, steps: int, b: Any, ahead: Any, pace: int
+    ) -> Any:
         for k in range(steps):
             sums = step(sums, tile, offsets[k], b, ahead, pace)
             b, ahead = b + terms * width, ahead + terms * pace
@@ -93,14 +95,14 @@ def _accumulator(method: _Method, width: int, rows: int) -> Any:
     return accumulate
 
 
-def multiply(width: int, paired: bool, formula: Formula, kinds: tuple[str, ...]) -> Kernel:
+def gemm(width: int, paired: bool, formula: Formula, kinds: tuple[str, ...]) -> Kernel:
     """Tiles of a few pixels by `width` bands stay in registers until the formula is applied.
 
     A long sum is taken in passes, so that the parts of a and b in use stay in the cache.
     """
-    finish, method = Finish(formula, kinds), _PAIRED if paired else _PLAIN
-    dtype, open_operands = finish.dtype, finish.open
-    read, line = reader(Multiply, dtype), _LINE // dtype.itemsize
+    epilogue, method = EpilogueEmitter(formula, kinds), _PAIRED if paired else _PLAIN
+    dtype, open_operands = epilogue.dtype, epilogue.open
+    read, line = reader(Gemm, dtype), _LINE // dtype.itemsize
     lanes = _LINE // dtype.itemsize if paired else target.lanes(dtype)
     height, terms, trailer, prepare = method[:4]
     tile_at, settled = traced(method.tile), traced(method.settled)
@@ -123,15 +125,19 @@ def multiply(width: int, paired: bool, formula: Formula, kinds: tuple[str, ...])
 
     @traced
     def write(sums: Any, out: Pointer, operands: Any, places: Pointer, at: Any) -> None:
-        column, band, left = at
-        here, beside = (
+        column, channel, left = at
+        here, side_input = (
             [places[PLACES * r + which] + column for r in range(height)] for which in (1, 2)
         )
 
         def write_column(v: int) -> None:
             c = columns[v]
-            ys = finish(
-                [row[v] for row in sums], operands, band + c, [p + c for p in beside], left - c
+            ys = epilogue(
+                [row[v] for row in sums],
+                operands,
+                channel + c,
+                [p + c for p in side_input],
+                left - c,
             )
             for y, place in reversed([*zip(ys, here)]):  # a real pixel overwrites its repeats
                 (out + place + c).store(y, left - c)
@@ -146,13 +152,13 @@ def multiply(width: int, paired: bool, formula: Formula, kinds: tuple[str, ...])
         for r in range(height):
             for c in range(0, width, line):
                 (out + places[PLACES * r + 1] + column + c).prefetch()
-                finish.prefetch(operands, places[PLACES * r + 2] + column + c)
+                epilogue.prefetch(operands, places[PLACES * r + 2] + column + c)
 
     @kernel
-    def run(words: Held, bases: int, piece: int) -> None:
+    def run(words: Any, bases: int, work_item: int) -> None:
         m = read(words, bases)
         operands = open_operands(m.out, bases)
-        rest, chunk = piece // m.panels.pieces, piece % m.panels.pieces
+        rest, chunk = work_item // m.panels.work_items, work_item % m.panels.work_items
         group, (start, stop) = rest % m.groups.number, span(m.pixels, rest // m.groups.number)
         (first, last), count = span(m.panels, chunk), stop - start
         room = -(-count // height) * height
@@ -174,7 +180,7 @@ def multiply(width: int, paired: bool, formula: Formula, kinds: tuple[str, ...])
                 for top in range(0, count, height):
                     rows = count - top
                     tile, places = tile_at(m, a, top), m.places + PLACES * top
-                    column, band = group * m.groups.out + left, group * m.groups.band + left
+                    column, channel = group * m.groups.out + left, group * m.groups.channel + left
                     if not more and not m.own_block:
                         expect(m.out.pixels.data, operands, places, column)
                     if paired and not all_paired(tile, rows):
@@ -192,7 +198,7 @@ def multiply(width: int, paired: bool, formula: Formula, kinds: tuple[str, ...])
                     if more:
                         suspend(sums, partial)
                         continue
-                    at = column, band, m.out.bands - left
+                    at = column, channel, m.out.channels - left
                     write(sums, m.out.pixels.data, operands, places, at)
 
     return run

@@ -1,7 +1,7 @@
 // out[batch, row, column] = sum over depth of a[batch, row, depth] * b[batch, depth, column].
 // Each of the four indices walks several axes, which makes this a convolution or either gradient.
 // A group makes a square tile through shared memory: 16 x 16 threads, with EACH x EACH cells each.
-#define AT(array) cell_##array
+#define AT(array) element_##array
 #define EACH (TILE / 16)
 #define EACH_OF(i) UNROLL for (int i = 0; i < EACH; i++)
 
@@ -44,10 +44,10 @@ KERNEL run(PARAMETERS) {
   EACH_OF(i) EACH_OF(j) {
     const I row = first_row + u + 16 * i, column = first_column + v + 16 * j;
     if (row < row_count && column < column_count) {
-      WALK_cell((batch * row_count + row) * column_count + column)
+      WALK_element((batch * row_count + row) * column_count + column)
       const T value = sums[i][j];
       FORMULA
-      STORE_out(cell_out, result);
+      STORE_out(element_out, result);
     }
   }
 }

@@ -8,8 +8,8 @@ import numpy as np
 
 from layerbook.engines.buffers import Buffer, Loop, largest_order, merged, round_up
 from layerbook.engines.cpu import library, target
-from layerbook.engines.cpu.arguments import Sweep
-from layerbook.engines.cpu.schedule import Call, Schedule
+from layerbook.engines.cpu.arguments import LoopNest
+from layerbook.engines.cpu.schedule import KernelCall, Schedule
 from layerbook.ops.fusion import Formula
 from layerbook.ops.graph import DType, Shape
 
@@ -41,7 +41,7 @@ def copy(schedule: Schedule, source: Operand, out: Buffer) -> None:
             if loops[-1][0] < _TRANSPOSED_TILE:
                 chunks = round_up(_TRANSPOSED_TILE**2 // loops[-1][0], 16), _TRANSPOSED_TILE
             body = "elementwise.transpose", out.dtype.itemsize
-            _sweep(schedule, "transpose", body, [out, source], loops, out.size / 2, chunks)
+            _add_loop_nest(schedule, "transpose", body, [out, source], loops, out.size / 2, chunks)
             return
     apply(schedule, Formula((out.dtype.name,)), [source], out)
 
@@ -56,10 +56,10 @@ def apply(schedule: Schedule, formula: Formula, operands: Sequence[Operand], out
     loops = _with_rows(loops, len(arrays))
     work = _work(formula, loops)
     rows, columns = loops[-2][0], loops[-1][0]
-    wanted = -(-schedule.pieces(work) // prod(length for length, _ in loops[:-2]))
+    wanted = -(-schedule.work_items(work) // prod(length for length, _ in loops[:-2]))
     chunks = -(-rows // wanted), round_up(-(-columns // -(-wanted // rows)), 64)
     body = "elementwise.apply", formula, _numbers(operands)
-    _sweep(schedule, _name(formula), body, arrays, loops, work, chunks)
+    _add_loop_nest(schedule, _name(formula), body, arrays, loops, work, chunks)
 
 
 def reduce(
@@ -103,7 +103,7 @@ def _reduce(
     if candidates:
         outer.remove(rows)
     work = _work(formula, [*outer, rows, inner])
-    wanted = -(-schedule.pieces(work) // prod(length for length, _ in outer))
+    wanted = -(-schedule.work_items(work) // prod(length for length, _ in outer))
     if along_rows:
         chunks = -(-rows[0] // wanted), _LONGEST_ROW
     else:
@@ -120,7 +120,7 @@ def _reduce(
     body = "elementwise.reduce", formula, _numbers(arrays[1:]), mode
     head = along_rows, 1 if copies > 1 else divisor
     name, loops = f"{_name(formula)}, {mode.lower()}", [*outer, rows, inner]
-    _sweep(schedule, name, body, [partial, *arrays[1:]], loops, work, chunks, head, size)
+    _add_loop_nest(schedule, name, body, [partial, *arrays[1:]], loops, work, chunks, head, size)
     if copies > 1:
         again = merged([(copies, (0, size)), (size, (1, 1))])
         _reduce(schedule, Formula((out.dtype.name,)), mode, divisor, [out, partial], again)
@@ -188,7 +188,7 @@ def _work(formula: Formula, loops: Sequence[Loop]) -> float:
     return prod(length for length, _ in loops[:-1]) * (vectors * cycles + 2)
 
 
-def _sweep(
+def _add_loop_nest(
     schedule: Schedule,
     name: str,
     body: tuple[Any, ...],
@@ -212,7 +212,7 @@ def _sweep(
         operands += [strides[i] * x.dtype.itemsize for _, strides in steps]
         frame += [0, inner[0][1][i], x.bits if isinstance(x, Number) else inner[1][1][i]]
     tiles = schedule.share(prod(length for length, _ in steps), work)
-    arguments = Sweep(
+    arguments = LoopNest(
         body=library.address(*body),
         tiles=tiles,
         axes=len(steps),
@@ -226,4 +226,4 @@ def _sweep(
         frame=frame,
         scratch=schedule.scratch(len(frame)),
     )
-    schedule.add(name, tiles.pieces, Call(("elementwise.sweep",), arguments))
+    schedule.add(name, tiles.work_items, KernelCall(("elementwise.loop_nest",), arguments))

@@ -17,13 +17,13 @@ from layerbook.ops.graph import Array
 
 MOST_THREADS = 1024
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
-_NAME, _FAST_CALL = ctypes.create_string_buffer(b"lead"), 0x80  # METH_FASTCALL
+_NAME, _FAST_CALL = ctypes.create_string_buffer(b"run_plan"), 0x80  # METH_FASTCALL
 # All of these are in Python's stable ABI. Its locks are portable, and need no interpreter.
 _PYTHON_FUNCTIONS = {
     at.LOCK: "PyThread_acquire_lock",
     at.UNLOCK: "PyThread_release_lock",
-    at.LEAVE_PYTHON: "PyEval_SaveThread",
-    at.RESUME_PYTHON: "PyEval_RestoreThread",
+    at.RELEASE_GIL: "PyEval_SaveThread",
+    at.ACQUIRE_GIL: "PyEval_RestoreThread",
     at.MAKE_INTEGER: "PyLong_FromLongLong",
 }
 
@@ -51,11 +51,11 @@ def _immortal(words: int) -> Array:
     return np.asarray((ctypes.c_int64 * words).from_address(address))
 
 
-class Team:
+class ThreadPool:
     def __init__(self) -> None:
-        self._words = _immortal(at.SEATS + MOST_THREADS * at.LINE)
-        self.lead = _builtin(library.address("team.lead"), self._words)
-        self._follow = _KERNEL(library.address("team.follow"))
+        self._words = _immortal(at.WORKERS + MOST_THREADS * at.LINE)
+        self.run_plan = _builtin(library.address("thread_pool.run_plan"), self._words)
+        self._worker_loop = _KERNEL(library.address("thread_pool.worker_loop"))
         self.reset()
 
     def reset(self) -> None:
@@ -71,19 +71,19 @@ class Team:
 
     def grow(self, threads: int) -> None:
         with self._growing:
-            for seat in range(self.threads, threads):
-                bed = _python("PyThread_allocate_lock")()
-                _python("PyThread_acquire_lock", ctypes.c_void_p, ctypes.c_int)(bed, 1)
-                self._words[at.SEATS + seat * at.LINE + at.BED] = bed
-                arguments, name = (self._words.ctypes.data, seat, 0), f"layerbook-{seat}"
+            for worker in range(self.threads, threads):
+                sleep_lock = _python("PyThread_allocate_lock")()
+                _python("PyThread_acquire_lock", ctypes.c_void_p, ctypes.c_int)(sleep_lock, 1)
+                self._words[at.WORKERS + worker * at.LINE + at.SLEEP_LOCK] = sleep_lock
+                arguments, name = (self._words.ctypes.data, worker, 0), f"layerbook-{worker}"
                 with contextlib.suppress(RuntimeError):  # with no thread to be had, others do more
-                    threading.Thread(None, self._follow, name, arguments, daemon=True).start()
+                    threading.Thread(None, self._worker_loop, name, arguments, daemon=True).start()
             self.threads = max(self.threads, threads)
 
 
 @cache
-def team() -> Team:
-    made = Team()
+def thread_pool() -> ThreadPool:
+    made = ThreadPool()
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=made.reset)
     return made

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from layerbook.engines.cpu.arguments import Output
+from layerbook.engines.cpu.arguments import Destination
 from layerbook.engines.cpu.kernels.bridge import resolved, traced
 from layerbook.engines.cpu.kernels.mathematics import PRIMITIVES
 from layerbook.engines.cpu.kernels.pointers import Pointer
-from layerbook.engines.cpu.kernels.vectors import Operand, Vector, joined, parted
+from layerbook.engines.cpu.kernels.vectors import Operand, Vector, concatenated, split
 from layerbook.ops.fusion import Formula
 from layerbook.ops.graph import DType
 
@@ -34,18 +34,18 @@ def number_in(word: Vector, dtype: DType) -> Vector:
     return word.cast(np.dtype(f"u{dtype.itemsize}")).bits_as(dtype)
 
 
-class Finish:
+class EpilogueEmitter:
     """A formula whose input 0 is a kernel's result.
 
-    Each other input is of one kind: a "number", one value for each "band", or "full" size.
+    Each other input is of one kind: a "number", one value for each "channel", or "full" size.
     """
 
     def __init__(self, formula: Formula, kinds: tuple[str, ...]) -> None:
         self.formula, self.kinds, self.dtype = formula, kinds, np.dtype(formula.dtype)
         self.open = traced(self._open)
 
-    def _open(self, out: Output, bases: Vector) -> tuple[Any, ...]:
-        start = out.beside.data.address()  # where this kernel's part of a full operand begins
+    def _open(self, out: Destination, bases: Vector) -> tuple[Any, ...]:
+        start = out.side_input.data.address()  # where this kernel's part of a full operand begins
 
         def operand(word: Vector, kind: str) -> Vector | Pointer:
             if kind == "number":
@@ -58,22 +58,22 @@ class Finish:
         self,
         ys: Sequence[Vector],
         operands: Any,
-        band: Vector,
+        channel: Vector,
         places: Sequence[Vector],
         count: Operand | None = None,
     ) -> list[Vector]:
         """The results for the same bands of several pixels, at these places in full operands."""
         lanes, results = ys[0].lanes, []
         for some in (slice(i, i + _TOGETHER) for i in range(0, len(ys), _TOGETHER)):
-            inputs = [joined(ys[some])]
+            inputs = [concatenated(ys[some])]
             for x, kind in zip(operands, self.kinds):
                 if kind == "number":
                     inputs.append(inputs[0].filled(x))
                 else:
-                    starts = places[some] if kind == "full" else [band]
+                    starts = places[some] if kind == "full" else [channel]
                     loaded = [(x + start).load(lanes, count) for start in starts]
-                    inputs.append(joined(loaded * (len(ys[some]) // len(loaded))))
-            results += parted(evaluate(self.formula, inputs), lanes)[: len(ys[some])]
+                    inputs.append(concatenated(loaded * (len(ys[some]) // len(loaded))))
+            results += split(evaluate(self.formula, inputs), lanes)[: len(ys[some])]
         return results
 
     def prefetch(self, operands: Any, place: Vector) -> None:

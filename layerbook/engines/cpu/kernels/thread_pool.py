@@ -12,11 +12,10 @@ from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import target
 from layerbook.engines.cpu.arguments import WORD
 from layerbook.engines.cpu.kernels.bridge import (
-    Held,
     Kernel,
     address_of,
-    answer_of,
     builtin,
+    call_c,
     inline,
     invoke,
     kernel,
@@ -38,7 +37,7 @@ _data = traced(lambda array: Pointer.at(array + object.__basicsize__, WORD)[0])
 
 def _atomic(operation: str) -> Any:
     def apply(word: Pointer, number: Vector) -> Vector:
-        return number.holding(
+        return number.with_value(
             builder.get().atomic_rmw(operation, word.value, number.value, "seq_cst")
         )
 
@@ -70,25 +69,25 @@ def _ticks() -> Vector:
 
 
 @inline
-def _wait(team: Held, spins: int) -> int:
+def _wait(pool: Any, spins: int) -> int:
     _pause()
     if spins % _SPINS_PER_YIELD == _SPINS_PER_YIELD - 1:
-        invoke(team[at.YIELD], team, 0, 0)
+        invoke(pool[at.YIELD], pool, 0, 0)
     return spins + 1
 
 
 @inline
-def _do(step: Held, bases: Held, piece: int) -> None:
+def _do(step: Any, bases: Any, work_item: int) -> None:
     for i in range(1, at.STEP_WORDS, 3):
-        for part in range(piece * step[i + 2], (piece + 1) * step[i + 2]):
+        for part in range(work_item * step[i + 2], (work_item + 1) * step[i + 2]):
             invoke(step[i], _words(step[i + 1]), address_of(bases), part)
 
 
 @inline
-def _walk(team: Held, job: Held, seat: int) -> None:
+def _walk(pool: Any, job: Any, worker: int) -> None:
     plan = _words(job[at.PLAN])
     threads, arrays = plan[at.THREADS], plan[at.ARRAYS]
-    bases = _words(job[at.THREAD_MEMORY] + seat * plan[at.THREAD_BYTES])
+    bases = _words(job[at.THREAD_MEMORY] + worker * plan[at.THREAD_BYTES])
     bases[at.ABSOLUTE], bases[at.ARENA] = 0, address_of(job) + plan[at.ARENA_START]
     bases[at.SCRATCH] = address_of(bases) + plan[at.SCRATCH_START]
     for i in range(arrays):
@@ -97,29 +96,29 @@ def _walk(team: Held, job: Held, seat: int) -> None:
     for number in range(plan[at.STEPS]):
         step = plan + (at.PLAN_HEAD + number * at.STEP_WORDS)
         counters = _words(job[at.COUNTERS]) + number * (threads + 1) * at.LINE
-        pieces, finished, done = step[0], counters + threads * at.LINE, 0
+        work_items, finished, done = step[0], counters + threads * at.LINE, 0
         # Each thread starts on its own share, which the step before left in its cache.
         for turn in range(threads):
-            owner = (seat + turn) % threads
-            start, stop = -(-pieces * owner // threads), -(-pieces * (owner + 1) // threads)
+            owner = (worker + turn) % threads
+            start, stop = -(-work_items * owner // threads), -(-work_items * (owner + 1) // threads)
             claimed = counters + owner * at.LINE
             while start + _read(claimed) < stop:
-                piece = start + _fetch_add(claimed, 1)
-                if piece < stop:
-                    _do(step, bases, piece)
+                work_item = start + _fetch_add(claimed, 1)
+                if work_item < stop:
+                    _do(step, bases, work_item)
                     done += 1
-        if done and _fetch_add(finished, done) + done == pieces:
+        if done and _fetch_add(finished, done) + done == work_items:
             finished[at.ENDED] = _ticks()  # not left to the leader, which may be off its core
         spins = 0
-        while _read(finished) < pieces:
-            spins = _wait(team, spins)
+        while _read(finished) < work_items:
+            spins = _wait(pool, spins)
 
 
 def repeat() -> Kernel:
     read, resolve = reader(at.Repeat), traced(resolved)
 
     @kernel
-    def run(words: Held, outer: int, piece: int) -> None:
+    def run(words: Any, outer: int, work_item: int) -> None:
         r = read(words, outer)
         plan, bases = r.plan, r.memory
         bases[at.ABSOLUTE] = 0
@@ -127,21 +126,21 @@ def repeat() -> Kernel:
         bases[at.ARENA] = address_of(bases) + plan[at.THREAD_BYTES]
         for i in range(plan[at.ARRAYS]):
             bases[at.FIRST_ARRAY + i] = (
-                resolve(r.arrays[2 * i], outer) + piece * r.arrays[2 * i + 1]
+                resolve(r.arrays[2 * i], outer) + work_item * r.arrays[2 * i + 1]
             )
         for number in range(plan[at.STEPS]):
-            if piece == 0:
+            if work_item == 0:
                 r.ticks[number] = _ticks()
             step = plan + (at.PLAN_HEAD + number * at.STEP_WORDS)
             for part in range(step[0]):
                 _do(step, bases, part)
-        if piece == 0:
+        if work_item == 0:
             r.ticks[plan[at.STEPS]] = _ticks()
 
     return run
 
 
-def lead() -> Kernel:
+def run_plan() -> Kernel:
     """Run a plan, with the helpers unless another caller has them. Gives the same bits anyway.
 
     Its `self` and its arguments are all arrays: the team; the call's memory, the plan, the inputs
@@ -149,60 +148,60 @@ def lead() -> Kernel:
     """
 
     @builtin
-    def run(self: Held, arguments: int, _: int) -> int:
-        arrays, team = _words(arguments), _words(_data(address_of(self)))
+    def run(self: Any, arguments: int, _: int) -> int:
+        arrays, pool = _words(arguments), _words(_data(address_of(self)))
         job, plan = _words(_data(arrays[0])), _words(_data(arrays[1]))
-        interpreter = answer_of(team[at.LEAVE_PYTHON], 0)
+        interpreter = call_c(pool[at.RELEASE_GIL], 0)
         job[at.PLAN], job[at.OBJECTS] = address_of(plan), address_of(arrays + 2)
         job[at.COUNTERS] = address_of(job) + plan[at.COUNTERS_START]
         job[at.THREAD_MEMORY] = address_of(job) + plan[at.THREADS_START]
         for i in range(plan[at.STEPS] * (plan[at.THREADS] + 1)):
             _words(job[at.COUNTERS])[i * at.LINE] = 0
         job[at.STARTED] = _ticks()
-        together = plan[at.THREADS] > 1 and _exchange(team + at.BUSY, 1) == 0
+        together = plan[at.THREADS] > 1 and _exchange(pool + at.BUSY, 1) == 0
         if together:
-            _exchange(team + at.JOB, address_of(job))
-            _fetch_add(team + at.GENERATION, 1)
-            for seat in range(1, plan[at.THREADS]):
-                helper = team + (at.SEATS + seat * at.LINE)
-                if _read(helper + at.ASLEEP) and _exchange(helper + at.ASLEEP, 0):
-                    invoke(team[at.UNLOCK], _words(helper[at.BED]), 0, 0)
-        _walk(team, job, 0)
+            _exchange(pool + at.JOB, address_of(job))
+            _fetch_add(pool + at.GENERATION, 1)
+            for worker in range(1, plan[at.THREADS]):
+                state = pool + (at.WORKERS + worker * at.LINE)
+                if _read(state + at.ASLEEP) and _exchange(state + at.ASLEEP, 0):
+                    invoke(pool[at.UNLOCK], _words(state[at.SLEEP_LOCK]), 0, 0)
+        _walk(pool, job, 0)
         if together:
-            _exchange(team + at.JOB, 0)
+            _exchange(pool + at.JOB, 0)
             spins = 0
-            while _read(team + at.INSIDE):  # the job's memory is about to be used again
-                spins = _wait(team, spins)
-            _exchange(team + at.BUSY, 0)
-        invoke(team[at.RESUME_PYTHON], _words(interpreter), 0, 0)
-        return answer_of(team[at.MAKE_INTEGER], 0)  # type: ignore[no-any-return]
+            while _read(pool + at.ACTIVE_WORKERS):  # the job's memory is about to be used again
+                spins = _wait(pool, spins)
+            _exchange(pool + at.BUSY, 0)
+        invoke(pool[at.ACQUIRE_GIL], _words(interpreter), 0, 0)
+        return call_c(pool[at.MAKE_INTEGER], 0)  # type: ignore[no-any-return]
 
     return run
 
 
-def follow() -> Kernel:
+def worker_loop() -> Kernel:
     """A helper's whole life: join each job, spin for a moment, then sleep until it is woken."""
 
     @kernel
-    def run(team: Held, seat: int, _: int) -> None:
-        me, seen, spins = team + (at.SEATS + seat * at.LINE), 0, 0
+    def run(pool: Any, worker: int, _: int) -> None:
+        state, seen, spins = pool + (at.WORKERS + worker * at.LINE), 0, 0
         while True:
-            generation = _read(team + at.GENERATION)
+            generation = _read(pool + at.GENERATION)
             if generation != seen:
                 seen = generation
-                _fetch_add(team + at.INSIDE, 1)
-                job = _read(team + at.JOB)
-                if job and seat < _words(_words(job)[at.PLAN])[at.THREADS]:
-                    _walk(team, _words(job), seat)
+                _fetch_add(pool + at.ACTIVE_WORKERS, 1)
+                job = _read(pool + at.JOB)
+                if job and worker < _words(_words(job)[at.PLAN])[at.THREADS]:
+                    _walk(pool, _words(job), worker)
                     spins = 0
-                _fetch_add(team + at.INSIDE, -1)
+                _fetch_add(pool + at.ACTIVE_WORKERS, -1)
             elif spins < _SPINS_AWAKE:
-                spins = _wait(team, spins)
+                spins = _wait(pool, spins)
             else:
-                _exchange(me + at.ASLEEP, 1)
+                _exchange(state + at.ASLEEP, 1)
                 # Whoever clears that flag decides: if the leader did, it is unlocking the bed.
-                if _read(team + at.GENERATION) == seen or not _exchange(me + at.ASLEEP, 0):
-                    invoke(team[at.LOCK], _words(me[at.BED]), 1, 0)
+                if _read(pool + at.GENERATION) == seen or not _exchange(state + at.ASLEEP, 0):
+                    invoke(pool[at.LOCK], _words(state[at.SLEEP_LOCK]), 1, 0)
                 spins = 0
 
     return run

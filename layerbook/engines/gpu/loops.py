@@ -7,17 +7,17 @@ from math import prod
 import numpy as np
 
 from layerbook.engines.buffers import Buffer, largest_order
-from layerbook.engines.gpu.runtime import THREADS, Step
+from layerbook.engines.gpu.runtime import THREADS, Command
 from layerbook.engines.gpu.source import TYPES, Kernel, Operand, code
 from layerbook.ops.fusion import Formula
 from layerbook.ops.graph import HALF, DType, Shape
 
-CELLS = 4  # that one thread makes
+ELEMENTS = 4  # that one thread makes
 _LONGEST = 256  # items that one thread reduces, which keeps float32 sums accurate
 
 
 @dataclass(frozen=True)
-class Finish:
+class GpuEpilogue:
     """The formula that a kernel applies to each of its values, and where the results go."""
 
     formula: Formula
@@ -25,7 +25,7 @@ class Finish:
     out: Buffer
 
     @classmethod
-    def plain(cls, out: Buffer) -> "Finish":
+    def plain(cls, out: Buffer) -> "GpuEpilogue":
         return cls(Formula((out.dtype.name,)), (), out)
 
     @property
@@ -37,13 +37,13 @@ class Finish:
     def only_stores(self) -> bool:
         return [step.function for step in self.formula.steps] in ([], ["cast"])
 
-    def split(self, shape: Shape) -> "Finish":
+    def split(self, shape: Shape) -> "GpuEpilogue":
         """The same, with axes split or added."""
         operands = [
             view(x.broadcast(self.out.shape), shape) if isinstance(x, Buffer) else x
             for x in self.operands
         ]
-        return Finish(self.formula, operands, view(self.out, shape))
+        return GpuEpilogue(self.formula, operands, view(self.out, shape))
 
     def named(self, kernel: str = "") -> str:
         functions = " ".join(dict.fromkeys(step.function for step in self.formula.steps))
@@ -56,8 +56,11 @@ class Finish:
         return {"out": self.out.strides, **strides}
 
     def after(
-        self, fill: Callable[[Buffer], list[Step]], dtype: DType, order: Sequence[int] | None = None
-    ) -> list[Step]:
+        self,
+        fill: Callable[[Buffer], list[Command]],
+        dtype: DType,
+        order: Sequence[int] | None = None,
+    ) -> list[Command]:
         """For steps that can apply no formula, and fill a dense array of this type and order."""
         if self.only_stores and self.out.dtype == dtype and self.out.is_dense(order):
             return fill(self.out)
@@ -78,24 +81,28 @@ def view(x: Buffer, shape: Shape) -> Buffer:
     return result
 
 
-def cells(
-    name: str, body: str, kernel: Kernel, strides: Mapping[str, Sequence[int]], finish: Finish
-) -> list[Step]:
+def for_each(
+    name: str,
+    body: str,
+    kernel: Kernel,
+    strides: Mapping[str, Sequence[int]],
+    epilogue: GpuEpilogue,
+) -> list[Command]:
     """Run `body` for each cell of the output, with the offsets that these strides give it."""
-    out = finish.out
+    out = epilogue.out
     if not out.size:
         return []
-    kernel.macros["CELLS"] = CELLS
-    kernel.walk("cell", out.shape, {**finish.add_to(kernel), **strides}, out.order)
-    text = code("cells").replace('#include "body"', body)
-    return [kernel.launch(finish.named(name), text, -(-out.size // (THREADS * CELLS)))]
+    kernel.macros["ELEMENTS"] = ELEMENTS
+    kernel.walk("element", out.shape, {**epilogue.add_to(kernel), **strides}, out.order)
+    text = code("elementwise").replace('#include "body"', body)
+    return [kernel.launch(epilogue.named(name), text, -(-out.size // (THREADS * ELEMENTS)))]
 
 
-def apply(formula: Formula, operands: Sequence[Operand], out: Buffer) -> list[Step]:
-    return cells("", "", Kernel(), {}, Finish(formula, operands, out))
+def apply(formula: Formula, operands: Sequence[Operand], out: Buffer) -> list[Command]:
+    return for_each("", "", Kernel(), {}, GpuEpilogue(formula, operands, out))
 
 
-def copy(x: Operand, out: Buffer) -> list[Step]:
+def copy(x: Operand, out: Buffer) -> list[Command]:
     return apply(Formula((out.dtype.name,)), [x], out)
 
 
@@ -110,7 +117,7 @@ def reduce(
     shape: Shape,
     out: Buffer,
     divisor: int = 1,
-) -> list[Step]:
+) -> list[Command]:
     """The formula over `shape`, reduced along the axes on which `out` has length 1."""
     if not out.size:
         return []
@@ -134,8 +141,8 @@ def reduce(
     width = THREADS // lanes
     kernel.numbers.update(lanes=lanes, width=width, adjacent=int(adjacent), chunk=lanes * _LONGEST)
     kernel.numbers["divisor"] = np.dtype(formula.dtype).type(1 if parts > 1 else divisor)
-    name = Finish(formula, operands, out).named(f"reduce {mode.lower()}")
-    steps: list[Step] = [kernel.launch(name, code("reduce"), -(-kept // width))]
+    name = GpuEpilogue(formula, operands, out).named(f"reduce {mode.lower()}")
+    steps: list[Command] = [kernel.launch(name, code("reduce"), -(-kept // width))]
     if parts > 1:
         plain, whole = Formula((formula.dtype,)), view(out, (1, *out.shape))
         steps += reduce(mode, plain, [target], target.shape, whole, divisor)

@@ -11,7 +11,7 @@ from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import target
 from layerbook.engines.cpu.arguments import WORD
 from layerbook.engines.cpu.pairing import Pairs
-from layerbook.engines.cpu.schedule import Call, Schedule
+from layerbook.engines.cpu.schedule import KernelCall, Schedule
 from layerbook.ops.fusion import Formula
 from layerbook.ops.graph import FLOAT, Array, DType
 
@@ -20,7 +20,7 @@ _BLOCK_BYTES = 256 << 10  # of a, which every panel of a chunk reads
 _LEAST_BLOCK = 96  # pixels, among which the cost of fetching the weights is spread
 
 
-class Finish(NamedTuple):
+class Epilogue(NamedTuple):
     """The formula that a product ends with: see kernels.formulas.Finish."""
 
     formula: Formula
@@ -60,8 +60,8 @@ def plain(dtype: DType) -> Formula:
     return Formula((dtype.name,))
 
 
-def dense_output(out: at.Pixels, bands: int, finish: Finish) -> at.Output:
-    return at.Output(out, bands, list(finish.operands), out._replace(data=0))
+def dense_output(out: at.Pixels, channels: int, epilogue: Epilogue) -> at.Destination:
+    return at.Destination(out, channels, list(epilogue.operands), out._replace(data=0))
 
 
 def element_offsets(a: Buffer, axis: int) -> Array:
@@ -70,8 +70,8 @@ def element_offsets(a: Buffer, axis: int) -> Array:
     return np.asarray(sum(np.ix_(*steps)))
 
 
-def multiply(
-    schedule: Schedule, a: Buffer, row_axes: int, b: Weights, out: Buffer, finish: Finish
+def matmul(
+    schedule: Schedule, a: Buffer, row_axes: int, b: Weights, out: Buffer, epilogue: Epilogue
 ) -> None:
     """(groups, *rows, *depth) times b, into dense (groups, *rows, columns)."""
     split, groups, columns = 1 + row_axes, a.shape[0], out.shape[-1]
@@ -79,31 +79,31 @@ def multiply(
     offsets, rows = element_offsets(a, split), prod(lengths)
     source, depth = at.Pixels(a, *lengths[1:], *strides), offsets.size
     results = at.Pixels(out, *lengths[1:], *dense((*lengths, columns))[:3])
-    output = dense_output(results, columns, finish)
+    output = dense_output(results, columns, epilogue)
     layout, cut = (
         at.Groups(groups, a.strides[0], rows * columns, 0),
         blocked(schedule, rows, b, depth),
     )
-    call = multiplication(schedule, source, offsets, b, output, layout, cut, finish)
-    name = finish.described(b.described("matrix product"))
-    schedule.add(name, cut.pieces(groups), call, flops=2 * out.size * depth)
+    call = gemm_call(schedule, source, offsets, b, output, layout, cut, epilogue)
+    name = epilogue.described(b.described("matrix product"))
+    schedule.add(name, cut.work_items(groups), call, flops=2 * out.size * depth)
 
 
-class Cut(NamedTuple):
-    pixels: at.Share
-    panels: at.Share
+class Blocking(NamedTuple):
+    pixels: at.Partition
+    panels: at.Partition
     own_block: bool = False
 
-    def pieces(self, groups: int) -> int:
-        return self.pixels.pieces * groups * self.panels.pieces
+    def work_items(self, groups: int) -> int:
+        return self.pixels.work_items * groups * self.panels.work_items
 
 
-def blocked(schedule: Schedule, count: int, b: Weights, depth: int) -> Cut:
+def blocked(schedule: Schedule, count: int, b: Weights, depth: int) -> Blocking:
     """Blocks of pixels, each of which reads all of b, by chunks of panels, which read all of a."""
     (groups, panels, *_, width), dtype = b.panels.shape, b.panels.dtype
     columns, tiles, passes = panels * width, ceil(count / b.tile_rows), b.passes(depth)
     work = groups * (count + 8) * columns / target.lanes(dtype) * (depth + 8) / 2
-    wanted = ceil(schedule.pieces(work) / groups)
+    wanted = ceil(schedule.work_items(work) / groups)
     row_bytes = (depth // passes + min(columns, 256)) * dtype.itemsize
     blocks = ceil(count / max(_BLOCK_BYTES // row_bytes, _LEAST_BLOCK))
     # The sums that wait between passes must stay in the cache too.
@@ -114,26 +114,28 @@ def blocked(schedule: Schedule, count: int, b: Weights, depth: int) -> Cut:
         chunks = min(max(chunks, ceil(wanted / blocks)), panels)
     if groups * chunks % schedule.threads and wanted > 1:
         blocks = round_up(max(blocks, wanted // chunks), schedule.threads)
-    return Cut(at.Share(count, min(blocks, tiles), b.tile_rows), at.Share(panels, chunks))
+    return Blocking(
+        at.Partition(count, min(blocks, tiles), b.tile_rows), at.Partition(panels, chunks)
+    )
 
 
-def multiplication(
+def gemm_call(
     schedule: Schedule,
     a: at.Pixels,
     offsets: Array,
     b: Weights,
-    out: at.Output,
+    out: at.Destination,
     groups: at.Groups,
-    cut: Cut,
-    finish: Finish,
-) -> Call:
+    cut: Blocking,
+    epilogue: Epilogue,
+) -> KernelCall:
     panels, block, offsets = b.panels, round_up(cut.pixels.largest, b.tile_rows), offsets.ravel()
     width, pairing = panels.shape[-1], at.Pairing(*[0] * len(at.Pairing._fields))
     passes = np.array_split(offsets, b.passes(offsets.size))
     if b.pairs:
         passes, pairing = _pairing(schedule, b.pairs, b.operand, offsets, block)
     waiting = (len(passes) > 1) * block * cut.panels.largest * width
-    arguments = at.Multiply(
+    arguments = at.Gemm(
         a=a,
         offsets=_words(np.concatenate(passes)),
         passes=len(passes),
@@ -149,8 +151,8 @@ def multiplication(
         partial=schedule.scratch(waiting, panels.dtype),
         pairing=pairing,
     )
-    kernel = "multiply.multiply", width, bool(b.pairs), finish.formula, finish.kinds
-    return Call(kernel, arguments)
+    kernel = "gemm.gemm", width, bool(b.pairs), epilogue.formula, epilogue.kinds
+    return KernelCall(kernel, arguments)
 
 
 def _pairing(
@@ -158,12 +160,12 @@ def _pairing(
 ) -> tuple[list[Array], at.Pairing]:
     """For each pass, the offsets of its steps in a packed tile; and how to pack one."""
     terms = pairs.terms
-    tap, band, count = terms.chunks
-    first = tap * terms.bands + band
+    tap, channel, count = terms.chunks
+    first = tap * terms.channels + channel
     pitch = at.PACKED_HEAD // at.PAIRED_ROWS + len(terms.passes[0]) * at.CHUNK
     pairing = at.Pairing(
         factors=factors,
-        group=terms.taps * terms.bands,
+        group=terms.taps * terms.channels,
         chunks=_words(np.stack([offsets[first], first, count, -(-count // 3)], 1)),
         passes=[0, *accumulate(map(len, terms.passes))],
         packed=schedule.scratch(block * pitch, FLOAT),

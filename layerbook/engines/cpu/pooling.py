@@ -12,7 +12,7 @@ from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import target
 from layerbook.engines.cpu.arguments import WORD
 from layerbook.engines.cpu.convolutions import pixels
-from layerbook.engines.cpu.schedule import Call, Schedule
+from layerbook.engines.cpu.schedule import KernelCall, Schedule
 from layerbook.ops.graph import INDEX, Array, DType
 from layerbook.ops.pooling import Pick, PickInRegions, Pool
 from layerbook.ops.windows import Covering, Interpolation, Runs, Sliding, Windows, down_and_across
@@ -21,7 +21,7 @@ from layerbook.ops.windows import Covering, Interpolation, Runs, Sliding, Window
 # memory shares that with what is being fetched.
 _CACHED_BYTES, _STREAMED_BYTES = 32 << 10, 8 << 10
 _FARTHEST_AHEAD = 256 << 10  # bytes; what is fetched earlier than this may be gone again
-_DISTANT_BYTES = 8 << 20  # a larger input comes from main memory, and is worth fetching early
+_UNCACHED_BYTES = 8 << 20  # a larger input comes from main memory, and is worth fetching early
 _LEAST_BLOCK = 8  # planes or rows, among which the cost of setting up a vector is spread
 _MOST_UNROLLED, _MOST_PICKED = 8, 4  # cells of a window's row that a kernel takes at once
 
@@ -33,7 +33,9 @@ def _table(values: Array, dtype: DType, fill: float = 0, room: int = 0) -> Buffe
     return Buffer.of(table)
 
 
-def _axis(windows: Windows, mode: str, dtype: DType, repeats: int = 1, shift: int = 0) -> at.Axis:
+def _axis(
+    windows: Windows, mode: str, dtype: DType, repeats: int = 1, shift: int = 0
+) -> at.WindowTable:
     """The windows, and then again for further rows that are each `shift` cells later."""
     runs = windows.runs()
     most, first = int(runs.cells.max()), (runs.first + shift * np.arange(repeats)[:, None]).ravel()
@@ -44,8 +46,10 @@ def _axis(windows: Windows, mode: str, dtype: DType, repeats: int = 1, shift: in
         weights = np.ones((windows.count, most)) if runs.weights is None else runs.weights
         factors = _table(weights.T, dtype, room=_MOST_UNROLLED * windows.count)
     tables = _table(first, INDEX, first[-1]), _table(_lowest(runs, dtype), INDEX)
-    cells = _table(np.tile(runs.cells, repeats), INDEX)
-    return at.Axis(windows.length, windows.count, *tables, cells, runs.step, most, factors)
+    elements = _table(np.tile(runs.cells, repeats), INDEX)
+    return at.WindowTable(
+        windows.length, windows.count, *tables, elements, runs.step, most, factors
+    )
 
 
 def _lowest(runs: Runs, dtype: DType) -> Array:
@@ -58,7 +62,7 @@ def _kernel_mode(op: Pool) -> str:
     return "Weighted" if weighted else op.mode
 
 
-def _usual_cells(windows: Windows) -> int:
+def _usual_elements(windows: Windows) -> int:
     """How many cells a window usually has. Kernels are built for it, so no input may change it."""
     match windows:
         case Sliding():
@@ -72,8 +76,8 @@ def _usual_cells(windows: Windows) -> int:
     return 4
 
 
-def _in_equal_parts(cells: int, most: int) -> int:
-    return -(-cells // -(-cells // most))
+def _in_equal_parts(elements: int, most: int) -> int:
+    return -(-elements // -(-elements // most))
 
 
 def suits_pixels(x: Buffer) -> bool:
@@ -83,12 +87,17 @@ def suits_pixels(x: Buffer) -> bool:
 def pool_pixels(schedule: Schedule, op: Pool, x: Buffer, y: Buffer) -> None:
     mode = _kernel_mode(op)
     rows, columns = (_axis(axis, mode, x.dtype) for axis in down_and_across(op.windows))
-    bands, lanes = x.shape[1], target.lanes(x.dtype)
+    channels, lanes = x.shape[1], target.lanes(x.dtype)
     work = y.size / lanes * (rows.most * columns.most + 2)
     lines = schedule.share(x.shape[0] * rows.windows, work)
-    kernel = "pooling.pool_pixels", x.dtype.name, mode, 4 * lanes if bands >= 4 * lanes else lanes
-    call = Call(kernel, at.PoolPixels(pixels(x), pixels(y), bands, rows, columns, lines))
-    schedule.add(f"{op.mode.lower()} pooling, bands last", lines.pieces, call)
+    kernel = (
+        "pooling.pool_pixels",
+        x.dtype.name,
+        mode,
+        4 * lanes if channels >= 4 * lanes else lanes,
+    )
+    call = KernelCall(kernel, at.PoolPixels(pixels(x), pixels(y), channels, rows, columns, lines))
+    schedule.add(f"{op.mode.lower()} pooling, channels last", lines.work_items, call)
 
 
 class _Walk(NamedTuple):
@@ -109,13 +118,13 @@ def pool_planes(schedule: Schedule, op: Pool, x: Buffer, y: Buffer) -> None:
         return pick(schedule, op, [x], y, None)
     (down, across), mode = down_and_across(op.windows), _kernel_mode(op)
     high, reach = (
-        min(_usual_cells(down), _MOST_UNROLLED),
+        min(_usual_elements(down), _MOST_UNROLLED),
         target.lanes(x.dtype) // across.runs().step,
     )
-    wide = _in_equal_parts(_usual_cells(across), min(_MOST_UNROLLED, reach + 1))
+    wide = _in_equal_parts(_usual_elements(across), min(_MOST_UNROLLED, reach + 1))
     arguments = _planes(schedule, op, mode, wide, x, y)
-    call = Call(("pooling.pool_planes", x.dtype.name, mode, high, wide), arguments)
-    schedule.add(f"{op.mode.lower()} pooling", arguments.share.pieces, call)
+    call = KernelCall(("pooling.pool_planes", x.dtype.name, mode, high, wide), arguments)
+    schedule.add(f"{op.mode.lower()} pooling", arguments.share.work_items, call)
 
 
 def _planes(
@@ -133,10 +142,10 @@ def _planes(
     work = planes * vectors * cycles
     share = schedule.share(ceil(planes / walk.block) * len(places), work)
     staging: Buffer | int = 0
-    if walk.strips and y.block.size > 2 * _DISTANT_BYTES:
+    if walk.strips and y.block.size > 2 * _UNCACHED_BYTES:
         share = share._replace(grain=len(places) // walk.strips)
         staging = schedule.scratch(np.max(walk.places.rows) * across.count + lanes, y.dtype)
-    fetches = _is_distant(x) and walk.ahead * x.dtype.itemsize <= _FARTHEST_AHEAD
+    fetches = _exceeds_cache(x) and walk.ahead * x.dtype.itemsize <= _FARTHEST_AHEAD
     return at.PoolPlanes(
         x=x,
         y=y,
@@ -156,14 +165,14 @@ def _planes(
     )
 
 
-def _is_distant(x: Buffer) -> bool:
-    return x.size * x.dtype.itemsize > _DISTANT_BYTES
+def _exceeds_cache(x: Buffer) -> bool:
+    return x.size * x.dtype.itemsize > _UNCACHED_BYTES
 
 
 def _walk(down: Windows, across: Windows, x: Buffer, extent: int, may_run_on: bool) -> _Walk:
     """`extent` is from the first to the last of the columns that are taken at once."""
     lanes, planes = target.lanes(x.dtype), prod(x.shape[:2])
-    cached = (_STREAMED_BYTES if _is_distant(x) else _CACHED_BYTES) // x.dtype.itemsize
+    cached = (_STREAMED_BYTES if _exceeds_cache(x) else _CACHED_BYTES) // x.dtype.itemsize
     (lines, apart), size = _alike_rows(down), down.length * across.length
     shift = apart * across.length
     placed = partial(_places, down, across, shift, lanes, 2 * lanes - extent)
@@ -239,8 +248,8 @@ def pick(
     if not isinstance(op, PickInRegions) and (size := _small_size(op.windows, lanes)):
         pool = _planes(schedule, op, op.mode, size[1], x, y, cost=8)
         kernel = "picking.pick_small", x.dtype.name, op.mode, positions is None, *size
-        call = Call(kernel, at.PickPlanes(pool, rest[0] if rest else 0, positions or 0))
-        schedule.add(f"{op.mode.lower()} {name}", pool.share.pieces, call)
+        call = KernelCall(kernel, at.PickPlanes(pool, rest[0] if rest else 0, positions or 0))
+        schedule.add(f"{op.mode.lower()} {name}", pool.share.work_items, call)
         return
     if isinstance(op, PickInRegions):
         rows, columns = map(_regions, x.shape[2:], y.shape[2:], rest, op.size)
@@ -255,15 +264,15 @@ def pick(
         rows, columns = (_axis(axis, op.mode, x.dtype) for axis in down_and_across(op.windows))
         mode, runs, draws = op.mode, op.windows[-1].runs(), next(iter(rest), None)
         near = bool((runs.first - _lowest(runs, x.dtype)).max() < 2 * lanes)
-        wide = _in_equal_parts(_usual_cells(op.windows[-1]), _MOST_PICKED)
+        wide = _in_equal_parts(_usual_elements(op.windows[-1]), _MOST_PICKED)
     count = prod(x.shape[:2]) * rows.windows
     work = count * ceil(columns.windows / lanes) * (rows.most * columns.most * 6 + 10)
     lines = schedule.share(count, work)
-    arguments = at.PickCells(
+    arguments = at.PickElements(
         x, x.size, draws or 0, y, positions or 0, rows, columns, tables, near, lines
     )
-    call = Call(("picking.pick", x.dtype.name, mode, positions is None, wide), arguments)
-    schedule.add(f"{mode.lower()} {name}", lines.pieces, call)
+    call = KernelCall(("picking.pick", x.dtype.name, mode, positions is None, wide), arguments)
+    schedule.add(f"{mode.lower()} {name}", lines.work_items, call)
 
 
 def _small_size(windows: Sequence[Windows], lanes: int) -> tuple[int, int] | None:
@@ -275,13 +284,15 @@ def _small_size(windows: Sequence[Windows], lanes: int) -> tuple[int, int] | Non
     return (down.size, across.size) if fits else None
 
 
-def _regions(length: int, count: int, starts: Buffer, size: int) -> at.Axis:
-    return at.Axis(length, count, starts, starts, _table(np.full(count, size), INDEX), 1, size, 0)
+def _regions(length: int, count: int, starts: Buffer, size: int) -> at.WindowTable:
+    return at.WindowTable(
+        length, count, starts, starts, _table(np.full(count, size), INDEX), 1, size, 0
+    )
 
 
 def move(schedule: Schedule, way: str, whole: Buffer, chosen: Buffer, positions: Buffer) -> None:
     planes = schedule.share(prod(whole.shape[:2]), 2 * chosen.size + whole.size / 4)
     whole_size, chosen_size = prod(whole.shape[2:]), prod(chosen.shape[2:])
-    arguments = at.MoveCells(whole, whole_size, chosen, positions, chosen_size, planes)
-    call = Call(("picking.move", whole.dtype.name, way), arguments)
-    schedule.add(f"{way} cells", planes.pieces, call)
+    arguments = at.MoveElements(whole, whole_size, chosen, positions, chosen_size, planes)
+    call = KernelCall(("picking.move", whole.dtype.name, way), arguments)
+    schedule.add(f"{way} elements", planes.work_items, call)
