@@ -5,7 +5,8 @@ from typing import Any, Protocol, TypeAlias
 
 from layerbook.ops.graph import Graph
 
-# From arrays for a graph's inputs to new arrays for its results. Safe to call from many threads.
+# A prepared graph: takes an array for each input and returns new arrays for the results.
+# Thread-safe.
 Plan: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 
 
@@ -13,7 +14,7 @@ class Engine(Protocol):
     name: str
 
     def adopt(self, array: Any) -> Any:
-        """A NumPy or CuPy array as this engine's plans take it, copied only if it must be."""
+        """Convert a NumPy or CuPy array to the kind that plans take, copying only if necessary."""
 
     def prepare(self, graph: Graph, forward: Plan | None = None) -> Plan:
         """Plan a graph. A backward graph comes with the plan whose saved values it reads.

@@ -1,4 +1,4 @@
-"""Memory as a planner sees it: blocks, strided views of them, and their places in an arena."""
+"""Memory planning: allocations (blocks), strided views of them, and their offsets in an arena."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from layerbook.ops.graph import Array, DType, Shape
 from layerbook.ops.movement import with_length
 
 ALIGNMENT = 64
-# What a block's offset counts from: address 0, a call's arena, or bases of an engine's own.
+# The base address that a block's offset is relative to: address 0, or the arena (the working memory
+# of one call). Engines number their other bases from 2.
 ABSOLUTE, ARENA = 0, 1
 
 
@@ -31,7 +32,7 @@ def aligned_empty(shape: Shape, dtype: DType) -> Array:
 
 @dataclass(eq=False)
 class Block:
-    """A stretch of memory, and the steps between which it is in use."""
+    """An allocation, with the first and last steps of the plan that use it."""
 
     size: int
     base: int = ARENA
@@ -43,7 +44,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Buffer:
-    """A view of a block. `start` and the strides count elements."""
+    """A strided view of a block. `start` and the strides count elements, not bytes."""
 
     block: Block
     dtype: DType
@@ -53,12 +54,12 @@ class Buffer:
 
     @classmethod
     def new(cls, shape: Shape, dtype: DType, order: Sequence[int] | None = None) -> Buffer:
-        """In the arena, with its axes in this order from outermost to innermost."""
+        """A dense buffer in the arena. `order` lists its axes from outermost to innermost."""
         return cls(Block(prod(shape) * dtype.itemsize), dtype, shape, dense(shape, order))
 
     @classmethod
     def of(cls, array: Array, owner: object = None) -> Buffer:
-        """The array's memory. An `owner` is kept alive in its place, and must hold it."""
+        """A view of a NumPy array's memory. `owner`, if given, is kept alive instead of it."""
         block = Block(array.nbytes, ABSOLUTE, array.ctypes.data, owner=owner or array)
         return cls(block, array.dtype, array.shape, dense(array.shape))
 
@@ -73,7 +74,7 @@ class Buffer:
 
     @property
     def order(self) -> list[int]:
-        """The axes from outermost to innermost. Those that take no room stay where they are."""
+        """The axes from outermost to innermost. Size-1 and broadcast axes keep their position."""
         real = [i for i, n in enumerate(self.shape) if n > 1 and self.strides[i]]
         ranked = iter(sorted(real, key=lambda i: -abs(self.strides[i])))
         return [next(ranked) if i in real else i for i in range(len(self.shape))]
@@ -100,7 +101,7 @@ class Buffer:
         return replace(self, shape=shape, strides=(*[0] * (len(shape) - len(self.shape)), *own))
 
     def reshaped(self, shape: Shape) -> Buffer | None:
-        """None if that takes a copy."""
+        """The same elements in another shape, or None if these strides would need a copy."""
         if not self.size:
             return replace(self, shape=shape, strides=dense(shape))
         runs = merged([(n, (stride,)) for n, stride in zip(self.shape, self.strides)])
@@ -126,11 +127,11 @@ def channels_last(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
 
 
-Loop = tuple[int, Shape]  # a length, and each array's stride
+Loop = tuple[int, Shape]  # a trip count, and each array's stride along the loop
 
 
 def merged(loops: Iterable[Loop]) -> list[Loop]:
-    """The fewest nested loops that visit the same cells in the same order."""
+    """Coalesce loops: the fewest nested loops that visit the same elements in the same order."""
     result: list[Loop] = []
     for length, strides in loops:
         if length == 1:
@@ -142,13 +143,13 @@ def merged(loops: Iterable[Loop]) -> list[Loop]:
 
 
 def arrange(blocks: Iterable[Block]) -> int:
-    """Give blocks offsets such that none in use together overlap, and return the total size."""
-    live: list[tuple[int, int, int]] = []  # start, stop and last step, by start
+    """Assign offsets so that blocks that are live together never overlap. Returns the size."""
+    live: list[tuple[int, int, int]] = []  # (start, stop, last step), sorted by start
     total = 0
     for block in sorted(blocks, key=lambda block: (block.first, -block.size)):
         live = [entry for entry in live if entry[2] >= block.first]
         size, block.offset = round_up(block.size, ALIGNMENT), 0
-        for start, stop, _ in live:  # the lowest gap that fits, which is likeliest to be cached
+        for start, stop, _ in live:  # first fit: low addresses are likeliest to be cached
             if start - block.offset >= size:
                 break
             block.offset = stop
@@ -158,11 +159,12 @@ def arrange(blocks: Iterable[Block]) -> int:
 
 
 def arrange_centred(blocks: Iterable[Block]) -> int:
-    """Like `arrange`, but blocks that share memory also share their midpoint.
+    """Like `arrange`, but blocks that reuse the same memory are aligned at their midpoints.
 
-    Threads take a block's halves, so each then goes on writing to lines that its own cache holds.
+    Two threads each write half of a block. With a common midpoint, each thread keeps writing to the
+    cache lines that it already owns.
     """
-    slots: list[list[Block]] = []  # each in order of use
+    slots: list[list[Block]] = []  # the blocks that share each region, in order of use
     for block in sorted(blocks, key=lambda block: -block.size):
         for slot in slots:
             i = bisect.bisect(slot, block.first, key=lambda other: other.first)
@@ -184,7 +186,7 @@ def arrange_centred(blocks: Iterable[Block]) -> int:
 
 
 def largest_order(views: Iterable[Buffer], shape: Shape) -> list[int]:
-    """The order in memory of the largest of these. A tie goes to bands last, as convolutions do."""
+    """The axis order of the largest view. Ties go to channels-last, as convolutions write."""
 
     def rank(x: Buffer) -> tuple[int, list[int]]:
         return prod(n for n, stride in zip(x.shape, x.strides) if stride), x.order

@@ -1,4 +1,4 @@
-"""Where engines keep what is slow to work out again."""
+"""The on-disk cache of compiled kernels and autotuning results."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Constants, worked out once and shared by every plan that needs them."""
+"""Constant folding and weight prepacking, cached so that all plans share one copy."""
 
 import weakref
 from collections.abc import Callable, Hashable
@@ -13,12 +13,12 @@ _known: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary
 
 
 def constant_array(value: Value) -> Array:
-    """In C order."""
+    """The folded value of a constant subgraph, aligned and in C order."""
     return derived(value, _aligned)
 
 
 def derived(value: Value, make: Callable[[Array], Made]) -> Made:
-    """`make` of a constant's array. Packed weights are large, so all plans share them."""
+    """`make(array)` for a constant value, cached for as long as any plan holds the result."""
     steps = ordered([value])
     position = {step: i for i, step in enumerate(steps)}
     recipe = tuple(

@@ -1,4 +1,4 @@
-"""What every engine's planner does alike: it finds each value a buffer, copying only if it must."""
+"""Buffer assignment shared by the CPU and GPU planners. Views cost no copy where possible."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from layerbook.ops.movement import Reshape, Slice, Transpose
 
 
 class BasePlanner(ABC):
-    """Inputs and then results are arrays of their own, with bases counted from `first_array`."""
+    """Each input, then each result, is a separate array, numbered as a base from `first_array`."""
 
     def plan(self, graph: Graph, layouts: Sequence[Shape], first_array: int) -> None:
         """`layouts` has the strides of the leading inputs. The others are in C order."""
@@ -32,15 +32,15 @@ class BasePlanner(ABC):
 
     @abstractmethod
     def begin(self, origin: str) -> None:
-        """The next steps are for this layer."""
+        """Attribute the steps added from now on to this layer, for profiles and errors."""
 
     @abstractmethod
     def emit(self, value: Value) -> Buffer:
-        """Add the steps that make a value which is no mere view."""
+        """Add the steps that compute a value that is not a view, and return its buffer."""
 
     @abstractmethod
     def copied(self, x: Buffer, out: Buffer) -> Buffer:
-        """Add the steps that fill `out` from x, and give `out`."""
+        """Add the steps that copy x into `out`, and return `out`."""
 
     def buffer(self, value: Value) -> Buffer:
         if value not in self.buffers:
@@ -67,7 +67,7 @@ class BasePlanner(ABC):
         return self.emit(value)
 
     def _result(self, value: Value, base: int, any_layout: bool) -> Buffer:
-        """Make a value end up in an array of its own: where it can, by having it made there."""
+        """Give a result its own array: by redirecting its producer there, or else by a copy."""
         x = self.buffer(value)
         order = batch_first(x) if any_layout else None
         whole = x.block.size == x.size * x.dtype.itemsize and x.is_dense(order)
@@ -79,5 +79,5 @@ class BasePlanner(ABC):
 
 
 def batch_first(x: Buffer) -> list[int]:
-    """Its order of axes, but with whole samples one after another."""
+    """The buffer's axis order, with the batch axis moved outermost."""
     return sorted(x.order, key=bool)

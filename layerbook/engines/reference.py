@@ -44,7 +44,7 @@ def _run(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
 
 
 def evaluate(results: Sequence[Value], known: dict[Value, Array]) -> list[Array]:
-    """The arrays of `results`, which may be views of constants and of what is `known`."""
+    """Compute `results`. The arrays returned may be views of constants or of `known` arrays."""
     values = ordered(results, leaves=known)
     last_reader = {x: value for value in values for x in value.inputs}
     last_reader.update(dict.fromkeys(results))  # type: ignore[arg-type]
@@ -82,9 +82,10 @@ _ONE_LINERS: dict[type[Op], Callable[..., Any]] = {
 
 
 def _matmul(a: Array, b: Array) -> Array:
-    """In float64, so that equal rows or columns give equal float32 results.
+    """Multiplies in float64, so that equal rows or columns give equal float32 results.
 
-    BLAS orders each sum by its place in the matrix, and in float32 that would break ties.
+    BLAS's summation order depends on the position in the matrix. In float32 that would make equal
+    outputs differ in the last bit, and change which one a later maximum picks.
     """
     return a.astype(np.float64, copy=False) @ b.astype(np.float64, copy=False)
 
@@ -110,7 +111,11 @@ def _planes(x: Array) -> Array:
 
 
 def _elements(windows: Sequence[Windows]) -> tuple[Array, Array, Array]:
-    """Tables of shape (*counts, cells): position in the plane, whether real, and weight."""
+    """Three tables of shape (*output size, window size), describing each window's elements.
+
+    They give the flattened spatial index, whether the element exists (is not padding), and its
+    weight.
+    """
     position, real, weight = np.zeros(1, int), np.ones(1, bool), np.ones(1)
 
     def join(combine: np.ufunc, table: Array, axis: Array) -> Array:
@@ -133,7 +138,7 @@ def _chances(mode: str, elements: Array) -> Array:
 
 
 def _exponents(sizes: Array) -> Array:
-    """For each window, the power of two that its cells are divided by to stay in range."""
+    """For each window, the power of two to divide it by so that its sums cannot overflow."""
     largest = sizes.max(-1, keepdims=True)
     return np.asarray(np.frexp(np.where(np.isfinite(largest), largest, 0))[1])
 
@@ -165,14 +170,14 @@ def _pool(op: Pool, x: Array) -> Any:
 def _pick(op: Pick, x: Array, draws: Array | None = None) -> Any:
     position, real, _ = _elements(op.windows)
     elements = _planes(x)[:, :, position]
-    if draws is None:  # a window's first cell is always real, so it wins a tie with the others
+    if draws is None:  # a window's first element is never padding, so it wins a tie with padding
         score = np.where(real, elements if op.mode == "Max" else np.abs(elements), -np.inf)
     else:
         elements = np.where(real, elements, 0)
         chance = _chances(op.mode, elements)
         running = np.ldexp(chance, -_exponents(chance)).cumsum(-1)
         total = running[..., -1:]
-        # Never quite 0, so that an infinite or NaN total reaches the threshold as it is.
+        # Kept above 0, since 0 * inf would turn an infinite total's threshold into NaN.
         share = np.maximum(draws[..., None] / DRAW_RANGE, np.finfo(x.dtype).tiny)
         by_chance = (chance > 0) & (running >= share * total) | np.isnan(elements)
         evenly = real.cumsum(-1) > share * real.sum(-1, keepdims=True).astype(x.dtype)
@@ -211,7 +216,7 @@ def _padding(op: Convolution) -> list[tuple[int, int]]:
 
 
 def _taps(op: Convolution) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...]]]:
-    """For each cell of the window: its index in the weight, and what it meets in the input."""
+    """For each filter tap: its index in the weight, and the slice of the input that it reads."""
     for tap in np.ndindex(*(axis.size for axis in op.windows)):
         starts = (t * axis.dilation for t, axis in zip(tap, op.windows))
         met = (slice(s, s + a.count * a.stride, a.stride) for s, a in zip(starts, op.windows))

@@ -1,4 +1,4 @@
-"""The CPU engine: vector kernels compiled by Numba, run by all cores from a plan made once."""
+"""The CPU engine: SIMD kernels compiled by Numba, run by a thread pool from a static plan."""
 
 from typing import Any
 

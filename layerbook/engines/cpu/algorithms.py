@@ -1,4 +1,4 @@
-"""The choice of algorithm for each op, by shape, as a rewrite into the CPU's own ops."""
+"""Algorithm selection: rewrites each op, by shape, into the CPU engine's own ops."""
 
 from itertools import product
 from math import gcd, prod
@@ -32,9 +32,9 @@ from layerbook.ops.pooling import Pick, Pool
 from layerbook.ops.reduction import reduce
 from layerbook.ops.windows import Sliding, Windows, down_and_across
 
-_LONGEST_FLOAT_SUM = 2048  # cells in a window; beyond, their rounding errors could pass 1e-4
-_MOST_OVERLAP = 8  # windows that hold a cell on each axis, before the axes are taken in turn
-_FEW_CHANNELS = 4  # as in a photo, whose planes are read as they lie rather than interleaved first
+_LONGEST_FLOAT_SUM = 2048  # elements in a window; a longer float32 sum could err by over 1e-4
+_MOST_OVERLAP = 8  # overlapping windows per axis; with more, pool one axis at a time
+_FEW_CHANNELS = 4  # inputs this narrow, such as RGB, are read in place without a reorder
 
 
 def _channels_last(x: Value) -> Value:
@@ -42,9 +42,10 @@ def _channels_last(x: Value) -> Value:
 
 
 def choose(value: Value, fast_paths: bool) -> Value | None:
-    """What the CPU runs in place of a value, if that is something else.
+    """The value that the CPU computes instead of this one, or None to keep it.
 
-    `fast_paths` allows Winograd's tiles and pairs, where the weights suit them.
+    `fast_paths` allows Winograd convolution and the paired GEMM (see `fast_paths.py`) where the
+    weights suit them.
     """
     op, inputs = value.op, value.inputs
     if value.constant or isinstance(op, EachSlice):
@@ -57,8 +58,9 @@ def choose(value: Value, fast_paths: bool) -> Value | None:
             parts = [(inputs[1], op.windows, whole)]
             return _convolve(value, op.groups, parts, fast_paths and inputs[1].constant)
         case TransposedConvolution():
-            # Weights that vary cannot be checked, but these are the backward pass of training,
-            # whose results are only ever summed over pixels.
+            # Non-constant weights cannot be checked for suitability. They occur here only in a
+            # training backward pass, whose results are summed over pixels, so the fast paths are
+            # accurate enough.
             return _transposed(value, op.forward, fast_paths)
         case ConvolutionWeightGradient():
             return _weight_gradient(value, op.forward)
@@ -77,7 +79,10 @@ _SUMS = MatMul, Convolution, TransposedConvolution, ConvolutionWeightGradient
 
 
 def _is_per_channel_affine(product: Value, bias: Value) -> bool:
-    """As in batch normalisation. Other sums round products first, so equal ones cancel."""
+    """Whether this is x * scale + bias, as in batch norm, and so may be one FMA.
+
+    Other sums round each product first, so that a * b - a * b is exactly 0.
+    """
     return product.op == multiply and bias.constant and bias.size > 1
 
 
@@ -86,7 +91,7 @@ def _simpler_pooling(op: Pool, x: Value) -> Value | None:
         return op.decomposed(x)
     down, across = down_and_across(op.windows)
     if op.mode in ("Max", "Sum", "Avg") and _overlaps_much(down) and _overlaps_much(across):
-        # The work then goes with the window's side, and not with its area.
+        # Separable pooling costs O(height + width) per window instead of O(height * width).
         rows, columns = (Sliding(length, length, 1) for length in (down.count, across.length))
         return Pool(op.mode, (rows, across))(Pool(op.mode, (down, columns))(x))
     elements = prod(int(axis.runs().cells.max()) for axis in op.windows)
@@ -100,7 +105,8 @@ def _overlaps_much(axis: Windows) -> bool:
 
 
 def _suits_winograd(x: Value, weight: Value, windows: tuple[Sliding, ...]) -> bool:
-    # Its error goes with a tile's largest value, which would not be worthy of Double.
+    # Float32 only: Winograd's error scales with a tile's largest value, which is too coarse for
+    # those who ask for float64.
     wide = x.dtype == FLOAT and weight.shape[1] == x.shape[1] and min(weight.shape[:2]) >= 16
     return wide and [(axis.size, axis.stride, axis.dilation) for axis in windows] == [(3, 1, 1)] * 2
 
@@ -118,7 +124,8 @@ def _algorithm(
         tiles = x.shape[0] * prod(-(-axis.count // size) for axis in windows)
         arithmetic = round_up(tiles, 2) * elements * channels * depth / (2 * lanes)
         transforms = tiles * elements * (channels + depth) / lanes * 3 if size > 1 else 0
-        # With few tiles, the wait is for the weights, of which a larger tile has more.
+        # With few tiles the cost is fetching the transformed weights, which grow with the tile
+        # size.
         fetch = elements * channels * depth * (0.4 if weight.constant else 2)
         return max(arithmetic, fetch) + 0.25 * min(arithmetic, fetch) + transforms
 
@@ -131,11 +138,11 @@ def _algorithm(
 
 
 def _padded(x: Value, windows: tuple[Sliding, ...]) -> Value:
-    """x, cut or padded to just what the windows cover."""
+    """x, cropped or zero-padded to exactly the region that the windows cover."""
     if x.shape[1] > _FEW_CHANNELS:
         x = _channels_last(x)
     elif x.ndim == 4 and any(axis.before for axis in windows):
-        x = Reorder((0, 2, 1, 3))(x)  # so that a thread pads the rows that it will read
+        x = Reorder((0, 2, 1, 3))(x)  # rows outermost, so a thread pads the rows that it reads
     for axis, window in reversed(list(enumerate(windows, 2))):
         x = pad(x, axis, window.before, _after(window))
     return x
@@ -147,9 +154,9 @@ def _after(axis: Sliding) -> int:
 
 
 def _fold_gate(x: Value, packed: Value, windows: tuple[Sliding, ...]) -> tuple[Value, Value]:
-    """Where one sample's bands are each scaled, as by a gate, scale the fewer weights instead.
+    """Fold a per-channel gate (squeeze-and-excitation, batch 1) into the smaller weights.
 
-    Not if there is padding, whose zeros an infinite gate would then turn into NaN.
+    Skipped if there is padding: an infinite gate would then multiply the zeros and give NaN.
     """
     unpadded = all(axis.before <= 0 and _after(axis) <= 0 for axis in windows)
     if x.op == multiply and 2 * packed.size < x.size and unpadded:
@@ -195,7 +202,10 @@ def _convolve(
 
 
 def _transposed(value: Value, forward: Convolution, fast_paths: bool) -> Value:
-    """Outputs that are a whole stride apart meet the same taps, so each set is a convolution."""
+    """A transposed convolution as one ordinary convolution per output phase (sub-pixel form).
+
+    Outputs that are a whole stride apart use the same filter taps.
+    """
     weight, groups = value.inputs[1], forward.groups
     inputs, channels, *sizes = weight.shape
     weight = reshape(weight, (groups, inputs // groups, channels, *sizes))
@@ -214,7 +224,7 @@ def _transposed(value: Value, forward: Convolution, fast_paths: bool) -> Value:
 
 
 def _phases(axis: Sliding) -> list[tuple[range, Sliding, range]]:
-    """For each residue of the stride: the taps that reach it, their windows, and its positions."""
+    """For each output position modulo the stride: its taps, windows and output positions."""
     common, phases = gcd(axis.stride, axis.dilation), []
     for residue in range(min(axis.stride, axis.length)):
         element, positions = residue + axis.before, range(residue, axis.length, axis.stride)
@@ -234,7 +244,8 @@ def _weight_gradient(value: Value, forward: Convolution) -> Value:
     if channels == groups == x.shape[1]:
         terms = patches * reshape(dy, (*dy.shape, *[1] * rank))
         return reshape(reduce("Sum", terms, [0, *places]), value.shape)
-    # The sum runs over pixels, and its rows are taps and bands, all read from x as it lies.
+    # An implicit GEMM: it reduces over pixels, its rows are (tap, input channel), and x is read in
+    # place with no im2col copy.
     a = reshape(patches, (x.shape[0], groups, depth, *patches.shape[2:]))
     a = transpose(a, (1, *(axis + 1 for axis in elements), 2, 0, *(axis + 1 for axis in places)))
     b = reshape(

@@ -1,7 +1,8 @@
-"""What each kernel is told, as the planner writes it and the kernel reads it.
+"""The ABI between the planner and the CPU kernels: one argument record for each kernel.
 
-Every field is one 64-bit word. Lengths and strides count elements unless they say otherwise.
-An address has the number of its base in the top bits, so that one table serves every call.
+Every field is one 64-bit word. Lengths and strides count elements unless stated otherwise. A
+pointer is stored as an offset, with the number of its base address in the top bits, so one table
+serves every call wherever that call's arrays are.
 """
 
 from typing import Annotated, Any, NamedTuple, TypeAlias
@@ -12,18 +13,18 @@ from layerbook.engines import buffers
 
 WORD = np.dtype("int64")
 BASE_SHIFT = 48
-# Bases: none, the call's working memory, the thread's own, and then the arrays.
+# Base addresses: 0, the call's arena, the thread's scratch memory, then each input and result.
 ABSOLUTE, ARENA = buffers.ABSOLUTE, buffers.ARENA
 SCRATCH, FIRST_ARRAY = 2, 3
 
-# The planner gives a Buffer or a list of words; the kernel gets a pointer.
+# For these fields the planner passes a Buffer or a list of words, and the kernel sees a pointer.
 RealPointer: TypeAlias = Annotated[Any, "real"]
 IndexPointer: TypeAlias = Annotated[Any, "int32"]
 WordPointer: TypeAlias = Annotated[Any, "int64"]
 
 
 class Partition(NamedTuple):
-    """Units cut into pieces that are as even as whole grains allow."""
+    """Splits range(units) into near-equal work items, at multiples of `grain`."""
 
     units: int
     work_items: int
@@ -35,9 +36,10 @@ class Partition(NamedTuple):
 
 
 class LoopNest(NamedTuple):
-    """Calls `body` on tiles of rows by columns, which are counted through `axes` lengths.
+    """A loop nest that calls the kernel at address `body` on each 2-D tile of some arrays.
 
-    The last two of those count chunks of rows and of columns.
+    `lengths` has the trip counts of the `axes` loops. The last two step through chunks of rows and
+    chunks of columns.
     """
 
     body: int
@@ -54,13 +56,14 @@ class LoopNest(NamedTuple):
     scratch: WordPointer
 
 
-# The head is a reduction's direction and divisor. An operand is its address, its row stride and
-# its column stride; a plain number has its bits in place of the last. The output comes first.
+# The frame that a loop body reads. Its head holds a reduction's direction and divisor. Each
+# operand, the output first, then has an address, a row stride and a column stride; a scalar has its
+# bits in place of the column stride.
 FRAME_HEAD, OPERAND = 2, 3
 
 
 class Pixels(NamedTuple):
-    """Images, and the strides to the next image, row and column. Bands are adjacent in memory."""
+    """A channels-last batch of images, with the strides to the next image, row and column."""
 
     data: RealPointer
     height: int
@@ -71,7 +74,7 @@ class Pixels(NamedTuple):
 
 
 class Padded(NamedTuple):
-    """Images whose padding is read from one pixel of zeros."""
+    """Images with implicit padding: a read outside the image is redirected to `zeros`."""
 
     pixels: Pixels
     top: int
@@ -80,16 +83,16 @@ class Padded(NamedTuple):
 
 
 class Destination(NamedTuple):
-    """Where results go, and the operands of the formula that finishes them."""
+    """Where a kernel stores its results, and the operands of its epilogue."""
 
     pixels: Pixels
     channels: int
-    operands: WordPointer  # for each: an address, or the bits of a plain number
+    operands: WordPointer  # each an address, or the bits of a scalar
     side_input: Pixels  # the strides of the operands that have the output's shape
 
 
 class Groups(NamedTuple):
-    """How many independent products there are, and the strides from one to the next."""
+    """A batch of independent GEMMs: their number, and the strides from one to the next."""
 
     number: int
     a: int
@@ -98,51 +101,55 @@ class Groups(NamedTuple):
 
 
 class Pairing(NamedTuple):
-    """What a product needs to pair its terms: see cpu.pairing."""
+    """The extra arguments of a paired GEMM: see `cpu.pairing`."""
 
     factors: RealPointer
-    group: int  # the stride of the factors
-    chunks: (
-        WordPointer  # CHUNK_WORDS each: its offset in a and in the factors, its terms, and a third
-    )
-    passes: WordPointer  # the chunk that each starts with
+    group: int  # the stride of `factors` from one group to the next
+    # CHUNK_WORDS per chunk: its offset in a, its offset in `factors`, its term count, and a
+    # third of that count rounded up.
+    chunks: WordPointer
+    passes: WordPointer  # the first chunk of each pass
     packed: RealPointer
-    pitch: int  # of packed pixels
+    pitch: int  # the size of one packed pixel
     least_spreads: WordPointer  # see cpu.pairing.Pairs
 
 
-# A tile of paired terms, the terms in a chunk, and the rows of a panel that follow each pass.
+# The paired GEMM's register tile (rows, columns), the terms in a chunk, and the extra rows that
+# follow each pass in a weight panel.
 PAIRED_ROWS, PAIRED_WIDTH, CHUNK, TRAILER = 8, 32, 48, 2
 CHUNK_WORDS, PACKED_HEAD = 4, 4 * PAIRED_ROWS
-LIFT = 2.0**32  # multiplies a pixel as it is packed, so that nothing underflows before it is scaled
+LIFT = 2.0**32  # scales inputs up during packing, so that none underflows before normalising
 
 
 class Gemm(NamedTuple):
-    """Blocks of pixels times chunks of packed panels. Pieces count (block, group, chunk)."""
+    """C = A B, where A's rows are pixels and B is packed in column panels.
+
+    A work item is one (block of pixels, group, chunk of panels).
+    """
 
     a: Pixels
-    offsets: (
-        WordPointer  # of each step of the sum, from the pixel: this is what makes it a convolution
-    )
+    # Where each term of the reduction (K) axis is, relative to the pixel; this indirection lets
+    # the GEMM run convolutions without im2col.
+    offsets: WordPointer
     passes: int
-    starts: WordPointer  # the step that each pass starts with
+    starts: WordPointer  # where each pass (a cache block of the K axis) starts in `offsets`
     b: RealPointer
     panel_size: int
     out: Destination
     groups: Groups
     pixels: Partition
     panels: Partition
-    own_block: int  # whether a and out hold just this block, as in a thread's scratch memory
+    own_block: int  # whether a and out hold only this block, as in a thread's scratch memory
     places: WordPointer
     partial: RealPointer
     pairing: Pairing
 
 
-PLACES = 3  # words for each pixel: its offset in a, in the output, and in the full operands
+PLACES = 3  # words per pixel: its offsets in a, in the output, and in full-size operands
 
 
 class Depthwise(NamedTuple):
-    """One window for each band. Pieces count (some bands, some rows of the output)."""
+    """Depthwise convolution. A work item is a range of channels by a range of output rows."""
 
     x: Padded
     weights: RealPointer
@@ -152,19 +159,20 @@ class Depthwise(NamedTuple):
     out: Destination
     channels: Partition
     lines: Partition
-    elements: WordPointer  # room for the addresses of the pixels that a tile reads
-    totals: RealPointer  # (rows, bands) for the sum of each row of the output, or 0
+    elements: WordPointer  # scratch for the addresses of the input pixels that a tile reads
+    totals: RealPointer  # receives each output row's sum, as (rows, channels); or null
 
 
 DEPTHWISE_PIXELS = 7  # pixels in a depthwise tile; it divides the usual widths, from 7 to 112
 
 
-# F(4x4) evaluates at these and their negatives. They make half the rounding error that 1 and 2 do.
+# Winograd F(4x4) interpolates at these points and their negatives, which gives half the rounding
+# error of the usual 1 and 2.
 POINTS = 11 / 16, 23 / 16
 
 
 class Tiles(NamedTuple):
-    """Winograd's tiles, transformed: a matrix of tiles by bands for each cell of a tile."""
+    """Winograd-domain data: one (tiles, channels) matrix for each position in a tile."""
 
     data: RealPointer
     element: int
@@ -176,7 +184,8 @@ class Tiles(NamedTuple):
     verdicts: IndexPointer  # one for each tile
 
 
-# A tile's results stand; or any flat or sparse windows in it need the direct sum; or all do.
+# A tile's verdict: keep its results; recompute its flat or sparse windows by direct convolution; or
+# recompute all of it.
 ACCURATE, SUSPECT, INACCURATE = range(3)
 
 
@@ -192,44 +201,43 @@ class FromTiles(NamedTuple):
 
 
 class Fallback(NamedTuple):
-    """Takes the direct sum where tiles' verdicts ask for it. A piece is some of the tiles.
+    """Recomputes by direct convolution the pixels that Winograd's verdicts reject.
 
-    The product's first operand is the weights as they lie, and its panel has a window in each lane.
+    A work item is a range of tiles. The GEMM's A is the unpacked weights, and each column (lane) of
+    its B panel is one input window.
     """
 
     x: Padded
     channels: int
-    size: int  # of a tile
+    size: int  # the side of an output tile
     tiles: Tiles
     out: Destination
-    gemm: int  # the kernel's address
-    gemm_arguments: WordPointer  # and its arguments
+    gemm: int  # the GEMM kernel's address
+    gemm_arguments: WordPointer  # that kernel's argument record
     panel: RealPointer
-    sums: RealPointer  # (output bands, lanes)
+    sums: RealPointer  # (output channels, lanes)
     windows: WordPointer  # for each lane, and one more: the addresses of a window's 9 pixels
-    queue: (
-        WordPointer  # for up to QUEUE pixels: the PLACES words, with a lane in place of the first
-    )
+    queue: WordPointer  # up to QUEUE pixels, PLACES words each; the first word is the pixel's lane
 
 
 FALLBACK_VECTORS, QUEUE = 2, 512
 
 
 class WindowTable(NamedTuple):
-    """The windows on one axis: see ops.windows.Runs."""
+    """The pooling windows along one axis, as tables: see `ops.windows.Runs`."""
 
     length: int
     windows: int
     first: IndexPointer
-    lowest: IndexPointer  # the least `first` in the vector that starts with this window
+    lowest: IndexPointer  # the smallest `first` among the windows in the same SIMD vector
     sizes: IndexPointer
     step: int
-    most: int  # cells in any window
+    most: int  # the size of the largest window
     factors: RealPointer  # an average's divisors, or weights of shape (most, windows)
 
 
 class PoolPixels(NamedTuple):
-    """Pooling with the bands in a vector's lanes. A piece is some rows of the output."""
+    """Channels-last pooling, vectorised over channels. A work item is a range of output rows."""
 
     x: Pixels
     y: Pixels
@@ -240,9 +248,10 @@ class PoolPixels(NamedTuple):
 
 
 class PoolPlanes(NamedTuple):
-    """Pooling with windows in a vector's lanes. Pieces count (block of planes, place).
+    """Channels-first pooling, vectorised over neighbouring windows.
 
-    Each place is repeated, at these strides, through the planes of a block or down some rows.
+    A plane is one channel of one sample. A work item is one `Place` in a block of planes. The place
+    is repeated at `x_stride` and `y_stride`, either through those planes or down rows.
     """
 
     x: RealPointer
@@ -251,35 +260,36 @@ class PoolPlanes(NamedTuple):
     block: int
     x_stride: int
     y_stride: int
-    ahead: int  # how far the input is fetched before it is read
-    pace: int  # and how much of it for each vector, or 0
-    blank: RealPointer  # two vectors that change no result
-    staging: RealPointer  # room for a strip of results on its way past the caches, or 0
+    ahead: int  # prefetch distance, in elements
+    pace: int  # elements to prefetch per output vector, or 0 for no prefetching
+    blank: RealPointer  # two vectors of the reduction's identity, read for missing rows
+    # Scratch for a strip of results that is then stored non-temporally; or null.
+    staging: RealPointer
     rows: WindowTable
-    columns: WindowTable  # for as many rows as one vector can reach across
+    columns: WindowTable  # repeated for as many output rows as one vector can span
     places: WordPointer
     place_count: int
     share: Partition
 
 
 class Place(NamedTuple):
-    """A vector of windows: where it starts in a plane of x and of y, and in the axes' tables."""
+    """One SIMD vector of windows: its offsets in a plane of x and of y, and in the tables."""
 
     source: int
     target: int
     row: int
     column: int
-    lowest: int  # the least `first` of its columns
+    lowest: int  # the leftmost input column that it reads
     lanes: int
-    span: int  # from `lowest` to the greatest `first`
-    rows: int  # that it is repeated down
+    span: int  # the distance from `lowest` to the start of its last window
+    rows: int  # how many output rows it is repeated for
 
 
 PLACE_WORDS = len(Place._fields)
 
 
 class PickPlanes(NamedTuple):
-    """Picking in small regular windows, which are visited as pooling visits them."""
+    """Argmax or stochastic pooling of small regular windows, in the order of `PoolPlanes`."""
 
     pool: PoolPlanes
     draws: RealPointer
@@ -294,7 +304,7 @@ class PickElements(NamedTuple):
     positions: IndexPointer
     rows: WindowTable
     columns: WindowTable
-    tables: int  # planes take their `first` from this many tables in turn
+    tables: int  # the number of `first` tables; plane i uses table i % tables
     near: int
     lines: Partition
 
@@ -311,31 +321,34 @@ class MoveElements(NamedTuple):
 
 
 class Repeat(NamedTuple):
-    """Runs a plan alone, on one slice of its arrays for each piece."""
+    """Runs a single-threaded inner plan on one slice of the batch per work item."""
 
     plan: WordPointer
     arrays: WordPointer  # for each: its address, and the bytes from one slice to the next
     memory: WordPointer
-    ticks: WordPointer  # of the clock, when the first slice began and when each of its steps ended
+    # Timestamps: the start of the first slice, then the end of each of its steps.
+    ticks: WordPointer
 
 
-# Threads meet in these arrays of words. What one thread writes and another polls has a cache
-# line to itself.
+# The rest are word offsets into the arrays that threads share. A word that one thread writes and
+# another polls gets LINE words to itself, to avoid false sharing.
 LINE = 16
 
-# A plan: this head, then for each step its pieces and up to CALLS of (kernel, arguments, repeats).
+# A plan table: this header, then for each step its work item count and up to CALLS triples of
+# (kernel, arguments, repeats).
 STEPS, THREADS, ARRAYS = range(3)
 COUNTERS_START, THREADS_START, THREAD_BYTES, SCRATCH_START, ARENA_START, PLAN_HEAD = range(3, 9)
 CALLS = 3
 STEP_WORDS = 1 + 3 * CALLS
 
-# A call's memory: this head, the counters, each thread's bases and scratch
-# memory, and the arena. The plan's head says where each starts, in bytes.
+# A call's working memory: this header, the work counters, each thread's base addresses and scratch
+# memory, and the arena. The plan's header gives each part's offset in bytes.
 PLAN, OBJECTS, COUNTERS, THREAD_MEMORY, STARTED, CALL_HEAD = range(6)
-# A step has a line for each thread's claims, and one for the pieces finished and this clock tick.
+# Each step has one LINE per thread, counting the work items claimed from that thread's share, and
+# one LINE counting those finished. The step's end time is at this offset in that last one.
 ENDED = LINE // 2
 
-# The team: the functions that it needs, its state, and then a line for each helper.
+# The thread pool: addresses of C functions that it calls, its state, then one LINE per worker.
 YIELD, LOCK, UNLOCK, RELEASE_GIL, ACQUIRE_GIL, MAKE_INTEGER = range(6)
 BUSY, JOB, GENERATION, ACTIVE_WORKERS, WORKERS = LINE, 2 * LINE, 2 * LINE + 1, 3 * LINE, 4 * LINE
 ASLEEP, SLEEP_LOCK = range(2)

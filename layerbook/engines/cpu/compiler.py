@@ -1,8 +1,8 @@
-"""From a kernel's name and settings to machine code, by way of Numba at its default settings.
+"""Compiles a kernel to an object file, always with Numba's default settings.
 
-Numba's settings belong to the whole process, and some are fixed once it is imported. Many would
-break or slow our kernels: NUMBA_DISABLE_JIT, NUMBA_OPT and NUMBA_BOUNDSCHECK among them. So where
-a user may have changed any, a helper process compiles, and the user's own Numba is left alone.
+Numba's settings are process-wide, and some are fixed at import. Many would break or slow our
+kernels, such as NUMBA_DISABLE_JIT, NUMBA_OPT and NUMBA_BOUNDSCHECK. If the user may have changed
+any, a subprocess compiles instead, and the user's own Numba is left alone.
 """
 
 import atexit
@@ -22,7 +22,8 @@ from llvmlite import binding
 from layerbook.engines.cpu import target
 from layerbook.errors import DeviceError
 
-_default_settings: dict[str, Any] = {}  # Numba's, if it was this module that first imported it
+# Numba's settings, recorded if this module was the first to import it.
+_default_settings: dict[str, Any] = {}
 
 
 def compiled(name: str, settings: tuple[Hashable, ...], symbol: str) -> bytes:
@@ -66,7 +67,7 @@ def _compiled_here(name: str, settings: tuple[Hashable, ...], symbol: str) -> by
             item.linkage = "internal"
     builder = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options())
     passes = binding.create_new_module_pass_manager()
-    # Kernels cannot raise, so this removes the way out through Python that Numba gives them.
+    # Kernels never raise, so these passes remove Numba's exception path and its calls into Python.
     passes.add_ipsccp_pass()
     passes.add_simplify_cfg_pass()
     passes.add_global_dead_code_eliminate_pass()
@@ -85,7 +86,8 @@ def _compiled_by_helper(*request: Any) -> bytes:
         helper.stdin.flush()
         return bytes(pickle.load(helper.stdout))
     except BaseException as error:
-        # After Ctrl-C, this request's answer would otherwise be taken for the next one's.
+        # Discard the subprocess. After Ctrl-C, its late answer would be read as the answer to the
+        # next request.
         _helper.cache_clear()
         if helper:
             _stop(helper)
@@ -99,7 +101,7 @@ def _compiled_by_helper(*request: Any) -> bytes:
 
 @cache
 def _helper(owner: int) -> "subprocess.Popen[bytes]":
-    """One for each process `owner`, so that a forked child does not share its parent's pipes."""
+    """The compiler subprocess, cached by process id so that a fork does not share its pipes."""
     here = Path(__file__).parent
     folders = [str(here.parents[2]), *filter(None, sys.path)]
     environment = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")}
@@ -111,7 +113,7 @@ def _helper(owner: int) -> "subprocess.Popen[bytes]":
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=environment,
-        cwd=here,  # which has no .numba_config.yaml
+        cwd=here,  # a folder with no .numba_config.yaml
         start_new_session=True,  # so that Ctrl-C reaches only the user's process
     )
     atexit.register(lambda: _stop(helper) if os.getpid() == owner else None)
@@ -119,12 +121,12 @@ def _helper(owner: int) -> "subprocess.Popen[bytes]":
 
 
 def _stop(helper: "subprocess.Popen[bytes]") -> None:
-    with contextlib.suppress(OSError), helper:  # which closes its pipes and waits for it
+    with contextlib.suppress(OSError), helper:  # leaving it closes the pipes and waits
         helper.kill()
 
 
 def serve() -> None:
-    """The helper's whole life: answer each request, until the user's process ends."""
+    """The compiler subprocess's main loop: answer requests until the parent exits."""
     answers, sys.stdout = sys.stdout.buffer, sys.stderr
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:

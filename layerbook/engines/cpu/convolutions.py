@@ -1,4 +1,4 @@
-"""Planning convolutions: the steps that each algorithm takes."""
+"""Plans the steps of direct, depthwise and Winograd convolution."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,14 +25,14 @@ from layerbook.engines.cpu.schedule import WORK_ITEMS_PER_THREAD, KernelCall, Sc
 from layerbook.ops.graph import FLOAT, INDEX
 from layerbook.ops.windows import Sliding, down_and_across
 
-_TILES_BYTES = 1 << 19  # of Winograd's transformed tiles, between one transform and the other
+_TILES_BYTES = 1 << 19  # cache budget for tiles between Winograd's input and output transforms
 _SAVINGS = {"winograd2": 36 / 16, "winograd4": 144 / 36}
 _FALLBACK_WIDTH = at.FALLBACK_VECTORS * target.lanes(FLOAT)
-_FALLBACK_TILES = 16  # at least, in a piece, since each piece that has any work reads every weight
+_FALLBACK_TILES = 16  # the least per work item, since one with any work reads every weight
 
 
 def pixels(x: Buffer) -> at.Pixels:
-    """Of (N, C, H, W), or of (N, C, L) as one row."""
+    """Describe an (N, C, H, W) buffer to a kernel. (N, C, L) is treated as one row."""
     (height, width), (row, column) = (1, *x.shape[2:])[-2:], (0, *x.strides[2:])[-2:]
     return at.Pixels(x, height, width, x.strides[0], row, column)
 
@@ -44,7 +44,8 @@ def convolve(
     out: Buffer,
     epilogue: Epilogue,
 ) -> None:
-    # Full operands are dense. This view of nothing gives a part's offset and strides in them.
+    # The epilogue's full-size operands are dense and channels-last. Slicing this view at address 0
+    # gives each part's offset and strides within them.
     whole = Buffer.new(out.shape, out.dtype, channels_last(len(out.shape)))
     nowhere = replace(whole, block=Block(0, at.ABSOLUTE))
     for part, (x, weights) in zip(op.parts, inputs):
@@ -65,7 +66,7 @@ def convolve(
 
 
 def _load_alternatives(depth: int, channels: int, epilogue: Epilogue, fixed: bool) -> None:
-    """The kernels of every algorithm for a 3x3 window, so that no image size has any to compile."""
+    """Compile every 3x3 algorithm now, so that a new image size never triggers compilation."""
     for taps, tail in (9, epilogue), (1, Epilogue(plain(FLOAT))):
         paired = fixed and is_worth_pairing(taps, depth, channels)
         width = at.PAIRED_WIDTH if paired else panel_width(channels, FLOAT)
@@ -118,7 +119,8 @@ def _depthwise(
     lanes, rows = target.lanes(x.dtype), x.shape[0] * out.pixels.height
     work = rows * out.pixels.width * out.channels / lanes * (down.size * across.size + 4)
     channels, lines = at.Partition(out.channels, 1), schedule.share(rows, work)
-    # If most rows would be read by two threads, they had better share out the bands.
+    # With few rows, splitting by rows would have two threads read most of them. Split by channels
+    # instead.
     if rows < 2 * (down.size - 1) * schedule.threads and not out.channels % lanes:
         work_items = min(lines.work_items, ceil(out.channels / at.PAIRED_WIDTH))
         channels, lines = (
@@ -155,15 +157,17 @@ def _winograd(
     out: at.Destination,
     epilogue: Epilogue,
 ) -> None:
-    """With many tiles, each thread takes blocks of them through all three stages in its own cache.
+    """Plan the input transform, the batched GEMM and the output transform.
 
-    With few, that would have every thread read all the weights, so the stages are separate steps.
+    With many tiles they are fused: each thread takes a block of tiles through all three in its own
+    cache. With few, fusing would make every thread read all the weights, so they are separate
+    steps.
     """
     elements, depth, dtype = b.panels.shape[0], x.shape[1], x.dtype
     size = isqrt(elements) - 2
     high, wide = ceil(out.pixels.height / size), ceil(out.pixels.width / size)
     count = x.shape[0] * high * wide
-    # An odd number of cache lines, or the rows of a tile would compete for the same sets.
+    # Pad rows to an odd number of cache lines, to avoid cache set conflicts.
     pitches = [round_up(channels, 16) | 16 for channels in (depth, out.channels)]
     fitting = _TILES_BYTES // (elements * max(pitches) * dtype.itemsize)
     least = 24 if b.panels.block.size < 2 * _TILES_BYTES else 54
@@ -171,7 +175,7 @@ def _winograd(
     together = count >= schedule.threads * 24 and (count >= depth // 2 or count <= block)
     if together:
         share = at.Partition(count, round_up(ceil(count / block), schedule.threads), 2)
-        # Each cell's products go where the cell before it was, which halves what the cache holds.
+        # Each GEMM writes over the input of the previous one, which halves the cache footprint.
         strides = [share.largest * max(pitches) | 16] * 2
         products = schedule.scratch((elements + 1) * strides[0], dtype)
         data = [replace(products, start=strides[0]), products]
@@ -221,9 +225,9 @@ def _fallback(
     out: at.Destination,
     epilogue: Epilogue,
 ) -> None:
-    """The step that takes the direct sum where the tiles were not good enough.
+    """Add the step that recomputes by direct convolution where Winograd was inaccurate.
 
-    It is seldom needed, so it reads the weights as the model holds them, and no copy is kept.
+    It rarely has work, so it reads the model's own weights instead of keeping a packed copy.
     """
     bare, depth, count = Epilogue(plain(FLOAT)), 9 * source.channels, source.tiles.share.units
     panel = replace(

@@ -1,8 +1,8 @@
-"""Which graphs and weights may take Winograd's tiles and pairs.
+"""Which graphs and weights may use Winograd convolution and the paired GEMM (`pairing.py`).
 
-Both save multiplications by mixing terms that the direct sum keeps apart, and cancelling them
-afterwards. What is decided here cannot be seen in the data. The kernels check the rest as they
-run, and take the direct sum for the pixels that need it.
+Both save multiplications by adding terms that a direct sum keeps apart and cancelling them later,
+so they round differently. This module makes the checks that depend on the graph and the weights.
+The kernels check the data as they run, and fall back to the direct sum per pixel.
 """
 
 import numpy as np
@@ -22,10 +22,10 @@ from layerbook.ops.linear import Convolution, MatMul, TransposedConvolution
 from layerbook.ops.pooling import Pick, PickInRegions, Pool
 
 _COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
-_NEGLIGIBLE = 2.0**-10  # of its neighbours' mean; one in 1,500 of a trained layer's is smaller
-_MOST_NEGLIGIBLE = 1 / 32  # of a filter's weights; more than that means it was pruned
-_WHOLE_BITS = 8  # sums of weights this short, times inputs as short, are exact in float32
-_SAMPLE = 64  # weights of a column, which are enough to show that it is not whole numbers
+_NEGLIGIBLE = 2.0**-10  # relative to nearby weights; one in 1,500 trained weights is smaller
+_MOST_NEGLIGIBLE = 1 / 32  # the share of negligible weights above which a filter counts as pruned
+_WHOLE_BITS = 8  # with weights and inputs of this many bits, float32 sums are exact
+_SAMPLE = 64  # weights sampled per column, enough to show that they are not integers
 
 
 def allows_fast_paths(graph: Graph) -> bool:
@@ -50,7 +50,8 @@ def allows_fast_paths(graph: Graph) -> bool:
 def _depends_on_ties(value: Value) -> bool:
     op = value.op
     if isinstance(op, Function) and op.name in _COMPARISONS:
-        # One value against a constant is how activations choose between pieces that meet there.
+        # Comparing with a constant is safe: piecewise activations do so, and are continuous at the
+        # threshold.
         varying = {x for x in value.inputs if not x.constant}
         return len(varying) == 2 or any(map(_is_difference, varying))
     if op in (sign, floor):
@@ -86,15 +87,16 @@ def has_whole_column(matrix: Array) -> bool:
 
 
 def tileable(weight: Array) -> Array | None:
-    """A view of (out, in, 3, 3) weights if they suit Winograd's tiles, and otherwise None.
+    """A view of (out, in, 3, 3) weights if they suit Winograd convolution, else None.
 
     Every filter must use nearly all of its window. Then a pixel's outputs are all large or all
-    small together, which is what the kernel's check of each tile relies on.
+    small together, which the kernel's accuracy check on each tile relies on.
     """
     size, filters = np.abs(weight), weight.reshape(len(weight), -1)
     with np.errstate(all="ignore"):
         sums = np.einsum("kcij->kc", size)
-        # A channel that is weak as a whole, in or out, is only scaled differently.
+        # Compare within a channel: an input or output channel with uniformly small weights is
+        # scaled, not pruned.
         usual = np.minimum(sums.mean(0), sums.mean(1, keepdims=True)) / 9
         negligible = np.count_nonzero(size < _NEGLIGIBLE * usual[..., None, None], (1, 2, 3))
         is_pruned = negligible.max() > _MOST_NEGLIGIBLE * filters.shape[1]

@@ -1,4 +1,4 @@
-"""Planning the microkernel's products: blocks that fit the cache, and pieces for threads."""
+"""Plans GEMMs: cache blocking, and the split into work items."""
 
 from itertools import accumulate
 from math import ceil, prod
@@ -15,25 +15,28 @@ from layerbook.engines.cpu.schedule import KernelCall, Schedule
 from layerbook.ops.fusion import Formula
 from layerbook.ops.graph import FLOAT, Array, DType
 
-_PASS_BYTES = 128 << 10  # of weights, which every tile of a block reads
-_BLOCK_BYTES = 256 << 10  # of a, which every panel of a chunk reads
-_LEAST_BLOCK = 96  # pixels, among which the cost of fetching the weights is spread
+_PASS_BYTES = 128 << 10  # weights per pass (K block); every tile of a block rereads them
+_BLOCK_BYTES = 256 << 10  # rows of A per block; every panel of a chunk rereads them
+_LEAST_BLOCK = 96  # pixels per block, to amortise fetching the weights
 
 
 class Epilogue(NamedTuple):
-    """The formula that a product ends with: see kernels.formulas.Finish."""
+    """Elementwise ops applied to results before they are stored (oneDNN's post-ops).
+
+    `kernels.expressions.EpilogueEmitter` generates their code, and explains `kinds`.
+    """
 
     formula: Formula
     kinds: tuple[str, ...] = ()
     operands: tuple[Any, ...] = ()
-    row_sums: Buffer | None = None  # for a depthwise convolution to fill as well
+    row_sums: Buffer | None = None  # if set, a depthwise convolution also sums each row into it
 
     def described(self, name: str) -> str:
         return " ".join([name, *dict.fromkeys(step.function for step in self.formula.steps)])
 
 
 class Weights(NamedTuple):
-    """A product's second operand: packed panels, or else the factors of `pairs`."""
+    """A GEMM's B operand. `operand` is the packed panels, or `pairs.factors` if paired."""
 
     operand: Buffer
     pairs: Pairs | None
@@ -65,7 +68,7 @@ def dense_output(out: at.Pixels, channels: int, epilogue: Epilogue) -> at.Destin
 
 
 def element_offsets(a: Buffer, axis: int) -> Array:
-    """Where each element lies along this axis and those after it."""
+    """The offset of every element along `axis` and the axes after it."""
     steps = (np.arange(n) * stride for n, stride in zip(a.shape[axis:], a.strides[axis:]))
     return np.asarray(sum(np.ix_(*steps)))
 
@@ -99,17 +102,17 @@ class Blocking(NamedTuple):
 
 
 def blocked(schedule: Schedule, count: int, b: Weights, depth: int) -> Blocking:
-    """Blocks of pixels, each of which reads all of b, by chunks of panels, which read all of a."""
+    """Split a GEMM into blocks of pixels (rows of A) by chunks of panels (columns of B)."""
     (groups, panels, *_, width), dtype = b.panels.shape, b.panels.dtype
     columns, tiles, passes = panels * width, ceil(count / b.tile_rows), b.passes(depth)
     work = groups * (count + 8) * columns / target.lanes(dtype) * (depth + 8) / 2
     wanted = ceil(schedule.work_items(work) / groups)
     row_bytes = (depth // passes + min(columns, 256)) * dtype.itemsize
     blocks = ceil(count / max(_BLOCK_BYTES // row_bytes, _LEAST_BLOCK))
-    # The sums that wait between passes must stay in the cache too.
+    # The partial sums kept between passes must also fit in the cache.
     waiting = (passes > 1) * ceil(count / blocks) * columns * dtype.itemsize
     chunks = min(ceil(waiting / _BLOCK_BYTES) or 1, panels)
-    if depth * columns > count * (min(depth, columns) + columns):  # b is the larger: share it out
+    if depth * columns > count * (min(depth, columns) + columns):  # split the larger, b
         wanted = min(wanted, schedule.threads) if b.pairs else wanted  # each chunk packs a anew
         chunks = min(max(chunks, ceil(wanted / blocks)), panels)
     if groups * chunks % schedule.threads and wanted > 1:
@@ -158,7 +161,7 @@ def gemm_call(
 def _pairing(
     schedule: Schedule, pairs: Pairs, factors: Buffer, offsets: Array, block: int
 ) -> tuple[list[Array], at.Pairing]:
-    """For each pass, the offsets of its steps in a packed tile; and how to pack one."""
+    """Each pass's offsets into a packed tile of A, and the arguments for packing one."""
     terms = pairs.terms
     tap, channel, count = terms.chunks
     first = tap * terms.channels + channel

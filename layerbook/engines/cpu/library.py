@@ -1,8 +1,8 @@
-"""Compiled kernels: built by Numba when first needed, and kept on disk as machine code.
+"""The kernel cache: Numba compiles each kernel on first use, and its object code is saved.
 
-Numba's own cache would not do. It misses a change in a file that a kernel calls into, it cannot
-tell generated kernels apart safely, and merely importing Numba takes longer than running ResNet-50
-twenty times. With every kernel cached, this module never imports it.
+Numba's own cache is not used. It misses changes in files that a kernel calls into, it cannot safely
+tell generated kernels apart, and importing Numba takes longer than twenty runs of ResNet-50. When
+every kernel is cached, Numba is never imported.
 """
 
 import contextlib
@@ -20,18 +20,18 @@ from llvmlite import binding
 from layerbook.engines.cache import cache_folder
 from layerbook.engines.cpu import compiler, target
 
-_DIGEST = 32  # bytes of SHA-256 that lead each file, since damaged code would crash the process
+_DIGEST = 32  # each file starts with a SHA-256, since corrupt code would crash the process
 _addresses: dict[tuple[Hashable, ...], int] = {}
 _lock = threading.RLock()
 
-if hasattr(os, "register_at_fork"):  # a child must not inherit a compiler that is in mid-step
+if hasattr(os, "register_at_fork"):  # never fork in the middle of a compilation
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )
 
 
 def address(name: str, *settings: Hashable) -> int:
-    """Where the kernel that `kernels.<name>(*settings)` defines is in memory."""
+    """The address of the kernel `kernels.<name>(*settings)`, compiled or loaded if needed."""
     key = (name, *settings)
     if key not in _addresses:
         with _lock:
@@ -57,7 +57,7 @@ def _load(name: str, settings: tuple[Hashable, ...]) -> int:
 
 @cache
 def _build_key() -> str:
-    """All that machine code depends on, but for the kernel's own settings."""
+    """Everything that a kernel's machine code depends on, apart from its own settings."""
     here = Path(__file__).parent
     names = "arguments.py", "compiler.py", "library.py", "target.py"
     sources = [*sorted(here.glob("kernels/*.py")), *(here / name for name in names)]
@@ -76,7 +76,8 @@ def _read(path: Path) -> bytes | None:
 
 
 def _write(path: Path, code: bytes) -> None:
-    with contextlib.suppress(OSError):  # with nowhere to write, each process compiles for itself
+    # If the cache is read-only, each process compiles for itself.
+    with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(hashlib.sha256(code).digest() + code)
 
@@ -89,5 +90,5 @@ def _announce() -> None:
 
 @cache
 def _loader() -> Any:
-    """Lives as long as the process, as it must: helper threads wait inside its code."""
+    """The JIT linker. It is never freed, because idle workers wait inside code that it owns."""
     return binding.create_mcjit_compiler(binding.parse_assembly(""), compiler.target_machine())

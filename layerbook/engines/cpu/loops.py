@@ -1,4 +1,4 @@
-"""Planning copies, formulas and reductions: which loops there are, and how they are cut up."""
+"""Plans copies, elementwise expressions and reductions as tiled loop nests."""
 
 from collections.abc import Sequence
 from math import prod
@@ -13,14 +13,14 @@ from layerbook.engines.cpu.schedule import KernelCall, Schedule
 from layerbook.ops.fusion import Formula
 from layerbook.ops.graph import DType, Shape
 
-# The longest sums that one tile takes, along a row and down a column. Longer ones are split, which
-# keeps them accurate and lets threads share them.
+# The longest reductions in one tile, along a row and down a column. Longer ones are split, which
+# bounds rounding error and lets threads share them.
 _LONGEST_ROW, _LONGEST_COLUMN = 1 << 17, 1 << 10
-_TRANSPOSED_TILE = 128  # cells on a side, so that both arrays' lines stay in the cache
+_TRANSPOSED_TILE = 128  # elements on a side, so that both arrays' lines stay in the cache
 
 
 class Number(NamedTuple):
-    """An operand that is the same in every cell."""
+    """A scalar operand, as its raw bits."""
 
     bits: int
     dtype: DType
@@ -51,7 +51,7 @@ def apply(schedule: Schedule, formula: Formula, operands: Sequence[Operand], out
         return
     arrays = [out, *_readable(schedule, operands, out.shape, out.order)]
     loops = _loops(out.order, arrays)
-    if not loops or loops[-1][1][0] != 1:  # the kernel needs the output's columns adjacent
+    if not loops or loops[-1][1][0] != 1:  # the kernel needs an inner output stride of 1
         loops.append((1, (1,) * len(arrays)))
     loops = _with_rows(loops, len(arrays))
     work = _work(formula, loops)
@@ -71,12 +71,12 @@ def reduce(
     shape: Shape,
     divisor: int,
 ) -> Buffer:
-    """The formula over `shape`, reduced. What one pass cannot finish, further passes do."""
+    """Evaluate an expression over `shape` and reduce it, in several passes if it is long."""
     order = leading_order(operands, shape)
     kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
     out = Buffer.new(kept, np.dtype(formula.dtype), order)
     if out.size:
-        # A longer input would need this for its second pass, and must find it compiled.
+        # Compile the second-pass kernel now, so that a longer input never triggers compilation.
         library.address("elementwise.reduce", Formula((formula.dtype,)), (False,), mode)
         arrays = [out.broadcast(shape), *_readable(schedule, operands, shape, order)]
         _reduce(schedule, formula, mode, divisor, arrays, _loops(order, arrays))
@@ -91,10 +91,10 @@ def _reduce(
     arrays: list[Operand],
     loops: list[Loop],
 ) -> None:
-    """Loops along which the output's stride is 0 are reduced."""
+    """Add one reduction pass, and any that follow. A loop with output stride 0 is reduced."""
     out, idle = arrays[0], (1, (0,) * len(arrays))
     assert isinstance(out, Buffer)
-    if any(length == 0 for length, _ in loops):  # nothing to read, yet the output must be written
+    if any(length == 0 for length, _ in loops):  # empty input: still write the identity
         loops = [loop for loop in loops if loop[1][0]] + [(0, idle[1])]
     *outer, inner = loops or [idle]
     along_rows = inner[1][0] == 0
@@ -110,7 +110,8 @@ def _reduce(
         wanted = -(-wanted // -(-rows[0] // _LONGEST_COLUMN))
         chunks = _LONGEST_COLUMN, round_up(-(-inner[0] // wanted), 64)
 
-    # Each tile along the other reduced loops gets a copy of the output to itself.
+    # Tiles that reduce into the same output each write a partial result, which a second pass
+    # combines.
     split = -(-(inner if along_rows else rows)[0] // chunks[along_rows])
     copies, size = max(split, 1), out.block.size // out.dtype.itemsize
     for i, (length, strides) in enumerate(outer):
@@ -133,7 +134,7 @@ def leading_order(operands: Sequence[Operand], shape: Shape) -> list[int]:
 def _readable(
     schedule: Schedule, operands: Sequence[Operand], shape: Shape, order: Sequence[int]
 ) -> list[Operand]:
-    """Broadcast, and transposed first where that beats reading cell by cell."""
+    """Broadcast the operands, and reorder any whose inner loop would otherwise be strided."""
     inner = next((axis for axis in reversed(order) if shape[axis] > 1), None)
     result: list[Operand] = []
     for x in operands:
@@ -162,7 +163,7 @@ def _loops(order: Sequence[int], arrays: Sequence[Operand]) -> list[Loop]:
 
 
 def _with_rows(loops: list[Loop], arrays: int) -> list[Loop]:
-    """At least two loops. If the last two are too short to be worth a call, another joins them."""
+    """Ensure two inner loops. If they make a tiny tile, use the longest outer loop as its rows."""
     if len(loops) < 2:
         return [(1, (0,) * arrays), *loops]
     if loops[-2][0] * loops[-1][0] < 256:
@@ -199,11 +200,11 @@ def _add_loop_nest(
     head: tuple[int, int] = (0, 0),
     copy_size: int = 0,
 ) -> None:
-    """The last two loops are a tile's rows and columns, cut into `chunks`."""
+    """Add a step whose last two loops are a tile's rows and columns, cut into `chunks`."""
     inner = loops[-2:]
     steps = list(loops[:-2])
     for (length, strides), chunk in zip(inner, chunks):
-        out = strides[0] * chunk or copy_size  # a reduction's chunks each write their own copy
+        out = strides[0] * chunk or copy_size  # each chunk of a reduction writes its own partial
         steps.append((max(-(-length // chunk), 1), (out, *(s * chunk for s in strides[1:]))))
     operands: list[object] = []
     frame = [int(word) for word in head]

@@ -1,4 +1,4 @@
-"""The ops that only the CPU engine has, which `algorithms` puts in the place of others."""
+"""The CPU engine's own ops, which `algorithms.choose` substitutes for portable ones."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -11,12 +11,12 @@ from layerbook.ops.windows import Sliding
 
 Algorithm = Literal["direct", "depthwise", "winograd2", "winograd4"]
 
-multiply_add = Function("multiply_add", None, lambda a, b, c: a * b + c)  # fused, where it can be
+multiply_add = Function("multiply_add", None, lambda a, b, c: a * b + c)  # an FMA if there is one
 
 
 @dataclass(frozen=True)
 class Reorder(View):
-    """Its input, with its axes in memory in this order, from the outermost."""
+    """The same values in a required memory layout: `order` lists the axes, outermost first."""
 
     order: tuple[int, ...]
 
@@ -26,7 +26,7 @@ class Reorder(View):
 
 @dataclass(frozen=True)
 class Patches(View):
-    """(N, C, *plane) as (N, C, *windows, *cells), for windows with no padding."""
+    """im2col as a strided view: (N, C, *spatial) as (N, C, *output, *kernel), unpadded."""
 
     windows: tuple[Sliding, ...]
 
@@ -36,7 +36,7 @@ class Patches(View):
 
 
 class Part(NamedTuple):
-    """A convolution that gives these positions of the output's axes."""
+    """One convolution that fills these output positions. A transposed one has several."""
 
     algorithm: Algorithm
     windows: tuple[Sliding, ...]
@@ -47,9 +47,10 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Convolve(Op):
-    """Inputs: for each part, x and the packed weights, or the factors of those that are paired.
+    """A convolution with packed weights and a chosen algorithm.
 
-    A part that takes Winograd's tiles has a third: the weights as they are.
+    Each part's inputs are x and the packed weights (for a paired GEMM, `Pairs.factors`). A Winograd
+    part has a third: the unpacked weights, for its fallback.
     """
 
     shape: Shape
@@ -62,9 +63,9 @@ class Convolve(Op):
 
 @dataclass(frozen=True)
 class Product(Op):
-    """a (groups, *rows, *depth) times packed b, which has a panel for each group.
+    """A batched GEMM: a (groups, *rows, *depth) times b, which is packed for each group.
 
-    a has up to three `row_axes`, or with none is (..., depth). Rows of the result are dense.
+    a has up to three `row_axes`; with 0 it is (..., depth). The result's rows are dense.
     """
 
     shape: Shape

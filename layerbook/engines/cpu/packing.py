@@ -1,7 +1,7 @@
-"""A product's second operand, in the order in which the microkernel reads it.
+"""Weight packing: lays out a GEMM's B operand in the column panels that the kernel reads.
 
-Packing is written as ops. So it is done once where weights are constants, and by the engine on
-each call where they are not. Only constants are paired.
+Packing is written as ops, so it is folded once for constant weights and run on each call for
+others. Only constant weights can be paired (see `pairing.py`).
 """
 
 from math import ceil, prod
@@ -19,11 +19,14 @@ from layerbook.ops.graph import DOUBLE, FLOAT, Array, DType, Shape, Value, const
 from layerbook.ops.linear import MatMul
 from layerbook.ops.movement import pad, reshape, transpose
 
-_MOST_PAIRED = 1 << 23  # weights; more come too slowly from memory for arithmetic to matter
+_MOST_PAIRED = 1 << 23  # weights; a larger layer is memory-bound, so pairing gains nothing
 
 
 def _window_transform(points: Array) -> Array:
-    """Evaluates a window there and at infinity, with the constants that the kernels leave out."""
+    """Winograd's filter transform for these interpolation points and infinity.
+
+    It includes the scale factors that the input and output transforms leave out.
+    """
     apart = points[:, None] - points + np.eye(len(points))
     line = np.vstack([points[:, None] ** np.arange(3) / apart.prod(1, keepdims=True), [0, 0, 1]])
     return np.kron(line, line).astype(FLOAT)
@@ -36,26 +39,31 @@ _WINDOW_TRANSFORMS = {
 
 
 def panel_width(columns: int, dtype: DType) -> int:
-    """The tile width that wastes least."""
+    """The panel width with the lowest estimated cost for this many output columns."""
     widths = (vectors * target.lanes(dtype) for vectors in range(target.TILE_VECTORS, 0, -1))
     return min(widths, key=lambda width: _panel_cost(columns, width, dtype))
 
 
 def _panel_cost(columns: int, width: int, dtype: DType) -> float:
-    """Narrow tiles load more for each multiplication."""
+    """Padded width, times a penalty for narrow tiles, which do more loads per FMA."""
     penalty = {1: 1.6, 2: 1.15, 3: 1.04}.get(width // target.lanes(dtype), 1)
     return round_up(columns, width) * penalty
 
 
 def in_panels(b: Value) -> Value:
-    """(groups, taps, bands, columns) as (groups, panels, taps, bands, width), padded with zeros."""
+    """(groups, taps, channels, columns) as (groups, panels, taps, channels, width), padded with
+    zeros.
+    """
     width = panel_width(b.shape[3], b.dtype)
     b = pad(b, 3, 0, -b.shape[3] % width)
     return transpose(reshape(b, (*b.shape[:3], b.shape[3] // width, width)), (0, 3, 1, 2, 4))
 
 
 def is_worth_pairing(taps: int, channels: int, columns: int) -> bool:
-    """By the cycles that a pixel takes each way. Its count must not matter, or kernels would."""
+    """Compares cycles per pixel for the paired and the plain GEMM.
+
+    The number of pixels is ignored, so that a new image size never needs a new kernel.
+    """
     if not target.SPARE_ADDERS or taps * channels * columns > _MOST_PAIRED:
         return False
     packing = 12 * taps * ceil(channels / CHUNK) + 20
@@ -65,14 +73,14 @@ def is_worth_pairing(taps: int, channels: int, columns: int) -> bool:
 
 
 def packed_weights(b: Value, fast_paths: bool) -> tuple[Value, Pairs | None]:
-    """(groups, taps, bands, columns) as panels; or else their factors, and the pairs."""
+    """Pack (groups, taps, channels, columns) as (panels, None) or (factors, pairs)."""
     suits = fast_paths and b.constant and b.dtype == FLOAT and is_worth_pairing(*b.shape[1:])
     pairs = derived(b, paired) if suits else None
     return (constant(pairs.factors), pairs) if pairs else (in_panels(b), None)
 
 
 def packed_tiles(b: Value, algorithm: Algorithm) -> tuple[Value, Pairs | None]:
-    """A 3x3 window's weights, packed with a group for each cell of Winograd's tile."""
+    """Winograd-transform and pack 3x3 weights, with one GEMM group per position in a tile."""
     transform = constant(_WINDOW_TRANSFORMS[algorithm])
     elements = transform.shape[0]
     if b.constant:
@@ -80,7 +88,7 @@ def packed_tiles(b: Value, algorithm: Algorithm) -> tuple[Value, Pairs | None]:
         taps = cast(reshape(b, (9, b.size // 9)), DOUBLE)
         tiles = cast(MatMul()(cast(transform, DOUBLE), taps), FLOAT)
         return packed_weights(reshape(tiles, (elements, 1, *b.shape[2:])), True)
-    panels = transpose(in_panels(b), (2, 1, 0, 3, 4))  # before the transform makes them larger
+    panels = transpose(in_panels(b), (2, 1, 0, 3, 4))  # pack first, while they are smaller
     tiles = packed_product(
         transform, reshape(panels, (9, panels.size // 9)), (elements, panels.size // 9)
     )

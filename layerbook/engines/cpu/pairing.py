@@ -1,16 +1,17 @@
-"""Weights for products that take two terms in one multiplication (Winograd, 1968).
+"""Weights for the paired GEMM: Winograd's 1968 inner product, two terms per multiplication.
 
     a0 b0 + a1 b1 = (a0 + b1) (a1 + b0) - a0 a1 - b0 b1
 
-The last two products are each shared by a whole row or column of the result. So a processor whose
-adders work beside its multipliers can take three terms, a pair and a single, in the time of two.
+The last two products are each shared by a whole row or column of the result. So a processor with
+separate add and FMA units can process three terms, a pair and a single, in the time of two.
 
-Adding a to b is as accurate as multiplying them only if they are alike in size. So the weights'
-rows and columns are scaled to about 1 here, and each pixel is by the kernel, all by powers of two.
+Adding a to b is as accurate as multiplying them only if their magnitudes are similar. So the
+weights' rows and columns are normalised to about 1 here, and the kernel normalises each pixel, all
+by powers of two.
 
-Even so, each output gets a little of the rounding error of all of its pixel's inputs, whatever its
-own weights for them. So the kernel pairs a pixel only if that has more large inputs than any output
-ignores, and takes its terms one at a time otherwise.
+Even so, each output receives some rounding error from all of its pixel's inputs, including those
+for which its weight is 0. So the kernel pairs a pixel only if it has more large inputs than any
+output has negligible weights. Other pixels take the ordinary sum.
 """
 
 from dataclasses import dataclass
@@ -25,15 +26,15 @@ from layerbook.engines.cpu.fast_paths import has_whole_column
 from layerbook.ops.graph import FLOAT, Array
 
 _PASS_CHUNKS = 16  # so that a block of pixels stays in the cache, and the sums stay short
-_IGNORED = 2.0**-8  # of a typical weight; one in 400 of a trained network's is smaller
-_LEAST = 2.0**-80  # scale, which must not underflow when it is divided by LIFT
+_IGNORED = 2.0**-8  # relative to a typical weight; one in 400 trained weights is smaller
+_LEAST = 2.0**-80  # the smallest scale, which must not underflow when divided by LIFT
 
 
 @dataclass(frozen=True)
 class Terms:
-    """The order of a sum's terms: for each tap, its bands in chunks of up to CHUNK.
+    """The order of the reduction axis: for each tap, its channels in chunks of up to CHUNK.
 
-    A chunk is cut in thirds, and a step takes a term from each: a pair, and then a single.
+    A chunk is cut in thirds, and each step takes one term from each: two are paired, one is not.
     """
 
     taps: int
@@ -41,7 +42,7 @@ class Terms:
 
     @cached_property
     def chunks(self) -> tuple[Array, Array, Array]:
-        """Each chunk's tap, its first band, and how many it has."""
+        """Each chunk's tap, first channel and channel count."""
         tap, channel = np.mgrid[: self.taps, : self.channels : CHUNK].reshape(2, -1)
         return tap, channel, np.minimum(self.channels - channel, CHUNK)
 
@@ -52,9 +53,9 @@ class Terms:
         return np.array_split(np.arange(count), ceil(count / _PASS_CHUNKS))
 
     def steps(self, chunks: Array) -> tuple[Array, Array, Array]:
-        """For each step through these chunks: which of them, which lane, and its three terms.
+        """For each step through these chunks: its chunk, its lane, and its three terms' indices.
 
-        Where a chunk has run out, the term is one past the last.
+        A term missing from a short chunk has the index taps * channels, which is a row of zeros.
         """
         tap, channel, count = (each[chunks] for each in self.chunks)
         third = -(-count // 3)
@@ -68,15 +69,15 @@ class Terms:
 class Pairs:
     terms: Terms
     factors: Array
-    """(groups, taps, bands): what the other operand takes on, of the scale that rows have lost."""
+    """(groups, taps, channels): the scale taken out of each weight row, to apply to inputs."""
     panels: Array
-    """(groups, panels, rows, width). A pass ends in a TRAILER: its b0 b1, and columns' scales."""
+    """(groups, panels, rows, width). Each pass ends in two rows: sum(b0 b1), and column scales."""
     least_spreads: list[int]
-    """For each group: a pixel is paired if its inputs add up to this many times their largest."""
+    """For each group: a pixel is paired only if sum(|inputs|) / max(|inputs|) reaches this."""
 
 
 def paired(weights: Array) -> Pairs | None:
-    """Of (groups, taps, bands, columns); None if pairing would be inaccurate for most pixels."""
+    """Pack (groups, taps, channels, columns), or None if pairing would often be inaccurate."""
     groups, taps, channels, columns = weights.shape
     terms, depth, count = Terms(taps, channels), taps * channels, ceil(columns / PAIRED_WIDTH)
     passes = [terms.steps(chunks)[2] for chunks in terms.passes]
@@ -85,7 +86,8 @@ def paired(weights: Array) -> Pairs | None:
     panels = aligned_empty((groups, count, height, PAIRED_WIDTH), FLOAT)
     padded = np.zeros((depth + 1, count * PAIRED_WIDTH), FLOAT)
     scales = np.zeros(count * PAIRED_WIDTH, FLOAT)
-    # Inputs are mostly positive. With mixed signs, the sum of a0 a1 cannot swamp the rest.
+    # Inputs are mostly positive. Alternating their signs stops sum(a0 a1) from growing until it
+    # swamps the true result.
     signs = np.ones(depth + 1, FLOAT)
     signs[np.concatenate(passes)[::2, 0]] = -1
     signs, least_spreads = signs[:depth], [0] * groups
@@ -119,10 +121,10 @@ def paired(weights: Array) -> Pairs | None:
 
 
 def _sizes(b: Array) -> tuple[Array, Array]:
-    """Powers of two for the rows, up to 1, and for the columns, whose products are about |b|."""
+    """Power-of-two scales for rows (at most 1) and columns, whose outer product is about |b|."""
     size = np.abs(b)
-    totals = np.einsum("ij->i", size)  # never BLAS, whose last bits depend on its threads
-    live = totals != 0  # as no later total can say, for it may underflow
+    totals = np.einsum("ij->i", size)  # not BLAS, whose rounding depends on its thread count
+    live = totals != 0  # decided now, since later totals may underflow to 0
 
     def balanced(totals: Array) -> tuple[Array, Array]:
         rows = _rounded(totals / totals.max(), live)
@@ -142,9 +144,9 @@ def _inverse(sizes: Array) -> Array:
 
 
 def _are_moderate(rows: Array, columns: Array) -> bool:
-    """Whether no scale dwarfs the usual ones, or is near the ends of the range.
+    """Whether no scale is far above the median, or near overflow or underflow.
 
-    The error of a huge output would otherwise be able to outweigh all that the others hold.
+    Otherwise the rounding error of one huge output could exceed the other outputs' values.
     """
     if not (np.isfinite(columns).all() and 2.0**-30 < columns.max() < 2.0**30):
         return False

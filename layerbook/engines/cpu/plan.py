@@ -1,4 +1,4 @@
-"""A schedule made ready to run: one table, and one call into machine code for the whole graph."""
+"""An executable plan: the whole graph runs in one call into machine code."""
 
 import time
 from collections.abc import Sequence
@@ -28,14 +28,15 @@ class CpuPlan:
         idle: list[Array],
         recycler: Recycler,
     ) -> None:
-        """`idle` has the engine's working memories, one for each call that it has had at once."""
+        """`idle` is the engine's free list of working memories, one per concurrent call."""
         self.schedule, self.results, self._idle = schedule, results, idle
         self._thread_pool = thread_pool()
         self._makers = [
             partial(recycler.empty if y.block.size >= LEAST_BYTES else np.empty, y.shape, y.dtype)
             for y in results
         ]
-        # A saved value is an array of the right size, whose cells lie as these strides say.
+        # Values saved for the backward pass keep the layout that they were computed in. The
+        # backward plan is built for these strides.
         self.saved_layouts = [y.broadcast(y.shape).strides for y in results[len(graph.outputs) :]]
         self._table, self.size, self._threads = schedule.plan_table(
             len(graph.inputs) + len(results)
@@ -48,7 +49,7 @@ class CpuPlan:
             memory = None
         try:
             if memory is None or memory.nbytes < self.size:
-                memory = None  # let go of the small one first
+                memory = None  # free the smaller one first
                 memory = aligned_empty((self.size // WORD.itemsize,), WORD)
             results = [*map(call, self._makers)]
         except (MemoryError, ValueError):
@@ -60,7 +61,7 @@ class CpuPlan:
         return results
 
     def timed(self, inputs: Sequence[Any]) -> Array:
-        """The seconds that each of `steps` takes in one call. Not for use beside other calls."""
+        """Run once and return the seconds that each of `steps` took. Not thread-safe."""
         start = time.perf_counter()
         self(inputs)
         seconds, words = time.perf_counter() - start, self._idle[-1]
@@ -76,7 +77,7 @@ class CpuPlan:
 
     @property
     def steps(self) -> list[Step]:
-        """With those that run on each slice of a batch in their own right."""
+        """Every step, with a batch-slicing step replaced by the steps inside it."""
         return [each for step in self.schedule.steps for each in step.inner or [step]]
 
     def __str__(self) -> str:

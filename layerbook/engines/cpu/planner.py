@@ -1,4 +1,4 @@
-"""From a graph to a schedule: each value's place in memory, and the steps that fill it."""
+"""Turns a graph into a schedule: a buffer for each value, and the steps that fill them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,17 +26,17 @@ from layerbook.ops.passes import deduplicated, expanded
 from layerbook.ops.pooling import Pick, PickInRegions, Pool, Put, Take
 from layerbook.ops.reduction import Reduce
 
-_LONGEST_ROW = 2048  # that is summed in one run, so that rounding errors do not pile up
-# The functions that kernels.mathematics does better than their definitions.
+_LONGEST_ROW = 2048  # the longest row summed in one run, to bound rounding error
+# Functions that are not expanded into primitives, because `kernels.mathematics` has faster code.
 _NATIVE = {"sigmoid", "multiply_add"}
 
 
 def plan_graph(
     graph: Graph, threads: int, layouts: Sequence[Shape], fast_paths: bool, whole: bool = True
 ) -> tuple[Schedule, list[Buffer]]:
-    """The schedule and the results. `layouts` has the strides of the leading inputs.
+    """Return the schedule and result buffers. `layouts` has the leading inputs' strides.
 
-    A graph that is not `whole` is for one slice of a batch.
+    `whole` is False for the inner graph that runs on one slice of a batch.
     """
     if whole:
         graph = sliced(deduplicated(expanded(graph, _NATIVE)), threads)
@@ -46,12 +46,12 @@ def plan_graph(
     planner.plan(graph, layouts, at.FIRST_ARRAY)
     steps = planner.schedule.steps
     if len(steps) > 1 or any(step.flops for step in steps):
-        library.address("thread_pool.repeat")  # so that a larger batch has nothing to compile
+        library.address("thread_pool.repeat")  # compile now what a larger batch needs
     return planner.schedule, planner.results
 
 
 def _kind(operand: Value, product: Value) -> str | None:
-    """How a product's kernel can read an operand of its finishing formula, if it can."""
+    """How an epilogue reads this operand: as "number", "channel" or "full"; None if it cannot."""
     axis = 1 if isinstance(product.op, Convolve) else product.ndim - 1
     shape = (1,) * (product.ndim - operand.ndim) + operand.shape
     if operand.dtype != product.dtype:
@@ -59,7 +59,8 @@ def _kind(operand: Value, product: Value) -> str | None:
     if operand.constant and not operand.shape:
         return "number"
     per_channel = operand.size == shape[axis] == product.shape[axis]
-    # For a single pixel it may be either. It must be what it would be for more, or need a kernel.
+    # With one pixel, a per-channel operand also has the full shape. Treat constants as per-channel,
+    # as they are for larger inputs, so that the same kernel is reused.
     if shape == product.shape and not (per_channel and operand.constant):
         return "full"
     return "channel" if per_channel else None
@@ -85,11 +86,13 @@ class _Planner(BasePlanner):
                 "Half needs a processor with F16C; use Float, or the reference device"
             )
         self.slices: dict[Value, list[Buffer]] = {}  # the results of an EachSlice
-        self.copies: dict[Value, list[Buffer]] = {}  # in other layouts
-        self.picked: dict[Value, Buffer] = {}  # the values at the positions that a pick chose
-        # A value that will be joined to others is best made in its place among them.
+        self.copies: dict[Value, list[Buffer]] = {}  # each value's copies in other layouts
+        self.picked: dict[Value, Buffer] = {}  # the pooled values, which argmax pooling also writes
+        # In-place concatenation: maps a value to the Concat or Reorder that will contain it, and
+        # its offset there, so that it is computed directly in that memory.
         self.containers: dict[Value, tuple[Value, int]] = {}
-        # What a depthwise convolution adds up as it goes, which saves reading its output again.
+        # Inputs of a global average pool. A depthwise convolution that produces one also writes its
+        # row sums, which saves reading the output again.
         self.averaged = {value.inputs[0] for value in values if _is_global_average(value)}
         self.row_sums: dict[Value, Buffer] = {}
         self.reserved: dict[Value, Buffer] = {}
@@ -130,7 +133,7 @@ class _Planner(BasePlanner):
         return replace(Buffer.of(array), strides=tuple(s // array.itemsize for s in array.strides))
 
     def adjacent(self, x: Buffer, order: Sequence[int]) -> Buffer:
-        """x if the last of these axes is adjacent in it, and otherwise a copy in this order."""
+        """x if `order[-1]` has stride 1 in it, else a copy laid out in `order`."""
         if x.is_adjacent(order[-1]):
             return x
         return self.copied(x, Buffer.new(x.shape, x.dtype, order))
@@ -140,8 +143,11 @@ class _Planner(BasePlanner):
         return out
 
     def allocate(self, value: Value, order: Sequence[int]) -> Buffer:
-        """For kernels that write with any strides, so long as the innermost axis is adjacent."""
-        chain = [value]  # out to the last home, or to one that already has its memory
+        """A buffer for a value, inside the Concat that contains it where possible.
+
+        Only the innermost axis of `order` is sure to have stride 1; the others may have any stride.
+        """
+        chain = [value]  # its containers, out to the outermost or an allocated one
         while chain[-1] not in self.reserved and chain[-1] in self.containers:
             container = self.containers[chain[-1]][0]
             if isinstance(container.op, Reorder) and order[-1] != container.op.order[-1]:
@@ -205,7 +211,7 @@ class _Planner(BasePlanner):
             self.slices[value].append(Buffer.new(shape, y.dtype, batch_first(y)))
             arrays += self.slices[value][-1], y.block.size
         layout = inner.plan_table(len(inputs) + len(parts))
-        table = Buffer.of(layout.table, (layout, inner))  # which keeps its constants alive
+        table = Buffer.of(layout.table, (layout, inner))  # the owner keeps its constants alive
         memory = self.schedule.scratch(layout.size // WORD.itemsize)
         ticks = np.zeros(len(inner.steps) + 1, WORD)
         call = KernelCall(
@@ -281,7 +287,7 @@ class _Planner(BasePlanner):
         order = max(views, key=lambda x: x.size).order
         for x in value.inputs:
             if isinstance(x.op, Reorder):
-                order = list(x.op.order)  # an axis of length 1 would have hidden that
+                order = list(x.op.order)  # strides cannot show this if an axis has length 1
         out, start = self.allocate(value, order), 0
         for x, part in zip(value.inputs, parts):
             place = out.sliced(axis, range(start, start + x.shape[axis]))

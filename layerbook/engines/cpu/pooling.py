@@ -1,4 +1,4 @@
-"""Planning pooling and picking: the windows as tables, and the kernel that suits the layout."""
+"""Plans pooling: turns windows into tables, and picks the kernel that suits the layout."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -17,17 +17,17 @@ from layerbook.ops.graph import INDEX, Array, DType
 from layerbook.ops.pooling import Pick, PickInRegions, Pool
 from layerbook.ops.windows import Covering, Interpolation, Runs, Sliding, Windows, down_and_across
 
-# Of the input, which stay in the first-level cache while they are pooled. What comes from main
-# memory shares that with what is being fetched.
+# How much input to pool at a time, so that it stays in L1. Input streamed from main memory gets
+# less, because prefetched lines share the cache.
 _CACHED_BYTES, _STREAMED_BYTES = 32 << 10, 8 << 10
-_FARTHEST_AHEAD = 256 << 10  # bytes; what is fetched earlier than this may be gone again
-_UNCACHED_BYTES = 8 << 20  # a larger input comes from main memory, and is worth fetching early
-_LEAST_BLOCK = 8  # planes or rows, among which the cost of setting up a vector is spread
-_MOST_UNROLLED, _MOST_PICKED = 8, 4  # cells of a window's row that a kernel takes at once
+_FARTHEST_AHEAD = 256 << 10  # bytes; data prefetched further ahead may be evicted before use
+_UNCACHED_BYTES = 8 << 20  # a larger input is assumed uncached, and is prefetched
+_LEAST_BLOCK = 8  # planes or rows that amortise the setup of one vector of windows
+_MOST_UNROLLED, _MOST_PICKED = 8, 4  # window columns that pooling and argmax kernels unroll
 
 
 def _table(values: Array, dtype: DType, fill: float = 0, room: int = 0) -> Buffer:
-    """With room for a vector that starts at the last entry."""
+    """A constant table, padded so that a vector load at its last entry stays in bounds."""
     table = np.full(values.size + room + target.lanes(INDEX), fill, dtype)
     table[: values.size] = values.reshape(-1)
     return Buffer.of(table)
@@ -36,7 +36,7 @@ def _table(values: Array, dtype: DType, fill: float = 0, room: int = 0) -> Buffe
 def _axis(
     windows: Windows, mode: str, dtype: DType, repeats: int = 1, shift: int = 0
 ) -> at.WindowTable:
-    """The windows, and then again for further rows that are each `shift` cells later."""
+    """One axis's window tables, repeated for `repeats` rows that are `shift` elements apart."""
     runs = windows.runs()
     most, first = int(runs.cells.max()), (runs.first + shift * np.arange(repeats)[:, None]).ravel()
     factors: Buffer | int = 0
@@ -63,7 +63,7 @@ def _kernel_mode(op: Pool) -> str:
 
 
 def _usual_elements(windows: Windows) -> int:
-    """How many cells a window usually has. Kernels are built for it, so no input may change it."""
+    """The window size that the kernel is specialised for. It must not depend on input size."""
     match windows:
         case Sliding():
             return windows.size
@@ -101,20 +101,20 @@ def pool_pixels(schedule: Schedule, op: Pool, x: Buffer, y: Buffer) -> None:
 
 
 class _Walk(NamedTuple):
-    """The order in which a plane's places are visited: see at.PoolPlanes."""
+    """The traversal order of channels-first pooling: see `arguments.PoolPlanes`."""
 
     places: at.Place
-    run_on: int  # rows that a vector may reach across
-    shift: int  # from one of those to the next, in x
+    run_on: int  # output rows that one vector may span
+    shift: int  # the input stride between those rows
     block: int
     x_stride: int
     y_stride: int
     ahead: int
-    strips: int = 0  # in a plane, if places are repeated down the rows
+    strips: int = 0  # strips of rows per plane, if places repeat down the rows
 
 
 def pool_planes(schedule: Schedule, op: Pool, x: Buffer, y: Buffer) -> None:
-    if op.mode == "L2":  # it has the sums of an expectation, and the same need to rescale them
+    if op.mode == "L2":  # shares the sums and the overflow rescaling of stochastic pooling
         return pick(schedule, op, [x], y, None)
     (down, across), mode = down_and_across(op.windows), _kernel_mode(op)
     high, reach = (
@@ -170,7 +170,7 @@ def _exceeds_cache(x: Buffer) -> bool:
 
 
 def _walk(down: Windows, across: Windows, x: Buffer, extent: int, may_run_on: bool) -> _Walk:
-    """`extent` is from the first to the last of the columns that are taken at once."""
+    """Choose a traversal. `extent` is the input span of the unrolled window columns."""
     lanes, planes = target.lanes(x.dtype), prod(x.shape[:2])
     cached = (_STREAMED_BYTES if _exceeds_cache(x) else _CACHED_BYTES) // x.dtype.itemsize
     (lines, apart), size = _alike_rows(down), down.length * across.length
@@ -182,10 +182,10 @@ def _walk(down: Windows, across: Windows, x: Buffer, extent: int, may_run_on: bo
         strips = _cut(lines, down.count, high)
         return _Walk(placed(strips, 1), 1, shift, 1, shift, across.count, high * shift, len(strips))
 
-    # Short rows leave lanes idle, unless a vector runs on into the rows below.
+    # Short rows leave lanes idle, unless a vector continues into the next output rows.
     choices = [1, lanes] if across.count < 4 * lanes and may_run_on else [1]
     options = {run_on: placed(_cut(lines, down.count, run_on), run_on) for run_on in choices}
-    # A place that spans less than a vector has half as much to load.
+    # A place whose input fits in one vector needs one load per row instead of two.
     run_on = min(options, key=lambda n: np.sum(2 + (options[n].span + extent >= lanes)))
     block = ceil(planes / ceil(planes / max(cached // size, _LEAST_BLOCK)))
     return _Walk(
@@ -194,7 +194,10 @@ def _walk(down: Windows, across: Windows, x: Buffer, extent: int, may_run_on: bo
 
 
 def _alike_rows(down: Windows) -> tuple[Array, int]:
-    """Where each line of rows starts whose windows are alike and evenly spaced; and that space."""
+    """Split output rows into runs with identical, evenly spaced windows.
+
+    Returns each run's first row, and the spacing in input rows.
+    """
     rows = down.runs()
     if down.count == 1 or rows.weights is not None:
         return np.arange(down.count), 0
@@ -205,7 +208,7 @@ def _alike_rows(down: Windows) -> tuple[Array, int]:
 
 
 def _cut(lines: Array, rows: int, most: int) -> Array:
-    """The starts of the same lines, cut to at most so many rows."""
+    """Split runs of rows further, to at most `most` rows each, and return their starts."""
     since = np.arange(rows) - np.repeat(lines, np.diff(lines, append=rows))
     return np.flatnonzero(since % most == 0)
 
@@ -213,10 +216,10 @@ def _cut(lines: Array, rows: int, most: int) -> Array:
 def _places(
     down: Windows, across: Windows, shift: int, lanes: int, reach: int, lines: Array, run_on: int
 ) -> at.Place:
-    """Every place of a plane, with an array for each field.
+    """Every `Place` of a plane, as a struct of arrays.
 
-    Vectors run on through a line's rows, or else are repeated down them. The windows of one start
-    less than `reach` cells apart.
+    Within each run of rows (`lines`), a vector either spans `run_on` rows or is repeated down them.
+    The windows in one vector start less than `reach` elements apart.
     """
     first = (across.runs().first + shift * np.arange(run_on)[:, None]).ravel()
     for used in range(lanes, 0, -1):
@@ -241,7 +244,10 @@ def pick(
     y: Buffer,
     positions: Buffer | None,
 ) -> None:
-    """Without `positions`, y is the expectation of the values picked, or their L2 norm."""
+    """Plan argmax or stochastic pooling, which writes the values y and their `positions`.
+
+    Without `positions`, y is the expected value of stochastic pooling, or the L2 norm.
+    """
     x, *rest = inputs
     lanes, draws, tables = target.lanes(x.dtype), None, 1
     name = "pick" if positions else "pooling"
@@ -276,7 +282,7 @@ def pick(
 
 
 def _small_size(windows: Sequence[Windows], lanes: int) -> tuple[int, int] | None:
-    """The height and width of regular windows, if all their cells fit in registers."""
+    """The height and width of regular windows, if all their elements fit in registers."""
     down, across = down_and_across(windows)
     if not (isinstance(down, Sliding) and isinstance(across, Sliding)):
         return None

@@ -1,6 +1,6 @@
-"""Memory for large results, used again once the caller has let go of every view of it.
+"""A pool for large result arrays. Memory returns to it when its last view is dropped.
 
-Fresh memory costs a page fault for each page, which takes longer than most layers do.
+Fresh memory costs a page fault per page, which takes longer than most layers do.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ from layerbook.engines.buffers import aligned_empty
 from layerbook.ops.graph import Array, DType, Shape
 
 LEAST_BYTES = 1 << 19  # below this, the C library's allocator does as well
-_MOST_SPARE = 16  # of one shape: about what a deep network saves for its backward pass
+_MOST_SPARE = 16  # per shape: about what a deep network saves for its backward pass
 
 
 class Recycler:
@@ -22,7 +22,7 @@ class Recycler:
         try:
             memory = self._spare[shape, dtype].pop()
         except LookupError:
-            self._spare.clear()  # so that no more is ever held than was in use at once
+            self._spare.clear()  # so the pool never exceeds what was in use at one time
             memory = _Memory(aligned_empty(shape, dtype))
         return np.asarray(_Loan(memory, self._spare))
 
@@ -33,7 +33,7 @@ class _Memory:
 
 
 class _Loan:
-    """The base of a result, which NumPy keeps alive for as long as any view of that."""
+    """A result's `base` object. NumPy keeps it alive until the last view is dropped."""
 
     def __init__(self, memory: _Memory, spare: dict[Any, list[_Memory]]) -> None:
         self.memory, self.spare, self.__array_interface__ = memory, spare, memory.interface

@@ -1,4 +1,4 @@
-"""The steps that a graph becomes, and the memory that they use."""
+"""A schedule: steps separated by barriers, each split into work items that threads claim."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ from layerbook.ops.graph import Array, DType
 
 _PAGE = 4096
 
-# Work is counted in rough processor cycles. Below this much, a piece costs more to hand to another
-# thread than to do.
+# Work is measured in rough processor cycles. A work item smaller than this costs more to hand to
+# another thread than to run.
 LEAST_WORK = 6_000
-WORK_ITEMS_PER_THREAD = 4  # enough for a thread that is held up to be helped out
+WORK_ITEMS_PER_THREAD = 4  # enough for other threads to steal from one that is delayed
 
 
 class KernelCall(NamedTuple):
-    """A kernel, run on `repeats` parts of each piece."""
+    """A kernel and its arguments. Each work item calls it with `repeats` consecutive indices."""
 
     kernel: tuple[Any, ...]  # its name, then its settings
     arguments: tuple[Any, ...]
@@ -42,9 +42,9 @@ class Step(NamedTuple):
     calls: tuple[KernelCall, ...]
     origin: str
     description: str
-    flops: int  # of the direct algorithm, for a product
-    saving: float = 1  # how many times fewer multiplications its own algorithm takes
-    inner: tuple[Step, ...] = ()  # that it runs on each slice of a batch
+    flops: int  # for a GEMM or convolution, as the direct algorithm counts them
+    saving: float = 1  # direct multiplications / those of the algorithm used
+    inner: tuple[Step, ...] = ()  # the steps that it runs on each slice of a batch
     ticks: Array | None = None  # see arguments.Repeat
 
 
@@ -64,7 +64,7 @@ class Schedule:
     _scratch_used: int = 0
 
     def add(self, description: str, work_items: int, *calls: KernelCall, flops: int = 0) -> None:
-        """A step in which each piece makes these calls in turn. All finish before the next step."""
+        """Add a step, whose work items each make these calls in order. A barrier follows."""
         self._scratch_used = 0
         if not work_items:
             return
@@ -76,11 +76,11 @@ class Schedule:
         self.steps.append(Step(work_items, calls, self.origin, description, flops))
 
     def amend(self, **fields: Any) -> None:
-        """Say more about the latest step."""
+        """Set more fields of the step that was added last."""
         self.steps[-1] = self.steps[-1]._replace(**fields)
 
     def scratch(self, count: int, dtype: DType = WORD) -> Buffer:
-        """Memory that each thread has to itself during the next step."""
+        """Per-thread scratch memory for the next step to be added."""
         size = round_up(count * dtype.itemsize, ALIGNMENT)
         block = Block(size, at.SCRATCH, self._scratch_used)
         self._scratch_used += size
@@ -88,14 +88,14 @@ class Schedule:
         return Buffer(block, dtype, (count,), (1,))
 
     def work_items(self, work: float) -> int:
-        """How many pieces this much work is best cut into."""
+        """How many work items to split this many cycles of work into."""
         wanted = min(int(work / LEAST_WORK), self.threads * WORK_ITEMS_PER_THREAD)
         if self.threads == 1 or wanted < 2:
             return 1
         return wanted - wanted % self.threads if wanted > self.threads else wanted
 
     def share(self, units: int, work: float) -> at.Partition:
-        """Units cut into pieces, for this much work in all."""
+        """Partition `units`, which take `work` cycles in total, into work items."""
         work_items = min(self.work_items(work), units)
         return at.Partition(
             units,
@@ -103,7 +103,7 @@ class Schedule:
         )
 
     def plan_table(self, arrays: int) -> PlanTable:
-        """Give every block its place, and write the plan as kernels read it."""
+        """Assign every block's offset, and serialise the plan as the thread pool reads it."""
         threads = min(self.threads, max((step.work_items for step in self.steps), default=1))
         counters = round_up(at.CALL_HEAD * WORD.itemsize, ALIGNMENT)
         counter_bytes = len(self.steps) * (threads + 1) * at.LINE * WORD.itemsize
@@ -120,7 +120,7 @@ class Schedule:
 
     def _table(self, head: Sequence[int]) -> Array:
         words: list[Any] = [*head, *[0] * (at.STEP_WORDS * len(self.steps))]
-        inner: list[int] = []  # the words that hold positions in the table itself
+        inner: list[int] = []  # indices of the words that point into the table itself
 
         def append(items: Sequence[Any]) -> int:
             start, flat = len(words), list(_flattened(items))

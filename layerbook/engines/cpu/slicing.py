@@ -1,6 +1,7 @@
-"""Taking a large batch through the start of a graph a few samples at a time.
+"""Batch slicing: runs the first layers of a graph on a few samples at a time.
 
-Each thread then keeps its own samples in its own cache, and waits for no other between layers.
+Each thread then keeps its samples' activations in its own cache, and needs no barrier between those
+layers.
 """
 
 from dataclasses import dataclass, replace
@@ -12,9 +13,9 @@ from layerbook.ops.movement import Concat, Reshape, Slice, Transpose, View
 from layerbook.ops.pooling import Pick, PickInRegions, Pool, Put, Take
 from layerbook.ops.reduction import Reduce
 
-_SLICE_BYTES = 256 << 10  # of the largest value in a slice, if samples are smaller than that
+_SLICE_BYTES = 256 << 10  # target size of a slice's largest value; a slice has one sample or more
 _WORTHWHILE_BYTES = 1 << 20  # a smaller batch fits the cache as it is
-_LIGHT = 1 << 16  # weights that stay in the cache from one slice to the next
+_LIGHT = 1 << 16  # this many weights stay in the cache from one slice to the next
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +43,7 @@ def sliced(graph: Graph, threads: int) -> Graph:
     passes = [x for x in inside if not isinstance(x.op, Elementwise | View)]
     peak = max((x.size * x.dtype.itemsize for x in inside), default=0)
     size = _slice_size(batch, peak // batch, threads)
-    # One pass, with nothing made before it or after it, has nothing to keep in the cache.
+    # A single pass over memory has no intermediate values to keep in the cache.
     lone = len(passes) == 1 and (isinstance(passes[0].op, Reduce) or len(inside) == 1)
     if (
         not passes
@@ -101,7 +102,7 @@ def _slice_size(batch: int, sample_bytes: int, threads: int) -> int:
 
 
 def _leading_part(values: list[Value], batch: int) -> dict[Value, None]:
-    """The values that can be made slice by slice before anything that needs them all."""
+    """The values that can be computed per slice, up to the first op that needs the whole batch."""
     inside: dict[Value, None] = {}
     later: set[Value] = set()
     for value in values:
@@ -113,7 +114,8 @@ def _leading_part(values: list[Value], batch: int) -> dict[Value, None]:
             inside[value] = None
         elif value.shape[:1] == (batch,) or any(x in inside or x in later for x in value.inputs):
             later.add(value)
-    # The part must not end inside a formula, which would then need kernels of its own.
+    # Do not end inside a chain of elementwise ops: splitting a fused expression needs extra
+    # kernels.
     users = readers(values)
     for value in reversed(list(inside)):
         after = users[value]
@@ -123,7 +125,7 @@ def _leading_part(values: list[Value], batch: int) -> dict[Value, None]:
 
 
 def _cuts(value: Value, batch: int) -> list[bool]:
-    """Which inputs to slice to get a slice of a value. None, if it cannot or should not be."""
+    """Which inputs to slice to compute a slice of this value. Empty if it is not to be sliced."""
     op, inputs = value.op, value.inputs
     if value.shape[:1] != (batch,) or not value.size:
         return []
@@ -151,7 +153,7 @@ def _cuts(value: Value, batch: int) -> list[bool]:
 
 
 def _spreads_its_weights(convolution: Value) -> bool:
-    """Whether one sample has enough pixels to be worth fetching the weights for."""
+    """Whether one sample has enough pixels to amortise fetching the weights."""
     weight = convolution.inputs[1]
     pixels = convolution.size // (convolution.shape[0] * convolution.shape[1])
     # Winograd has 4 times the weights, and uses each once for 16 pixels.

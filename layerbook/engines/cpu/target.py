@@ -1,4 +1,4 @@
-"""The processor that kernels are compiled for. Lanes and tiles follow from it."""
+"""The processor that kernels are compiled for, and the vector and tile sizes that follow."""
 
 import os
 import platform
@@ -9,7 +9,7 @@ from layerbook.ops.graph import DType
 
 X86 = platform.machine().lower() in ("x86_64", "amd64")
 
-# All that each of the x86 paths uses, in LLVM's names. The last feature of each selects the path.
+# The LLVM features that each x86 code path needs. The last one in each selects that path.
 _SSE = ("64bit", "cmov", "sse", "sse2")
 _F16C = (*_SSE, "sse3", "ssse3", "sse4.1", "sse4.2", "avx", "f16c")
 _AVX2 = (*_F16C, "fma", "avx2")
@@ -19,15 +19,15 @@ _AVX512 = (*_AVX2, "avx512bw", "avx512dq", "avx512vl", "avx512f")
 def _host_features() -> dict[str, bool]:
     try:
         return dict(binding.get_host_cpu_features())
-    except RuntimeError:  # LLVM cannot tell on some systems, and the name then implies them
+    except RuntimeError:  # LLVM cannot detect them on some systems; the CPU name implies them
         return {}
 
 
 def _chosen_features(asked: str, host: dict[str, bool]) -> dict[str, bool]:
-    """The features in a list such as "+avx2,-fma", mended so that code for them compiles and runs.
+    """Parse a list such as "+avx2,-fma" into a consistent set that this processor can run.
 
-    Those that this processor lacks are turned off, whether they are listed or implied by a
-    processor's name. A path gets all of its features, or else gives way to a narrower one.
+    Features that the processor lacks are turned off, even if a CPU name implies them. A code path
+    gets all of its features, or is dropped for a narrower one.
     """
     items = [item.strip().lower() for item in asked.split(",")]
     chosen = {item.lstrip("+-"): not item.startswith("-") for item in items}
@@ -43,12 +43,12 @@ def _chosen_features(asked: str, host: dict[str, bool]) -> dict[str, bool]:
 
 
 def _flattened(features: dict[str, bool]) -> str:
-    """LLVM reads from left to right, and turning a feature on turns on all that it implies."""
+    """Sorted so that "-" comes last: LLVM applies these in order, and "+" enables implied ones."""
     return ",".join(sorted(f"{'+' if on else '-'}{name}" for name, on in features.items()))
 
 
-# Numba's own variables choose another processor, so that one machine can try every path. As in
-# Numba, a name alone keeps this processor's features, unless it is "generic".
+# Numba's environment variables select another target, so one machine can test every code path. As
+# in Numba, a name alone keeps this processor's features, unless it is "generic".
 _NAME = os.environ.get("NUMBA_CPU_NAME", "").strip().lower()
 _ASKED = os.environ.get("NUMBA_CPU_FEATURES", "" if _NAME == "generic" else None)
 _FEATURES = _host_features() if _ASKED is None else _chosen_features(_ASKED, _host_features())
@@ -64,7 +64,7 @@ CONVERTS_HALF = AVX2 or _FEATURES.get("f16c", False) or not X86
 VECTOR_BYTES = 64 if AVX512 else 32 if AVX2 else 16
 REGISTERS = 16 if X86 and not AVX512 else 32
 
-# A tile of a matrix product stays in registers, beside one row of B and one value of A.
+# The GEMM's accumulator tile must fit in registers, with one row of B and one value of A.
 TILE_ROWS = 6
 TILE_VECTORS = (REGISTERS - 1) // (TILE_ROWS + 1)
 
@@ -77,7 +77,7 @@ def lanes(dtype: DType) -> int:
 
 
 def cores() -> int:
-    """How many this process may use."""
+    """The number of cores that this process may use."""
     affinity = getattr(os, "sched_getaffinity", None)
     return len(affinity(0)) if affinity else os.cpu_count() or 1
 

@@ -1,4 +1,4 @@
-"""The process's helper threads. They live in machine code, and never need the interpreter."""
+"""The process-wide thread pool. Workers run only machine code, and never take the GIL."""
 
 import contextlib
 import ctypes
@@ -18,7 +18,7 @@ from layerbook.ops.graph import Array
 MOST_THREADS = 1024
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 _NAME, _FAST_CALL = ctypes.create_string_buffer(b"run_plan"), 0x80  # METH_FASTCALL
-# All of these are in Python's stable ABI. Its locks are portable, and need no interpreter.
+# All in Python's stable ABI. Its locks are portable, and work without the GIL.
 _PYTHON_FUNCTIONS = {
     at.LOCK: "PyThread_acquire_lock",
     at.UNLOCK: "PyThread_release_lock",
@@ -37,7 +37,7 @@ def _python(name: str, *argument_types: Any) -> Any:
 
 
 def _builtin(address: int, first: Array) -> Callable[..., int]:
-    """Machine code as a function that Python calls as quickly as one of its own."""
+    """Wrap machine code as a builtin with `first` as its self, avoiding ctypes' call overhead."""
     name, definition = ctypes.addressof(_NAME), _immortal(4)  # a PyMethodDef
     definition[:3] = name, address, _FAST_CALL
     types = ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
@@ -46,7 +46,7 @@ def _builtin(address: int, first: Array) -> Callable[..., int]:
 
 
 def _immortal(words: int) -> Array:
-    """Zeros that are never freed, since they are read until the process ends."""
+    """Zeroed words that are never freed, since workers read them until the process exits."""
     address = _python("PyMem_Calloc", ctypes.c_size_t, ctypes.c_size_t)(words, 8)
     return np.asarray((ctypes.c_int64 * words).from_address(address))
 
@@ -59,7 +59,7 @@ class ThreadPool:
         self.reset()
 
     def reset(self) -> None:
-        """Start with no helpers, as the child of a fork must."""
+        """Start with no workers. Also called after a fork, whose child has no threads."""
         self._words[:] = 0
         if sys.platform == "win32":
             self._words[at.YIELD] = _address_of(ctypes.windll.kernel32.SwitchToThread)
@@ -76,7 +76,7 @@ class ThreadPool:
                 _python("PyThread_acquire_lock", ctypes.c_void_p, ctypes.c_int)(sleep_lock, 1)
                 self._words[at.WORKERS + worker * at.LINE + at.SLEEP_LOCK] = sleep_lock
                 arguments, name = (self._words.ctypes.data, worker, 0), f"layerbook-{worker}"
-                with contextlib.suppress(RuntimeError):  # with no thread to be had, others do more
+                with contextlib.suppress(RuntimeError):  # if it cannot start, others steal its work
                     threading.Thread(None, self._worker_loop, name, arguments, daemon=True).start()
             self.threads = max(self.threads, threads)
 

@@ -1,1 +1,1 @@
-"""One GPU engine, whose kernels run through CuPy or PyOpenCL. `probe` is the way in."""
+"""One GPU engine, whose kernels run through CuPy or PyOpenCL. `probe` creates it."""

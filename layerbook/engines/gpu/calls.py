@@ -1,4 +1,4 @@
-"""The ops that cuDNN can express, as calls of it on dense arrays."""
+"""Translates pooling and convolution ops into cuDNN calls on dense arrays."""
 
 from collections.abc import Sequence
 from ctypes import byref, c_double, c_float, c_size_t, c_void_p
@@ -52,7 +52,7 @@ class CudnnCall:
 
 
 def _regular(windows: Sequence[Windows]) -> list[Sliding] | None:
-    """Rows and columns, if they are as cuDNN places them: with the same padding at both ends."""
+    """The row and column windows if cuDNN can express them (symmetric padding), else None."""
     axes = []
     for axis in down_and_across(windows):
         if isinstance(axis, Bins) and axis.length and axis.length % axis.count == 0:
@@ -100,7 +100,7 @@ def as_pooling(op: Op) -> Pooling | None:
 
 
 def as_convolution(op: Op) -> tuple[list[Sliding], int] | None:
-    """Its axes and its number of groups."""
+    """A convolution's windows and group count, or None if cuDNN cannot express it."""
     forward = getattr(op, "forward", op)
     if isinstance(forward, Convolution) and (axes := _regular(forward.windows)):
         return axes, forward.groups
@@ -109,7 +109,7 @@ def as_convolution(op: Op) -> tuple[list[Sliding], int] | None:
 
 @dataclass(frozen=True)
 class CudnnCalls:
-    """Makes calls on arrays of one type and layout. They raise DeviceError if cuDNN refuses."""
+    """Builds calls for one dtype and layout. Methods raise DeviceError if cuDNN refuses."""
 
     runtime: Cuda
     dtype: DType
@@ -125,7 +125,8 @@ class CudnnCalls:
         return self._descriptor(kind, x.shape), x
 
     def _scalar(self, number: float) -> Any:
-        # A double 1.0 read as a float is 0.
+        # cuDNN reads alpha and beta as double for double tensors, else as float. A double 1.0 read
+        # as a float would be 0.
         return byref(c_double(number) if self.dtype == DOUBLE else c_float(number))
 
     def pool(self, pooling: Pooling, inputs: Sequence[Buffer], out: Buffer) -> CudnnCall:

@@ -1,4 +1,4 @@
-"""Small graphs that a device must get right, compared with the reference."""
+"""Self-tests: small graphs on which a device must agree with the reference engine."""
 
 from collections.abc import Callable
 from math import inf, nan
@@ -20,7 +20,7 @@ from layerbook.ops.pooling import Pool
 from layerbook.ops.windows import Bins, Sliding
 
 _PLAIN = np.sin(np.arange(96, dtype=FLOAT)).reshape(2, 2, 4, 6)
-# A band of ties, one with NaN before and after larger cells, and one of -inf.
+# Three channels: one of ties, one with NaN before and after larger elements, and one of -inf.
 _AWKWARD = np.stack([_PLAIN[0, 0] > 0, _PLAIN[0, 0], np.full((4, 6), -inf, FLOAT)])[None]
 _AWKWARD[0, 1, [0, 1, 3], [0, 1, 4]] = nan
 _WINDOWS = Sliding.fit(4, 3, 1, padding=(1, 1)), Sliding.fit(6, 3, 2, padding=(1, 1))
@@ -38,12 +38,12 @@ def _convolution(x: Value) -> Value:
     return Convolution(_WINDOWS)(x, cast(weight, x.dtype))
 
 
-# What cuDNN's documents leave open.
+# Behaviour that cuDNN's documentation does not specify, so it is tested before use.
 OPEN = {
     "maxima": Check(Pool("Max", _WINDOWS), _AWKWARD),
     "band maxima": Check(Pool("Max", (Bins(4, 1), Bins(6, 1))), _AWKWARD),
     "ties": Check(Pool("Max", _WINDOWS), _AWKWARD, gradient=True),
-    "sums": Check(Pool("Avg", _WINDOWS), abs(_PLAIN) * 6e4),  # which overflow if added in half
+    "sums": Check(Pool("Avg", _WINDOWS), abs(_PLAIN) * 6e4),  # overflows if summed in half
     "long sums": Check(Pool("Avg", _WHOLE), np.broadcast_to(0.1, (1, 2, 512, 512))),
     "spreading": Check(Pool("Sum", _WINDOWS), _PLAIN, gradient=True),
     "convolution": Check(_convolution, _PLAIN, gradient=True),
@@ -56,7 +56,7 @@ def require(what: str, engine: Engine) -> None:
 
 
 def passes(engine: Engine, kind: str, dtype: DType, last: bool) -> bool:
-    """Whether a kind of work agrees with the reference in this type, with bands last or not."""
+    """Whether the check `OPEN[kind]` passes in this dtype; `last` selects channels-last."""
     try:
         return _agrees(engine, OPEN[kind], dtype, last)
     except DeviceError:

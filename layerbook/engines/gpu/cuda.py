@@ -96,8 +96,9 @@ class Cuda(Runtime):
         event.synchronize()
 
     def captured(self, work: Work) -> Work:
-        # The default stream cannot be captured, and other threads may be using the caller's.
-        # Leaving `with stream` would forget a stream that the caller chose with `use`.
+        # Capture on a private stream: the default stream cannot be captured, and other threads may
+        # be using the caller's. Restore it by hand, since leaving `with stream` would forget a
+        # stream that the caller chose with `use`.
         callers = self.cupy.cuda.get_current_stream()
         stream = self.cupy.cuda.Stream(non_blocking=True)
         stream.begin_capture()
@@ -111,7 +112,7 @@ class Cuda(Runtime):
         return replay
 
     def seconds(self, work: Work) -> float:
-        """How long work takes the GPU. It is replayed, so that Python's share is not counted."""
+        """The GPU time of some work, measured on a CUDA graph to exclude Python's overhead."""
 
         def repeated() -> None:
             for _ in range(_REPEATS):

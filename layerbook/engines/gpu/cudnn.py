@@ -13,7 +13,7 @@ from layerbook.errors import DeviceError
 from layerbook.ops.graph import DOUBLE, FLOAT, HALF
 
 MOST_ELEMENTS = 2**31 - 1  # in one tensor
-MOST_SAMPLES = 65535  # a descriptor takes more, but a pooling then fails
+MOST_SAMPLES = 65535  # descriptors accept more, but pooling then fails
 ALIGNMENT = 16  # in bytes, which its fastest kernels need
 
 
@@ -33,8 +33,8 @@ class CudnnEnum(IntEnum):
 
 DATA_TYPES = {FLOAT: 0, DOUBLE: 1, HALF: 2}
 
-# Only those that give the same bits each time, and keep a NaN to the windows that hold it, as
-# Winograd's and the FFT do not. Without timing, the first that works is taken.
+# Only algorithms that are deterministic and keep a NaN within the windows that contain it, which
+# Winograd and FFT do not. Without autotuning, the first that works is used.
 ALGORITHMS = {
     "Forward": {
         "FWD_ALGO_IMPLICIT_PRECOMP_GEMM": 1,
@@ -76,7 +76,7 @@ _PARTS = "graph", "ops", "cnn", "heuristic", "engines_precompiled", "engines_run
 
 
 def _folder() -> Path:
-    """Where NVIDIA's wheel has the libraries. Without it, no folder: the system's loader looks."""
+    """The library folder of NVIDIA's wheel, or an empty path to use the system's search."""
     for wheel in "nvidia-cudnn-cu13", "nvidia-cudnn-cu12":
         with suppress(PackageNotFoundError):
             return Path(str(distribution(wheel).locate_file("nvidia/cudnn/lib")))

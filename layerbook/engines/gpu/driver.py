@@ -1,4 +1,4 @@
-"""Whether there is an NVIDIA driver. Machines without one import no more of the engine."""
+"""Detects the NVIDIA driver, so that machines without one import no more of the engine."""
 
 import ctypes
 from functools import cache

@@ -17,19 +17,20 @@ from layerbook.engines.gpu.runtime import Command, Runtime, Work, sequenced
 from layerbook.ops.graph import Graph
 
 _BYTE = np.dtype("uint8")
-_WORTH_CAPTURING = 3  # steps in a row
+_WORTH_CAPTURING = 3  # the fewest consecutive commands to capture as a CUDA graph
 
 
 class GpuEngine:
-    """Serves one compiled layer. Its plans take turns at one arena, from any thread or stream."""
+    """Serves one compiled layer. Its plans share one arena, so their calls are serialised."""
 
     def __init__(self, runtime: Runtime, library: Library | None = None) -> None:
         self.runtime, self.library, self.name = runtime, library, runtime.name
         self.lock = Lock()
         self.arena: Any = None
         self.room = -1
-        self.bound: weakref.WeakSet[GpuPlan] = weakref.WeakSet()  # to the present arena
-        self.last_event: Any = None  # after the latest call
+        # Plans with addresses in the arena.
+        self.bound: weakref.WeakSet[GpuPlan] = weakref.WeakSet()
+        self.last_event: Any = None  # recorded after the latest call
 
     def adopt(self, array: Any) -> Any:
         return self.runtime.adopt(array)
@@ -48,14 +49,16 @@ class GpuEngine:
             self.arena, self.room = self.runtime.empty((size,), _BYTE), size
 
     def synchronize(self) -> None:
-        """Before memory is freed: its next owner may be on a stream that would not wait."""
+        """Wait for queued work before freeing memory, which another stream could reuse at once."""
         if self.last_event is not None and not self.runtime.forked:
             self.runtime.synchronize(self.last_event)
 
 
 class GpuPlan:
-    """Steps that touch an input or a result are queued afresh on each call, so that neither is
-    copied and every result is a new array. The stretches between them are replayed.
+    """A graph's commands, split into segments.
+
+    Commands that touch an input or a result are launched afresh on each call, so that inputs need
+    no copy and results are new arrays. The segments between them are replayed as CUDA graphs.
     """
 
     def __init__(self, engine: GpuEngine, graph: Graph, forward: "GpuPlan | None") -> None:
@@ -110,7 +113,7 @@ class GpuPlan:
         return results
 
     def release(self) -> None:
-        """Let go of the arena, and of all that holds its addresses."""
+        """Drop the arena, and the captured graphs that hold addresses in it."""
         self._places, self._replays = {}, {}
 
     def _queue(self, given: dict[Block, tuple[Any, int]]) -> None:

@@ -1,4 +1,4 @@
-"""Matrix products, convolutions and their gradients, all as one sum over strided axes."""
+"""Matrix products, convolutions and their gradients, all as one implicit GEMM."""
 
 from collections.abc import Sequence
 from math import prod
@@ -19,13 +19,13 @@ Convolving = Convolution | TransposedConvolution | ConvolutionWeightGradient
 
 TILE = 64
 _THIN = 8  # with fewer rows or columns, most of a tile would be idle
-# A sum is cut into parts until this many groups of threads have work, but none shorter than the
-# first length, nor longer than the second, which keeps float32 accurate.
+# Split-K: the reduction is split until this many thread blocks have work. A part is at least
+# _SHORTEST long, and at most _LONGEST, which keeps float32 sums accurate.
 _ENOUGH_GROUPS, _SHORTEST, _LONGEST = 256, 256, 8192
 
 
 class GemmAxis(NamedTuple):
-    """A loop, and what a step along it adds: to each factor's offset, and to a place in b."""
+    """One loop of the GEMM: its strides in a and b, in b's (y, x), and in the split-K part."""
 
     role: Literal["batch", "row", "column", "depth"]
     length: int
@@ -37,7 +37,7 @@ class GemmAxis(NamedTuple):
 
 
 class Image(NamedTuple):
-    """The plane of the second factor: its size and strides, where it starts, and its spacing."""
+    """The spatial axes of b: size, strides, origin (for padding) and input dilation."""
 
     shape: Shape = (1, 1)
     strides: Shape = (0, 0)

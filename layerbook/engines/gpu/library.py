@@ -1,4 +1,4 @@
-"""Where cuDNN takes the place of our kernels: wherever it can, unless ours are timed faster."""
+"""Autotuning: uses cuDNN wherever it can run an op, unless our kernel is timed faster."""
 
 import hashlib
 import os
@@ -39,7 +39,7 @@ from layerbook.ops.graph import FLOAT, HALF, DType, Op, Value
 from layerbook.ops.movement import transpose
 
 _CHOICES = "timed", "always", "never"
-_MARGIN = 0.97  # a later way must take less than this share of the time of the best so far
+_MARGIN = 0.97  # a candidate must take under this share of the best time so far
 _MOST_WORKSPACE = 2**30
 
 _chosen: dict[str, str] = {}
@@ -47,14 +47,15 @@ _chosen: dict[str, str] = {}
 
 @dataclass(frozen=True)
 class Library:
-    """`passes(kind, dtype, last)` says whether cuDNN does a kind of work as the reference does.
+    """Chooses between cuDNN and our kernels.
 
-    It has other kernels for each type, and for bands last, so each is asked about when first met.
+    `passes(kind, dtype, last)` says whether cuDNN passes a self-test from `checks`. cuDNN has
+    different kernels for each dtype and layout, so each combination is tested on first use.
     """
 
     runtime: Cuda
     passes: Callable[[str, DType, bool], bool] = lambda *_: True
-    choice: str = "required"  # for the probe, which must hear of a call that fails
+    choice: str = "required"  # only the probe uses this: a failing cuDNN call must raise
     tf32: bool = False
 
     def configured(self) -> "Library":
@@ -78,7 +79,7 @@ class Library:
         return fits and self.passes(_kind(pooling), np.result_type(x.dtype, FLOAT), False)
 
     def wants_channels_last(self, inputs: Sequence[Value]) -> bool:
-        """Tensor Cores read a convolution's bands side by side."""
+        """Tensor Core convolutions need channels-last inputs."""
         types = {x.dtype for x in inputs}
         return types == {HALF} or (self.tf32 and types == {FLOAT})
 
@@ -104,7 +105,8 @@ class Library:
     ) -> Iterator[list[Command]]:
         pooling, out = as_pooling(op), epilogue.out
         kind, halves = _kind(pooling), all(x.dtype == HALF for x in arrays)
-        # From half, cuDNN writes only half, which must not come before a bias or an alpha.
+        # Given half inputs, cuDNN writes only half. That is usable only if it loses nothing: the
+        # result must not be rounded before a bias or an alpha is applied.
         half = halves and (kind.endswith("maxima") or loops.only_rounds(epilogue.formula, 0))
         largest = max(*arrays, out, key=lambda x: x.size)
         last = largest.order[-1] == 1 if pooling else self.wants_channels_last(inputs)
@@ -128,7 +130,10 @@ class Library:
                     yield copies + steps
 
     def _fastest(self, candidates: Sequence[list[Command]]) -> list[Command]:
-        """The choice is kept on disk: ways round differently, and results must not vary by run."""
+        """Time the candidates once and save the winner on disk.
+
+        They round differently, so choosing again on each run would make results vary.
+        """
         signatures = [[step.signature for step in steps] for steps in candidates]
         key = hashlib.sha256(repr((self.runtime.describe(), signatures)).encode()).hexdigest()
         path = cache_folder() / "choices" / key
@@ -148,7 +153,7 @@ class Library:
         return numbered[_chosen[key]]
 
     def _seconds(self, steps: Sequence[Command], timed: bool) -> float:
-        """Run steps on zeros. Infinite if cuDNN refuses them, as it may only when they run."""
+        """Run commands on zeros. Infinite if cuDNN refuses, which it may do only at run time."""
         runtime, zeros = self.runtime, self.runtime.cupy.zeros
         places = {
             block: (
@@ -168,7 +173,7 @@ class Library:
 
 
 def _kind(pooling: Pooling | None) -> str:
-    """The check that vouches for a pooling, or else for a convolution."""
+    """The name of the self-test that covers this pooling, or a convolution if it is None."""
     if pooling is None:
         return "convolution"
     if pooling.mode == CudnnEnum.POOLING_MAX_DETERMINISTIC:
@@ -182,7 +187,7 @@ def _kind(pooling: Pooling | None) -> str:
 def _dense(
     value: Value, x: Buffer, dtype: DType, order: list[int], copies: list[Command]
 ) -> Buffer:
-    """An input as cuDNN takes it. Any step that this needs is added to `copies`."""
+    """An input made dense and aligned for cuDNN. Any copy needed is appended to `copies`."""
     if x.dtype == dtype and x.is_dense(order) and x.start * dtype.itemsize % ALIGNMENT == 0:
         return x
     if value.constant:

@@ -1,4 +1,4 @@
-"""Launches of formulas and reductions, and the formula that finishes another kernel."""
+"""Launches of elementwise kernels and reductions, and epilogues for other kernels."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,13 +12,13 @@ from layerbook.engines.gpu.source import TYPES, Kernel, Operand, code
 from layerbook.ops.fusion import Formula
 from layerbook.ops.graph import HALF, DType, Shape
 
-ELEMENTS = 4  # that one thread makes
+ELEMENTS = 4  # output elements per thread
 _LONGEST = 256  # items that one thread reduces, which keeps float32 sums accurate
 
 
 @dataclass(frozen=True)
 class GpuEpilogue:
-    """The formula that a kernel applies to each of its values, and where the results go."""
+    """The fused expression that a kernel applies to each result, and the buffer it stores to."""
 
     formula: Formula
     operands: Sequence[Operand]
@@ -38,7 +38,7 @@ class GpuEpilogue:
         return [step.function for step in self.formula.steps] in ([], ["cast"])
 
     def split(self, shape: Shape) -> "GpuEpilogue":
-        """The same, with axes split or added."""
+        """The same epilogue on a view of the output whose axes are split or added."""
         operands = [
             view(x.broadcast(self.out.shape), shape) if isinstance(x, Buffer) else x
             for x in self.operands
@@ -61,7 +61,10 @@ class GpuEpilogue:
         dtype: DType,
         order: Sequence[int] | None = None,
     ) -> list[Command]:
-        """For steps that can apply no formula, and fill a dense array of this type and order."""
+        """Commands for a producer that cannot fuse an epilogue, such as cuDNN.
+
+        `fill` writes a dense array of this dtype and order; the epilogue follows as its own kernel.
+        """
         if self.only_stores and self.out.dtype == dtype and self.out.is_dense(order):
             return fill(self.out)
         values = Buffer.new(self.out.shape, dtype, order)
@@ -69,13 +72,13 @@ class GpuEpilogue:
 
 
 def only_rounds(formula: Formula, position: int) -> bool:
-    """Whether all that a formula does with this input is round it to half."""
+    """Whether all that a fused expression does with this input is round it to half."""
     uses = {step[:2] for step in formula.steps if position in step.arguments}
     return uses == {("cast", HALF.name)}
 
 
 def view(x: Buffer, shape: Shape) -> Buffer:
-    """For a change of shape that never needs a copy."""
+    """Reshape a buffer where that is known not to need a copy."""
     result = x.reshaped(shape)
     assert result is not None
     return result
@@ -88,7 +91,7 @@ def for_each(
     strides: Mapping[str, Sequence[int]],
     epilogue: GpuEpilogue,
 ) -> list[Command]:
-    """Run `body` for each cell of the output, with the offsets that these strides give it."""
+    """Launch the C in `body` for each output element, with an offset for each of `strides`."""
     out = epilogue.out
     if not out.size:
         return []
@@ -118,7 +121,7 @@ def reduce(
     out: Buffer,
     divisor: int = 1,
 ) -> list[Command]:
-    """The formula over `shape`, reduced along the axes on which `out` has length 1."""
+    """The expression over `shape`, reduced along the axes on which `out` has length 1."""
     if not out.size:
         return []
     order = [axis for axis in order_of(operands, shape) if shape[axis] != 1]
@@ -126,7 +129,8 @@ def reduce(
     items, adjacent = prod(shape[axis] for axis in reduced), order[-1:] == reduced[-1:]
     if mode == "Avg":
         mode, divisor = "Sum", items
-    # A lane has 8 items or more. Where kept cells are adjacent, 32 of them fill a line of cache.
+    # Each thread reduces at least 8 items. If the innermost axis is kept, a block takes 32
+    # neighbouring outputs, so that reads fill a cache line.
     most = THREADS if adjacent else THREADS // min(_power_of_two(out.size), 32)
     lanes = min(_power_of_two(items // 8), most)
     parts = max(-(-items // (lanes * _LONGEST)), 1)

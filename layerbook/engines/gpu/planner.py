@@ -1,4 +1,4 @@
-"""From a graph of kernels to steps: where each value lies in memory, and what fills it."""
+"""Turns a graph into GPU commands: a buffer for each value, and the launches that fill it."""
 
 from collections.abc import Sequence
 from math import prod
@@ -80,7 +80,7 @@ class Planner(BasePlanner):
         arrays = [self.buffer(x) for x in inputs]
         if isinstance(op, Convolution | TransposedConvolution):
             last = self.library is not None and self.library.wants_channels_last(inputs)
-        else:  # windows are read fastest in the order in which they lie
+        else:  # pooling keeps its input's layout, so that reads are coalesced
             last = isinstance(op, Pool | Pick | Take | Unpick | MaxGradient)
             last = last and arrays[0].order[-1] == 1
         out = Buffer.new(value.shape, value.dtype, channels_last(value.ndim) if last else None)

@@ -1,4 +1,4 @@
-"""Finds out, once, whether a GPU gives right answers here, and if not, why."""
+"""Tests once per process whether a GPU is usable and gives right answers, and if not, why."""
 
 import os
 import sys
@@ -25,8 +25,8 @@ T = TypeVar("T")
 _INSTALL = "install layerbook[cuda13], or layerbook[cuda12] for a CUDA 12 driver"
 _INITIALIZATION_ERROR, _INSUFFICIENT_DRIVER, _NO_DEVICE = 3, 35, 100  # of cudaError_t
 
-_locks: dict[int, Lock] = {}  # by process: a fork would copy a lock that is held, but no holder
-_verdicts: dict[tuple[Any, ...], Any] = {}  # what was found, or the error
+_locks: dict[int, Lock] = {}  # by process id: a fork could inherit a held lock
+_verdicts: dict[tuple[Any, ...], Any] = {}  # each probe's result or error message
 _users: dict[str, int] = {}  # the process that first used each package
 
 
@@ -129,7 +129,7 @@ def _check_driver(cupy: Any) -> None:
     try:
         count = cuda.getDeviceCount()
     except cuda.CUDARuntimeError as error:
-        # A library that is no driver at all has this status too, and version 0.
+        # A stub libcuda gives this status too, but with version 0.
         if error.status == _INSUFFICIENT_DRIVER and (version := cuda.driverGetVersion()):
             raise DeviceError(
                 f"the NVIDIA driver is for CUDA {version // 1000}.{version % 1000 // 10}, too old "
@@ -155,6 +155,6 @@ def _cudnn() -> Cudnn:
 
 
 def _gist(error: Exception) -> str:
-    """On one line, without the rules that CuPy draws around its import errors."""
+    """An error's text on one line, without the separator lines that CuPy adds."""
     words = " ".join(word for word in str(error).split() if word.strip("=-"))
     return f"{type(error).__name__}: {words:.400}"

@@ -1,4 +1,4 @@
-"""From a graph of any ops to one whose every op is a GPU kernel or a view."""
+"""Rewrites a graph until each op is a GPU kernel, a cuDNN call or a view."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -54,8 +54,10 @@ _TAKES_EPILOGUE = Convolving | MatMul | Pool | Take | Unpick | MaxGradient
 def kernels_only(
     graph: Graph, accepts: Accepts, saved: Sequence[Value], stored: Sequence[DType]
 ) -> Graph:
-    """For a backward graph, `saved` are the forward graph's values that its first inputs stand
-    for, and `stored` the types of the arrays that the forward plan really saves.
+    """Run all the GPU's passes.
+
+    For a backward graph, `saved` are the forward values that its first inputs stand for, and
+    `stored` are the dtypes in which the forward plan really saves them.
     """
     graph = _reading_maxima(_saving_maxima(deduplicated(expanded(graph)), accepts), accepts, saved)
     sources = dict(zip(graph.inputs, saved))
@@ -83,12 +85,13 @@ def _choose(accepts: Accepts, sources: Mapping[Value, Value], value: Value) -> V
         case Pick():
             return op.decomposed(*inputs)
         case Reduce(mode, axes) if mode != "Product" and axes == tuple(range(2, x.ndim)):
-            # A band reducer that was differentiated. After a formula, one fused pass is better.
+            # Global pooling that differentiation turned into a reduction: give it back to cuDNN,
+            # unless it can fuse with an elementwise op before it.
             pool = Pool(mode, tuple(Bins(length, 1) for length in x.shape[2:]))
             if not isinstance(x.op, Function) and accepts(pool, x):
                 return Value(pool, inputs, value.shape, value.dtype)
         case Broadcast() if x.shape == value.shape[:2] + (1,) * (value.ndim - 2):
-            # The gradient of a band reducer that sums.
+            # The gradient of global sum pooling.
             pool = Pool("Sum", tuple(transposed(Bins(length, 1)) for length in value.shape[2:]))
             if accepts(pool, x):
                 return pool(x)
@@ -105,7 +108,7 @@ def _choose(accepts: Accepts, sources: Mapping[Value, Value], value: Value) -> V
 
 
 def _maxima(saved: Sequence[Value], accepts: Accepts) -> dict[int, Pool]:
-    """The max poolings whose positions are saved, and whose gradients cuDNN could give."""
+    """The max poolings whose argmax is saved and whose gradient cuDNN can compute, by index."""
     return {
         i: Pool("Max", value.op.windows)
         for i, value in enumerate(saved)
@@ -116,7 +119,7 @@ def _maxima(saved: Sequence[Value], accepts: Accepts) -> dict[int, Pool]:
 
 
 def _saving_maxima(graph: Graph, accepts: Accepts) -> Graph:
-    """Save x in place of such positions, and y after all the rest."""
+    """For cuDNN's max-pool gradient, save x instead of each argmax, and append y to `saved`."""
     saved, pooled = list(graph.saved), {}
     for i, pool in _maxima(graph.saved, accepts).items():
         (saved[i],) = saved[i].inputs
@@ -134,7 +137,7 @@ def _saving_maxima(graph: Graph, accepts: Accepts) -> Graph:
 
 
 def _reading_maxima(graph: Graph, accepts: Accepts, saved: Sequence[Value]) -> Graph:
-    """The backward graph to match. Whatever else needs the positions picks them again."""
+    """Adapt the backward graph to `_saving_maxima`. Other users of an argmax recompute it."""
     first, rest = list(graph.inputs[: len(saved)]), graph.inputs[len(saved) :]
     picks, pooled = {}, {}
     for i, pool in _maxima(saved, accepts).items():
@@ -155,7 +158,7 @@ def _reading_maxima(graph: Graph, accepts: Accepts, saved: Sequence[Value]) -> G
 
 
 def _in_half(graph: Graph, stored: Sequence[DType]) -> Graph:
-    """Kernels widen half as they load it, so a float32 copy of it need never be written."""
+    """Drop half-to-float32 casts: kernels widen as they load, so no copy is needed."""
     halves = {x: placeholder(x.shape, t) for x, t in zip(graph.inputs, stored) if t != x.dtype}
     graph = graph.rewritten(lambda x: cast(halves[x], x.dtype) if x in halves else _reading_half(x))
     inputs = tuple(halves.get(x, x) for x in graph.inputs)
@@ -171,15 +174,20 @@ def _reading_half(value: Value) -> Value | None:
         return narrow[0]
     if isinstance(op, View | Broadcast | Concat) and all(x.dtype == HALF for x in narrow):
         return cast(Value(op, narrow, value.shape, HALF), FLOAT)
-    if isinstance(op, Function | Cast | Reduce):  # a cast of its own joins each reader's formula
+    if isinstance(op, Function | Cast | Reduce):  # each reader gets its own cast, to fuse
         narrow = tuple(cast(x, old.dtype) for x, old in zip(narrow, value.inputs))
-    elif value.constant:  # the reference works these out, in their inputs' type
+    # Constants are folded by the reference, which computes in the inputs' dtype.
+    elif value.constant:
         return None
     return Value(op, narrow, value.shape, value.dtype)
 
 
 def _rounded_at_once(graph: Graph) -> Graph:
-    """A formula finishes only one kernel. Any other whose result it rounds stores half itself."""
+    """Make a kernel store half if all its readers only round its result to half.
+
+    Fusion misses this when an expression reads two kernels, since it can be the epilogue of only
+    one.
+    """
     users = readers(ordered(graph.results))
     rounding = Formula((FLOAT.name,), (Step("cast", HALF.name, (0,)),))
     new: dict[Value, Value] = {}

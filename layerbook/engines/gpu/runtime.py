@@ -1,4 +1,4 @@
-"""What the engine needs of CuPy or PyOpenCL."""
+"""The interface that the GPU engine needs from CuPy or PyOpenCL."""
 
 import os
 from abc import ABC, abstractmethod
@@ -13,7 +13,7 @@ from layerbook.engines.buffers import Block, Buffer
 from layerbook.errors import DeviceError
 from layerbook.ops.graph import Array, DType, Shape
 
-THREADS = 256  # in a group, which every GPU allows
+THREADS = 256  # per thread block (OpenCL work-group); every GPU allows this many
 AFTER_FORK = (
     "a GPU does not work in a process forked after it was first used; "
     'start workers with the "spawn" method, or use device="cpu" in them'
@@ -24,7 +24,7 @@ Work: TypeAlias = Callable[[], None]
 
 
 class Command(Protocol):
-    """One of our kernels, or a call of cuDNN."""
+    """A launch of one of our kernels, or a cuDNN call."""
 
     @property
     def name(self) -> str: ...
@@ -34,7 +34,7 @@ class Command(Protocol):
 
     @property
     def signature(self) -> object:
-        """All that its speed depends on, with the same `repr` in every process."""
+        """An autotuning key: all that its speed depends on, with a `repr` that is stable."""
 
     def bound(self, runtime: Any, places: Addresses) -> Work: ...
 
@@ -58,7 +58,7 @@ class Resident:
 
 
 class Runtime(ABC):
-    """One device in one process. But for `adopt`, call its methods only while it is `active`."""
+    """One device in one process. Call its methods, except `adopt`, only inside `active()`."""
 
     def __init__(self, name: str) -> None:
         self.name, self._process = name, os.getpid()
@@ -78,13 +78,11 @@ class Runtime(ABC):
         return DeviceError(f"{self.name} is out of memory; {advice}. {error}")
 
     def resident(self, constant: Array) -> Resident:
-        """One copy for every plan that reads this array."""
+        """A constant's device copy, shared by every plan that reads it."""
         found = self._residents.get(id(constant))
         if found is None:
             found = Resident(constant, self.to_device(constant))
-            self.synchronize(
-                self.record_event()
-            )  # calls on other streams will not know to wait for the copy
+            self.synchronize(self.record_event())  # other streams would not wait for the copy
             self._residents[id(constant)] = found
         return found
 
@@ -97,11 +95,11 @@ class Runtime(ABC):
 
     @abstractmethod
     def build(self, source: str) -> Callable[[int, Sequence[Any]], None]:
-        """A function that queues the kernel `run`, given a number of groups and its arguments."""
+        """Compile the kernel `run`. Returns a launcher that takes a block count and arguments."""
 
     @abstractmethod
     def adopt(self, array: Any) -> Any:
-        """A user's array as one that `taken` takes."""
+        """Convert a user's array to a kind that `to_device` accepts."""
 
     @abstractmethod
     def to_device(self, array: Any) -> Any:
@@ -114,20 +112,20 @@ class Runtime(ABC):
     def as_output(self, memory: Any, shape: Shape, dtype: DType) -> Any:
         """An output as a NumPy or CuPy array."""
 
-    # With one queue that keeps its order, and no graphs, there is nothing to the rest.
+    # These defaults suit a runtime with one in-order queue and no graph capture.
 
     def record_event(self) -> Any:
-        """A mark after the work that this thread has queued."""
+        """Record an event after the work that this thread has queued."""
         return None
 
     def wait_event(self, event: Any) -> None:
-        """Have this thread's next work start only after a mark."""
+        """Make this thread's later work wait on the device for an event."""
         return None
 
     def synchronize(self, event: Any) -> None:
-        """Wait until memory that was in use before a mark may be freed."""
+        """Block the host until the work before an event is done."""
         return None
 
     def captured(self, work: Work) -> Work:
-        """The same work, as cheap to queue again as it can be made. It must have run before."""
+        """Capture work as a graph that is cheap to launch again. It must have run once."""
         return work

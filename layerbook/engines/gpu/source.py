@@ -1,4 +1,4 @@
-"""Builds a kernel's text and its arguments together. Sizes and numbers are never in the text."""
+"""Generates a kernel's source and arguments. Sizes are arguments, so one build fits all."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from layerbook.engines.gpu.runtime import THREADS, Addresses, Runtime
 from layerbook.ops.fusion import Formula
 from layerbook.ops.graph import HALF, DType, Shape
 
-Operand: TypeAlias = Buffer | np.generic  # a number is the same in every cell
+Operand: TypeAlias = Buffer | np.generic  # an array or a scalar
 
 # Half is only ever stored: in registers it is a float.
 TYPES = {
@@ -68,7 +68,7 @@ class Launch:
 
 
 class Kernel:
-    """Each method gives the C in `kernels/` some names to use."""
+    """A kernel under construction. Each method defines macros for the C in `kernels/`."""
 
     def __init__(self, *flags: str, **macros: object) -> None:
         self.macros: dict[str, object] = {"THREADS": THREADS, **dict.fromkeys(flags, 1), **macros}
@@ -76,7 +76,7 @@ class Kernel:
         self.numbers: dict[str, int | np.generic] = {}  # a plain int is an index
 
     def array(self, name: str, x: Buffer) -> None:
-        """LOAD_name(index) and, for the array named "out", STORE_out(index, value)."""
+        """Defines LOAD_name(index) and, for the array named "out", STORE_out(index, value)."""
         self.arrays[name] = x
         kind = "HALF" if x.dtype == HALF else "PLAIN"
         self.macros[f"LOAD_{name}(i)"] = f"LOAD_{kind}({name}, i)"
@@ -84,7 +84,7 @@ class Kernel:
             self.macros["STORE_out(i, v)"] = f"STORE_{kind}(out, i, v)"
 
     def operands(self, operands: Mapping[str, Operand], shape: Shape) -> dict[str, Shape]:
-        """READ_name, for each. Returns the arrays' strides over `shape`, for a walk."""
+        """Defines READ_name for each operand. Returns the arrays' strides, for `walk`."""
         strides = {}
         for name, x in operands.items():
             if isinstance(x, Buffer):
@@ -97,7 +97,7 @@ class Kernel:
         return strides
 
     def divisor(self, name: str, number: int) -> None:
-        """DIVIDE(n, name), by the method of Granlund and Montgomery (1994)."""
+        """Enables DIVIDE(n, name): division by multiplication (Granlund and Montgomery, 1994)."""
         self.numbers[name] = number = max(number, 1)
         shift = (number - 1).bit_length()
         self.numbers[f"{name}_magic"] = np.uint32(2**32 * (2**shift - number) // number + 1)
@@ -106,9 +106,9 @@ class Kernel:
     def walk(
         self, name: str, shape: Shape, strides: Mapping[str, Sequence[int]], axes: Sequence[int]
     ) -> int:
-        """WALK_name(i) declares name_array: each array's offset at the i-th cell of these axes.
+        """Defines WALK_name(i), which unravels a flat index i over these axes.
 
-        Returns the number of cells, which is also name_count.
+        It declares name_array, the offset in each array. Returns the index count, also name_count.
         """
         loops = merged((shape[i], tuple(each[i] for each in strides.values())) for i in axes)
         loops = loops or [(1, (0,) * len(strides))]
@@ -117,7 +117,7 @@ class Kernel:
             self.divisor(length := f"{name}_length{i}", loops[i][0])
             code += [f"I {name}{i - 1} = DIVIDE({name}{i}, {length});"]
             code += [f"{name}{i} -= {name}{i - 1} * {length};"]
-        offsets: dict[Shape, str] = {}  # arrays that lie alike share one sum
+        offsets: dict[Shape, str] = {}  # arrays with equal strides share one offset
         for array, steps in zip(strides, zip(*(steps for _, steps in loops))):
             total = offsets.get(steps)
             if total is None:
@@ -133,7 +133,7 @@ class Kernel:
     def formula(
         self, formula: Formula, operands: Sequence[Operand], shape: Shape
     ) -> dict[str, Shape]:
-        """FORMULA declares `result`. If it has one input more than these, the first is `value`."""
+        """Defines FORMULA, which computes `result`. An epilogue's first input is `value`."""
         named = {f"in{i}": x for i, x in enumerate(operands)}
         texts = ["value"] * (len(formula.inputs) - len(named)) + [f"READ_{name}" for name in named]
         for step in formula.steps:

@@ -1,4 +1,4 @@
-"""Launches over windows, which reach the kernels as tables. A 1-D plane is one row."""
+"""Launches of pooling kernels, which read their windows from tables. 1-D input is one row."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,15 +16,15 @@ from layerbook.ops.graph import INDEX, Array, DType, Shape
 from layerbook.ops.pooling import DRAW_RANGE, SCALED_MODES, Pick, Pool, safe_range
 from layerbook.ops.windows import Runs, Windows, down_and_across
 
-LONG_SUM = 1024  # more float32 cells than this, added one by one, can miss the tolerance
-_SMALL = 3  # cells on a side of a window whose loops are unrolled
+LONG_SUM = 1024  # more float32 elements than this, added one by one, can miss the tolerance
+_SMALL = 3  # windows up to this size on each side are unrolled
 
 
 @dataclass(frozen=True)
 class Regions(Windows):
-    """All that the windows of a PickInRegions can reach, whatever was drawn.
+    """Windows that cover every position that fractional max pooling could have drawn.
 
-    Each starts within a cell of where even steps would put it, but for float32's rounding.
+    A drawn window starts within one element of its evenly spaced position, plus float32's rounding.
     """
 
     size: int
@@ -41,7 +41,7 @@ def planar(shape: Shape) -> Shape:
 
 
 def _table(array: Array, axis: int, dtype: DType = INDEX) -> Buffer:
-    """An entry, or a row of them, for each window of an axis: 0 for rows, 1 for columns."""
+    """A table with an entry or a row for each window, along `axis`: 0 for rows, 1 for columns."""
     table = Buffer.of(np.ascontiguousarray(array, dtype))
     return Buffer(
         table.block, dtype, (len(array), 1)[: 2 - axis], (table.strides[0], 0)[: 2 - axis]
@@ -55,7 +55,7 @@ def _placed(kernel: Kernel, runs: Sequence[Runs]) -> dict[str, Operand]:
     sides = np.concatenate([rows.cells, columns.cells])
     if sides.max() <= _SMALL:
         kernel.macros["SMALL"] = max(sides.max(), 2)
-    if (sides == kernel.macros.get("SMALL")).all():  # then no cell needs a test
+    if (sides == kernel.macros.get("SMALL")).all():  # all windows are full: no bounds tests
         kernel.macros.update(READ_heights="SMALL", READ_widths="SMALL")
         return tables
     return tables | {"heights": _table(rows.cells, 0), "widths": _table(columns.cells, 1)}
@@ -69,7 +69,7 @@ def _launch(
     epilogue: GpuEpilogue,
     **strides: Shape,
 ) -> list[Command]:
-    """`tables` are read at the output's cell, and `planes` at the cells of its window."""
+    """`tables` are indexed by output element, and `planes` by the elements of its window."""
     epilogue = epilogue.split(planar(epilogue.out.shape))
     strides |= kernel.operands(tables, epilogue.out.shape)
     for key, x in planes.items():

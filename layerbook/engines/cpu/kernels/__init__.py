@@ -1,4 +1,5 @@
 """The CPU's kernels, in Numba. They know arrays, not graphs, and are imported only to compile.
 
-Each public function takes a kernel's settings and gives it compiled; see `library.address`.
+Each public function is a factory: it takes compile-time settings and returns the compiled kernel.
+`library.address` calls them.
 """

@@ -1,4 +1,7 @@
-"""Between Numba and explicit vectors: their types, calls from one to the other, and kernels."""
+"""The bridge between Numba code and the SIMD code generators in `vectors` and `pointers`.
+
+A number is an ordinary scalar in Numba code, and a `Vector` with 0 lanes in traced code.
+"""
 
 import inspect
 import operator
@@ -28,17 +31,20 @@ _PARAMETERS = types.CPointer(types.int64), types.int64, types.int64
 
 
 def kernel(function: Callable[[Any, Any, Any], None]) -> Kernel:
-    """Compile with the one signature that all kernels have: (words, number, number)."""
+    """Compile with the signature that all kernels share: (words, int64, int64).
+
+    A step's kernel receives its argument record, the table of base addresses and a work item.
+    """
     return cfunc(types.void(*_PARAMETERS), **_OPTIONS)(function)
 
 
 def builtin(function: Callable[[Any, Any, Any], int]) -> Kernel:
-    """For Python to call: from its `self`, its arguments and their count, to an object."""
+    """Compile as a METH_FASTCALL function: (self, arguments, count) to an object's address."""
     return cfunc(types.int64(*_PARAMETERS), **_OPTIONS)(function)
 
 
 def inline(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Numba code for kernels to call."""
+    """Compile a Numba function that is inlined into the kernels that call it."""
     wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return njit(forceinline=True, **wrappers, **_OPTIONS)(function)  # type: ignore[no-any-return]
 
@@ -56,7 +62,7 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
 
 
 def _wrapped(kind: Any, value: Any) -> Any:
-    """A Numba value as traced code sees it. Without a value, a stand-in of that type."""
+    """Wrap a Numba value as a Vector, Pointer or tuple. With no value, an undef of that type."""
     if isinstance(kind, types.BaseTuple):
         values = (value and builder.get().extract_value(value, i) for i in range(len(kind)))
         items = [_wrapped(*pair) for pair in zip(kind, values)]
@@ -89,7 +95,7 @@ def _unwrapped(context: Any, item: Any) -> Any:
 
 
 def _bridged(function: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """Numba's two questions about a function: the type of its result, and its code."""
+    """The two callbacks that a Numba intrinsic needs: type inference and code generation."""
 
     @cache
     def result_type(*kinds: Any) -> Any:
@@ -105,7 +111,10 @@ def _bridged(function: Callable[..., Any]) -> tuple[Callable[..., Any], Callable
 
 
 def traced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Lets Numba code call a function of vectors, pointers and tuples of them."""
+    """Make a function of Vectors, Pointers and tuples callable from Numba code.
+
+    It runs as Python at compile time and emits LLVM instructions, so its loops are unrolled.
+    """
     result_type, emit = _bridged(function)
 
     def typer(context: Any, *kinds: Any) -> Any:
@@ -136,13 +145,13 @@ _define_operator(operator.add, operator.add, types.CPointer, types.Integer)
 
 
 def resolved(word: Vector, bases: Vector) -> Vector:
-    """The real address of one that names its base."""
+    """Turn a (base number, offset) word from the plan table into an address."""
     offset: Vector = word & (2**BASE_SHIFT - 1)
     return Pointer.at(bases, WORD)[word >> BASE_SHIFT] + offset
 
 
 def reader(record: type, dtype: DType = WORD) -> Callable[..., Any]:
-    """A traced function from a kernel's words and bases to a record from `arguments`."""
+    """A traced function that decodes a kernel's words into a record type from `arguments`."""
 
     def read(words: Pointer, bases: Vector) -> Any:
         remaining = (words[i] for i in range(1000))
@@ -163,7 +172,7 @@ def reader(record: type, dtype: DType = WORD) -> Callable[..., Any]:
 
 @inline
 def span(share: Any, work_item: int) -> tuple[int, int]:
-    """The start and stop of one piece of a Share."""
+    """The start and stop of one work item of a Partition."""
     if share.work_items == 1:
         return 0, share.units
     grains = (share.units + share.grain - 1) // share.grain

@@ -1,4 +1,4 @@
-"""Convolution with one window for each band, which has no sum over bands to multiply out."""
+"""Depthwise convolution, vectorised over channels. With no sum over channels, it is no GEMM."""
 
 from functools import reduce
 from operator import add
@@ -23,7 +23,7 @@ from layerbook.ops.fusion import Formula
 def depthwise(
     size: int, stride: int, dilation: int, formula: Formula, kinds: tuple[str, ...]
 ) -> Kernel:
-    """For windows of this size, stride and dilation along a row."""
+    """A kernel specialised for this filter width and horizontal stride and dilation."""
     epilogue = EpilogueEmitter(formula, kinds)
     dtype, open_operands = epilogue.dtype, epilogue.open
     read, lanes = reader(Depthwise, dtype), target.lanes(dtype)
@@ -36,7 +36,7 @@ def depthwise(
 
     @traced
     def locate(x: Any, image: Vector, row: Vector, left: Vector, elements: Pointer) -> None:
-        """The addresses of the pixels that a tile meets in one row, once for all its bands."""
+        """Store the addresses of one row of a tile's input pixels, once for all channels."""
         p = x.pixels
         start = (p.data + (image * p.image + row * p.row)).address()
         for i in range(0, len(columns), at_once):
@@ -70,7 +70,8 @@ def depthwise(
             for p in (out.pixels, out.side_input)
         )
         results = epilogue(sums, operands, channel, side_input)
-        # Pixels past the end of the row go in the place of the last, which then overwrites them.
+        # Pixels past the end of the row are stored at the last pixel, which is written last and so
+        # overwrites them.
         for result, place in reversed([*zip(results, here)]):
             (out.pixels.data + place).store(result)
 
@@ -88,7 +89,7 @@ def depthwise(
         channels, out = d.out.channels, d.out.pixels
         image, y = line // out.height, line % out.height
         top = y * d.row_stride - d.x.top
-        first = max(-(top // d.row_dilation), 0)  # the window's rows that are not padding
+        first = max(-(top // d.row_dilation), 0)  # filter rows first..last are not in the padding
         last = min(-((top - d.x.pixels.height) // d.row_dilation), d.window_height)
         for x in range(0, out.width, DEPTHWISE_PIXELS):
             for u in range(first, last):

@@ -1,7 +1,7 @@
-"""Formulas, reductions and transposes over arrays with any strides.
+"""Elementwise expressions, reductions and transposes over arrays with any strides.
 
-One kernel, `sweep`, walks the arrays. What it calls on each tile is all that is compiled anew for
-a formula, and that depends on no shape.
+One kernel, `loop_nest`, iterates over tiles and calls a body on each. Only the body is compiled for
+each expression, and it does not depend on shapes.
 """
 
 import functools
@@ -41,10 +41,10 @@ from layerbook.engines.cpu.kernels.vectors import (
 from layerbook.ops.fusion import Formula
 from layerbook.ops.graph import DType
 
-# A sum is taken in blocks of this many vectors, whose rounding errors then do not pile up.
+# Sums are accumulated in blocks of this many vectors, to limit rounding error.
 _BLOCK = 64
-_TOGETHER = 4  # rows whose totals are taken side by side, so that no step waits for the one before
-_AHEAD = 2048  # bytes
+_TOGETHER = 4  # rows reduced together, to hide the latency of each accumulation
+_AHEAD = 2048  # prefetch distance in bytes
 _ROW_BLOCK = 8  # rows that are read side by side, few enough for the prefetcher to follow
 
 
@@ -93,7 +93,7 @@ def _pointer(operand: Any, dtype: DType, row: Vector) -> Pointer:
 def _load(
     operand: Any, dtype: DType, rows: Sequence[Vector], column: Vector, count: Vector, lanes: int
 ) -> Any:
-    """The same columns of each row, joined. Only a lone row may have any stride."""
+    """Load the same columns of each row as one vector. Several rows need column stride 0 or 1."""
     starts, stride = [_pointer(operand, dtype, row) for row in rows], operand[2]
 
     def prefetch() -> None:
@@ -101,7 +101,7 @@ def _load(
             (start + column + _AHEAD // dtype.itemsize).prefetch(nearest=True)
 
     def adjacent() -> Any:
-        if len(rows) > 1:  # short rows go by faster than the processor would fetch them
+        if len(rows) > 1:  # the hardware prefetcher is too slow to start on short rows
             when(column < 4 * lanes, prefetch)
         return branch(
             count >= lanes,
@@ -123,7 +123,7 @@ def _load(
 
 
 def _evaluator(formula: Formula, numbers: tuple[bool, ...]) -> tuple[int, Callable[..., Vector]]:
-    """The lanes, and a function from the operands and a place to the formula's values there."""
+    """The lane count, and a function that evaluates the expression at given rows and columns."""
     dtypes = [np.dtype(name) for name in formula.inputs]
     lanes = min(target.lanes(np.dtype(step.dtype)) for step in formula.steps or [formula])
 
@@ -140,7 +140,7 @@ def _evaluator(formula: Formula, numbers: tuple[bool, ...]) -> tuple[int, Callab
 
 
 def apply(formula: Formula, numbers: tuple[bool, ...]) -> Kernel:
-    """The formula for each cell of a tile. The output's columns are adjacent."""
+    """A body that evaluates the expression over a tile. The output's column stride is 1."""
     lanes, values = _evaluator(formula, numbers)
     operands_in = traced(lambda frame: _operands(frame, 1 + len(numbers)))
 
@@ -160,7 +160,7 @@ def apply(formula: Formula, numbers: tuple[bool, ...]) -> Kernel:
 
 
 def reduce(formula: Formula, numbers: tuple[bool, ...], mode: str) -> Kernel:
-    """The formula, reduced along each row of a tile or down each column, and divided."""
+    """A body that reduces the expression along a tile's rows or columns, then divides."""
     (lanes, values), (identity, step) = _evaluator(formula, numbers), REDUCTIONS[mode]
     dtype = np.dtype(formula.dtype)
     operands_in = traced(lambda frame: _operands(frame, 1 + len(numbers)))
@@ -208,7 +208,7 @@ def reduce(formula: Formula, numbers: tuple[bool, ...], mode: str) -> Kernel:
 
         return totals
 
-    # With more arrays there is enough to do in one row, and the code would take seconds to compile.
+    # With more than two arrays one row hides latency, and unrolling would take seconds to compile.
     height = _TOGETHER if numbers.count(False) <= 2 else 1
     together = row_totals(height) if height > 1 else inline(lambda a, b, c, d, e: None)
     alone = row_totals(1)
@@ -221,7 +221,7 @@ def reduce(formula: Formula, numbers: tuple[bool, ...], mode: str) -> Kernel:
 
     @traced
     def accumulate(totals: Any, operands: Any, row: Vector, column: Vector, count: Vector) -> Any:
-        """The totals take turns, so that no step has to wait for the one before."""
+        """Rotate the accumulators, so that no addition waits for the previous one."""
         return *totals[1:], step(totals[0], taken(operands, [row], column, count))
 
     @traced
@@ -255,7 +255,7 @@ def reduce(formula: Formula, numbers: tuple[bool, ...], mode: str) -> Kernel:
 
 
 def transpose(itemsize: int) -> Kernel:
-    """Copy a tile whose rows are adjacent in the input and whose columns are in the output."""
+    """A body that copies a tile: the input's row stride and the output's column stride are 1."""
     dtype = np.dtype(f"f{itemsize}")
     lanes = target.lanes(dtype)
     operands_in = traced(lambda frame: _operands(frame, 2))

@@ -1,4 +1,4 @@
-"""Formulas on vectors, and their use to finish another kernel's results as they are stored."""
+"""Code generation for fused expressions, on their own and as another kernel's epilogue."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from layerbook.engines.cpu.kernels.vectors import Operand, Vector, concatenated,
 from layerbook.ops.fusion import Formula
 from layerbook.ops.graph import DType
 
-_TOGETHER = 2  # vectors that go through a formula side by side; more would run out of registers
+_TOGETHER = 2  # vectors evaluated together; more would spill registers
 
 
 def evaluate(formula: Formula, inputs: Sequence[Vector]) -> Vector:
@@ -30,14 +30,15 @@ def evaluate(formula: Formula, inputs: Sequence[Vector]) -> Vector:
 
 
 def number_in(word: Vector, dtype: DType) -> Vector:
-    """A number whose bits the planner put in a word."""
+    """Decode a scalar operand from the word that holds its bits."""
     return word.cast(np.dtype(f"u{dtype.itemsize}")).bits_as(dtype)
 
 
 class EpilogueEmitter:
-    """A formula whose input 0 is a kernel's result.
+    """Emits an epilogue: a fused expression whose input 0 is the kernel's own result.
 
-    Each other input is of one kind: a "number", one value for each "channel", or "full" size.
+    `kinds` says what each other input is: a scalar ("number"), one value per channel ("channel"),
+    or an array of the output's shape ("full"), such as a residual.
     """
 
     def __init__(self, formula: Formula, kinds: tuple[str, ...]) -> None:
@@ -62,7 +63,7 @@ class EpilogueEmitter:
         places: Sequence[Vector],
         count: Operand | None = None,
     ) -> list[Vector]:
-        """The results for the same bands of several pixels, at these places in full operands."""
+        """Apply the epilogue to several pixels. `places` are their offsets in full operands."""
         lanes, results = ys[0].lanes, []
         for some in (slice(i, i + _TOGETHER) for i in range(0, len(ys), _TOGETHER)):
             inputs = [concatenated(ys[some])]

@@ -1,9 +1,9 @@
-"""The direct sum, for the pixels of a 3x3 convolution that Winograd's tiles do not serve.
+"""Direct 3x3 convolution for the pixels where Winograd is not accurate enough.
 
-Those are all the pixels of an inaccurate tile, every sparse window, and every flat one. A flat
-window is constant along its rows or its columns, so it may equal its neighbour, and must then give
-the same bits. Equal windows mostly come in runs, as in the bars of a letterboxed photo, and a run
-is worked out once.
+Those are every pixel of an inaccurate tile, and every sparse or flat window. A flat window is
+constant along its rows or its columns, so it may equal its neighbour, and equal windows must give
+equal bits. Equal windows mostly come in runs, as in the bars of a letterboxed photo, so each run is
+computed once.
 """
 
 from typing import Any
@@ -79,7 +79,7 @@ _read_pixel = traced(lambda address, channel: Pointer.at(address, FLOAT)[channel
 
 @inline
 def _lane_of(f: Any, used: int) -> int:
-    """The lane of a recent window that equals the newest, or else the newest's own."""
+    """The lane of a recent window equal to the newest one, or else a new lane for it."""
     for lane in range(used - 1, max(used - _RECENT, 0) - 1, -1):
         if _same(f.windows + 9 * lane, f.windows + 9 * used, f.channels):
             return lane
@@ -88,7 +88,7 @@ def _lane_of(f: Any, used: int) -> int:
 
 @inline
 def _fill_panel(f: Any, used: int) -> None:
-    """In the order of a filter's weights. Lanes that have no window repeat the last one."""
+    """Pack the windows as a GEMM panel, in weight order. Unused lanes repeat the last window."""
     for channel in range(f.channels):
         for tap in range(9):
             row = f.panel + (9 * channel + tap) * _WIDTH
@@ -108,10 +108,10 @@ def fallback(formula: Formula, kinds: tuple[str, ...]) -> Kernel:
 
     @inline
     def gather(f: Any, position: int, stop: int) -> tuple[int, int, int]:
-        """Queues pixels from this position on, until the queue or the lanes are full.
+        """Queue pixels that need recomputing, from `position` until the queue or lanes are full.
 
-        Positions count the pixels of each tile in turn. Gives the next position, and how many
-        pixels were queued and lanes were used.
+        Positions number the pixels tile by tile. Returns the next position, the number of pixels
+        queued and the number of lanes used.
         """
         out, side_input, area, queued, used = f.out.pixels, f.out.side_input, f.size**2, 0, 0
         for number in range(position // area, stop):

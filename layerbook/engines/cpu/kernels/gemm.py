@@ -1,4 +1,4 @@
-"""The matrix product: the one microkernel behind every convolution and fully connected layer."""
+"""The GEMM microkernel, behind every non-depthwise convolution and matrix product."""
 
 from collections.abc import Callable
 from functools import cache
@@ -20,9 +20,9 @@ _LINE = 64  # bytes
 
 @inline
 def _locate(m: Any, start: int, count: int, room: int) -> None:
-    """Work out the places of a block's pixels, so that tiles may run across rows and images.
+    """Tabulate the offsets of a block's pixels, so that a tile may span rows and images.
 
-    The last tile is filled up with repeats of the last pixel.
+    The last tile is padded with repeats of the last pixel.
     """
     line, x = start // m.out.pixels.width, start % m.out.pixels.width
     image, y = line // m.out.pixels.height, line % m.out.pixels.height
@@ -43,13 +43,13 @@ def _locate(m: Any, start: int, count: int, room: int) -> None:
 
 
 class _Method(NamedTuple):
-    """How a tile's sums are taken."""
+    """The inner loop of a register tile: plain FMAs, or paired terms (see `cpu.pairing`)."""
 
     rows: int
-    terms: int  # in a step
-    trailer: int  # rows of a panel that follow each pass
-    prepare: Any  # Numba code, for a block's pixels before each pass
-    tile: Callable[..., Any]  # where a tile's pixels are
+    terms: int  # terms of the reduction per step
+    trailer: int  # extra rows that follow each pass in a panel
+    prepare: Any  # Numba code that packs a block of A before each pass
+    tile: Callable[..., Any]  # returns pointers to a tile's rows of A
     step: Callable[..., Any]
     settled: Callable[..., Any]
 
@@ -96,9 +96,10 @@ def _accumulator(method: _Method, width: int, rows: int) -> Any:
 
 
 def gemm(width: int, paired: bool, formula: Formula, kinds: tuple[str, ...]) -> Kernel:
-    """Tiles of a few pixels by `width` bands stay in registers until the formula is applied.
+    """A GEMM whose tiles of a few pixels by `width` channels stay in registers.
 
-    A long sum is taken in passes, so that the parts of a and b in use stay in the cache.
+    The epilogue is applied as they are stored. A long reduction is split into passes (K blocking),
+    so that the parts of A and B in use stay in the cache.
     """
     epilogue, method = EpilogueEmitter(formula, kinds), _PAIRED if paired else _PLAIN
     dtype, open_operands = epilogue.dtype, epilogue.open
@@ -148,7 +149,7 @@ def gemm(width: int, paired: bool, formula: Formula, kinds: tuple[str, ...]) -> 
 
     @traced
     def expect(out: Pointer, operands: Any, places: Pointer, column: Vector) -> None:
-        """Start fetching what `write` will touch."""
+        """Prefetch the output and the epilogue operands that `write` will touch."""
         for r in range(height):
             for c in range(0, width, line):
                 (out + places[PLACES * r + 1] + column + c).prefetch()
@@ -165,7 +166,7 @@ def gemm(width: int, paired: bool, formula: Formula, kinds: tuple[str, ...]) -> 
         _locate(m, 0 if m.own_block else start, count, room)
         a = m.a.data + group * m.groups.a
         panels = m.b + group * m.panels.units * m.panel_size
-        # Between them, the tiles of one panel fetch the weights of the next.
+        # While the tiles of one panel run, each prefetches a part of the next panel.
         pace = min(-(-width * height // room), line)
         for number in range(m.passes):
             done, steps = m.starts[number], m.starts[number + 1] - m.starts[number]

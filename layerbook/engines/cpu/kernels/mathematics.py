@@ -22,9 +22,9 @@ from layerbook.engines.cpu.kernels.vectors import (
 )
 from layerbook.ops.graph import DOUBLE, INDEX, DType
 
-# ln 2 and pi in two parts. The first has so few bits that its multiples are exact.
+# ln 2 and pi as high + low, for Cody-Waite range reduction: multiples of the high part are exact.
 _PI_HIGH = round(math.pi * 2**28) / 2**28
-_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)  # the sine is what the float lacks of pi
+_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)  # sin(fl(pi)) is the rounding error of fl(pi)
 _LN2_HIGH, _LN2_LOW = 355 / 512, -2.12194440054690582767878541823e-4
 
 
@@ -62,7 +62,7 @@ def _fraction(x: Vector) -> Vector:
 
 
 def _exp_parts(x: Vector) -> tuple[Vector, Callable[[Vector], Vector]]:
-    """q, and a function that multiplies by 2^n, such that exp(x) = (1 + q) 2^n."""
+    """Returns q and a function that multiplies by 2^n, where exp(x) = (1 + q) 2^n."""
     info = np.finfo(x.dtype)
     x = _clamped(x, (info.minexp - info.nmant - 2) * math.log(2), (info.maxexp + 1) * math.log(2))
     magic = x.filled(1.5 * 2.0**info.nmant)  # adding it rounds to a whole number, in the low bits
@@ -134,7 +134,7 @@ def tanh(x: Vector) -> Vector:
 def _fitted(
     function: Callable[[float], float], low: float, high: float, degree: int
 ) -> list[float]:
-    """Coefficients, lowest first, of the polynomial that meets a function at Chebyshev's points."""
+    """Polynomial coefficients, lowest first, that interpolate a function at Chebyshev nodes."""
     series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, [low, high])
     return list(series.convert(kind=np.polynomial.Polynomial).coef)
 
@@ -152,7 +152,7 @@ def erf(x: Vector) -> Vector:
 
 
 def _sine(x: Vector, name: str) -> Vector:
-    """In float32, as +-sin r with r within a quarter turn. The C library takes what is harder."""
+    """Sine or cosine. Float32 reduces to |r| <= pi / 2; float64 and large inputs use libm."""
     if x.dtype == DOUBLE:
         return x.llvm_call(name)
 
@@ -164,7 +164,7 @@ def _sine(x: Vector, name: str) -> Vector:
         series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 7)]
         return r * (r * r * _polynomial(r * r, series)) + r
 
-    # Each lane chooses for itself, so that its last bit does not depend on the others.
+    # Select per lane, so that a value's last bit does not depend on its neighbours.
     y, is_near = near(), abs(x) < 2**20
     return branch(every(is_near), lambda: y, lambda: where(is_near, y, x.llvm_call(name)))  # type: ignore[no-any-return]
 
@@ -181,11 +181,12 @@ def power(base: Vector, exponent: Vector) -> Vector:
 
 
 def _keeping_nan(a: Vector, y: Vector) -> Vector:
-    """a where that is NaN, and elsewhere y."""
+    """where(isnan(a), a, y)."""
     lanes = target.lanes(a.dtype)
     if not target.AVX512 or a.lanes < lanes or a.dtype.kind != "f":
         return where(a.is_nan(), a, y)
-    # One instruction, where LLVM would merge this choice with y's and take four for the two.
+    # One vfixupimm. LLVM would merge this select with the one that made y, and emit four
+    # instructions for the two.
     name = f"llvm.x86.avx512.mask.fixupimm.{'pd' if a.dtype == DOUBLE else 'ps'}.512"
     table = splat(0x11, _integers(a), lanes).value  # for either kind of NaN, take the operand
     settings = table, ir.IntType(32)(0), ir.IntType(lanes)(-1), ir.IntType(32)(4)
@@ -210,9 +211,9 @@ def _as_number(compare: Callable[[Vector, Vector], Vector]) -> Callable[[Vector,
 
 
 def _rounded(instruction: str, on_integers: Callable[..., Vector]) -> Callable[..., Vector]:
-    """Arithmetic that is never merged into a fused multiply-add, as Vector's own may be.
+    """Arithmetic that LLVM may not contract into an FMA, unlike Vector's own operators.
 
-    That would round only one of the products in a * b - c * d, so equal ones would not give 0.
+    An FMA rounds only one of the products in a * b - c * d, so equal products would not give 0.
     """
 
     def apply(a: Vector, b: Vector) -> Vector:
@@ -246,7 +247,7 @@ PRIMITIVES: dict[str, Callable[..., Vector]] = {
     "right_shift": operator.rshift,
 }
 
-# Each reduction's starting value, and its step.
+# Each reduction's identity and combining function.
 REDUCTIONS: dict[str, tuple[float, Callable[[Vector, Vector], Vector]]] = {
     "Sum": (0.0, operator.add),
     "Product": (1.0, operator.mul),

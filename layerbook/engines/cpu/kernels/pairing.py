@@ -1,7 +1,7 @@
-"""The steps of a product whose terms are paired: see cpu.pairing.
+"""The inner loop of the paired GEMM. `cpu.pairing` explains the method and packs the weights.
 
-A pixel is packed as its sum of a0 a1, its scale, whether it is paired, and its chunks. The pixels
-of a tile take turns, so that one pointer reaches them all.
+A packed pixel is its sum(a0 a1), its scale, a flag for whether it is paired, and its chunks. The
+pixels of a tile are interleaved, so that one pointer addresses them all.
 """
 
 from functools import partial, reduce
@@ -37,11 +37,11 @@ from layerbook.ops.graph import FLOAT, INDEX
 
 _LANES = CHUNK // 3
 _COLUMNS = range(0, PAIRED_WIDTH, _LANES)
-_ONE = 1 << 23  # in the exponent of a float32
+_ONE = 1 << 23  # adding this to a float32's bits doubles it
 _HEADROOM = 2  # a pixel's largest value is scaled to between 2 ** this and twice that
 _TOO_LARGE = (127 + 100) * _ONE  # so that nothing overflows before the columns' scales are applied
 _DROP = 2.0**-16  # in place of LIFT for a pixel that is too large, so that its sums cannot overflow
-_TOTAL, _SCALE, _IS_PAIRED = range(0, 3 * PAIRED_ROWS, PAIRED_ROWS)  # in the head of a tile
+_TOTAL, _SCALE, _IS_PAIRED = range(0, 3 * PAIRED_ROWS, PAIRED_ROWS)  # offsets in a tile's header
 
 
 def _larger(a: Vector, b: Vector) -> Vector:
@@ -116,11 +116,11 @@ def _copy_pixel(x: Any, factors: Any, lift: float, table: Any, chunks: int, out:
 
 @inline
 def pack(m: Any, a: Any, group: int, number: int, count: int) -> None:
-    """One pass of a block's pixels, times their factors and scaled."""
+    """Pack one pass of a block's pixels: multiply by the factors, then normalise each pixel."""
     p = m.pairing
     first, chunks = p.passes[number], p.passes[number + 1] - p.passes[number]
     factors, table = p.factors + group * p.group, p.chunks + first * CHUNK_WORDS
-    for i in range(count + count % 2):  # rows are finished in twos, and neither may be stale
+    for i in range(count + count % 2):  # tiles run an even number of rows, so pack one extra
         tile, row = p.packed + (i - i % PAIRED_ROWS) * p.pitch, i % PAIRED_ROWS
         x, head, out = a + m.places[PLACES * i], tile + row, tile + (PACKED_HEAD + row * CHUNK)
         sizes = _copy_pixel(x, factors, LIFT, table, chunks, out)
@@ -138,7 +138,7 @@ def pack(m: Any, a: Any, group: int, number: int, count: int) -> None:
 
 @traced
 def all_paired(packed: Pointer, rows: Vector) -> Vector:
-    """1 if the first `rows` pixels of a tile are, and otherwise 0."""
+    """1 if the first `rows` pixels of a tile are all paired, else 0."""
     flags = (packed + _IS_PAIRED).load(PAIRED_ROWS)
     return every((flags > 0) | (lane_numbers(PAIRED_ROWS) >= rows)).cast(INDEX)
 
@@ -161,7 +161,7 @@ def _added_to(total: Vector, a: Vector, b: Vector) -> Vector:
 def _operands(packed: Pointer, k: Vector, b: Pointer) -> tuple[Pointer, list[list[Vector]]]:
     """Where a step's inputs are, and its three weights for each vector of columns."""
     a = packed + k + PACKED_HEAD
-    # A chunk's cache lines are all first needed at once, so ask for the next one's in good time.
+    # All of a chunk's cache lines are needed at its first step, so prefetch the next chunk.
     ahead: Pointer = a + (k & (_LANES - 1)) * (3 * PAIRED_ROWS - 1) + PAIRED_ROWS * CHUNK
     for each in ahead, ahead + _LANES:
         each.prefetch(nearest=True)
@@ -198,7 +198,7 @@ def mixed_step(sums: Any, packed: Pointer, k: Vector, b: Pointer) -> Any:
 
 
 def settled(sums: Any, packed: Pointer, trailer: Pointer) -> Any:
-    """A pass's true sums: without the products that pairing added, and at their own scale."""
+    """Finish a pass: subtract the extra products that pairing added, and undo the scaling."""
     own, scales = (
         [(trailer + (start + column)).load(_LANES) for column in _COLUMNS]
         for start in (0, PAIRED_WIDTH)

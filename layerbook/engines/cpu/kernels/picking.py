@@ -1,4 +1,4 @@
-"""Choosing a cell of each window, and moving values to and from chosen cells. See ops.Pick."""
+"""Pooling that selects one element of each window (argmax, stochastic), and gather/scatter."""
 
 import math
 from collections.abc import Callable
@@ -31,20 +31,23 @@ from layerbook.ops.pooling import DRAW_RANGE
 
 
 class _Windows(NamedTuple):
-    """Windows side by side in one plane, one in each lane."""
+    """One SIMD vector of neighbouring windows in a plane, one per lane."""
 
     plane: Any
-    top: Any  # the position of their first row
+    top: Any  # the offset of their first row in the plane
     rows: Any
-    first: Any  # the column of each
-    sizes: Any  # of each, in a row
+    first: Any  # each window's first column
+    sizes: Any  # each window's width
     base: Any
     most: Any
     near: Any
 
 
 def _elements_at(windows: Any, offset: Vector, real: Vector) -> Any:
-    """plane[first + offset] in the real lanes. If `near`, they start two vectors apart at most."""
+    """Load plane[first + offset] in the `real` (non-padding) lanes.
+
+    If `near`, all lanes lie within two vectors, so two loads and a permute replace a gather.
+    """
     plane, first, base = windows.plane, windows.first, windows.base
     return branch(
         windows.near,
@@ -131,7 +134,7 @@ def _sampled(mode: str, dtype: DType, lanes: int, scanner: Any) -> Any:
 
 
 def _expected(mode: str, dtype: DType, lanes: int, scanner: Any) -> Any:
-    """Also gives the norms of "L2", which has the same sums."""
+    """The expected value of stochastic pooling. Also L2 norms, which need the same sums."""
 
     def visit(state: Any, x: Vector, position: Vector, real: Vector) -> Any:
         weighted, total, plain, scale = state
@@ -176,7 +179,7 @@ def _rule(mode: str, expectation: bool) -> Any:
 
 
 class _Loaded(NamedTuple):
-    """Like _Windows, with each cell in registers: its values, its positions, and if it is real."""
+    """Like _Windows, but loaded: `contents` has each tap's values, positions and validity mask."""
 
     top: Any
     rows: Any
@@ -196,7 +199,7 @@ def _unrolled(visit: Callable[[Any, Vector, Vector, Vector], Any]) -> Any:
 
 
 def pick_small(dtype_name: str, mode: str, expectation: bool, high: int, wide: int) -> Kernel:
-    """`pick`, for windows of at most `high` by `wide` cells that are alike in every plane."""
+    """`pick`, for windows of at most `high` by `wide` elements that are alike in every plane."""
     dtype = np.dtype(dtype_name)
     read, lanes, place_at = reader(PickPlanes, dtype), target.lanes(dtype), reader(Place)
     choose = _rule(mode, expectation)(mode, dtype, lanes, _unrolled)
@@ -231,7 +234,7 @@ def pick_small(dtype_name: str, mode: str, expectation: bool, high: int, wide: i
         p = q.pool
         size, results = p.rows.length * p.columns.length, p.rows.windows * p.columns.windows
         (start, stop), end = span(p.share, work_item), p.x + p.planes * size
-        within = p.x_stride if p.x_stride < size else 0  # of a stride, what stays in the plane
+        within = p.x_stride if p.x_stride < size else 0  # the part of the stride within one plane
         for number in range(start, stop):
             plane = number // p.place_count * p.block
             at = place_at(p.places + number % p.place_count * PLACE_WORDS, bases)
@@ -279,11 +282,11 @@ def pick(dtype_name: str, mode: str, expectation: bool, wide: int) -> Kernel:
         table = plane % p.tables
         for line in range(start, stop):
             origin, top = plane * rows.length * width, rows.first[table * rows.windows + i] * width
-            # Permuting reads a little past a row, which the last rows of all have no room for.
+            # The permute path reads slightly past a row, so the array's last rows must gather.
             reach = rows.sizes[i] * rows.step * width + (columns.most + wide) * columns.step
             near = p.near > 0 and origin + top + reach + 2 * lanes <= p.size
             at = p.x + origin, top, rows.sizes[i], table * columns.windows, line
-            if near and columns.most <= wide:  # the usual case gets code of its own
+            if near and columns.most <= wide:  # specialise the common case
                 pick_row(p, at, wide, True)
             else:
                 pick_row(p, at, columns.most, near)
@@ -295,7 +298,7 @@ def pick(dtype_name: str, mode: str, expectation: bool, wide: int) -> Kernel:
 
 
 def move(dtype_name: str, direction: str) -> Kernel:
-    """Reads the chosen cells ("take"), or puts them into planes of zeros ("add", "write")."""
+    """Reads the chosen elements ("take"), or puts them into planes of zeros ("add", "write")."""
     dtype = np.dtype(dtype_name)
     read, lanes = reader(MoveElements, dtype), target.lanes(dtype)
     takes, adds = direction == "take", direction == "add"

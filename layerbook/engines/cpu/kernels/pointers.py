@@ -1,4 +1,4 @@
-"""Pointers, and the ways in which vectors move between them and registers."""
+"""Typed pointers for traced code: vector loads, stores, gathers and prefetches."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class Pointer:
         return builder.get().bitcast(self.value, llvm_type(self.dtype, lanes).as_pointer())
 
     def load(self, lanes: int, count: Operand | None = None, short: bool = False) -> Vector:
-        """With `count`, touches no more elements than that; the other lanes are 0."""
+        """A vector load. With `count`, a masked load of that many elements; other lanes are 0."""
         if count is None:
             return Vector(builder.get().load(self._to(lanes), align=1), self.dtype, lanes)
         zero = splat(0, self.dtype, lanes)
@@ -88,7 +88,7 @@ class Pointer:
         _whole_or_masked(count, vector, short, lambda: self.store(vector), masked)
 
     def stream(self, vector: Vector) -> None:
-        """`store` at an aligned address, with a hint that it will not be read soon."""
+        """A non-temporal store. The address must be aligned to the vector's size."""
         emit, size = builder.get(), vector.lanes * vector.dtype.itemsize
         store = emit.store(vector.value, self._to(vector.lanes), align=size)
         store.set_metadata("nontemporal", emit.module.add_metadata([I32(1)]))
@@ -103,13 +103,13 @@ class Pointer:
         return permuted(self.load(lanes), (self + lanes).load(lanes), offsets)
 
     def prefetch(self, nearest: bool = False) -> None:
-        """Start bringing this address, which need not be valid, to the second or first cache."""
+        """Prefetch into L2, or into L1 if `nearest`. The address need not be valid."""
         pointer = builder.get().bitcast(self.value, ir.IntType(8).as_pointer())
         call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2 + nearest), I32(1))
 
 
 def _whole_or_masked(count: Operand, like: Vector, short: bool, whole: Any, masked: Any) -> Any:
-    """`short` says that the count is usually less than the lanes."""
+    """Branch to a full or a masked access. `short` hints that the masked one is usual."""
     if short and target.AVX512:
         return masked()
     # Even where a mask is free, AMD's prefetcher ignores masked loads: 4 times slower from memory.

@@ -1,4 +1,4 @@
-"""Maximum, sum, average and weighted sum over any windows, and L2 norms with bands last."""
+"""Maximum, sum, average and weighted sum over any windows, and channels-last L2 norms."""
 
 from functools import partial, reduce
 from typing import Any
@@ -32,7 +32,7 @@ from layerbook.ops.graph import DType
 
 
 def _pixel_scanner(accumulate: Any) -> Any:
-    """Numba code that folds `take_in(state, cell, p, place)` over window (i, j), at `corner`."""
+    """Numba code that folds `take_in(state, element, p, place)` over window (i, j), at `corner`."""
 
     @inline
     def scan(state: Any, p: Any, corner: Any, i: int, j: int) -> Any:
@@ -117,7 +117,7 @@ def pool_pixels(dtype_name: str, mode: str, lanes: int) -> Kernel:
 
 
 def _streamer(lanes: int, itemsize: int) -> Any:
-    """Numba code that copies past the caches, which spares them reading what it overwrites."""
+    """Numba code that copies with non-temporal stores, which avoid reading the destination."""
     move = traced(lambda x, y, count: y.store(x.load(lanes), count, short=True))
     move_past_caches = traced(lambda x, y: y.stream(x.load(lanes)))
 
@@ -134,9 +134,9 @@ def _streamer(lanes: int, itemsize: int) -> Any:
 
 
 def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
-    """Two vectors of the input are pooled down their columns, and the windows permuted from those.
+    """Channels-first pooling: reduce two input vectors down the rows, then across by permutes.
 
-    A window's columns are taken `wide` at a time. Windows of `high` rows need no loop.
+    Window columns are processed `wide` at a time. Windows of up to `high` rows are unrolled.
     """
     dtype = np.dtype(dtype_name)
     read, (identity, step) = reader(PoolPlanes, dtype), REDUCTIONS.get(mode, REDUCTIONS["Sum"])
@@ -162,7 +162,7 @@ def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
 
     @traced
     def fetch(soon: Pointer, pace: Vector) -> None:
-        """Main memory is quickest when it is read in order, which the places are not."""
+        """Prefetch the input in address order: memory is fastest so, but places jump about."""
         lines = 2 if high == 1 else 4
         for i in range(lines):
             (soon + (pace * i >> (lines.bit_length() - 1))).prefetch(nearest=True)
@@ -186,7 +186,7 @@ def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
 
     @traced
     def columns_at(p: Any, at: Any, start: Vector) -> tuple[Any, ...]:
-        """For each of the windows' next columns: its lanes, which are real, and its weights."""
+        """For the next `wide` window columns: the permutation, validity mask and weights."""
         c, columns = p.columns, []
         first, elements = ((table + at.column).load(lanes) for table in (c.first, c.sizes))
         for t in range(wide):
@@ -199,7 +199,7 @@ def pool_planes(dtype_name: str, mode: str, high: int, wide: int) -> Kernel:
     @traced
     def along(halves: Any, columns: Any) -> Vector:
         left, right = halves
-        if mode == "Max":  # a cell that is not real repeats the first, which saves a mask
+        if mode == "Max":  # padding repeats the window's first element, which saves a mask
             orders = (where(real, order, columns[0][0]) for order, real, _ in columns)
             return reduce(step, (permuted(left, right, order) for order in orders))
         elements = (

@@ -1,7 +1,7 @@
-"""Threads that walk a plan together, claiming pieces of each step, with no Python between steps.
+"""The thread pool's machine code: threads run a plan's steps, with no Python between them.
 
-The caller starts at once and helpers join as they wake. One that is late, or missing after a
-fork, holds nobody up: the others take its share.
+The calling thread starts at once, and workers join as they wake. A worker that is late, or missing
+after a fork, delays nothing: the others steal its work items.
 """
 
 from typing import Any
@@ -97,7 +97,8 @@ def _walk(pool: Any, job: Any, worker: int) -> None:
         step = plan + (at.PLAN_HEAD + number * at.STEP_WORDS)
         counters = _words(job[at.COUNTERS]) + number * (threads + 1) * at.LINE
         work_items, finished, done = step[0], counters + threads * at.LINE, 0
-        # Each thread starts on its own share, which the step before left in its cache.
+        # Each thread starts on its own range, whose data the previous step left in its cache, and
+        # then steals from the others.
         for turn in range(threads):
             owner = (worker + turn) % threads
             start, stop = -(-work_items * owner // threads), -(-work_items * (owner + 1) // threads)
@@ -108,7 +109,7 @@ def _walk(pool: Any, job: Any, worker: int) -> None:
                     _do(step, bases, work_item)
                     done += 1
         if done and _fetch_add(finished, done) + done == work_items:
-            finished[at.ENDED] = _ticks()  # not left to the leader, which may be off its core
+            finished[at.ENDED] = _ticks()  # by whoever finishes: the caller may be descheduled
         spins = 0
         while _read(finished) < work_items:
             spins = _wait(pool, spins)
@@ -141,10 +142,10 @@ def repeat() -> Kernel:
 
 
 def run_plan() -> Kernel:
-    """Run a plan, with the helpers unless another caller has them. Gives the same bits anyway.
+    """Run a plan, alone if another caller has the workers. The results are bit-identical.
 
-    Its `self` and its arguments are all arrays: the team; the call's memory, the plan, the inputs
-    and the results. It returns 0, because a builtin must return an object.
+    Its `self` is the pool's state. Its arguments are arrays: the call's memory, the plan table, the
+    inputs and the results. It returns 0, because a builtin must return an object.
     """
 
     @builtin
@@ -170,7 +171,7 @@ def run_plan() -> Kernel:
         if together:
             _exchange(pool + at.JOB, 0)
             spins = 0
-            while _read(pool + at.ACTIVE_WORKERS):  # the job's memory is about to be used again
+            while _read(pool + at.ACTIVE_WORKERS):  # wait for workers before the memory is reused
                 spins = _wait(pool, spins)
             _exchange(pool + at.BUSY, 0)
         invoke(pool[at.ACQUIRE_GIL], _words(interpreter), 0, 0)
@@ -180,7 +181,7 @@ def run_plan() -> Kernel:
 
 
 def worker_loop() -> Kernel:
-    """A helper's whole life: join each job, spin for a moment, then sleep until it is woken."""
+    """A worker's main loop: join each job, spin briefly for the next, then sleep until woken."""
 
     @kernel
     def run(pool: Any, worker: int, _: int) -> None:
@@ -199,7 +200,8 @@ def worker_loop() -> Kernel:
                 spins = _wait(pool, spins)
             else:
                 _exchange(state + at.ASLEEP, 1)
-                # Whoever clears that flag decides: if the leader did, it is unlocking the bed.
+                # A job may arrive just now. If the caller cleared the flag first, it will release
+                # the lock, so this thread must take it.
                 if _read(pool + at.GENERATION) == seen or not _exchange(state + at.ASLEEP, 0):
                     invoke(pool[at.LOCK], _words(state[at.SLEEP_LOCK]), 1, 0)
                 spins = 0

@@ -1,7 +1,7 @@
-"""Explicit vectors: Python objects whose arithmetic writes LLVM instructions.
+"""Explicit SIMD: Python objects whose arithmetic emits LLVM vector instructions.
 
-Code that uses them runs while a kernel is compiled, so its loops unroll and its `if`s cost
-nothing. `bridge.traced` lets Numba code call it.
+Code that uses them runs while a kernel is compiled, so its loops unroll and its `if`s cost nothing
+at run time. `bridge.traced` lets Numba code call it.
 """
 
 from __future__ import annotations
@@ -167,9 +167,9 @@ def gathered(scalars: Sequence[Vector]) -> Vector:
 
 
 def concatenated(vectors: Sequence[Vector]) -> Vector:
-    """One wide vector, whose registers then take each instruction in turn.
+    """Join vectors into one wide one, so that LLVM interleaves their instructions.
 
-    Long formulas need that: the processor cannot look far enough ahead to overlap them by itself.
+    A long expression needs that: the out-of-order window is too small to overlap separate copies.
     """
     while len(vectors) > 1:
         both = range(2 * vectors[0].lanes)  # LLVM is good only with powers of two
@@ -191,13 +191,13 @@ def first_lanes(count: Operand, lanes: int) -> Vector:
     count = where(count < lanes, count, lanes)
     if not target.AVX512 or lanes > 32:
         return lane_numbers(lanes) < count
-    emit = builder.get()  # by the scalar units, which are otherwise idle
+    emit = builder.get()  # build the mask on the otherwise idle scalar units
     bits = emit.trunc(((count.filled(1) << count) - 1).value, ir.IntType(lanes))
     return Vector(emit.bitcast(bits, llvm_type(BOOL, lanes)), BOOL, lanes)
 
 
 def _matched(a: Operand, b: Operand) -> tuple[Vector, Vector]:
-    """Both in the type of the one with more lanes, or else of the first."""
+    """Convert both to the type and lane count of the one with more lanes, or else the first."""
     like = max((x for x in (a, b) if isinstance(x, Vector)), key=lambda x: x.lanes)
     return like.filled(a), like.filled(b)
 
@@ -210,7 +210,7 @@ def where(condition: Vector, a: Operand, b: Operand) -> Vector:
 
 
 def permuted(low: Vector, high: Vector, order: Vector) -> Vector:
-    """For each lane of `order`, that lane of the two vectors. Others give any of their lanes."""
+    """concat(low, high)[order], lane by lane. An index out of range gives an arbitrary lane."""
     emit, lanes, wide = builder.get(), low.lanes, low.dtype.itemsize == 8
     if target.AVX512:
         name = f"llvm.x86.avx512.vpermi2var.{'pd' if wide else 'ps'}.512"
@@ -233,12 +233,12 @@ def permuted(low: Vector, high: Vector, order: Vector) -> Vector:
 
 
 def folded(step: Callable[[Vector, Vector], Vector], vector: Vector) -> Vector:
-    """A vector's lanes, reduced to one number."""
+    """Horizontal reduction of a vector to a scalar."""
     return folded_to(1, step, vector).lane(0)
 
 
 def folded_to(count: int, step: Callable[[Vector, Vector], Vector], vector: Vector) -> Vector:
-    """The lanes of each of so many joined vectors, reduced to one."""
+    """Horizontal reduction of `count` concatenated vectors, to one lane each."""
     while (each := vector.lanes // count) > 1:
         low = [i for i in range(vector.lanes) if i % each < each // 2]
         vector = step(vector.shuffled(low), vector.shuffled([i + each // 2 for i in low]))
@@ -258,7 +258,7 @@ def how_many(mask: Vector) -> Vector:
 def branch(
     condition: Vector, then: Callable[[], Any], otherwise: Callable[[], Any], likely: bool = True
 ) -> Any:
-    """An `if` at run time. Its arms give a vector each, or nothing."""
+    """A run-time `if`. Both arms return a vector, or both return None."""
     emit, arms = builder.get(), []
     with emit.if_else(condition.value, likely=likely) as blocks:
         for block, arm in zip(blocks, (then, otherwise)):

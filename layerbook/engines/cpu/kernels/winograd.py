@@ -1,9 +1,9 @@
-"""The transforms on either side of Winograd's 3x3 convolution (Lavin and Gray, 2016).
+"""The input and output transforms of Winograd's 3x3 convolution (Lavin and Gray, 2016).
 
-F(2x2) needs 16 multiplications where the direct sum needs 36, and F(4x4) needs 36 for 144.
+F(2x2) needs 16 multiplications where direct convolution needs 36, and F(4x4) needs 36 for 144.
 
-The transforms spread a tile's rounding error over all of its pixels, and unevenly. So they also
-give each tile a verdict, and `fallback` then takes the direct sum where that matters.
+The transforms spread a tile's rounding error unevenly over all of its pixels. So they also record a
+verdict on each tile's accuracy, and `fallback` recomputes the pixels that need it.
 """
 
 import math
@@ -26,14 +26,14 @@ from layerbook.ops.graph import FLOAT, INDEX
 
 Line = Sequence[Vector]
 
-# With fewer terms than this, an output may meet only weights that are 0 or nearly. It is then far
-# smaller than its neighbours, and would be lost in their rounding error. A one-hot window has 9.
+# A window with fewer nonzero inputs than this is sparse: an output may then meet only near-zero
+# weights, and be lost in the rounding error of its neighbours. A one-hot window has 9.
 _FEW_TERMS = 12
 _LANES = target.lanes(FLOAT)
 
 
 def _input_line(d: Line) -> Line:
-    """Evaluates at 0, at pairs of opposite points, which share their terms, and at infinity."""
+    """The 1-D input transform, at 0, +-POINTS (which share subexpressions) and infinity."""
     if len(d) == 4:
         return d[2] - d[0], d[1] + d[2], d[2] - d[1], d[3] - d[1]
     near, far = POINTS
@@ -69,7 +69,7 @@ def _columns_transformed(
 
 @inline
 def tile_at(tiles: Any, number: int, start: int, size: int) -> Any:
-    """A tile's image, first row and first column, and where its row of the matrices is."""
+    """A tile's image, top row and left column, and a pointer to its Winograd-domain data."""
     line, across = number // tiles.across, number % tiles.across
     data = tiles.data + (number - start if tiles.own_block else number) * tiles.pitch
     return line // tiles.down, line % tiles.down * size, across * size, data
@@ -89,7 +89,7 @@ def _nonzeros(pixels: Any, channel: Vector) -> Vector:
 
 @inline
 def is_sparse(pixels: Any, channels: int) -> bool:
-    """Whether these pixels have few values other than 0, in their whole vectors of bands."""
+    """Whether these pixels have few nonzero values. Only whole vectors of channels count."""
     found, channel = 0, 0
     while found < _FEW_TERMS and channel + _LANES <= channels:
         found, channel = found + _nonzeros(pixels, channel), channel + _LANES
@@ -108,7 +108,7 @@ def to_tiles(dtype_name: str, size: int) -> Kernel:
 
     @traced
     def may_be_flat(elements: Any) -> Vector:
-        """A quick test, on the first bands alone, for a window that `fallback` would call flat.
+        """A quick test, on the first channels alone, for a window that `fallback` would call flat.
 
         Every window crosses one of the two middle rows, and one of the two middle columns.
         """
@@ -153,23 +153,24 @@ def to_tiles(dtype_name: str, size: int) -> Kernel:
 
 
 def from_tiles(size: int, formula: Formula, kinds: tuple[str, ...]) -> Kernel:
-    """A tile is inaccurate if it is not finite, or if one of its pixels is dwarfed by the rest.
+    """The output transform and epilogue. It also marks the tiles that are inaccurate.
 
-    Each result is off by up to about 1e-6 of its band's mean size in the tile. Some results are
-    far smaller than that mean by chance, and the direct sum would get those no better. When a whole
-    vector of bands is small, it is because that pixel's inputs are.
+    A tile is inaccurate if it is not finite, or if one pixel is far smaller than the rest. Each
+    result errs by up to about 1e-6 of its channel's mean magnitude in the tile. Single results fall
+    far below that mean by cancellation, which direct convolution would get no better. But when a
+    whole vector of channels is small, that pixel's inputs are small, and it deserves more accuracy.
     """
     epilogue, side = EpilogueEmitter(formula, kinds), size + 2
     dtype, open_operands = epilogue.dtype, epilogue.open
     read, lanes = reader(FromTiles, dtype), target.lanes(dtype)
 
-    # With fewer lanes they are more often all small by chance, so they must be smaller.
-    dwarfed = lanes / 128 / size**2  # as a share of the sum of the tile's sizes
+    # Fewer lanes are more often all small by chance, so their threshold is lower.
+    dwarfed = lanes / 128 / size**2  # relative to the sum of the tile's magnitudes
 
     def results(
         t: Any, tile: Any, channel: Vector
     ) -> Iterator[tuple[Vector, Vector, Vector, Vector]]:
-        """Each pixel of a tile: its values, its row and column, and whether the output has it."""
+        """Yield each pixel's values, row and column, and whether it lies inside the output."""
         _, top, left, data = tile
 
         def element(i: int, j: int) -> Vector:
@@ -182,7 +183,7 @@ def from_tiles(size: int, formula: Formula, kinds: tuple[str, ...]) -> Kernel:
 
     @traced
     def transform(t: Any, operands: Any, tile: Any, channel: Vector) -> Vector:
-        """Writes a tile, and says whether it is plainly accurate, as nearly all are."""
+        """Store a tile. Returns whether it passes a cheap accuracy test, as nearly all do."""
         out, pixels = t.out, results(t, tile, channel)
         total, least = splat(0, dtype, lanes), splat(math.inf, dtype, lanes)
         while some := list(islice(pixels, 4)):

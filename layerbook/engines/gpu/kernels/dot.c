@@ -1,4 +1,4 @@
-// A product too thin to fill a tile, such as a depthwise convolution.
+// One dot product per output, for a GEMM too thin to fill a tile, such as a depthwise convolution.
 T value = 0;
 for (I k = element_part * chunk; k < min((element_part + 1) * chunk, depth_count); k++) {
   WALK_depth(k)

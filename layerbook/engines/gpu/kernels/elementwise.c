@@ -1,5 +1,5 @@
-// Each thread makes CELLS cells of the output: a body works out `value`, and the formula finishes
-// it. All are loaded before any is stored, which keeps enough loads in flight to fill the bus.
+// Each thread computes ELEMENTS outputs: the included body sets `value`, and FORMULA applies the
+// epilogue. All loads come before any store, which keeps enough in flight to saturate memory.
 #define AT(array) element_##array
 
 KERNEL run(PARAMETERS) {

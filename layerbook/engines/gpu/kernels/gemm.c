@@ -1,12 +1,12 @@
 // out[batch, row, column] = sum over depth of a[batch, row, depth] * b[batch, depth, column].
-// Each of the four indices walks several axes, which makes this a convolution or either gradient.
-// A group makes a square tile through shared memory: 16 x 16 threads, with EACH x EACH cells each.
+// Each of the four indices unravels over several axes, so this also does convolutions.
+// A block computes a square tile through shared memory: 16 x 16 threads, EACH x EACH outputs each.
 #define AT(array) element_##array
 #define EACH (TILE / 16)
 #define EACH_OF(i) UNROLL for (int i = 0; i < EACH; i++)
 
 KERNEL run(PARAMETERS) {
-  SHARED T as[16][TILE + 1], bs[16][TILE];  // the spare column spreads stores over the banks
+  SHARED T as[16][TILE + 1], bs[16][TILE];  // the spare column avoids bank conflicts
   START
   const int u = THREAD / 16, v = THREAD % 16;
   const I row_tiles = (row_count + TILE - 1) / TILE;

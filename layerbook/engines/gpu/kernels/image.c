@@ -1,5 +1,5 @@
-// The second factor of a product is an image, which is 0 outside its borders. In the gradient of a
-// strided convolution it is also 0 between its cells.
+// Reads a GEMM's operand b as a zero-padded image. With SPACED it also has zeros between its
+// elements (input dilation), as the gradient of a strided convolution needs.
 #define WITHIN(y, x) ((y) >= 0 && (y) < height && (x) >= 0 && (x) < width)
 #ifdef SPACED
   #define IMAGE(at, y, x)                                                                \

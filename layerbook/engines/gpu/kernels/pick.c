@@ -1,4 +1,4 @@
-// The position in its plane of one cell of the window. The op Pick has the rules.
+// Argmax or stochastic pooling: the flattened spatial index of one element of the window.
 int value = top * width + left;
 #if defined(Max) || defined(MaxAbs)
   T best = -INFINITY;

@@ -1,3 +1,4 @@
+// Reduces one window to `value`. The pooling mode is defined as a macro.
 #if defined(Max) || defined(MaxAbs)
   #ifdef Max
     const T least = -INFINITY;

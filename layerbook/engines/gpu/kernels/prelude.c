@@ -1,5 +1,5 @@
-// What CUDA and OpenCL spell differently. Neither may contract a * b + c of its own accord:
-// formulas that round to positions must give exactly what the reference gives.
+// What CUDA and OpenCL spell differently. Neither may contract a * b + c into an FMA:
+// expressions that are rounded to indices must give exactly what the reference gives.
 #ifdef __OPENCL_VERSION__
   #ifdef cl_khr_fp64
     #pragma OPENCL EXTENSION cl_khr_fp64 : enable
@@ -56,7 +56,7 @@
 #define SMALLER(a, b) ((a) < (b) || (a) != (a) ? (a) : (b))
 #define BEATS(a, b) ((a) > (b) || ((a) != (a) && (b) == (b)))  // the first NaN wins
 
-// I indexes arrays. GPUs have no integer divider, so narrow indices divide by multiplying.
+// I is the index type. GPUs have no integer divider, so 32-bit indices divide by multiplying.
 #ifdef WIDE
   typedef i64 I;
   #define DIVIDE(n, d) ((n) / d)

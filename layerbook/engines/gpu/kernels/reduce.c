@@ -1,5 +1,5 @@
-// A formula, reduced. `lanes` threads share each output, and a group of threads has `width`
-// outputs. A long reduction is cut into parts of `chunk` items, each with an output of its own.
+// Reduces a fused expression. `lanes` threads share each output, and a thread block has `width`
+// outputs. A long reduction is split into parts of `chunk` items, each with its own partial output.
 #define AT(array) (kept_##array + item_##array)
 #if defined(Max)
   #define NEUTRAL -INFINITY
@@ -15,7 +15,7 @@
 KERNEL run(PARAMETERS) {
   SHARED T totals[THREADS];
   START
-  // Neighbouring threads read neighbouring cells, whether those are reduced or kept.
+  // Neighbouring threads read neighbouring elements, whether those are reduced or kept.
   const int lane = adjacent ? THREAD % lanes : THREAD / width, apart = adjacent ? 1 : width;
   const I index = GROUP * width + (adjacent ? THREAD / lanes : THREAD % width);
   WALK_kept(min(index, kept_count - 1))

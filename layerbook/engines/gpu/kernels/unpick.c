@@ -1,4 +1,5 @@
-// Put, as a gather: the "window" is those windows that hold this cell and so may have picked it.
+// Unpooling as a gather, so that it needs no atomics: each output element visits the pooling
+// windows that contain it, and takes the values of those that selected it.
 T value = 0;
 EACH_ELEMENT if (INSIDE && ELEMENT_OF(picked) == element_position)
 #ifdef OVERWRITE
