@@ -76,7 +76,7 @@ class Backward(NamedTuple):
         program, engine, _, plan = self.prepared
         assert plan is not None
         given: Sequence[Any] = output_gradients
-        as_needed = _ONLY_NUMPY(map(type, given)) and not engine.name.startswith("cuda")
+        as_needed = _ONLY_NUMPY(map(type, given)) and engine.returns_numpy
         if as_needed and not self.gpu and [*map(_KIND, given)] == [*map(_KIND, program.outputs)]:
             results = plan([*self.saved, *given])
         else:
@@ -225,7 +225,7 @@ def _direct(
     program = prepared.program
     as_given = all(x.dtype == dtype for x, (_, dtype) in zip(program.data, kinds))
     plain = as_given and len(program.graph.outputs) == 1 and (training or not program.trace.streams)
-    return prepared, plain and not prepared.engine.name.startswith("cuda")
+    return prepared, plain and prepared.engine.returns_numpy
 
 
 def _precision(name: str | None) -> DType | None:

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from functools import cache
+from typing import NamedTuple
 
 from layerbook.engines import Engine
 from layerbook.engines.reference import ReferenceEngine
@@ -12,19 +13,46 @@ from layerbook.errors import DeviceError, LayerbookError, suggestion
 NAMES = ("auto", "cpu", "cuda", "opencl", "reference")
 
 
+class Device(NamedTuple):
+    """What a device's name asks for, which is known without starting its engine."""
+
+    name: str
+    kind: str  # one of NAMES
+    number: int | None = None
+
+    @property
+    def needs_cuda(self) -> bool:
+        return self.kind == "cuda"
+
+    @property
+    def may_use_cuda(self) -> bool:
+        return self.kind in ("auto", "cuda")
+
+    @property
+    def may_use_gpu(self) -> bool:
+        return self.may_use_cuda or self.kind == "opencl"
+
+
 def engines(device: str | None, threads: int | None) -> list[Engine]:
     """The engines to try, in order. A named device has one, or raises with the reason."""
     if threads is not None and (type(threads) is not int or not 1 <= threads <= 1024):
         raise LayerbookError(f"threads must be a whole number from 1 to 1024, got {threads!r:.40}")
-    name = chosen(device)
-    if name == "reference":
+    found = parsed(device)
+    if found.kind == "reference":
         return [ReferenceEngine()]
-    if name == "cpu":
+    if found.kind == "cpu":
         return [_cpu(threads)]
-    if name == "auto":
+    if found.kind == "auto":
         return [*_cuda_if_it_works(), _cpu(threads)]
-    if gpu := re.fullmatch("(cuda|opencl)(?::([0-9]{1,9}))?", name):
-        return [_gpu(name, gpu[1], int(gpu[2]) if gpu[2] else None)]
+    return [_gpu(*found)]
+
+
+def parsed(device: str | None) -> Device:
+    name = chosen(device)
+    if name in NAMES:
+        return Device(name, name)
+    if gpu := re.fullmatch("(cuda|opencl):([0-9]{1,9})", name):
+        return Device(name, gpu[1], int(gpu[2]))
     source = "" if device else " in LAYERBOOK_DEVICE"
     near = "; did you mean cuda or opencl?" if name.startswith("gpu") else suggestion(name, NAMES)
     hint = near or f"; choose from {', '.join(NAMES)}, cuda:N and opencl:N"

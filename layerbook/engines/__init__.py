@@ -11,7 +11,8 @@ Plan: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 
 
 class Engine(Protocol):
-    name: str
+    name: str  # for people to read; code asks for the properties below
+    returns_numpy: bool  # False if plans leave their outputs on a GPU
 
     def adopt(self, array: Any) -> Any:
         """Convert a NumPy or CuPy array to the kind that plans take, copying only if necessary."""

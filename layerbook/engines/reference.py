@@ -27,6 +27,7 @@ from layerbook.ops.windows import Windows
 
 class ReferenceEngine:
     name = "reference"
+    returns_numpy = True
 
     def adopt(self, array: Any) -> Array:
         return to_host(array)

@@ -33,15 +33,15 @@ def workers_for(
     config: RunConfig, machines: Sequence[Mapping[str, float]], batches: int
 ) -> Workers:
     """No more workers than there are batches, or than fit: Ray would wait for room for ever."""
-    device = devices.chosen(config.device)
+    device = devices.parsed(config.device)
     sizes = [(int(machine.get("CPU", 0)), int(machine.get("GPU", 0))) for machine in machines]
     sizes = [(cpus, gpus) for cpus, gpus in sizes if cpus]
     if not sizes:
         raise LayerbookError("the Ray cluster has no CPUs for workers; start a node that has some")
     with_gpus = [(cpus, gpus) for cpus, gpus in sizes if gpus]
-    if device.startswith("cuda") and not with_gpus:
-        raise DeviceError(f"{device} is not available: the Ray cluster has no GPU")
-    on_gpus = bool(with_gpus) and device.startswith(("auto", "cuda"))
+    if device.needs_cuda and not with_gpus:
+        raise DeviceError(f"{device.name} is not available: the Ray cluster has no GPU")
+    on_gpus = bool(with_gpus) and device.may_use_cuda
     if on_gpus:
         sizes = with_gpus
 
@@ -54,8 +54,8 @@ def workers_for(
     if not config.threads:
         threads = max(n for n in range(1, largest + 1) if fitting(n) >= number)
     # Left to choose, a worker would take a GPU that Ray has not set aside for it.
-    device = "cpu" if device == "auto" and not on_gpus else device
-    return Workers(number, device, threads, int(on_gpus))
+    name = "cpu" if device.may_use_cuda and not on_gpus else device.name
+    return Workers(number, name, threads, int(on_gpus))
 
 
 def machines() -> list[Mapping[str, float]]:

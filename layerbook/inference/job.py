@@ -1,7 +1,6 @@
 """A job: every check first, then rows, written as they finish."""
 
 import os
-import re
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
@@ -154,10 +153,12 @@ def _checking_device(config: RunConfig) -> str | None:
     """Where this process runs the model. With Ray that is only to check it, and needs no GPU."""
     if config.executor == "local":
         return config.device
-    name = devices.chosen(config.device)
-    if re.fullmatch("cuda:0*[1-9][0-9]*", name):
-        raise DeviceError(f"Ray gives each worker its GPU, so the device must be cuda, not {name}")
-    return "cpu" if re.fullmatch("auto|(cuda|opencl)(:[0-9]+)?", name) else config.device
+    device = devices.parsed(config.device)
+    if device.needs_cuda and device.number:
+        raise DeviceError(
+            f"Ray gives each worker its GPU, so the device must be cuda, not {device.name}"
+        )
+    return "cpu" if device.may_use_gpu else config.device
 
 
 def _ray_executor() -> Callable[[Predictor, Iterable[Input], int], Generator[Batch, None, None]]:

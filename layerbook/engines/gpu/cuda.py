@@ -20,6 +20,8 @@ _REPEATS, _ROUNDS = 4, 3
 
 
 class Cuda(Runtime):
+    returns_numpy = False
+
     def __init__(self, name: str, cupy: Any, cudnn: Cudnn, number: int) -> None:
         super().__init__(name)
         self.cupy, self.cudnn, self.number = cupy, cudnn, number

@@ -25,6 +25,7 @@ class GpuEngine:
 
     def __init__(self, runtime: Runtime, library: Library | None = None) -> None:
         self.runtime, self.library, self.name = runtime, library, runtime.name
+        self.returns_numpy = runtime.returns_numpy
         self.lock = Lock()
         self.arena: Any = None
         self.room = -1

@@ -23,6 +23,8 @@ def ranked_devices(cl: Any) -> list[Any]:
 
 
 class OpenCl(Runtime):
+    returns_numpy = True
+
     def __init__(self, name: str, cl: Any, device: Any) -> None:
         super().__init__(name)
         self.cl, self.device = cl, device

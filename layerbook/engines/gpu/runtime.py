@@ -60,6 +60,8 @@ class Resident:
 class Runtime(ABC):
     """One device in one process. Call its methods, except `adopt`, only inside `active()`."""
 
+    returns_numpy: bool  # what `as_output` gives: a NumPy array, or else a CuPy array
+
     def __init__(self, name: str) -> None:
         self.name, self._process = name, os.getpid()
         self.kernel = cache(self.build)
