@@ -1,0 +1,19 @@
+"""Symbolic lengths. Calls are lowered for plain integers, so engines never meet these."""
+
+from layerbook.dims.algebra import Dim, Length, UndecidedError, maximum, minimum, named, scaled
+from layerbook.dims.facts import (
+    Facts,
+    expect_at_least,
+    expect_equal,
+    expect_same_shape,
+    known_at_least,
+    known_equal,
+    same_shape,
+)
+from layerbook.dims.parsing import evaluated
+
+__all__ = [
+    "Dim", "Facts", "Length", "UndecidedError", "evaluated", "expect_at_least", "expect_equal",
+    "expect_same_shape", "known_at_least", "known_equal", "maximum", "minimum", "named",
+    "same_shape", "scaled",
+]  # fmt: skip

@@ -1,0 +1,63 @@
+"""Lengths as text, such as "(T + 1) // 2". The text is parsed, and never run as Python."""
+
+import ast
+import keyword
+import operator
+from collections.abc import Callable
+from functools import lru_cache, reduce
+from typing import Any
+
+from layerbook.dims.algebra import Length, maximum, minimum, named, scaled
+from layerbook.dims.facts import expect_at_least
+from layerbook.errors import ShapeError
+
+LONGEST = 400  # characters
+_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+}
+_NEEDS = "needs whole numbers and names of lengths, with + - * // % min() and max()"
+
+
+def is_name(text: str) -> bool:
+    return text.isascii() and text.isidentifier() and not keyword.iskeyword(text)
+
+
+@lru_cache(1024)
+def _parsed(text: str) -> ast.expr:
+    if len(text) > LONGEST or not text.isascii():
+        raise ValueError(f"a length is at most {LONGEST} ASCII characters, got {text!r:.60}")
+    try:
+        return ast.parse(text.strip(), mode="eval").body
+    except (SyntaxError, ValueError):
+        raise ValueError(f"{_NEEDS}, got {text!r:.60}") from None
+
+
+def evaluated(text: str, length_named: Callable[[str], Length] = named) -> Length:
+    """The value of an expression. Raises a ValueError if the text is not one."""
+
+    def value(node: ast.expr) -> Length:
+        match node:
+            case ast.Constant(int(number)) if not isinstance(number, bool):
+                return number
+            case ast.Name(name):
+                return length_named(name)
+            case ast.UnaryOp(ast.USub(), operand):
+                return -value(operand)
+            case ast.BinOp(left, symbol, right) if type(symbol) in _OPERATORS:
+                a, b = value(left), value(right)
+                if isinstance(symbol, ast.FloorDiv | ast.Mod) and not expect_at_least(b, 1):
+                    raise ShapeError(f"the length {text} divides by {b}")
+                return _OPERATORS[type(symbol)](a, b)
+            case ast.Call(ast.Name("min" | "max" as kind), [_, _, *_] as arguments, []):
+                return reduce(minimum if kind == "min" else maximum, map(value, arguments))
+            case ast.Call(
+                ast.Name("scaled" | "scaled32" as kind), [length, ast.Constant(float(scale))], []
+            ) if 0 < scale < 2**31:
+                return scaled(value(length), scale, kind == "scaled32")
+        raise ValueError(f"{_NEEDS}, got {text!r:.60}")
+
+    return value(_parsed(text))
