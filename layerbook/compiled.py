@@ -17,8 +17,9 @@ from layerbook.engines import Engine, Plan
 from layerbook.errors import DeviceError, LayerbookError, ShapeError, out_of_memory
 from layerbook.layers.base import Layer
 from layerbook.layers.fields import PRECISIONS
-from layerbook.layers.shapes import FREE_LENGTH
+from layerbook.layers.shapes import FREE_LENGTH, example_shapes
 from layerbook.layers.tree import Tree
+from layerbook.naming import Arrays, in_order
 from layerbook.ops.graph import FLOAT, DType, Shape, Value, elementwise_equality
 from layerbook.program import Call, Program
 
@@ -60,7 +61,7 @@ def prepare(lower: Callable[[Call], Program], engines: list[Engine], call: Call)
 @dataclass(frozen=True)
 class Gradients:
     inputs: tuple[Any, ...]
-    """One for each input, in order."""
+    """One for each input, in order or by name."""
     parameters: dict[str, Any]
     """By key, for every weight that training would change."""
 
@@ -83,11 +84,16 @@ class Backward(NamedTuple):
             results = plan([*self.saved, *self._converted(given)])
             results = [like_inputs(result, self.gpu) for result in results]
         inputs = len(results) - len(program.trained)
-        return Gradients(tuple(results[:inputs]), dict(zip(program.trained, results[inputs:])))
+        return Gradients(
+            Arrays.of(results[:inputs], program.input_names),
+            dict(zip(program.trained, results[inputs:])),
+        )
 
     def _converted(self, given: Sequence[Any]) -> list[Any]:
         outputs = self.prepared.program.outputs
-        if len(outputs) > 1 and len(given) == 1 and isinstance(given[0], tuple | list):
+        if len(given) == 1 and isinstance(given[0], Mapping):
+            given = in_order(given[0], self.prepared.program.output_names, "output")
+        elif len(outputs) > 1 and len(given) == 1 and isinstance(given[0], tuple | list):
             given = given[0]
         given = [numeric(dy, "a gradient") for dy in given]
         if (got := [dy.shape for dy in given]) != (needed := [y.shape for y in outputs]):
@@ -134,9 +140,9 @@ class CompiledLayer:
     def device(self) -> str:
         """Where the latest call ran. Before any call, where a batch of images would run."""
         if self._engine is None:
-            shapes = self.layer.input_shapes() or [(None, None, None)]
-            inputs = tuple(((1, *(n or FREE_LENGTH for n in shape)), FLOAT) for shape in shapes)
             try:
+                shapes = example_shapes(self.layer, 1) or [(1, *[FREE_LENGTH] * 3)]
+                inputs = tuple((shape, FLOAT) for shape in shapes)
                 return self.prepared(Call(inputs)).engine.name
             except LayerbookError:
                 return self._engines[-1].name
@@ -149,7 +155,10 @@ class CompiledLayer:
         seed: int | None = None,
         draws: Mapping[str, Any] | None = None,
     ) -> Any:
-        """The output for these inputs, or a tuple if there are several."""
+        """The output for these inputs, which come in order or as one dict by name.
+
+        Several outputs are a tuple, which also takes their names.
+        """
         if draws is None and len(inputs) == 1 and type(x := inputs[0]) is np.ndarray:
             prepared, direct = self._direct(training, (x.shape, x.dtype))  # the quickest way there
         elif draws is None and _ONLY_NUMPY(map(type, inputs)):
@@ -190,6 +199,8 @@ class CompiledLayer:
             draws = {}
         elif not isinstance(draws, Mapping):
             raise LayerbookError('draws needs the name of a layer for each array: {"name": array}')
+        if len(inputs) == 1 and isinstance(inputs[0], Mapping):
+            inputs = in_order(inputs[0], self.layer.input_names(len(inputs[0])), "input")
         arrays, gpu = list(inputs), False
         if not _ONLY_NUMPY(map(type, inputs)):  # the program checks the types of those
             arrays = [numeric(x, f"input {i}") for i, x in enumerate(inputs)]
@@ -201,7 +212,8 @@ class CompiledLayer:
         results = prepared.forward(prepared.adopted(arrays, program.graph.inputs))
         outputs, _, saved = program.split(results)
         y = [like_inputs(output, gpu) for output in outputs]
-        return y[0] if len(y) == 1 else tuple(y), Backward(prepared, saved, gpu)
+        result = y[0] if len(y) == 1 else Arrays.of(y, program.output_names)
+        return result, Backward(prepared, saved, gpu)
 
 
 # CUDA does not survive a fork, so in a child, what had the choice of device must choose again.

@@ -22,14 +22,12 @@ class FormatError(LayerbookError):
 class ShapeError(LayerbookError):
     """An input does not fit a layer.
 
-    `conflict` holds just the numbers that clash, where the message shows whole shapes. It lets
-    the check on load tell a real mistake from one that a different input size would mend.
+    One that does not `block_loading` is left for `check` and for calls, so the file can be opened.
     """
 
-    def __init__(self, message: str, conflict: object = None) -> None:
+    def __init__(self, message: str, blocks_loading: bool = True) -> None:
         super().__init__(message)
-        self.conflict = message if conflict is None else conflict
-        self.where = ""
+        self.blocks_loading, self.where = blocks_loading, ""
 
     def __str__(self) -> str:
         return f"{self.where}: {self.args[0]}" if self.where else str(self.args[0])

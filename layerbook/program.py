@@ -77,8 +77,15 @@ class Program:
         self.outputs = trace.lower(self.data, auto)
         if unlowered := [path for path in taps if path not in trace.results]:
             raise LayerbookError(f"{listing(unlowered)} is never run, so it has no output")
+        self.input_names = tree.root.input_names(len(self.data))
+        self.output_names = tree.root.output_names(len(self.outputs))
         if taps:
             self.outputs = tuple(y for path in taps for y in trace.results[path])
+            self.output_names = tuple(
+                f"{path}:{i}" if i else path
+                for path in taps
+                for i in range(len(trace.results[path]))
+            )
         for value in ordered(self.outputs):
             if value.size > MOST_VALUES:
                 raise ShapeError(

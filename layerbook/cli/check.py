@@ -58,14 +58,14 @@ def _check_model(file: str) -> str:
     model = load(file)
     tree, mistakes = Tree(model), []
     try:
-        check_labels(model)
+        check_labels(model.check())
     except ShapeError as error:
         mistakes.append(str(error))
     if spoiled := [key for key, x in tree.tensors().items() if not np.isfinite(x.array).all()]:
         mistakes.append(f"these weights hold NaN or infinity: {listing(spoiled)}")
     if mistakes:
         raise FormatError(*mistakes)
-    layers = sum(not layer.routes_only for layer in tree.layers.values())
+    layers = sum(not layer.is_container for layer in tree.layers.values())
     values = sum(tensor.array.size for tensor in tree.tensors().values())
     parts = [f"{counted(layers, 'layer')} and {counted(values, 'weight')}"]
     if missing := tree.missing():
@@ -106,7 +106,7 @@ def _is_stated(layer: Layer, field: str) -> bool:
 
 def _seems_bands_last(model: Layer, tree: Tree) -> bool:
     """A shape such as Keras's (28, 28, 3) passes every check, as 28 bands of 28 x 3."""
-    first = next((layer for layer in tree.layers.values() if not layer.routes_only), None)
+    first = next((layer for layer in tree.layers.values() if not layer.is_container), None)
     match model.input_shapes():
         case [(height, width, 1 | 3)] if isinstance(first, ConvolutionLayer):
             return first.weight is None and all(n is None or n > 4 for n in (height, width))

@@ -4,16 +4,19 @@ from layerbook.dims.algebra import Dim, Length, UndecidedError, maximum, minimum
 from layerbook.dims.facts import (
     Facts,
     expect_at_least,
+    expect_broadcast,
     expect_equal,
     expect_same_shape,
     known_at_least,
     known_equal,
     same_shape,
+    tentatively,
 )
 from layerbook.dims.parsing import evaluated
 
 __all__ = [
-    "Dim", "Facts", "Length", "UndecidedError", "evaluated", "expect_at_least", "expect_equal",
+    "Dim", "Facts", "Length", "UndecidedError", "evaluated", "expect_at_least", "expect_broadcast",
+    "expect_equal",
     "expect_same_shape", "known_at_least", "known_equal", "maximum", "minimum", "named",
-    "same_shape", "scaled",
+    "same_shape", "scaled", "tentatively",
 ]  # fmt: skip

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 from layerbook.dims.algebra import Dim, names_in, substituted
-from layerbook.dims.facts import Facts
+from layerbook.dims.facts import Constraint, Facts
 from layerbook.dims.solving import solve
 
 Result = TypeVar("Result")
@@ -16,6 +16,7 @@ class Case(Facts):
     """The facts along one path. A branch follows `answers`, and adds its own past their end."""
 
     answers: list[bool] = field(default_factory=list)
+    near: int = 1  # from where the values of a free length are counted
     specialized: bool = False  # whether code needed a free length's number, and was given one
     _asked: int = 0
 
@@ -28,7 +29,7 @@ class Case(Facts):
 
     def specialize(self, length: Dim) -> int:
         """One case for each value that the length can have."""
-        while (sizes := solve(self, sorted(names_in(length))).sizes) is not None:
+        while (sizes := solve(self, sorted(names_in(length)), self.near).sizes) is not None:
             self.specialized, number = True, int(substituted(length, sizes))
             if self._answer(length - number, "==", True):
                 return number
@@ -39,19 +40,19 @@ class Case(Facts):
             self.answers.append(first)
         holds, self._asked = self.answers[self._asked], self._asked + 1
         if holds:
-            self.expect(difference, relation, lambda: f"{difference} {relation} 0")
+            self.assume(Constraint(difference, relation, f"{difference} {relation} 0", self.where))
         elif relation == "==":
-            self.expect(difference, "!=", lambda: f"{difference} != 0")
+            self.assume(Constraint(difference, "!=", f"{difference} != 0", self.where))
         else:
-            self.expect(-difference - 1, ">=", lambda: f"{difference} < 0")
+            self.assume(Constraint(-difference - 1, ">=", f"{difference} < 0", self.where))
         return holds
 
 
-def each_case(run: Callable[[], Result]) -> Iterator[tuple[Case, Result]]:
+def each_case(run: Callable[[], Result], near: int = 1) -> Iterator[tuple[Case, Result]]:
     """Runs a function once for each path through it. There may be no end to them."""
     pending: list[list[bool]] = [[]]
     while pending:
-        case = Case(answers=pending.pop())
+        case = Case(answers=pending.pop(), near=near)
         given = len(case.answers)
         with case.active():
             result = run()

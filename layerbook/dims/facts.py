@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from layerbook.dims.algebra import Dim, Length, UndecidedError, lowest, normalized, oracle
+from layerbook.dims.algebra import Dim, Length, UndecidedError, lowest, minimum, normalized, oracle
 
 Relation = Literal["==", "!=", ">="]
 
@@ -30,6 +30,7 @@ class Facts:
     constraints: list[Constraint] = field(default_factory=list)
     least: dict[str, int] = field(default_factory=dict)
     where: str = ""  # the layer that is being lowered
+    tentative: bool = False  # while a requirement that fails would only choose another layer
     refutations: int = 0  # of requirements that involve a free length
 
     @contextmanager
@@ -59,12 +60,19 @@ class Facts:
     def expect(self, difference: Length, relation: Relation, text: Callable[[], str]) -> bool:
         """False if the relation can never hold. Otherwise it is taken to hold from now on."""
         holds = self.proved(difference, relation)
-        if holds is None:
-            self.constraints.append(Constraint(difference, relation, text(), self.where))
-            for side in {">=": [difference], "==": [difference, -difference], "!=": []}[relation]:
-                self._learn(side)
+        if holds is None and self.tentative and relation != "!=":
+            holds = self.branch(difference, relation)
+        elif holds is None:
+            self.assume(Constraint(difference, relation, text(), self.where))
         self.refutations += holds is False
         return holds is not False
+
+    def assume(self, constraint: Constraint) -> None:
+        self.constraints.append(constraint)
+        if constraint.relation != "!=":
+            self._learn(constraint.difference)
+        if constraint.relation == "==":
+            self._learn(-constraint.difference)
 
     def _learn(self, difference: Length) -> None:
         """Note that this is at least 0, and what follows for the lengths inside it."""
@@ -115,6 +123,17 @@ def current() -> Facts:
 oracle.default = _NoFacts()
 
 
+@contextmanager
+def tentatively() -> Iterator[None]:
+    """For code that tries a layer, and takes another if it does not fit. Requirements branch."""
+    facts = Facts() if current() is oracle.default else current()
+    before, facts.tentative = facts.tentative, True
+    try:
+        yield
+    finally:
+        facts.tentative = before
+
+
 def expect_equal(a: Length, b: Length) -> bool:
     """Require two lengths to be equal. False if they never are."""
     if not isinstance(a, Dim) and not isinstance(b, Dim):
@@ -127,6 +146,17 @@ def expect_at_least(a: Length, b: Length) -> bool:
     if not isinstance(a, Dim) and not isinstance(b, Dim):
         return bool(a >= b)
     return current().expect(a - b, ">=", lambda: f"{a} >= {b}")
+
+
+def expect_broadcast(a: Length, b: Length) -> bool:
+    """Require that two lengths, neither known to be 1, are equal or that one is 1.
+
+    Lengths that always differ are refused, though the smaller may be 1 at the very smallest size.
+    """
+    facts = current()
+    if facts.proved(a - b, "==") is False or known_at_least(minimum(a, b), 2):
+        return expect_equal(a, b)
+    return facts.expect((a - b) * (minimum(a, b) - 1), "==", lambda: f"{a} = {b}")
 
 
 def expect_same_shape(a: Sequence[Length], b: Sequence[Length]) -> bool:

@@ -66,7 +66,7 @@ def _search(
         low, high = max(int(lowest(named(name))), start.get(name, 1)), _highest(name, constraints)
         values = np.arange(low, min(low + count, high + 1), dtype=np.int64)
         for i, each in enumerate(own):
-            if not len(values := values[_holds(each, {name: values})]):
+            if not len(values := values[holds(each, {name: values})]):
                 return Solution(conflict=tuple(own[: i + 1]))
         candidates[name], is_whole = values, is_whole and high < low + count
     if prod(map(len, candidates.values())) > min(count**2, _MOST_COMBINATIONS):
@@ -75,7 +75,7 @@ def _search(
     grid = dict(zip(names, (axis.ravel() for axis in np.meshgrid(*candidates.values()))))
     joint = [each for each in constraints if len(names_in(each.difference)) > 1]
     for each in joint:
-        kept = _holds(each, grid)
+        kept = holds(each, grid)
         grid = {name: values[kept] for name, values in grid.items()}
     if not len(grid[names[0]]):
         return Solution(conflict=tuple(joint) if is_whole else ())
@@ -95,7 +95,7 @@ def _highest(name: str, constraints: list[Constraint]) -> float:
     return known
 
 
-def _holds(constraint: Constraint, values: dict[str, Any]) -> Any:
+def holds(constraint: Constraint, values: dict[str, Any]) -> Any:
     with np.errstate(all="ignore"):
         difference = substituted(constraint.difference, values)
     return {"==": np.equal, "!=": np.not_equal, ">=": np.greater_equal}[constraint.relation](

@@ -60,7 +60,7 @@ class BasePlanner(ABC):
                 return self.reshaped(self.buffer(value.inputs[0]), value.shape)
             case Transpose(axes):
                 return self.buffer(value.inputs[0]).transposed(axes)
-            case Slice(axis, positions):
+            case Slice(axis, positions=positions):
                 return self.buffer(value.inputs[0]).sliced(axis, positions)
             case Broadcast():
                 return self.buffer(value.inputs[0]).broadcast(value.shape)

@@ -218,16 +218,16 @@ class Predictor:
 
     def _split(self, array: npy.Header) -> tuple[Kind, int | None]:
         """An array is a batch if the model takes it so, and otherwise one sample."""
-        misfits = []
+        shape_errors = []
         for shape, samples in (array.shape[1:], array.shape[0]), (array.shape, None):
             try:
                 self._result(Kind(shape, array.dtype))
                 return Kind(shape, array.dtype), samples
             except ShapeError as error:
-                misfits.append(error)
+                shape_errors.append(error)
         raise ShapeError(
             f"an array of shape {array.shape} fits neither as a batch nor as one sample. "
-            f"As a batch, a sample at a time: {misfits[0]}"
+            f"As a batch, a sample at a time: {shape_errors[0]}"
         )
 
     def _first_kind(self, found: Sequence[Input]) -> Kind:

@@ -47,6 +47,7 @@ from layerbook.layers.shaping import (
     SliceLayer,
     TransposeLayer,
 )
+from layerbook.layers.signature import Port, Signature
 from layerbook.layers.straight_through import StraightThroughLayer
 
 __all__ = [
@@ -79,6 +80,7 @@ __all__ = [
     "PaddingLayer",
     "PipelineNetwork",
     "PoolingLayer",
+    "Port",
     "Preprocessing",
     "ProductLayer",
     "ReductionLayer",
@@ -88,6 +90,7 @@ __all__ = [
     "SelectLayer",
     "Shared",
     "SharedLayer",
+    "Signature",
     "SliceLayer",
     "SoftmaxLayer",
     "StochasticPoolingLayer",

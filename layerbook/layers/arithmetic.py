@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Literal
 
-from layerbook import ops
+from layerbook import dims, ops
 from layerbook.errors import ShapeError
 from layerbook.layers.base import Layer, register
 from layerbook.layers.fields import Axes, Values, Weight
@@ -126,7 +126,8 @@ class ReductionLayer(Layer):
 
     def lower(self, scope: Scope, x: Value) -> Value:
         axes = axes_of(x, range(1, x.ndim) if self.axis is None else self.axis)
-        if self.mode in ("Avg", "Max", "Min") and any(x.shape[axis] == 0 for axis in axes):
+        needs_values = axes if self.mode in ("Avg", "Max", "Min") else ()
+        if not all(dims.expect_at_least(x.shape[axis], 1) for axis in needs_values):
             raise ShapeError(f"there is no {self.mode} of an empty axis, as in shape {x.shape}")
         y = -ops.reduce("Max", -x, axes) if self.mode == "Min" else ops.reduce(self.mode, x, axes)
         kept = [n for axis, n in enumerate(y.shape) if self.keep_axes or axis not in axes]

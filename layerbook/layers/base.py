@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
+from importlib import import_module
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
@@ -14,19 +14,26 @@ from layerbook import jsontext
 from layerbook.errors import (
     FormatError,
     LayerbookError,
-    ShapeError,
     WeightsError,
     listing,
     suggestion,
 )
-from layerbook.layers import lowering, records, shapes
+from layerbook.layers import lowering, records
 from layerbook.layers.fields import InputShape, Precision, Record, SampleShape, Scores
 from layerbook.layers.problems import problems
+from layerbook.layers.signature import (
+    Port,
+    Signature,
+    numbered,
+    stated_shapes,
+    with_every_length_named,
+)
 from layerbook.layers.tree import Tree, with_weights
-from layerbook.ops.graph import FLOAT, Shape, Value, placeholder
+from layerbook.ops.graph import Shape, Value
 from layerbook.tensor import Tensor
 
 if TYPE_CHECKING:
+    from layerbook import conveniences
     from layerbook.compiled import Backward, CompiledLayer
     from layerbook.inference import Prediction
     from layerbook.summary import Summary
@@ -34,6 +41,15 @@ if TYPE_CHECKING:
     OnlyMode = str  # so that a subclass may have other modes
 else:
     OnlyMode = Literal["Standard"]
+
+    class _Deferred:
+        """The one way from a layer to the rest of the package, which itself imports this module."""
+
+        def __getattr__(self, name):
+            setattr(self, name, getattr(import_module("layerbook.conveniences"), name))
+            return getattr(self, name)
+
+    conveniences = _Deferred()
 
 FORMAT = 1
 _MOST_IN_REPR = 32  # layers or labels
@@ -73,12 +89,14 @@ class Layer(Record):
     """Keeps the weights and statistics in this layer as they are in training."""
     input_shape: InputShape | None = None
     """The shape of one sample, or of one for each input. With it, shapes are checked on load."""
+    signature: Signature | None = None
+    """The names, types and shapes of the inputs and outputs. It says more than `input_shape`."""
     scores: Scores | None = None
     """What a model's output is: logits for one softmax, logits for a sigmoid each, probabilities,
     or a regression's values. `fit` records it, and `run` and `predict` go by it."""
 
     # Whether the layer only hands values to other layers, each of which has its own precision.
-    routes_only: ClassVar[bool] = False
+    is_container: ClassVar[bool] = False
 
     if TYPE_CHECKING:  # each subclass has a signature of its own
         lower: ClassVar[Callable[..., Value | Sequence[Value]]]
@@ -93,26 +111,57 @@ class Layer(Record):
 
     def takes_as_is(self, position: int) -> bool:
         """Whether an input, such as lengths or class indices, is spared the layer's precision."""
-        return self.routes_only
+        return self.is_container
 
     def input_counts(self) -> range:
         return lowering.input_counts(type(self))
 
     def input_shapes(self) -> tuple[SampleShape, ...]:
         """`input_shape`, with one shape for each input. Empty if it is not given."""
-        declared: Any = self.input_shape
-        if declared is None:
+        return _for_each_input(self.input_shape)
+
+    def input_names(self, many: int) -> tuple[str, ...]:
+        """For a call with so many inputs."""
+        stated = tuple(port.name for port in self.signature.inputs) if self.signature else ()
+        return stated or numbered("input", many)
+
+    def output_names(self, many: int) -> tuple[str, ...]:
+        """For a call that gives so many outputs."""
+        stated = tuple(port.name for port in self.signature.outputs) if self.signature else ()
+        return stated if len(stated) == many else numbered("output", many)
+
+    def input_ports(self) -> tuple[Port, ...]:
+        """The inputs, with a number or a name for every length. Empty unless all have shapes."""
+        stated = stated_shapes(self.signature, self.input_shapes())
+        shapes = [shape for shape in stated if shape is not None]
+        if not shapes or len(shapes) < len(stated):
             return ()
-        return tuple(declared) if declared and isinstance(declared[0], tuple) else (declared,)
+        types = [port.dtype for port in self.signature.inputs] if self.signature else []
+        ports = self.input_names(len(shapes)), types or [None] * len(shapes)
+        return tuple(
+            Port(name=name, dtype=dtype, shape=shape)
+            for name, dtype, shape in zip(*ports, with_every_length_named(shapes))
+        )
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed, checked like a new one.
 
         `frozen=False` also thaws the layers inside, except those that are given in the same call.
+        The signature loses what the changes may have made untrue.
         """
+        if self.signature and "signature" not in changes:
+            samples = _for_each_input(changes.get("input_shape"))
+            changes["signature"] = self.signature.after(changes, samples)
+        elif self._shape_is_implied and changes["signature"] is not self.signature:
+            changes.setdefault("input_shape", None)
         if "frozen" in changes and not changes["frozen"]:
             changes = self.mapped_children(lambda _, child: child.replace(frozen=False)) | changes
         return super().replace(**changes)
+
+    @property
+    def _shape_is_implied(self) -> bool:
+        """Whether `input_shape` only repeats the signature, and so is left out of files."""
+        return bool(self.signature and self.signature.sample_shapes() == self.input_shapes())
 
     def only_in_modes(self, **modes: Sequence[str]) -> Self:
         """For validators: refuse a field that is set although this mode would ignore it."""
@@ -122,7 +171,7 @@ class Layer(Record):
                 raise ValueError(f"{field} is for mode {' or '.join(using)}, not {self.mode}")
         return self
 
-    # Running
+    # Conveniences
 
     def compile(
         self,
@@ -136,57 +185,51 @@ class Layer(Record):
         `precision` overrides that of every layer inside. `outputs` names inner layers whose
         outputs to give in place of the model's.
         """
-        from layerbook.compiled import CompiledLayer
-
-        return CompiledLayer(self, device, threads, precision, outputs)
+        return conveniences.compiled(self, device, threads, precision, outputs)
 
     def compatibility_layer(self) -> CompiledLayer:
         """What "auto" falls back to without CUDA."""
         return self.compile("cpu")
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
-        return self._on_default_device()(*inputs, **options)
+        return conveniences.on_default_device(self)(*inputs, **options)
 
     def vjp(self, *inputs: Any, **options: Any) -> tuple[Any, Backward]:
         """The output, and a function from its gradient to those of the inputs and weights."""
-        return self._on_default_device().vjp(*inputs, **options)
+        return conveniences.on_default_device(self).vjp(*inputs, **options)
 
     def predict(self, image: Any, top_k: int = 5) -> tuple[Prediction, ...]:
         """The likeliest classes of an image or an image file, after the model's preprocessing."""
-        from layerbook.inference import predict
-
-        return predict(self, image, top_k)
-
-    def _on_default_device(self) -> CompiledLayer:
-        device = os.environ.get("LAYERBOOK_DEVICE")
-        try:
-            cached: tuple[str | None, CompiledLayer] = self._compiled  # type: ignore[attr-defined]
-        except AttributeError:
-            pass
-        else:
-            if cached[0] == device:
-                return cached[1]
-        compiled = copy(self).compile()  # a cycle would keep its memory until the next collection
-        object.__setattr__(self, "_compiled", (device, compiled))
-        return compiled
+        return conveniences.predict(self, image, top_k)
 
     def output_shape(self, *input_shapes: Sequence[int]) -> Shape | tuple[Shape, ...]:
         """For inputs of these shapes, batch included. Needs neither data nor weights."""
-        given = [np.asarray(shape) for shape in input_shapes]
-        if any(
-            s.ndim != 1 or (s.size and (s.dtype.kind not in "iu" or s.min() < 0)) for s in given
-        ):
-            raise ShapeError(f"needs a tuple of lengths for each input, got {input_shapes!r:.80}")
-        inputs = [placeholder(tuple(shape.tolist()), FLOAT) for shape in given]
-        outputs = lowering.Trace(Tree(self)).lower(inputs, FLOAT)
-        return outputs[0].shape if len(outputs) == 1 else tuple(y.shape for y in outputs)
+        return conveniences.output_shape(self, input_shapes)
+
+    def initialized(self, seed: int = 0, input_shape: Sequence[Any] | None = None) -> Self:
+        """A copy with random values for the weights that are missing."""
+        return conveniences.initialized(self, seed, input_shape)
+
+    def check(self, on_load: bool = False) -> Self:
+        """Raise the errors that show without data: bad references, and layers that fit no size.
+
+        `on_load` leaves out the errors that involve free lengths, as loading a file does.
+        """
+        return conveniences.checked(self, on_load)
+
+    def summary(self, input_shape: Sequence[Any] | None = None) -> Summary:
+        """Each layer's output shape, parameters and multiply-adds. Needs no data or weights."""
+        return conveniences.summary(self, input_shape)
+
+    def _repr_html_(self) -> str | None:
+        return conveniences.notebook_view(self)
 
     # Layers inside, and weights
 
     @property
     def root_path(self) -> str:
         """How keys begin when this layer is the whole model."""
-        return "" if self.routes_only else self.name or ""
+        return "" if self.is_container else self.name or ""
 
     def children(self) -> Iterator[tuple[str, Layer]]:
         """The layers in this one's fields, each with its step in a path."""
@@ -234,46 +277,6 @@ class Layer(Record):
                 raise WeightsError(f"{key}: {error}") from None
         return with_weights(self, tensors)
 
-    def initialized(self, seed: int = 0, input_shape: Sequence[Any] | None = None) -> Self:
-        """A copy with random values for the weights that are missing."""
-        tree = Tree(self)
-        if not tree.missing():
-            return self
-        sized = self._sized(input_shape)
-        if not sized.input_shapes():
-            raise ShapeError(
-                "the weights' shapes depend on the input's: give input_shape, without the batch, "
-                "to the model or to initialized()"
-            )
-        return self.with_parameters(shapes.first_weights(tree, sized.input_shapes(), seed))
-
-    def _sized(self, input_shape: Sequence[Any] | None) -> Self:
-        try:
-            return self if input_shape is None else self.replace(input_shape=input_shape)
-        except ValidationError as error:
-            raise ShapeError("\n".join(problems(error, {}, Layer, REGISTRY))) from None
-
-    def check(self) -> Self:
-        """Raise the errors that show without data: bad references and, given one, input shapes."""
-        tree = Tree(self)
-        tree.check_references()
-        if self.input_shapes():
-            shapes.check_shapes(tree, self.input_shapes())
-        return self
-
-    # Showing
-
-    def summary(self, input_shape: Sequence[Any] | None = None) -> Summary:
-        """Each layer's output shape, parameters and multiply-adds. Needs no data or weights."""
-        from layerbook.summary import summarize
-
-        return summarize(self if input_shape is None else self._sized(input_shape).check())
-
-    def _repr_html_(self) -> str | None:
-        from layerbook.summary import at_a_glance
-
-        return at_a_glance(self)
-
     def __repr_args__(self) -> Iterator[tuple[str, Any]]:
         for field, value in records.written(self):
             is_long = isinstance(value, tuple) and len(value) > _MOST_IN_REPR
@@ -291,7 +294,10 @@ class Layer(Record):
         kind = type(self)
         if kind.__name__ not in REGISTRY or REGISTRY[kind.__name__].__module__ != kind.__module__:
             raise FormatError(f"{kind.__name__} could not be loaded again: give it @lb.register")
-        return {"class": kind.__name__} | records.as_data(self, defaults)
+        data = records.as_data(self, defaults)
+        if self._shape_is_implied:
+            data.pop("input_shape", None)
+        return {"class": kind.__name__} | data
 
     @model_serializer(mode="plain")
     def _dump(self) -> dict[str, Any]:
@@ -301,7 +307,7 @@ class Layer(Record):
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
         """The layer in JSON text. Raises a FormatError that lists every mistake."""
-        return cls.from_document(*jsontext.parse(text)).check()
+        return cls.from_document(*jsontext.parse(text)).check(on_load=True)
 
     @classmethod
     def from_document(cls, data: Any, found: Sequence[str] = ()) -> Self:
@@ -326,6 +332,16 @@ class Layer(Record):
         return layer
 
     @model_validator(mode="after")
+    def _imply_input_shape(self) -> Self:
+        if (
+            self.input_shape is None
+            and self.signature
+            and (shapes := self.signature.sample_shapes())
+        ):
+            self.__dict__["input_shape"] = shapes if shapes[1:] else shapes[0]
+        return self
+
+    @model_validator(mode="after")
     def _settle_optional_weights(self) -> Self:
         if self.__dict__.get("weight") is not None:
             self.__dict__.update(
@@ -336,7 +352,7 @@ class Layer(Record):
     @model_validator(mode="after")
     def _tell_children_apart(self) -> Self:
         """`Scope.apply` knows a field by the very object in it, so no object may be in two."""
-        children = [] if self.routes_only else [id(child) for _, child in self.children()]
+        children = [] if self.is_container else [id(child) for _, child in self.children()]
         if len(set(children)) < len(children):
             self.__dict__.update(self.mapped_children(lambda _, child: copy(child)))
         return self
@@ -361,6 +377,13 @@ class Layer(Record):
 def require_finite(weights: Mapping[str, Tensor]) -> None:
     if bad := [key for key, tensor in weights.items() if not np.isfinite(tensor.array).all()]:
         raise WeightsError(f"these weights hold NaN or infinity, so are not saved: {listing(bad)}")
+
+
+def _for_each_input(input_shape: Any) -> tuple[Any, ...]:
+    if not isinstance(input_shape, list | tuple):
+        return ()
+    is_nested = bool(input_shape) and isinstance(input_shape[0], list | tuple)
+    return tuple(input_shape) if is_nested else (input_shape,)
 
 
 def _holds_layers(value: Any) -> bool:

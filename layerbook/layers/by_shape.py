@@ -1,12 +1,11 @@
 """Layers for rules that depend on the inputs' lengths, rank or number, whatever those are."""
 
-from contextlib import suppress
 from math import prod
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from layerbook import ops
+from layerbook import dims, ops
 from layerbook.errors import ShapeError
 from layerbook.layers.base import Layer, register
 from layerbook.layers.fields import Axis, Count, Whole
@@ -29,7 +28,7 @@ class SwitchLayer(Layer):
     accepts the shapes.
     """
 
-    routes_only: ClassVar[bool] = True
+    is_container: ClassVar[bool] = True
 
     mode: Literal["Length", "Fit"] = "Length"
     axis: Axis = 0
@@ -52,18 +51,29 @@ class SwitchLayer(Layer):
         if self.mode == "Length":
             return _run_child(scope, self._position(x.shape[axis_of(x, self.axis)]), x, *rest)
         for position in range(len(self.layers) - 1):
-            misfits = len(scope.trace.misfits)  # a weight that does not fit is noted, not raised
-            with suppress(ShapeError):
-                outputs = _run_child(scope, position, x, *rest)
-                if len(scope.trace.misfits) == misfits:
+            shape_errors = len(
+                scope.trace.shape_errors
+            )  # a weight that does not fit is noted, not raised
+            try:
+                with dims.tentatively():
+                    outputs = _run_child(scope, position, x, *rest)
+                if len(scope.trace.shape_errors) == shape_errors:
                     return outputs
-            del scope.trace.misfits[misfits:]
+            except dims.UndecidedError:
+                raise
+            except ShapeError:
+                pass
+            del scope.trace.shape_errors[shape_errors:]
         return _run_child(scope, -1, x, *rest)
 
     def _position(self, length: int) -> int:
         key = length % self.modulus if self.modulus else length
         for position, (least, most) in enumerate(self.ranges):
-            if least <= key <= most:
+            if position + 1 < len(self.layers):
+                fits = least <= key <= most
+            else:  # with nothing to choose instead, the range is a requirement
+                fits = dims.expect_at_least(key, least) and dims.expect_at_least(most, key)
+            if fits:
                 return position
         if len(self.layers) > len(self.ranges):
             return -1
@@ -76,7 +86,7 @@ class SwitchLayer(Layer):
 class EachLayer(Layer):
     """Runs one layer on each of its inputs, and gives all the outputs."""
 
-    routes_only: ClassVar[bool] = True
+    is_container: ClassVar[bool] = True
 
     layer: Layer
 
@@ -91,7 +101,7 @@ class FlatLayer(Layer):
     The output's samples get the shape of the first input whose samples hold as many values.
     """
 
-    routes_only: ClassVar[bool] = True
+    is_container: ClassVar[bool] = True
 
     layer: Layer
 
@@ -128,11 +138,11 @@ class ExpandLayer(Layer):
         rank, batch = self.rank or len(shape), x.shape[axis_of(x, 0)]
         sample = (1,) * rank + x.shape[1:]
         split = len(sample) - rank + 1
-        if not rank or prod(sample[:split]) != 1:
+        if not rank or not dims.expect_equal(prod(sample[:split]), 1):
             raise ShapeError(f"cannot give rank {rank} to an input of shape {x.shape}")
         y = ops.reshape(x, (batch, *sample[split:]))
         if like is None:
             return y
-        if clashes := [(n, m) for n, m in zip(y.shape, shape) if n not in (1, m)]:
-            raise ShapeError(f"cannot stretch an input of shape {x.shape} to {shape}", clashes)
+        if not all(dims.expect_equal((n - 1) * (n - m), 0) for n, m in zip(y.shape, shape)):
+            raise ShapeError(f"cannot stretch an input of shape {x.shape} to {shape}")
         return ops.broadcast(y, shape)

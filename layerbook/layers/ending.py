@@ -10,9 +10,9 @@ from layerbook.layers.base import Layer
 from layerbook.layers.fields import Scores, choices
 from layerbook.layers.networks import DAGNetwork, Network
 from layerbook.layers.pooling import DropoutLayer
-from layerbook.layers.shapes import check_shapes
+from layerbook.layers.shapes import inferred_signature
 from layerbook.layers.shaping import FlattenLayer, ReshapeLayer
-from layerbook.layers.tree import AnyLayer, Tree, transformed
+from layerbook.layers.tree import AnyLayer, transformed
 from layerbook.ops.graph import Shape
 
 _KEEP_VALUES = (Network, FlattenLayer, ReshapeLayer, DropoutLayer)
@@ -109,10 +109,7 @@ def check_labels(model: Layer) -> None:
     Not a check on load, where it would stand in the way of giving a network a new last layer.
     """
     labels = labels_of(model)
-    if not labels or not model.input_shapes():
-        return
-    traces = check_shapes(Tree(model), model.input_shapes())
-    results = [trace.results.get(model.root_path, ()) for trace in traces]
-    shapes = {outputs[0].shape[1:] for outputs in results if len(outputs) == 1}
-    if len(shapes) == 1 and (classes := class_count(*shapes)):
+    outputs = inferred_signature(model).outputs if labels else ()
+    shape: Any = outputs[0].shape if len(outputs) == 1 else None
+    if shape and all(isinstance(n, int) for n in shape[1:]) and (classes := class_count(shape[1:])):
         check_label_count(labels, classes)

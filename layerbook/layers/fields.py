@@ -20,6 +20,7 @@ from pydantic import (
     model_validator,
 )
 
+from layerbook import dims
 from layerbook.errors import ShapeError
 from layerbook.jsontext import INFINITIES
 from layerbook.ops.graph import DOUBLE, FLOAT, HALF, DType
@@ -102,15 +103,22 @@ def _custom(read: Callable[[Any], Any], *forms: dict[str, Any]) -> tuple[Any, An
     return PlainValidator(read), WithJsonSchema({"anyOf": list(forms)})
 
 
-def _is_whole(value: Any, least: int) -> bool:
-    return type(value) is int and least <= value <= LARGEST
+def _is_whole(value: Any, least: int, or_text: bool = False) -> bool:
+    """A layer that makes another on the spot may give it one of its input's free lengths."""
+    if or_text and isinstance(value, str):
+        try:
+            dims.evaluated(value)
+        except ShapeError as error:
+            raise ValueError(str(error)) from None
+        return True
+    return isinstance(value, dims.Dim) or (type(value) is int and least <= value <= LARGEST)
 
 
-def _is_list(value: Any, least: int, lengths: range) -> bool:
+def _is_list(value: Any, least: int, lengths: range, or_text: bool = False) -> bool:
     return (
         isinstance(value, tuple)
         and len(value) in lengths
-        and all(_is_whole(item, least) for item in value)
+        and all(_is_whole(item, least, or_text) for item in value)
     )
 
 
@@ -118,21 +126,25 @@ def _shown(value: Any) -> str:
     return f"{value!r:.60}".replace("(", "[").replace(",)", "]").replace(")", "]")
 
 
-def _whole_schema(least: int) -> dict[str, Any]:
-    return {"type": "integer", "minimum": least, "maximum": LARGEST}
+def _whole_schema(least: int, or_text: bool = False) -> dict[str, Any]:
+    kind = ["integer", "string"] if or_text else "integer"
+    return {"type": kind, "minimum": least, "maximum": LARGEST}
 
 
 def _list_schema(item: dict[str, Any], lengths: range) -> dict[str, Any]:
     return {"type": "array", "items": item, "minItems": lengths[0], "maxItems": lengths[-1]}
 
 
-def _one_or_list(least: int, lengths: range, needs: str) -> tuple[Any, Any]:
+def _one_or_list(least: int, lengths: range, needs: str, or_text: bool = False) -> tuple[Any, Any]:
+    """With `or_text`, a number may also be an expression in the signature's lengths."""
+
     def read(value: Any) -> Any:
-        if not (_is_whole(value, least) or _is_list(value, least, lengths)):
+        if not (_is_whole(value, least, or_text) or _is_list(value, least, lengths, or_text)):
             raise ValueError(f"needs {needs}, got {_shown(value)}")
         return value
 
-    return _custom(read, _whole_schema(least), _list_schema(_whole_schema(least), lengths))
+    whole = _whole_schema(least, or_text)
+    return _custom(read, whole, *([_list_schema(whole, lengths)] if lengths else []))
 
 
 _PAIR, _SPATIAL, _ANY_RANK = range(2, 3), range(1, 3), range(1, 33)
@@ -140,12 +152,15 @@ _SAME = {"sameupper": "SameUpper", "samelower": "SameLower"}
 
 
 def _amounts(least: int, lengths: range, words: dict[str, str]) -> tuple[Any, Any]:
+    text = not words  # a window's padding has words, and no expressions
+
     def read(value: Any) -> Any:
         if isinstance(value, str) and value.lower() in words:
             return words[value.lower()]
         parts = value if isinstance(value, tuple) and len(value) in lengths else ()
-        if _is_whole(value, least) or (
-            parts and all(_is_whole(p, least) or _is_list(p, least, _PAIR) for p in parts)
+        if _is_whole(value, least, text) or (
+            parts
+            and all(_is_whole(p, least, text) or _is_list(p, least, _PAIR, text) for p in parts)
         ):
             return value
         forms = ["a whole number", "one for each axis", "a [before, after] pair for each axis"]
@@ -154,7 +169,7 @@ def _amounts(least: int, lengths: range, words: dict[str, str]) -> tuple[Any, An
             f"needs {', or '.join([*forms, *words.values()])}{sign}, got {_shown(value)}"
         )
 
-    whole = _whole_schema(least)
+    whole = _whole_schema(least, text)
     axis = {"anyOf": [whole, _list_schema(whole, _PAIR)]}
     named = [{"enum": list(words.values())}] if words else []
     return _custom(read, whole, _list_schema(axis, lengths), *named)
@@ -173,6 +188,10 @@ _Same: TypeAlias = Literal["SameUpper", "SameLower"]
 _SIZE = _one_or_list(1, _SPATIAL, "a whole number from 1, or [height, width]")
 _OFFSET = _one_or_list(0, _SPATIAL, "a whole number from 0, or [height, width]")
 _SIZES = _one_or_list(1, _ANY_RANK, "a whole number from 1, or one for each axis")
+_EXTENTS = _one_or_list(1, _ANY_RANK, "a whole number from 1, or one for each axis", True)
+_SPATIAL_EXTENT = _one_or_list(1, _SPATIAL, "a whole number from 1, or [height, width]", True)
+_INDEX = _one_or_list(-LARGEST, range(0), "a whole number", True)
+_SHAPE_ENTRY = _one_or_list(-1, range(0), "a whole number from -1", True)
 _AXES = _one_or_list(-32, _ANY_RANK, "an axis or a list of axes")
 _PADDING = _amounts(0, _SPATIAL, _SAME)
 _AMOUNTS = _amounts(-LARGEST, _ANY_RANK, {})
@@ -183,6 +202,12 @@ Axis: TypeAlias = Annotated[int, Field(ge=-32, lt=32)]
 Size: TypeAlias = Annotated[Ints, _SIZE[0], _SIZE[1]]
 Offset: TypeAlias = Annotated[Ints, _OFFSET[0], _OFFSET[1]]
 Sizes: TypeAlias = Annotated[Ints, _SIZES[0], _SIZES[1]]
+# In these four, and in Amounts, a number may be an expression: see `Scope.lengths`.
+_Lengths: TypeAlias = int | str | tuple[int | str, ...]
+Extents: TypeAlias = Annotated[_Lengths, _EXTENTS[0], _EXTENTS[1]]
+SpatialExtent: TypeAlias = Annotated[_Lengths, _SPATIAL_EXTENT[0], _SPATIAL_EXTENT[1]]
+Index: TypeAlias = Annotated[int | str, _INDEX[0], _INDEX[1]]
+ShapeEntry: TypeAlias = Annotated[int | str, _SHAPE_ENTRY[0], _SHAPE_ENTRY[1]]
 Axes: TypeAlias = Annotated[Ints, _AXES[0], _AXES[1]]
 Padding: TypeAlias = Annotated[_Amounts | _Same, _PADDING[0], _PADDING[1]]
 Amounts: TypeAlias = Annotated[_Amounts, _AMOUNTS[0], _AMOUNTS[1]]
@@ -226,6 +251,19 @@ _INPUT_SHAPE = _custom(_read_input_shape, _SHAPE_SCHEMA, {"type": "array", "item
 InputShape: TypeAlias = Annotated[
     SampleShape | tuple[SampleShape, ...], _INPUT_SHAPE[0], _INPUT_SHAPE[1]
 ]
+
+
+def _read_port_shape(value: Any) -> Any:
+    is_short = isinstance(value, tuple) and len(value) <= 32
+    if not (is_short and all(n is None or _is_whole(n, 0, True) for n in value)):
+        raise ValueError(f"needs a list of numbers, names and nulls, got {_shown(value)}")
+    return value
+
+
+_PORT_SHAPE = _custom(
+    _read_port_shape, _list_schema({"anyOf": [_whole_schema(0, True), {"type": "null"}]}, range(33))
+)
+PortShape: TypeAlias = Annotated[tuple[int | str | None, ...], _PORT_SHAPE[0], _PORT_SHAPE[1]]
 
 
 @dataclass(frozen=True)
@@ -295,4 +333,5 @@ def per_axis(value: Any, rank: int, field: str) -> tuple[Any, ...]:
 
 
 def per_side(padding: _Amounts | _Same, rank: int) -> list[AxisPadding]:
-    return [(p, p) if isinstance(p, int) else p for p in per_axis(padding, rank, "padding")]
+    sides: tuple[Any, ...] = per_axis(padding, rank, "padding")
+    return [p if isinstance(p, tuple | str) else (p, p) for p in sides]  # type: ignore[misc]

@@ -2,7 +2,7 @@
 
 from math import prod
 
-from layerbook import ops
+from layerbook import dims, ops
 from layerbook.errors import ShapeError
 from layerbook.layers.base import Layer, register
 from layerbook.layers.fields import Count, Padding, Size, Weight
@@ -27,7 +27,7 @@ class FilterBankLayer(Layer):
     def lower(self, scope: Scope, x: Value) -> Value:
         windows = sliding(plane_of(x), self.window, self.stride, padding=self.padding)
         bands, sizes = x.shape[1], tuple(axis.size for axis in windows)
-        if not bands or self.filters % bands:
+        if not (dims.expect_at_least(bands, 1) and dims.expect_equal(self.filters % bands, 0)):
             raise ShapeError(f"{self.filters} filters do not divide among {bands} input bands")
         weight = scope.weight("weight", (self.filters, *sizes), he_normal(bands * prod(sizes)))
         return Convolution(windows, 1)(

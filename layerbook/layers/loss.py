@@ -3,7 +3,7 @@
 from math import inf
 from typing import Literal
 
-from layerbook import ops
+from layerbook import dims, ops
 from layerbook.errors import ShapeError
 from layerbook.layers.base import Layer, register
 from layerbook.layers.lowering import Scope
@@ -44,20 +44,19 @@ class LossLayer(Layer):
 
     def lower(self, scope: Scope, prediction: Value, target: Value) -> Value:
         axis_of(prediction, 1 if self.mode in CATEGORICAL else 0)
-        if self.mode in CATEGORICAL and prediction.shape[1] == 1:
-            # The shape in this message differs from batch to batch, so the check on load lets it
-            # pass, and a file with this mistake can be opened and mended.
+        if self.mode in CATEGORICAL and dims.known_equal(prediction.shape[1], 1):
             raise ShapeError(
                 f"{self.mode} needs two classes or more on axis 1, got shape {prediction.shape}; "
-                "for a yes/no output, use BinaryCrossEntropy"
+                "for a yes/no output, use BinaryCrossEntropy",
+                blocks_loading=False,
             )
         if self.mode != "MeanSquare" and 0 < target.ndim == prediction.ndim - 1:
             target = _with_class_axis(scope, scope.widened(target), prediction.shape[1])
-        if target.shape != prediction.shape:  # broadcasting (N, 1) with (N,) is never what is meant
+        # Broadcasting (N, 1) with (N,) is never what is meant.
+        if not dims.expect_same_shape(target.shape, prediction.shape):
             raise ShapeError(
                 f"a prediction of shape {prediction.shape} needs a target to match, "
-                f"got shape {target.shape}",
-                conflict=[(a, b) for a, b in zip(prediction.shape, target.shape) if a != b],
+                f"got shape {target.shape}"
             )
         losses = self._losses(scope, prediction, scope.cast(target))
         return ops.reshape(ops.reduce("Avg", losses, range(1, losses.ndim)), losses.shape[:1])
@@ -94,7 +93,7 @@ def _cost(target: Value, logs: Value) -> Value:
 def _with_class_axis(scope: Scope, target: Value, classes: int) -> Value:
     """Class indices as one-hot rows, or the targets of a lone yes/no output as a column."""
     column = ops.reshape(target, (target.shape[0], 1, *target.shape[1:]))
-    if classes == 1:
+    if dims.known_equal(classes, 1):
         return column
     valid = ops.equal(ops.clip(ops.floor(target), 0, classes - 1), target)
     scope.require(valid, f"class indices must be whole numbers from 0 to {classes - 1}")

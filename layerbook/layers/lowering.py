@@ -12,10 +12,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from layerbook.errors import FormatError, LayerbookError, ShapeError
+from layerbook import dims
+from layerbook.dims.facts import current
+from layerbook.errors import FormatError, LayerbookError, ShapeError, suggestion
 from layerbook.jsontext import DEEPEST, MOST_LAYERS
 from layerbook.layers.autocast import Autocast
-from layerbook.layers.fields import PRECISIONS, SampleShape
+from layerbook.layers.fields import PRECISIONS
+from layerbook.layers.signature import bound_lengths
 from layerbook.layers.tree import Tree, join
 from layerbook.ops.elementwise import cast, where
 from layerbook.ops.graph import (
@@ -32,6 +35,7 @@ from layerbook.ops.graph import (
     made_by,
     placeholder,
 )
+from layerbook.ops.movement import Reshape
 from layerbook.ops.random import uniform
 from layerbook.ops.reduction import reduce
 from layerbook.ops.types import float_type, is_float
@@ -68,11 +72,14 @@ class Trace:
     draws: dict[str, Value] = field(default_factory=dict)
     updates: dict[str, Value] = field(default_factory=dict)
     checks: list[tuple[str, Value]] = field(default_factory=list)
-    misfits: list[ShapeError] = field(default_factory=list)
+    shape_errors: list[ShapeError] = field(default_factory=list)
     results: dict[str, tuple[Value, ...]] = field(default_factory=dict)
     uses: Counter[str] = field(default_factory=Counter)
     autocast: Autocast = field(default_factory=Autocast)
     layers_run: int = 0
+    lengths: dict[str, dims.Length] = field(default_factory=dict)  # the model's own named ones
+    inputs: tuple[Value, ...] = ()
+    outputs: tuple[Value, ...] = ()
 
     def lower(
         self, inputs: Sequence[Value], precision: DType, kind: type[Scope] | None = None
@@ -81,14 +88,14 @@ class Trace:
 
         Every layer gets a scope of this `kind`, through which a subclass can watch the walk.
         """
-        root = self.tree.root
+        root, self.inputs = self.tree.root, tuple(inputs)
         try:
-            outputs = (kind or Scope)(self, root, root.root_path, precision).run(inputs)
+            self.outputs = (kind or Scope)(self, root, root.root_path, precision).run(inputs)
         except ShapeError as error:
-            self.misfits.append(error)
-        if self.misfits:
-            raise ShapeError("\n".join(map(str, self.misfits)))
-        return outputs
+            self.shape_errors.append(error)
+        if self.shape_errors:
+            raise ShapeError("\n".join(map(str, self.shape_errors)))
+        return self.outputs
 
 
 class Scope:
@@ -103,6 +110,7 @@ class Scope:
         if trace.precision is not None:
             self.precision = trace.precision
         self.dtype = np.result_type(self.precision, FLOAT)  # Half works in float32
+        self._lengths: dict[str, dims.Length] = outer._lengths if outer else {}
 
     @property
     def training(self) -> bool:
@@ -138,6 +146,21 @@ class Scope:
                 f"{path}: layers are nested more than {DEEPEST} deep, or one shares its own network"
             )
         return type(self)(self.trace, layer, path, self.precision, self).run(inputs)
+
+    def lengths(self, value: Any) -> Any:
+        """A field's value with each expression in it, such as "T - 1", worked out.
+
+        Names are those of the signatures of this layer and the networks around it.
+        """
+        if isinstance(value, tuple):
+            return tuple(map(self.lengths, value))
+        return dims.evaluated(value, self._length_named) if isinstance(value, str) else value
+
+    def _length_named(self, name: str) -> dims.Length:
+        if name not in self._lengths:
+            hint = suggestion(name, self._lengths)
+            raise ShapeError(f"no input in the model's signature has a length named {name}{hint}")
+        return self._lengths[name]
 
     def cast(self, x: Value) -> Value:
         """Round to this layer's precision, giving the type in which the layer works."""
@@ -175,10 +198,10 @@ class Scope:
             whole = isinstance(held, Tensor) and not is_float(held.dtype)
             trace.slots[key] = Slot(value, initial, trainable and not frozen and not whole)
         value = trace.updates.get(key, trace.slots[key].value)
-        if value.shape != shape:  # carry on, so that every such weight is reported at once
-            conflict = (field, [(a, b) for a, b in zip(value.shape, shape) if a != b])
-            error = ShapeError(f"{key} has shape {value.shape}, but {shape} is needed", conflict)
-            trace.misfits.append(self._located(error))
+        if not dims.expect_same_shape(value.shape, shape):
+            # Carry on, so that every such weight is reported at once.
+            error = ShapeError(f"{key} has shape {value.shape}, but {shape} is needed")
+            trace.shape_errors.append(self._located(error))
             value = placeholder(shape, self.dtype)
         # Statistics are not rounded to Half, whose range is too small for a variance.
         return self.cast(value) if trainable else cast(value, self.dtype)
@@ -232,14 +255,32 @@ class Scope:
             raise FormatError(f"a model may run {MOST_LAYERS} layers at most")
         with self._locating():
             _check_count(layer, inputs)
-            _check_shapes(layer.input_shapes(), inputs)
+            if layer.input_shape is not None or layer.signature:
+                own = bound_lengths(
+                    layer.signature, layer.input_shapes(), [x.shape for x in inputs]
+                )
+                self._lengths = self._lengths | own
+            if self.outer is None:
+                self.trace.lengths = self._lengths
             data = [x if layer.takes_as_is(i) else self.operand(x) for i, x in enumerate(inputs)]
             with made_by(self.path), elementwise_equality(True):
-                result = layer.lower(self, *data)
+                result = self._lowered(data)
                 outputs = tuple(map(self._finished, self._as_tuple(result)))
         if self._is_in_tree:
             self.trace.results.setdefault(self.path, outputs)  # a shared layer's own use is first
         return outputs
+
+    def _lowered(self, inputs: list[Value]) -> Any:
+        try:
+            return self.layer.lower(self, *inputs)
+        except LayerbookError:
+            raise
+        except (TypeError, ValueError, AttributeError, AssertionError):
+            # A user's layer may take it for granted that lengths are plain integers.
+            free = any(isinstance(n, dims.Dim) for x in inputs for n in x.shape)
+            if not free or self.layer.is_container:
+                raise
+        return self.layer.lower(self, *(Reshape(tuple(map(int, x.shape)))(x) for x in inputs))
 
     def _as_tuple(self, result: Any) -> Sequence[Value]:
         outputs = result if isinstance(result, tuple | list) else (result,)
@@ -250,9 +291,9 @@ class Scope:
     def _finished(self, y: Value) -> Value:
         layer, autocast = self.layer, self.trace.autocast
         # A network leaves a value in the precision of the layer inside that made it.
-        made_inside = layer.routes_only and y not in set(self.inputs)
+        made_inside = layer.is_container and y not in set(self.inputs)
         dtype, sources = y.dtype if made_inside else self.precision, self.inputs
-        if layer.routes_only:
+        if layer.is_container:
             if layer.alpha == 1:
                 return cast(y, dtype)
             sources, y = [y], autocast.unrounded(y)
@@ -264,10 +305,14 @@ class Scope:
 
     @contextmanager
     def _locating(self) -> Iterator[None]:
+        facts = current()
+        outer, facts.where, self._refutations = facts.where, self.where, facts.refutations
         try:
             yield
         except ShapeError as error:
             raise self._located(error) from None
+        finally:
+            facts.where = outer
 
     def _located(self, error: ShapeError) -> ShapeError:
         if not error.where:
@@ -275,6 +320,7 @@ class Scope:
                 x.origin for x in self.inputs if x.origin not in ("", self.path)
             )
             error.where = self.where + (f" after {' and '.join(sources)}" if sources else "")
+            error.blocks_loading &= current().refutations == self._refutations
         return error
 
 
@@ -292,27 +338,3 @@ def _check_count(layer: Layer, inputs: Sequence[Value]) -> None:
     if len(inputs) not in counts:
         needs = f"{counts[0]} or more" if len(counts) > 2 else " or ".join(map(str, counts))
         raise ShapeError(f"takes {needs} input{'' if needs == '1' else 's'}, got {len(inputs)}")
-
-
-def _check_shapes(declared: Sequence[SampleShape], inputs: Sequence[Value]) -> None:
-    if declared and len(declared) != len(inputs):
-        raise ShapeError(f"input_shape is for {len(declared)} inputs, got {len(inputs)}")
-    for shape, x in zip(declared, inputs):
-        clashes = [(a, b) for a, b in zip(shape, x.shape[1:]) if a not in (None, b)]
-        if clashes or x.ndim != len(shape) + 1:
-            needs = ", ".join(["batch", *("any" if n is None else str(n) for n in shape)])
-            message = f"needs an input of shape ({needs}), got {x.shape}{_remedy(shape, x.shape)}"
-            raise ShapeError(message, (x.ndim, clashes))
-
-
-def _remedy(sample: SampleShape, given: Shape) -> str:
-    """The end of a message, for an input that lacks only its batch or has its bands last."""
-
-    def fits(shape: Shape) -> bool:
-        return len(shape) == len(sample) and all(a in (None, b) for a, b in zip(sample, shape))
-
-    if fits(given):
-        return "; for one sample, x[None] adds the batch"
-    if len(given) == 4 and fits((given[3], *given[1:3])):
-        return "; if its bands come last, x.transpose(0, 3, 1, 2) puts them first"
-    return ""

@@ -10,6 +10,7 @@ from layerbook.errors import FormatError, ShapeError, listing, suggestion
 from layerbook.layers.base import Layer, register
 from layerbook.layers.lowering import Scope
 from layerbook.layers.preprocessing import Preprocessing
+from layerbook.layers.signature import Port
 from layerbook.layers.tree import Tree, join
 from layerbook.ops import Value
 
@@ -17,7 +18,7 @@ from layerbook.ops import Value
 class Network(Layer):
     """What both kinds of network have: layers, and what a user needs to know to run them."""
 
-    routes_only: ClassVar[bool] = True
+    is_container: ClassVar[bool] = True
 
     description: str | None = None
     source: str | None = None
@@ -42,6 +43,17 @@ class PipelineNetwork(Network):
 
     def input_counts(self) -> range:
         return self.layers[0].input_counts() if self.layers else range(1, 2)
+
+    def input_names(self, many: int) -> tuple[str, ...]:
+        is_own = not self.layers or (self.signature and self.signature.inputs)
+        return super().input_names(many) if is_own else self.layers[0].input_names(many)
+
+    def output_names(self, many: int) -> tuple[str, ...]:
+        is_own = not self.layers or (self.signature and self.signature.outputs)
+        return super().output_names(many) if is_own else self.layers[-1].output_names(many)
+
+    def input_ports(self) -> tuple[Port, ...]:
+        return super().input_ports() or (self.layers[0].input_ports() if self.layers else ())
 
     def lower(self, scope: Scope, *inputs: Value) -> tuple[Value, ...]:
         for name, layer in self.children():
@@ -98,7 +110,8 @@ class DAGNetwork(Network):
     """
 
     inputs: tuple[str, ...] = ("input",)
-    """The names of the network's inputs, in the order of the arguments."""
+    """The names of the network's inputs, in the order of the arguments. By default the
+    signature's, if there is one."""
     outputs: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """The names of the network's outputs. The last layer by default."""
     links: Annotated[
@@ -109,6 +122,8 @@ class DAGNetwork(Network):
 
     @model_validator(mode="after")
     def _check_links(self) -> Self:
+        if "inputs" not in self.model_fields_set and self.signature and self.signature.inputs:
+            self.__dict__["inputs"] = tuple(port.name for port in self.signature.inputs)
         names = [name for name, _ in self.children()]
         if repeated := [n for n, uses in Counter([*self.inputs, *names]).items() if uses > 1]:
             raise ValueError(f"{listing(repeated)} names both an input and another input or layer")
@@ -136,6 +151,17 @@ class DAGNetwork(Network):
 
     def input_counts(self) -> range:
         return range(len(self.inputs), len(self.inputs) + 1)
+
+    def input_names(self, many: int) -> tuple[str, ...]:
+        return (
+            super().input_names(many) if self.signature and self.signature.inputs else self.inputs
+        )
+
+    def output_names(self, many: int) -> tuple[str, ...]:
+        is_stated = self.signature and self.signature.outputs
+        if is_stated or not self.outputs or not many == len(self.outputs) == len(set(self.outputs)):
+            return super().output_names(many)
+        return self.outputs
 
     def sources(self) -> dict[str, tuple[str, ...]]:
         """What each layer takes, in the layers' order, whether or not `links` says so."""
@@ -185,7 +211,7 @@ def _gathered(sources: tuple[str, ...], results: dict[str, tuple[Value, ...]]) -
 class SharedLayer(Layer):
     """Runs another layer of the model again, with the same weights."""
 
-    routes_only: ClassVar[bool] = True
+    is_container: ClassVar[bool] = True
 
     layer: str
     """Its path, looked up in the enclosing network first, then in the networks around that."""

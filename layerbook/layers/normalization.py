@@ -1,29 +1,19 @@
 """Batch, layer and local response normalisation."""
 
-from math import prod
 from typing import Annotated, Self, TypeAlias
 
 from pydantic import Field, model_validator
 
-from layerbook import ops
+from layerbook import dims, ops
 from layerbook.errors import ShapeError
 from layerbook.layers.base import Layer, register
 from layerbook.layers.fields import Axes, Count, OptionalWeight, Weight
 from layerbook.layers.lowering import Scope
-from layerbook.ops import Value
+from layerbook.ops import Value, normalization
 from layerbook.ops.movement import axes_of, axis_of
-from layerbook.ops.pooling import Pool
-from layerbook.ops.windows import Sliding
 
 Epsilon: TypeAlias = Annotated[float, Field(ge=0)]
 _AFFINE = "weight", "bias"
-
-
-def _moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
-    """Mean and variance, in two passes: one would lose the variance of values far from 0."""
-    mean = ops.reduce("Avg", x, axes)
-    # The deviations sum to 0, so no gradient reaches the mean through the variance.
-    return mean, ops.reduce("Avg", (x - ops.detach(mean)) ** 2, axes)
 
 
 class _Normalizing(Layer):
@@ -68,16 +58,14 @@ class BatchNormalizationLayer(_Normalizing):
         variance = scope.weight("running_var", bands, 1.0, trainable=False)
         if scope.training and not scope.frozen and x.size:
             cells = x.size // bands[0]
-            moments = _moments(x, (0, *range(2, x.ndim)))
-            seen_mean, seen_variance = (ops.reshape(moment, bands) for moment in moments)
+            seen = normalization.moments(x, (0, *range(2, x.ndim)))
+            seen_mean, seen_variance = (ops.reshape(moment, bands) for moment in seen)
             scope.update("running_mean", mean + self.momentum * (seen_mean - mean))
             if cells > 1:
                 unbiased = seen_variance * (cells / (cells - 1))
                 scope.update("running_var", variance + self.momentum * (unbiased - variance))
             mean, variance = seen_mean, seen_variance
-        scale = weight / ops.sqrt(variance + self.epsilon)
-        mean, scale, bias = (ops.along(each, 1, x.ndim) for each in (mean, scale, bias))
-        return (x - mean) * scale + bias
+        return normalization.BatchNormalization(self.epsilon)(x, weight, bias, mean, variance)
 
 
 @register
@@ -95,14 +83,9 @@ class LayerNormalizationLayer(_Normalizing):
     def lower(self, scope: Scope, x: Value) -> Value:
         axes = tuple(sorted(axes_of(x, self.axis)))
         shape = tuple(x.shape[axis] for axis in axes)
-        spread = [n if axis in axes else 1 for axis, n in enumerate(x.shape)]
-        mean, variance = _moments(x, axes)
-        y = (x - mean) * (1 / ops.sqrt(variance + self.epsilon))
-        if self.affine:
-            y = y * ops.reshape(scope.weight("weight", shape, 1.0), spread)
-        if "bias" in self.weight_fields():
-            y = y + ops.reshape(scope.weight("bias", shape), spread)
-        return y
+        first = {"weight": 1.0, "bias": 0.0}
+        weights = [scope.weight(field, shape, first[field]) for field in self.weight_fields()]
+        return normalization.LayerNormalization(axes, self.epsilon)(x, *weights)
 
 
 @register
@@ -118,10 +101,7 @@ class LocalResponseNormalizationLayer(Layer):
     offset: float = 1.0
 
     def lower(self, scope: Scope, x: Value) -> Value:
-        bands, cells = x.shape[axis_of(x, 1)], prod(x.shape[2:])
-        if not bands * cells:
+        if not all(dims.expect_at_least(n, 1) for n in x.shape[axis_of(x, 1) :]):
             raise ShapeError(f"needs at least one value in each sample, got shape {x.shape}")
-        across = Sliding.fit(bands, self.window, 1, padding="SameUpper")
-        squares = ops.reshape(x * x, (x.shape[0], 1, bands, cells))
-        total = ops.reshape(Pool("Sum", (across, Sliding.fit(cells, 1, 1)))(squares), x.shape)
-        return x * (self.offset + self.scale / self.window * total) ** -self.exponent
+        settings = self.window, self.scale, self.exponent, self.offset
+        return normalization.LocalResponseNormalization(*settings)(x)

@@ -5,13 +5,24 @@ from typing import Literal, Self, TypeAlias
 
 from pydantic import model_validator
 
-from layerbook import ops
+from layerbook import dims, ops
 from layerbook.errors import ShapeError
 from layerbook.layers.base import Layer, register
-from layerbook.layers.fields import Amounts, Axes, Bound, Ints, Offset, Sizes, per_axis, per_side
+from layerbook.layers.fields import (
+    Amounts,
+    Axes,
+    Bound,
+    Extents,
+    Ints,
+    Offset,
+    Sizes,
+    per_axis,
+    per_side,
+)
 from layerbook.layers.lowering import Scope
 from layerbook.ops import Value
-from layerbook.ops.movement import axes_of, with_length
+from layerbook.ops.movement import axes_of
+from layerbook.ops.padding import Pad, PadMode
 
 # Where the input lies in the output. Of an odd change, Centre leaves the input half a cell nearer
 # the start, and CentreUp half a cell nearer the end.
@@ -45,10 +56,10 @@ def _check_remainder(multiple: Ints | None, remainder: Ints) -> None:
 class PaddingLayer(Layer):
     """Pads as NumPy's `pad` does: by given amounts, to a size or a multiple, or for windows."""
 
-    mode: Literal["Constant", "Reflect", "Symmetric", "Edge", "Wrap"] = "Constant"
+    mode: PadMode = "Constant"
     padding: Amounts | None = None
     """Cells to add at each end. A negative amount crops, after the padding has been added."""
-    size: Sizes | None = None
+    size: Extents | None = None
     """The least length: a longer axis is left as it is."""
     multiple: Sizes | None = None
     """Pads to the next length that leaves `remainder` when divided by this."""
@@ -67,7 +78,7 @@ class PaddingLayer(Layer):
 
     @model_validator(mode="after")
     def _check_fields(self) -> Self:
-        if [self.padding, self.size, self.multiple, self.window].count(None) != 3:
+        if sum(x is not None for x in (self.padding, self.size, self.multiple, self.window)) != 1:
             raise ValueError("needs exactly one of padding, size, multiple and window")
         if self.padding is not None and self.align != "Centre":
             raise ValueError("align is for size, multiple or window, not for padding")
@@ -79,68 +90,27 @@ class PaddingLayer(Layer):
 
     def lower(self, scope: Scope, x: Value) -> Value:
         axes = border_axes(x, self.axis)
-        for axis, (before, after) in zip(axes, self._amounts([x.shape[axis] for axis in axes])):
-            length = x.shape[axis]
-            if length + before + after < 0:
-                raise ShapeError(f"cannot crop {-before - after} cells from {length}")
-            if self.mode != "Constant":
-                most = max(before, after) if self.repeat else length - (self.mode == "Reflect")
-                head, tail = (max(min(amount, most), 0) for amount in (before, after))
-                x = self._extended(x, axis, head, tail)
-                before, after = before - head, after - tail
-            x = ops.pad(x, axis, before, after, self.value)
-        return x
+        amounts = self._amounts(scope, [x.shape[axis] for axis in axes])
+        return Pad(self.mode, axes, tuple(amounts), self.value, self.repeat)(x)
 
-    def _amounts(self, lengths: list[int]) -> list[tuple[int, int]]:
+    def _amounts(self, scope: Scope, lengths: list[int]) -> list[tuple[int, int]]:
         if self.padding is not None:
-            pairs = per_side(self.padding, len(lengths))
+            pairs = per_side(scope.lengths(self.padding), len(lengths))
             return [pair for pair in pairs if not isinstance(pair, str)]
         if self.size is not None:
-            changes = [m - n for n, m in _beside(lengths, self, "size")]
+            changes = [scope.lengths(m) - n for n, m in _beside(lengths, self, "size")]
         elif self.window is not None:
             changes = [-n % s + w - s for n, w, s in _beside(lengths, self, "window", "stride")]
         else:
             changes = [(r - n) % m for n, m, r in _beside(lengths, self, "multiple", "remainder")]
-        return [sides(max(change, 0), self.align) for change in changes]
-
-    def _extended(self, x: Value, axis: int, before: int, after: int) -> Value:
-        length = x.shape[axis]
-        if not before and not after:
-            return x
-        if length == 0:
-            raise ShapeError(f"{self.mode} padding needs something to repeat on axis {axis}")
-        # What follows the end of x, and what precedes its start, until the pattern repeats.
-        mirrored = ops.flip(x, axis)
-        if self.mode == "Edge" or length == 1:
-            head, tail = [ops.section(x, axis, 0, 1)], [ops.section(x, axis, -1, None)]
-        elif self.mode == "Wrap":
-            head = tail = [x]
-        elif self.mode == "Symmetric":
-            head, tail = [x, mirrored], [mirrored, x]
-        else:
-            head = [ops.section(part, axis, 0, -1) for part in (x, mirrored)]
-            tail = [ops.section(part, axis, 1, None) for part in (mirrored, x)]
-        start = [ops.section(_cycled(head[-1], head, axis, before), axis, -before, None)]
-        stop = [ops.section(_cycled(tail[0], tail, axis, after), axis, 0, after)]
-        return ops.concat([*start * bool(before), x, *stop * bool(after)], axis)
-
-
-def _cycled(nearest: Value, parts: list[Value], axis: int, least: int) -> Value:
-    """Whole repeats of the parts, at least `least` long, or just the nearest if that will do."""
-    if nearest.shape[axis] >= least:
-        return nearest
-    cycle = ops.concat(parts, axis)
-    shape, times = cycle.shape, -(-least // cycle.shape[axis])
-    once = ops.reshape(cycle, (*shape[:axis], 1, *shape[axis:]))
-    repeated = ops.broadcast(once, with_length(once.shape, axis, times))
-    return ops.reshape(repeated, with_length(shape, axis, times * shape[axis]))
+        return [sides(dims.maximum(change, 0), self.align) for change in changes]
 
 
 @register
 class CropLayer(Layer):
     """Cuts axes down to a size, to a multiple, or else to the size of a second input."""
 
-    size: Sizes | None = None
+    size: Extents | None = None
     multiple: Sizes | None = None
     """Crops to the greatest length that leaves `remainder` when divided by this."""
     remainder: Offset = 0
@@ -165,12 +135,13 @@ class CropLayer(Layer):
         if like is not None:
             sizes = [like.shape[axis] for axis in axes_of(like, axes)]
         elif self.size:
-            sizes = list(per_axis(self.size, len(axes), "size"))
+            sizes = list(per_axis(scope.lengths(self.size), len(axes), "size"))
         else:
             rules = _beside(lengths, self, "multiple", "remainder")
-            sizes = [max(n - (n - r) % m, r % m or m) for n, m, r in rules]
+            sizes = [dims.maximum(n - (n - r) % m, r % m or m) for n, m, r in rules]
         for axis, length, size in zip(axes, lengths, sizes):
-            if size > length:
+            if not dims.expect_at_least(length, size):
                 raise ShapeError(f"cannot crop an axis of {length} to {size}; pad it first")
-            x = ops.pad(x, axis, *sides(size - length, self.align))
+            start = -sides(size - length, self.align)[0]
+            x = ops.section(x, axis, start, start + size)
         return x

@@ -1,11 +1,11 @@
 """The pooling family beyond regular windows."""
 
-from math import floor, prod
+from math import prod
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from layerbook import ops
+from layerbook import dims, ops
 from layerbook.errors import ShapeError
 from layerbook.layers.base import Layer, register
 from layerbook.layers.cudnn.pooling import WindowedLayer
@@ -121,16 +121,16 @@ class FractionalMaxPoolingLayer(Layer):
 
     def lower(self, scope: Scope, x: Value) -> Value:
         if x.ndim not in (3, 4):
-            raise ShapeError(f"needs an (N, C, H, W) or (C, H, W) input, got {x.shape}", x.ndim)
+            raise ShapeError(f"needs an (N, C, H, W) or (C, H, W) input, got {x.shape}")
         images = ops.reshape(x, (1, *x.shape)[-4:])
         plane, window = plane_of(images), per_axis(self.window, 2, "window")
-        if prod(plane) > LARGEST:
+        if dims.known_at_least(prod(plane), LARGEST + 1):
             raise ShapeError(f"a band may have {LARGEST} cells at most, got {prod(plane)}")
         if self.output_size:
             sizes = per_axis(self.output_size, 2, "output_size")
         else:
             ratios = per_axis(self.output_ratio, 2, "output_ratio")
-            sizes = tuple(floor(n * ratio) for n, ratio in zip(plane, ratios))
+            sizes = tuple(dims.scaled(n, ratio) for n, ratio in zip(plane, ratios))
         samples = ops.cast(self._samples(scope, *images.shape[:2]), x.dtype)
         for_axis = [ops.section(samples, 2, i, i + 1) for i in (1, 0)]
         starts = map(_region_starts, for_axis, plane, window, sizes)
@@ -148,15 +148,15 @@ class FractionalMaxPoolingLayer(Layer):
 
 def _region_starts(u: Value, length: int, size: int, count: int) -> Value:
     """Torch's rule. Each step rounds to the input's type, and the result depends on that."""
-    if not 1 <= count <= length - size + 1:
+    if not (dims.expect_at_least(count, 1) and dims.expect_at_least(length - size + 1, count)):
         raise ShapeError(
             f"an axis of length {length} has room for 1 to {length - size + 1} windows of {size}, "
             f"and {count} are asked for"
         )
-    if length > _LONGEST_FRACTIONAL:
+    if dims.known_at_least(length, _LONGEST_FRACTIONAL + 1):
         raise ShapeError(f"an axis may have {_LONGEST_FRACTIONAL} cells at most, got {length}")
     last, j = length - size, ops.count((count,), u.dtype)
-    pitch = ops.full((), last, u.dtype) / max(count - 1, 1)
+    pitch = ops.full((), last, u.dtype) / dims.maximum(count - 1, 1)
     starts = ops.floor((j + u) * pitch) - ops.floor(u * pitch)
     # Also keeps the windows inside the plane for draws that are about to be refused.
     inside = ops.where(starts > 0, ops.where(starts < last, starts, last), 0)
@@ -179,16 +179,15 @@ class MeanPoolingLayer(Layer):
     def lower(self, scope: Scope, x: Value, lengths: Value | None = None) -> Value:
         axis = axis_of(x, self.axis)
         longest = x.shape[axis]
-        if longest == 0:
+        if not dims.expect_at_least(longest, 1):
             raise ShapeError(f"cannot average axis {axis}, which is empty in shape {x.shape}")
         if lengths is None:
             return ops.reduce("Avg", x, axis)
         if axis == 0:
             raise ShapeError("lengths are for the samples on axis 0, so that axis cannot be pooled")
-        if lengths.shape not in ((x.shape[0],), (x.shape[0], 1)):
+        if not dims.expect_same_shape(lengths.shape, (x.shape[0], 1)[: lengths.ndim or 1]):
             raise ShapeError(
-                f"needs one length for each of {x.shape[0]} samples, got shape {lengths.shape}",
-                conflict=lengths.ndim,
+                f"needs one length for each of {x.shape[0]} samples, got shape {lengths.shape}"
             )
         lengths = ops.detach(ops.along(scope.widened(lengths), 0, x.ndim))
         valid = ops.equal(ops.clip(ops.floor(lengths), 1, longest), lengths)
@@ -211,11 +210,10 @@ class UnpoolingLayer(WindowedLayer):
     def lower(self, scope: Scope, x: Value, pooled_from: Value) -> Value:
         windows = self.windows(pooled_from)
         chosen = Pick("Max", windows)(pooled_from)
-        if x.shape != chosen.shape:
+        if not dims.expect_same_shape(x.shape, chosen.shape):
             raise ShapeError(
                 f"pooling shape {pooled_from.shape} gives {chosen.shape}, but the values to put "
-                f"back have shape {x.shape}",
-                conflict=[(a, b) for a, b in zip(x.shape, chosen.shape) if a != b],
+                f"back have shape {x.shape}"
             )
         if self.mode == "Avg":
             covers = divisors(tuple(map(transposed, windows)), x.dtype)

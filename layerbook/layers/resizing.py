@@ -1,21 +1,16 @@
 """Resizing by interpolation."""
 
-from math import floor
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-import numpy as np
 from pydantic import Field, model_validator
 
-from layerbook import ops
-from layerbook.errors import ShapeError
 from layerbook.layers.base import Layer, register
-from layerbook.layers.fields import PRECISIONS, Bound, Factors, Size, per_axis
+from layerbook.layers.fields import Bound, Factors, SpatialExtent, per_axis
 from layerbook.layers.lowering import Scope
 from layerbook.layers.spatial import plane_of
 from layerbook.ops import Value
-from layerbook.ops.graph import DOUBLE, Shape
-from layerbook.ops.pooling import Pool
-from layerbook.ops.windows import Alignment, Interpolation, Rounding
+from layerbook.ops.resizing import Resize
+from layerbook.ops.windows import Alignment, Rounding
 
 _Share = Annotated[float, Field(ge=-1000, le=1000)]
 
@@ -31,7 +26,7 @@ class ResizeLayer(Layer):
     """
 
     mode: Literal["Nearest", "Linear", "Cubic"] = "Nearest"
-    size: Size | None = None
+    size: SpatialExtent | None = None
     scale: Factors | None = None
     """A length n becomes floor(n * scale)."""
     arithmetic: Literal["Double", "Float"] = "Double"
@@ -82,48 +77,22 @@ class ResizeLayer(Layer):
     def aligned_by(self) -> Alignment:
         return self.alignment or ("Asymmetric" if self.mode == "Nearest" else "HalfPixel")
 
-    def windows(self, plane: Shape, like: Shape | None = None) -> tuple[Interpolation, ...]:
-        """The cells that are read on each axis, for bands of that shape."""
-        stretched, scales = self._stretched(plane, like or self.size)
-        counts = [floor(m if self.fit == "Stretch" else m + 0.5) for m in stretched]
-        if self.arithmetic == "Float" and tuple(counts) == plane:
-            stretched, scales = self._stretched(plane, plane)
-        if min(counts) < 1:
-            raise ShapeError(f"resizing leaves nothing of a band of shape {plane}")
-        nearest = self.mode == "Nearest"
-        rule = (
+    def op(self, sizes: Any, rank: int) -> Resize:
+        """For so many spatial axes: to these lengths, or without them by `scale`."""
+        return Resize(
+            None if sizes is None else per_axis(sizes, rank, "size"),
+            per_axis(self.scale, rank, "scale") if sizes is None else None,
+            self.fit,
+            self.arithmetic == "Float",
             self.aligned_by,
-            self.rounding if nearest else None,
+            self.rounding if self.mode == "Nearest" else None,
             self.coefficient if self.mode == "Cubic" else None,
             self.antialias,
             self.edges == "Repeat",
+            self.region and per_axis(self.region, rank, "region"),
+            self.value,
         )
-        regions = per_axis(self.region, len(plane), "region")
-        return tuple(
-            Interpolation(n, count, m, *rule, region, scale if self.arithmetic == "Float" else None)
-            for n, count, m, region, scale in zip(plane, counts, stretched, regions, scales)
-        )
-
-    def _stretched(self, plane: Shape, size: Shape | int | None) -> tuple[list[float], list[float]]:
-        """Each axis's new length before it is rounded, and its scale."""
-        lengths = np.array(plane, PRECISIONS[self.arithmetic])
-        if size is None:
-            scales = np.array(per_axis(self.scale, len(plane), "scale"), lengths.dtype)
-            return (lengths * scales).tolist(), scales.tolist()
-        sizes = per_axis(size, len(plane), "size")
-        scales = np.array(sizes, lengths.dtype) / lengths
-        if self.fit == "Stretch":
-            return list(sizes), scales.tolist()
-        axis = scales.argmin() if self.fit == "Inside" else scales.argmax()
-        exact = lengths * sizes[axis] / lengths[axis]
-        stretched = exact if self.arithmetic == "Double" else lengths * scales[axis]
-        return stretched.tolist(), [float(scales[axis])] * len(plane)
 
     def lower(self, scope: Scope, x: Value, like: Value | None = None) -> Value:
-        windows = self.windows(plane_of(x), None if like is None else plane_of(like))
-        y = Pool("Sum", windows)(x)
-        for axis, window in enumerate(windows if self.region else (), 2):
-            position = window.position(ops.count((window.count,), DOUBLE))
-            inside = ops.cast((position >= 0) * (position <= window.length - 1), y.dtype)
-            y = ops.where(ops.along(inside, axis, y.ndim), y, self.value)
-        return y
+        sizes = scope.lengths(self.size) if like is None else plane_of(like)
+        return self.op(sizes, len(plane_of(x)))(x)

@@ -1,51 +1,129 @@
-"""What follows from a model's declared input shape, with no data: checks and first weights."""
+"""What follows from a model's stated inputs, with no data: checks, shapes and first weights.
+
+The model is lowered once, with a name for each free length. Only where a layer branches on such a
+length is it lowered again, once for each case.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from math import prod
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from layerbook import dims
+from layerbook.dims.algebra import names_in, substituted
+from layerbook.dims.cases import Case, each_case
+from layerbook.dims.parsing import LONGEST
+from layerbook.dims.solving import solve
 from layerbook.errors import ShapeError, WeightsError
 from layerbook.jsontext import inline
 from layerbook.layers.fields import SampleShape
 from layerbook.layers.lowering import Slot, Trace
+from layerbook.layers.signature import Port, Signature
 from layerbook.layers.tree import Tree
-from layerbook.ops.graph import FLOAT, placeholder
+from layerbook.ops.graph import FLOAT, Shape, Value, placeholder
 from layerbook.ops.random import random_key
 from layerbook.tensor import Tensor
 
-FREE_LENGTH = 224  # what a length that a model leaves free is taken to be, where one is needed
-# The batch and the free lengths with which shapes are tried. What holds for both is taken to hold
-# for every size. Lengths are multiples of 32, as networks that downsample and upsample need.
-_PROBES = (2, FREE_LENGTH), (3, 1536)
+if TYPE_CHECKING:
+    from layerbook.layers.base import Layer
+
+FREE_LENGTH = 224  # what a free length is shown and timed at, unless the user gives one
 MOST_WEIGHTS = 2**32  # values that one model may be initialized with
+_MOST_CASES = 32
 
 
-def _probes(tree: Tree, shapes: Sequence[SampleShape]) -> list[Trace]:
-    traces = []
-    for batch, free in _PROBES:
+def symbolic_inputs(ports: Sequence[Port]) -> tuple[Value, ...]:
+    """For ports in which every length is a number or a name, as `Layer.input_ports` gives."""
+    shapes = (port.shape or () for port in ports)
+    return tuple(
+        placeholder(tuple(dims.named(n) if isinstance(n, str) else n for n in shape), FLOAT)  # type: ignore[misc]
+        for shape in shapes
+    )
+
+
+def cases(tree: Tree, ports: Sequence[Port]) -> Iterator[tuple[Case, Trace]]:
+    """The lowering in each case, up to a limit, with its errors in `shape_errors`."""
+
+    def lowered() -> Trace:
         trace = Trace(tree)
-        inputs = [placeholder((batch, *(n or free for n in shape)), FLOAT) for shape in shapes]
-        with contextlib.suppress(ShapeError):  # the trace keeps them
-            trace.lower(inputs, FLOAT)
-        traces.append(trace)
-    return traces
+        with contextlib.suppress(ShapeError):
+            trace.lower(symbolic_inputs(ports), FLOAT)
+        return trace
+
+    specialized = False
+    for case, trace in islice(each_case(lowered, 256), _MOST_CASES):
+        yield case, trace
+        if specialized := case.specialized:
+            break
+    # Code that needs a free length as a number has a case for every number, and nothing can be
+    # proved of it. One more, far from the first, shows what does depend on that number.
+    if specialized:
+        yield next(each_case(lowered, 512))
 
 
-def check_shapes(tree: Tree, shapes: Sequence[SampleShape]) -> list[Trace]:
-    """The lowering for each probe. Raises the errors that no choice of free lengths would mend."""
-    first, second = traces = _probes(tree, shapes)
-    again = {(error.where, repr(error.conflict)) for error in second.misfits}
-    if certain := [str(e) for e in first.misfits if (e.where, repr(e.conflict)) in again]:
-        advice = [] if shapes[1:] else _advice(tree, shapes[0])
+def check_shapes(tree: Tree, on_load: bool = False) -> None:
+    """Raise if the model can run at no size.
+
+    `on_load` raises only mistakes in fixed lengths, so that any other can be opened and mended.
+    """
+    model = tree.root
+    if not (model.input_shape is not None or model.signature) or not (ports := model.input_ports()):
+        return
+    failures, is_complete = [], True
+    for case, trace in cases(tree, ports):
+        errors = trace.shape_errors
+        if any(isinstance(error, dims.UndecidedError) for error in errors):
+            return
+        lines = [str(error) for error in errors if error.blocks_loading or not on_load]
+        if not (lines or on_load):
+            lines = _conflict(case) or _misstated_outputs(model, trace, case)
+        if not lines:
+            return
+        failures.append(lines)
+        is_complete = not case.specialized and len(failures) < _MOST_CASES
+    certain = [line for line in failures[0] if is_complete or all(line in f for f in failures)]
+    if certain:
+        samples = model.input_shapes()
+        advice = _advice(model, samples[0]) if len(samples) == 1 and not model.signature else []
         raise ShapeError("\n".join(certain + advice))
-    return traces
 
 
-def _advice(tree: Tree, shape: SampleShape) -> list[str]:
+def _conflict(case: Case) -> list[str]:
+    needs = [f"{each.where} needs {each.text}" for each in solve(case).conflict[-3:]]
+    return [f"no size of input suits every layer: {'; '.join(needs)}"] if needs else []
+
+
+def _misstated_outputs(model: Layer, trace: Trace, case: Case) -> list[str]:
+    ports = model.signature.outputs if model.signature else ()
+    if ports and len(ports) != len(trace.outputs):
+        return [f"the signature has {len(ports)} outputs, and the model gives {len(trace.outputs)}"]
+
+    def fits(stated: int | str | None, length: dims.Length) -> bool:
+        try:  # a name that no input has stands for any length
+            value = (
+                dims.evaluated(stated, trace.lengths.__getitem__)
+                if isinstance(stated, str)
+                else stated
+            )
+        except KeyError:
+            return True
+        return value is None or dims.expect_equal(value, length)
+
+    with case.active():
+        return [
+            f"the signature gives {port.name} the shape {inline(port.shape)}, but it has {y.shape}"
+            for port, y in zip(ports, trace.outputs)
+            if port.shape is not None
+            and not (len(port.shape) == y.ndim and all(map(fits, port.shape, y.shape)))
+        ]
+
+
+def _advice(model: Layer, shape: SampleShape) -> list[str]:
     """For a shape that is written as other libraries have it, if ours would fit."""
     guesses = {}
     if shape[1:] and (shape[0] is None or len(shape) == 4):
@@ -53,20 +131,67 @@ def _advice(tree: Tree, shape: SampleShape) -> list[str]:
     if len(shape) in (3, 4) and shape[-1] in (1, 3):
         guesses["is [bands, height, width]"] = (shape[-1], *shape[-3:-1])
     for rule, guess in guesses.items():
-        meant = tree.root.replace(input_shape=guess)
-        if not _probes(Tree(meant), [guess])[0].misfits:
+        meant = model.replace(input_shape=guess)
+        if any(not trace.shape_errors for _, trace in cases(Tree(meant), meant.input_ports())):
             return [f"input_shape {rule}; did you mean {inline(guess)}?"]
     return []
 
 
-def first_weights(tree: Tree, shapes: Sequence[SampleShape], seed: int) -> dict[str, Tensor]:
+def inferred_signature(model: Layer) -> Signature:
+    """The model's inputs, and its outputs as the graph proves them. What it cannot is null."""
+    ports = model.input_ports()
+    found = (
+        [(case, trace) for case, trace in cases(Tree(model), ports) if not trace.shape_errors]
+        if ports
+        else []
+    )
+    outputs = []
+    for name, ys in zip(
+        model.output_names(len(found[0][1].outputs)) if found else (),
+        zip(*(trace.outputs for _, trace in found)),
+    ):
+        texts = [{repr(n) for n in lengths} for lengths in zip(*(y.shape for y in ys))]
+        shape = [
+            None
+            if len(text) > 1 or len(repr(n)) > LONGEST
+            else n
+            if isinstance(n, int)
+            else repr(n)
+            for n, text in zip(ys[0].shape, texts)
+        ]
+        same_rank = len({y.ndim for y in ys}) == 1
+        outputs.append(Port(name=name, dtype=ys[0].dtype.name, shape=shape if same_rank else None))  # type: ignore[arg-type]
+    return Signature(inputs=ports, outputs=tuple(outputs))
+
+
+def example_shapes(model: Layer, batch: int = 2, length: int = FREE_LENGTH) -> list[Shape]:
+    """Input shapes that the model accepts: the least from this batch and free length upwards."""
+    tree, ports = Tree(model), model.input_ports()
+    shapes = [x.shape for x in symbolic_inputs(ports)]
+    near = {name: length for shape in shapes for n in shape[1:] for name in names_in(n)}
+    near |= {name: batch for shape in shapes for n in shape[:1] for name in names_in(n)}
+    fitting = (
+        solve(case, [*near], near).sizes
+        for case, trace in cases(tree, ports)
+        if not trace.shape_errors
+    )
+    found = [sizes for sizes in fitting if sizes is not None] or [near]
+    best = min(found, key=lambda sizes: sum(abs(sizes[name] - near[name]) for name in near))
+    return [tuple(substituted(n, best) for n in shape) for shape in shapes]
+
+
+def first_weights(tree: Tree, ports: Sequence[Port], seed: int) -> dict[str, Tensor]:
     """Values for the missing weights. Each depends only on the seed, its key and its shape."""
-    first, second = check_shapes(tree, shapes)
+    traces = [trace for _, trace in cases(tree, ports)]
     slots = {}
     for key in tree.missing():
-        found = [trace.slots[key] for trace in (first, second) if key in trace.slots]
-        if len(found) < 2 or found[0].value.shape != found[1].value.shape:
-            cause = "".join(f"\n{error}" for error in first.misfits + second.misfits[:1])
+        found = [trace.slots[key] for trace in traces if key in trace.slots]
+        lengths = [n for slot in found for n in slot.value.shape]
+        if (
+            any(isinstance(n, dims.Dim) for n in lengths)
+            or len({x.value.shape for x in found}) != 1
+        ):
+            cause = "".join(f"\n{error}" for error in traces[0].shape_errors)
             raise ShapeError(
                 f"the shape of {key} does not follow from input_shape; "
                 f"give every length that it depends on{cause}"

@@ -1,15 +1,14 @@
 """Layers that rearrange values: joining, slicing, reshaping and transposing."""
 
-from fractions import Fraction
 from math import prod
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from layerbook import ops
+from layerbook import dims, ops
 from layerbook.errors import ShapeError
 from layerbook.layers.base import Layer, register
-from layerbook.layers.fields import LARGEST, Axis, Whole
+from layerbook.layers.fields import Axis, Index, ShapeEntry, Whole
 from layerbook.layers.lowering import Scope
 from layerbook.ops import Value
 from layerbook.ops.movement import axis_of
@@ -30,8 +29,8 @@ class SliceLayer(Layer):
     """x[start:stop:step] along one axis, by Python's rules."""
 
     axis: Axis = 1
-    start: Whole | None = None
-    stop: Whole | None = None
+    start: Index | None = None
+    stop: Index | None = None
     step: Whole = 1
 
     @model_validator(mode="after")
@@ -41,7 +40,8 @@ class SliceLayer(Layer):
         return self
 
     def lower(self, scope: Scope, x: Value) -> Value:
-        return ops.section(x, self.axis, self.start, self.stop, self.step)
+        start, stop = scope.lengths((self.start, self.stop))
+        return ops.section(x, self.axis, start, stop, self.step)
 
 
 @register
@@ -59,12 +59,12 @@ class FlattenLayer(Layer):
 class ReshapeLayer(Layer):
     """The same values in another shape. A second input gives the lengths that 0 keeps."""
 
-    shape: Annotated[tuple[Annotated[int, Field(ge=-1, le=LARGEST)], ...], Field(max_length=32)]
+    shape: Annotated[tuple[ShapeEntry, ...], Field(max_length=32)]
     """With the batch. 0 keeps the input's length on that axis, and -1 takes what is left."""
 
     @model_validator(mode="after")
     def _check_shape(self) -> Self:
-        if self.shape.count(-1) > 1:
+        if sum(isinstance(n, int) and n < 0 for n in self.shape) > 1:
             raise ValueError("shape may have -1 only once")
         return self
 
@@ -73,17 +73,27 @@ class ReshapeLayer(Layer):
 
     def lower(self, scope: Scope, x: Value, like: Value | None = None) -> Value:
         source = x if like is None else like
-        lengths = [n or source.shape[axis_of(source, i)] for i, n in enumerate(self.shape)]
-        have, given = x.size, prod(n for n in lengths if n >= 0)
-        if not have and lengths and lengths[0] == x.shape[0] == 0:  # -1 works in an empty batch too
-            have, given = prod(x.shape[1:]), prod(n for n in lengths[1:] if n >= 0)
-        rest, remainder = divmod(have, given or 1)
-        if remainder or (have != given and -1 not in lengths):
-            raise ShapeError(
-                f"cannot give shape {list(self.shape)} to an input of shape {x.shape}",
-                conflict=Fraction(have, given or 1),
-            )
-        return ops.reshape(x, [rest if n < 0 else n for n in lengths])
+        rest = [i for i, n in enumerate(self.shape) if isinstance(n, int) and n < 0]
+        lengths = [
+            source.shape[axis_of(source, i)] if isinstance(n, int) and not n else scope.lengths(n)
+            for i, n in enumerate(self.shape)
+        ]
+        # Lengths on both sides cancel, so -1 works in an empty batch, and with free lengths.
+        have, given = list(x.shape), []
+        for i, n in enumerate(lengths):
+            same = [j for j, m in enumerate(have) if dims.known_equal(n, m)]
+            if same and (i == same[0] == 0 or isinstance(n, dims.Dim)):
+                have[same[0]] = 1
+            elif i not in rest:
+                given.append(n)
+        fits = all(dims.expect_at_least(n, 0) for n in given)
+        if rest and fits:
+            divisor = dims.maximum(prod(given), 1)
+            lengths[rest[0]] = prod(have) // divisor
+            given.append(lengths[rest[0]])
+        if not (fits and dims.expect_equal(prod(have), prod(given))):
+            raise ShapeError(f"cannot give shape {list(self.shape)} to an input of shape {x.shape}")
+        return ops.reshape(x, lengths)
 
 
 @register

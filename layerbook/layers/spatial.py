@@ -1,5 +1,6 @@
 """From a layer's window fields and its input to the windows on each axis."""
 
+from layerbook import dims
 from layerbook.errors import ShapeError
 from layerbook.layers.fields import Ints, Padding, per_axis, per_side
 from layerbook.ops import Value
@@ -12,10 +13,9 @@ def plane_of(x: Value) -> Shape:
     if x.ndim not in (3, 4):
         raise ShapeError(
             "needs an input of shape (batch, bands, height, width) or (batch, bands, length), "
-            f"got {x.shape}",
-            conflict=x.ndim,
+            f"got {x.shape}"
         )
-    if 0 in x.shape[2:]:
+    if not all(dims.expect_at_least(n, 1) for n in x.shape[2:]):
         raise ShapeError(f"needs at least one cell in each band, got an input of shape {x.shape}")
     return x.shape[2:]
 

@@ -100,7 +100,7 @@ def transformed(root: AnyLayer, changes: Callable[[str, Layer], dict[str, Any]])
 
     def visit(layer: Any, path: str) -> Any:
         fields = changes(path, layer) | layer.mapped_children(lambda n, c: visit(c, join(path, n)))
-        return layer.replace(**fields) if fields else layer
+        return layer.replace(**{"signature": layer.signature} | fields) if fields else layer
 
     result: AnyLayer = visit(root, root.root_path)
     return result

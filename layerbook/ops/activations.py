@@ -2,7 +2,7 @@
 
 import math
 
-from layerbook.ops.elementwise import Function, erf, exp, expm1, log1p, tanh, where
+from layerbook.ops.elementwise import CompositeFunction, erf, exp, expm1, log1p, tanh, where
 from layerbook.ops.graph import Operand, Value
 
 
@@ -11,18 +11,20 @@ def _at_least(x: Value, low: Value) -> Value:
     return where(x < low, low, x)
 
 
-at_least = Function(
+at_least = CompositeFunction(
     "at_least",
     lambda dy, y, x, low: (where(y <= low, 0, dy), where(y <= low, dy, 0)),
     _at_least,
 )
-at_most = Function(
+at_most = CompositeFunction(
     "at_most",
     lambda dy, y, x, high: (where(y >= high, 0, dy), where(y >= high, dy, 0)),
     lambda x, high: where(x > high, high, x),
 )
-sigmoid = Function("sigmoid", lambda dy, y, x: [dy * y * (1 - y)], lambda x: 1 / (1 + exp(-x)))
-softplus = Function(
+sigmoid = CompositeFunction(
+    "sigmoid", lambda dy, y, x: [dy * y * (1 - y)], lambda x: 1 / (1 + exp(-x))
+)
+softplus = CompositeFunction(
     "softplus", lambda dy, y, x: [dy * sigmoid(x)], lambda x: relu(x) + log1p(exp(-abs(x)))
 )
 

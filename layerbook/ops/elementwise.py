@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from layerbook import dims
 from layerbook.errors import LayerbookError, ShapeError
 from layerbook.ops.graph import (
     FUNCTIONS,
+    Composite,
     DType,
     Gradients,
     Op,
@@ -25,15 +27,25 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     result = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, length in enumerate(shape, len(result) - len(shape)):
-            if length != 1 and result[axis] not in (1, length):
+            if (common := _common_length(result[axis], length)) is None:
                 raise ShapeError(
                     f"shapes {' and '.join(map(str, shapes))} do not broadcast: "
-                    f"axis {axis} is {result[axis]} in one and {length} in another",
-                    conflict=(result[axis], length),
+                    f"axis {axis} is {result[axis]} in one and {length} in another"
                 )
-            if length != 1:
-                result[axis] = length
+            result[axis] = common
     return tuple(result)
+
+
+def _common_length(a: dims.Length, b: dims.Length) -> dims.Length | None:
+    if not isinstance(a, dims.Dim) and not isinstance(b, dims.Dim):
+        return b if a in (1, b) else a if b == 1 else None
+    if dims.known_equal(b, 1):
+        return a
+    if dims.known_equal(a, 1) or dims.known_equal(a, b):
+        return b
+    if not dims.expect_broadcast(a, b):
+        return None
+    return next((n for n in (a, b) if isinstance(n, int)), dims.maximum(a, b))
 
 
 class Elementwise(Op):
@@ -44,15 +56,13 @@ class Elementwise(Op):
 class Function(Elementwise):
     """A function of numbers, with broadcasting.
 
-    `derivative(dy, y, *inputs)` gives the inputs' gradients. A function with a `definition` is
-    replaced by it after differentiation, so engines never meet it. The others are primitives,
-    named and behaving as in NumPy.
+    `derivative(dy, y, *inputs)` gives the inputs' gradients. Unless it is a CompositeFunction, it
+    is a primitive, named and behaving as in NumPy.
     """
 
     name: str
     derivative: Callable[..., Gradients] | None = field(default=None, compare=False, repr=False)
-    definition: Callable[..., Value] | None = field(default=None, compare=False, repr=False)
-    takes_floats: bool = field(default=True, compare=False, repr=False)
+    takes_floats: bool = field(default=True, compare=False, repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
         FUNCTIONS[self.name] = self
@@ -70,8 +80,21 @@ class Function(Elementwise):
         return self.derivative(dy, y, *y.inputs) if self.derivative else [None] * len(y.inputs)
 
 
+@dataclass(frozen=True)
+class CompositeFunction(Function, Composite):
+    """A function that is defined by others, and is differentiated by its own `derivative`."""
+
+    body: Callable[..., Value] | None = field(default=None, compare=False, repr=False)
+
+    def definition(self, *inputs: Value) -> Value | None:
+        return self.body(*inputs) if self.body else None
+
+    def differentiable(self, *inputs: Value) -> None:
+        return None
+
+
 def _as_value(x: Operand, dtype: DType) -> Value:
-    if isinstance(x, int | float):
+    if isinstance(x, int | float | dims.Dim):
         return scalar(x, dtype)
     return cast(x, dtype) if isinstance(x, Value) else constant(np.array(x, dtype))
 
@@ -103,7 +126,7 @@ def cast(x: Value, dtype: DType) -> Value:
 
 
 def broadcast(x: Value, shape: Shape) -> Value:
-    return x if x.shape == shape else Broadcast(shape)(x)
+    return x if dims.same_shape(x.shape, shape) else Broadcast(shape)(x)
 
 
 def full(shape: Shape, number: float, dtype: DType) -> Value:
@@ -147,7 +170,7 @@ equal = Function("equal")
 bitwise_xor = Function("bitwise_xor", takes_floats=False)
 right_shift = Function("right_shift", takes_floats=False)
 
-not_equal = Function("not_equal", None, lambda a, b: 1 - equal(a, b))
-greater = Function("greater", None, lambda a, b: less(b, a))
-greater_equal = Function("greater_equal", None, lambda a, b: less_equal(b, a))
-sign: Function = Function("sign", None, lambda x: where(x > 0, 1, where(x < 0, -1, x)))
+not_equal = CompositeFunction("not_equal", None, lambda a, b: 1 - equal(a, b))
+greater = CompositeFunction("greater", None, lambda a, b: less(b, a))
+greater_equal = CompositeFunction("greater_equal", None, lambda a, b: less_equal(b, a))
+sign: Function = CompositeFunction("sign", None, lambda x: where(x > 0, 1, where(x < 0, -1, x)))

@@ -16,6 +16,7 @@ from layerbook.ops.graph import (
     rebuilt,
 )
 from layerbook.ops.movement import View
+from layerbook.ops.passes import substituted
 from layerbook.ops.reduction import sum_to
 
 
@@ -24,7 +25,7 @@ def differentiate(graph: Graph, outputs: int, variables: Sequence[Value]) -> tup
 
     The backward graph takes what the forward graph saved, then the outputs' gradients.
     """
-    graph = graph.rewritten(lambda value: value.op.differentiable(*value.inputs))
+    graph = graph.rewritten(_differentiable)
     ends = graph.outputs[:outputs]
     seeds = tuple(placeholder(y.shape, y.dtype) for y in ends)
     gradients = _gradients(ends, seeds, variables)
@@ -40,6 +41,12 @@ def differentiate(graph: Graph, outputs: int, variables: Sequence[Value]) -> tup
                 new[value] = rebuilt(value, new)
     backward = Graph((*(new[x] for x in saved), *seeds), tuple(new[x] for x in gradients))
     return Graph(graph.inputs, graph.outputs, saved), backward
+
+
+def _differentiable(value: Value) -> Value | None:
+    """The value in ops that all have gradient rules, or None if it has one itself."""
+    other = value.op.differentiable(*value.inputs)
+    return None if other is None else substituted(other, value.inputs, _differentiable)
 
 
 def _gradients(

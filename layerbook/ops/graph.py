@@ -8,16 +8,17 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from math import prod
 from numbers import Number
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, ClassVar, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from layerbook.dims import Dim, Length
 from layerbook.errors import LayerbookError
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
-Shape: TypeAlias = tuple[int, ...]
+Shape: TypeAlias = tuple[int, ...]  # with Dims for free lengths, in a graph that no engine will run
 Operand: TypeAlias = "Value | float"
 Rule: TypeAlias = Callable[["Value"], "Value | None"]  # a replacement, or None to keep a value
 Gradients: TypeAlias = Sequence["Value | None"]
@@ -75,16 +76,32 @@ class Op:
         """The gradient of each of `y.inputs`, as ops. It may be left broadcast."""
         raise TypeError(f"{self} has no gradient rule")
 
-    def decomposed(self, *inputs: Value) -> Value | None:
-        """The same result from simpler ops, if it can be had so."""
-        return None
-
     def differentiable(self, *inputs: Value) -> Value | None:
-        """What is differentiated in this op's place, if not the op itself."""
-        return self.decomposed(*inputs)
+        """What is differentiated in this op's place, if it has no gradient rule of its own."""
+        return None
 
     def __call__(self, *inputs: Value) -> Value:
         return Value(self, inputs, *self.result(*inputs))
+
+
+class Composite(Op):
+    """An op that carries its own definition in simpler ops.
+
+    An engine or an exporter takes it whole if it has a kernel or an operator for it, and otherwise
+    expands it. The shape rule also takes free lengths; the definition may need numbers.
+    """
+
+    has_kernels: ClassVar[bool] = False  # in every engine, so that `passes.expanded` leaves it
+
+    def definition(self, *inputs: Value) -> Value | None:
+        """None only for settings at which an op that `has_kernels` is itself primitive."""
+        raise TypeError(f"{self} has no definition")
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        return inputs[0].shape, inputs[0].dtype
+
+    def differentiable(self, *inputs: Value) -> Value | None:
+        return self.definition(*inputs)
 
 
 def _operator(name: str, swap: bool = False) -> Callable[[Value, Operand], Value]:
@@ -175,7 +192,7 @@ class Value:
 def _compares_elements(other: object) -> bool:
     if isinstance(other, (Value, tuple, list)):
         return _elementwise_equality.get()
-    return isinstance(other, Number | np.ndarray | np.generic)
+    return isinstance(other, Number | Dim | np.ndarray | np.generic)
 
 
 def _no_contents(asker: str, remedy: str = "use the functions in layerbook.ops") -> NoContentsError:
@@ -199,9 +216,12 @@ class Input(Op):
 
 
 class Scalar(Op):
-    """A number in a formula. Engines pass it at run time, so a new one compiles nothing."""
+    """A number in a formula. Engines pass it at run time, so a new one compiles nothing.
 
-    def __init__(self, number: float) -> None:
+    Where lengths are free, the number may be one of them.
+    """
+
+    def __init__(self, number: float | Length) -> None:
         self.number = number
 
 

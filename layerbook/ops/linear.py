@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from layerbook.dims import expect_equal
 from layerbook.errors import ShapeError
 from layerbook.ops.elementwise import broadcast_shapes
 from layerbook.ops.graph import DType, Gradients, Op, Shape, Value
@@ -17,7 +18,7 @@ class MatMul(Op):
         a, b = inputs
         if min(a.ndim, b.ndim) < 2:
             raise ShapeError(f"needs inputs of rank 2 or more, got ranks {a.ndim} and {b.ndim}")
-        if a.shape[-1] != b.shape[-2]:
+        if not expect_equal(a.shape[-1], b.shape[-2]):
             raise ShapeError(f"cannot multiply {a.shape[-1]} columns by {b.shape[-2]} rows")
         return (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype
 

@@ -7,6 +7,7 @@ from math import prod
 
 import numpy as np
 
+from layerbook import dims
 from layerbook.errors import ShapeError
 from layerbook.ops.elementwise import full
 from layerbook.ops.graph import DType, Gradients, Op, Shape, Value
@@ -40,7 +41,7 @@ class Reshape(View):
 
     def result(self, *inputs: Value) -> tuple[Shape, DType]:
         (x,) = inputs
-        if prod(self.shape) != x.size:
+        if not dims.expect_equal(prod(self.shape), x.size):
             raise ShapeError(f"cannot give shape {self.shape} to an input of shape {x.shape}")
         return self.shape, x.dtype
 
@@ -64,13 +65,19 @@ class Transpose(View):
 
 @dataclass(frozen=True)
 class Slice(View):
-    """The given positions of one axis."""
+    """`count` positions of one axis, from `start` and `step` apart."""
 
     axis: int
-    positions: range
+    start: int
+    count: int
+    step: int = 1
+
+    @property
+    def positions(self) -> range:
+        return range(self.start, self.start + self.count * self.step, self.step)
 
     def result(self, *inputs: Value) -> tuple[Shape, DType]:
-        return with_length(inputs[0].shape, self.axis, len(self.positions)), inputs[0].dtype
+        return with_length(inputs[0].shape, self.axis, self.count), inputs[0].dtype
 
     def gradient(self, dy: Value, y: Value) -> Gradients:
         axis, positions, length = self.axis, self.positions, y.inputs[0].shape[self.axis]
@@ -93,10 +100,9 @@ class Concat(Op):
         first = inputs[0]
         for x in inputs[1:]:
             a, b = (with_length(each.shape, self.axis, 0) for each in (first, x))
-            if x.ndim != first.ndim or a != b:
+            if x.ndim != first.ndim or not dims.expect_same_shape(a, b):
                 raise ShapeError(
-                    f"shapes {first.shape} and {x.shape} may differ only on axis {self.axis}",
-                    conflict=(first.ndim, x.ndim, [(i, j) for i, j in zip(a, b) if i != j]),
+                    f"shapes {first.shape} and {x.shape} may differ only on axis {self.axis}"
                 )
         length = sum(x.shape[self.axis] for x in inputs)
         return with_length(first.shape, self.axis, length), first.dtype
@@ -107,7 +113,7 @@ class Concat(Op):
 
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
-    return x if x.shape == tuple(shape) else Reshape(tuple(shape))(x)
+    return x if dims.same_shape(x.shape, shape) else Reshape(tuple(shape))(x)
 
 
 def transpose(x: Value, axes: Sequence[int]) -> Value:
@@ -122,11 +128,21 @@ def swap_last(x: Value) -> Value:
 def section(x: Value, axis: int, start: int | None, stop: int | None, step: int = 1) -> Value:
     """`x[start:stop:step]` along one axis."""
     axis = axis_of(x, axis)
-    whole = range(x.shape[axis])
-    positions = whole[start:stop:step]
-    if len(positions) < 2:
-        positions = range(positions[0], positions[0] + 1) if positions else range(0)
-    return x if positions == whole else Slice(axis, positions)(x)
+    length = x.shape[axis]
+    first, last = (0, length) if step > 0 else (length - 1, -1)
+
+    def clamped(index: int) -> dims.Length:
+        if index < 0:
+            return dims.maximum(index + length, first if step > 0 else last)
+        return dims.minimum(index, last if step > 0 else first)
+
+    start, stop = (end if n is None else clamped(n) for n, end in ((start, first), (stop, last)))
+    count = dims.maximum(-((start - stop) // step), 0)
+    if dims.known_at_least(1, count):
+        start, step = 0 if dims.known_equal(count, 0) else start, 1
+    return (
+        x if step == 1 and dims.known_equal(count, length) else Slice(axis, start, count, step)(x)
+    )
 
 
 def flip(x: Value, axis: int) -> Value:
@@ -141,11 +157,15 @@ def pad(x: Value, axis: int, before: int, after: int, number: float = 0) -> Valu
     """Add cells that hold `number` at the ends of an axis. A negative amount crops."""
     axis = axis_of(x, axis)
     start, stop = (
-        [full(with_length(x.shape, axis, amount), number, x.dtype)] if amount > 0 else []
-        for amount in (before, after)
+        []
+        if dims.known_equal(amount, 0)
+        else [full(with_length(x.shape, axis, amount), number, x.dtype)]
+        for amount in (dims.maximum(before, 0), dims.maximum(after, 0))
     )
     x = concat([*start, x, *stop], axis)
-    return section(x, axis, max(-before, 0), min(after, 0) or None)
+    return section(
+        x, axis, dims.maximum(-before, 0), dims.maximum(x.shape[axis] + dims.minimum(after, 0), 0)
+    )
 
 
 def along(x: Value, axis: int, rank: int) -> Value:

@@ -2,22 +2,22 @@
 
 from collections.abc import Container, Sequence
 
-from layerbook.ops.elementwise import Function
-from layerbook.ops.graph import Graph, Op, Rule, Value, ordered, rebuilt
+from layerbook.ops.graph import Composite, Graph, Op, Rule, Value, ordered, rebuilt
 from layerbook.ops.reduction import Detach
-from layerbook.ops.unfolding import without_unfolding
 
 
-def expanded(graph: Graph, native: Container[str] = ()) -> Graph:
-    """The graph in primitives and an engine's `native` functions. It has no gradients."""
+def expanded(graph: Graph, native: Container[Op] = ()) -> Graph:
+    """The graph with only the composites that an engine has kernels for. It has no gradients."""
 
     def expand(value: Value) -> Value | None:
         op = value.op
         if isinstance(op, Detach):
             return value.inputs[0]
-        if isinstance(op, Function) and op.definition and (value.constant or op.name not in native):
-            return substituted(op.definition(*value.inputs), value.inputs, expand)
-        return without_unfolding(value)
+        if not isinstance(op, Composite) or op.has_kernels or (op in native and not value.constant):
+            return None
+        definition = op.definition(*value.inputs)
+        assert definition is not None
+        return substituted(definition, value.inputs, expand)
 
     return graph.rewritten(expand)
 

@@ -6,14 +6,14 @@ from typing import Literal
 
 import numpy as np
 
+from layerbook.dims import known_at_least
 from layerbook.errors import ShapeError
 from layerbook.ops.activations import relu
 from layerbook.ops.elementwise import broadcast, cast, equal, sign, where
-from layerbook.ops.graph import DOUBLE, FLOAT, INDEX, DType, Gradients, Op, Shape, Value
+from layerbook.ops.graph import DOUBLE, FLOAT, INDEX, Composite, DType, Gradients, Op, Shape, Value
 from layerbook.ops.movement import along, count, reshape
-from layerbook.ops.passes import substituted
 from layerbook.ops.reduction import detach, first_position, is_first, reduce
-from layerbook.ops.unfolding import unfolded, without_unfolding
+from layerbook.ops.unfolding import unfolded
 from layerbook.ops.windows import Windows, transposed
 
 DRAW_RANGE = 65536  # a stochastic pick's draws are whole numbers below this
@@ -24,14 +24,14 @@ _HIGHEST_PLAIN_POWER = 6  # up to which float64 holds the power of every float32
 
 def _pooled_shape(x: Value, windows: tuple[Windows, ...]) -> Shape:
     shape = (*x.shape[:2], *(axis.count for axis in windows))
-    cells = max(prod(x.shape[2:]), prod(shape[2:]))
-    if cells > LARGEST_PLANE:
-        raise ShapeError(f"a band may have {LARGEST_PLANE} cells at most, got {cells}")
+    for cells in prod(x.shape[2:]), prod(shape[2:]):
+        if known_at_least(cells, LARGEST_PLANE + 1):
+            raise ShapeError(f"a band may have {LARGEST_PLANE} cells at most, got {cells}")
     return shape
 
 
 @dataclass(frozen=True)
-class Pool(Op):
+class Pool(Composite):
     """One value for each window. Padding never wins a maximum, and NaN always does.
 
     "Positive" and "Abs" give the expected value of a Pick of that mode, and "L2" the Euclidean
@@ -40,6 +40,7 @@ class Pool(Op):
 
     mode: Literal["Max", "MaxAbs", "Sum", "Avg", "Positive", "Abs", "L2"]
     windows: tuple[Windows, ...]
+    has_kernels = True
 
     @property
     def whole(self) -> bool:
@@ -56,7 +57,7 @@ class Pool(Op):
             dy = dy / divisors(self.windows, dy.dtype)
         return [spread(dy, self.windows)]
 
-    def decomposed(self, *inputs: Value) -> Value | None:
+    def definition(self, *inputs: Value) -> Value | None:
         (x,), mode = inputs, self.mode
         axes = tuple(range(2, x.ndim))
         if mode == "L2":
@@ -79,9 +80,7 @@ class Pool(Op):
             return take(x, Pick("Max", self.windows)(x))
         if mode == "Positive" or mode == "Abs":
             return None
-        if mode == "L2":
-            return substituted(lp_norms(x, self.windows, 2), inputs, without_unfolding)
-        return self.decomposed(x)
+        return self.definition(x)
 
 
 def safe_range(dtype: DType) -> tuple[float, float, float]:
@@ -191,7 +190,7 @@ def divisors(windows: tuple[Windows, ...], dtype: DType) -> Value:
 
 
 @dataclass(frozen=True)
-class Pick(Op):
+class Pick(Composite):
     """The position in its plane of one cell of each window, scanned row by row.
 
     "Max" and "MaxAbs" take the first largest. "Positive" and "Abs" have a second input of draws r
@@ -201,11 +200,15 @@ class Pick(Op):
 
     mode: Literal["Max", "MaxAbs", "Positive", "Abs"]
     windows: tuple[Windows, ...]
+    has_kernels = True
+
+    def differentiable(self, *inputs: Value) -> None:
+        return None
 
     def result(self, *inputs: Value) -> tuple[Shape, DType]:
         return _pooled_shape(inputs[0], self.windows), INDEX
 
-    def decomposed(self, *inputs: Value) -> Value | None:
+    def definition(self, *inputs: Value) -> Value | None:
         if self.mode != "Max" or not all(axis.whole for axis in self.windows):
             return None
         x, axes = inputs[0], tuple(range(2, inputs[0].ndim))

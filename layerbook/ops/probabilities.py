@@ -1,14 +1,16 @@
 """What a graph proves about a value: its bounds, and whether a sigmoid or a softmax made it."""
 
 from collections.abc import Callable
-from math import inf, isnan
+from math import inf, isnan, prod
 from typing import TypeAlias
 
 from layerbook.ops.elementwise import Broadcast, Cast, Function, cast
-from layerbook.ops.graph import Op, Scalar, Value, ordered
+from layerbook.ops.graph import Composite, Op, Scalar, Value, ordered
 from layerbook.ops.movement import Concat, View
+from layerbook.ops.padding import Pad
 from layerbook.ops.pooling import Pool
-from layerbook.ops.reduction import Reduce
+from layerbook.ops.reduction import Reduce, Softmax
+from layerbook.ops.resizing import Resize
 from layerbook.ops.windows import Interpolation
 
 Bounds: TypeAlias = tuple[float, float]
@@ -24,7 +26,7 @@ def logits_of(value: Value) -> Value | None:
     if _selects(op):  # a sigmoid keeps the order of values, so it commutes with these ops
         parts = [cast(z, value.dtype) for z in map(logits_of, value.inputs) if z is not None]
         return op(*parts) if len(parts) == len(value.inputs) else None
-    simpler = op.decomposed(*value.inputs)
+    simpler = op.definition(*value.inputs) if isinstance(op, Composite) else None
     return None if simpler is None else logits_of(simpler)
 
 
@@ -32,6 +34,8 @@ def softmax_size(value: Value) -> int:
     """Among how many classes a final softmax shares its total of 1, or 0 if there is none."""
     while isinstance(value.op, Cast | View):
         (value,) = value.inputs
+    if isinstance(value.op, Softmax) and not value.op.log:
+        return prod(value.shape[axis] for axis in value.op.axes)
     if _function_name(value.op) != "divide":
         return 0
     parts, total = value.inputs
@@ -60,6 +64,8 @@ def _bounds(value: Value, inputs: list[Bounds]) -> Bounds:
         return _hull(*inputs)
     if _averages(op):
         return _hull(*inputs, (0, 0))  # padding may count as zeros
+    if isinstance(op, Pad) or (isinstance(op, Resize) and op.cubic is None):
+        return _hull(*inputs, (op.value, op.value))
     return -inf, inf
 
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from math import inf, prod
 from typing import Literal, get_args
 
+from layerbook.dims import known_at_least
 from layerbook.errors import LayerbookError
 from layerbook.ops.elementwise import broadcast, cast, equal, exp, log1p, maximum, where
-from layerbook.ops.graph import DOUBLE, DType, Gradients, Op, Shape, Value
+from layerbook.ops.graph import DOUBLE, Composite, DType, Gradients, Op, Shape, Value
 from layerbook.ops.movement import axes_of, count, reshape
 
 Reduction = Literal["Sum", "Avg", "Max", "Product"]
@@ -50,7 +51,7 @@ def reduce(mode: Reduction, x: Value, axes: int | Sequence[int]) -> Value:
 def first_position(x: Value, largest: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
     """The position along `axes` of the first cell that holds the maximum, and that of each cell."""
     shape = tuple(n if axis in axes else 1 for axis, n in enumerate(x.shape))
-    positions = count(shape, x.dtype if prod(shape) <= 2**24 else DOUBLE)
+    positions = count(shape, x.dtype if known_at_least(2**24, prod(shape)) else DOUBLE)
     winners = maximum(equal(x, largest), 1 - equal(x, x))
     return -reduce("Max", where(winners, -positions, -inf), axes), positions
 
@@ -80,17 +81,28 @@ class Detach(Op):
 detach = Detach()
 
 
+@dataclass(frozen=True)
+class Softmax(Composite):
+    axes: tuple[int, ...]
+    log: bool = False
+
+    def definition(self, *inputs: Value) -> Value:
+        shifted, axes = _shifted(inputs[0], self.axes), self.axes
+        if not self.log:
+            e = exp(shifted)
+            return e / reduce("Sum", e, axes)
+        # Each maximum adds exactly 1, which would swallow the rest and round its own result to 0.
+        top = equal(shifted, 0)
+        rest = reduce("Sum", where(top, shifted, exp(shifted)), axes)  # as exp - 1, in slope too
+        return shifted - log1p(rest + (reduce("Sum", top, axes) - 1))
+
+
 def softmax(x: Value, axes: int | Sequence[int]) -> Value:
-    e = exp(_shifted(x, axes))
-    return e / reduce("Sum", e, axes)
+    return Softmax(tuple(sorted(axes_of(x, axes))))(x)
 
 
 def log_softmax(x: Value, axes: int | Sequence[int]) -> Value:
-    shifted = _shifted(x, axes)
-    # Each maximum adds exactly 1, which would swallow the rest and round its own result to 0.
-    top = equal(shifted, 0)
-    rest = reduce("Sum", where(top, shifted, exp(shifted)), axes)  # as exp - 1, in slope too
-    return shifted - log1p(rest + (reduce("Sum", top, axes) - 1))
+    return Softmax(tuple(sorted(axes_of(x, axes))), log=True)(x)
 
 
 def _shifted(x: Value, axes: int | Sequence[int]) -> Value:

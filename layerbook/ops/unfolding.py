@@ -3,17 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from layerbook.ops.graph import DType, Op, Shape, Value
+from layerbook.ops.graph import Composite, DType, Shape, Value
 from layerbook.ops.movement import concat, pad, reshape, section
 from layerbook.ops.windows import Sliding, Windows
 
 
 @dataclass(frozen=True)
-class Unfold(Op):
-    """Replaces an axis by two: its windows, and the cells of each. Padding is 0.
-
-    Engines and differentiation only ever meet its decomposition.
-    """
+class Unfold(Composite):
+    """Replaces an axis by two: its windows, and the cells of each. Padding is 0."""
 
     axis: int
     windows: Sliding
@@ -22,7 +19,7 @@ class Unfold(Op):
         (x,) = inputs
         return self._with_lengths(x, self.windows.count, self.windows.size), x.dtype
 
-    def decomposed(self, *inputs: Value) -> Value:
+    def definition(self, *inputs: Value) -> Value:
         (x,), axis, windows = inputs, self.axis, self.windows
         # The axis is cut into blocks of one stride, so that each window is a run of blocks.
         reach = -(-windows.span // windows.stride)
@@ -36,11 +33,6 @@ class Unfold(Op):
 
     def _with_lengths(self, x: Value, *lengths: int) -> Shape:
         return (*x.shape[: self.axis], *lengths, *x.shape[self.axis + 1 :])
-
-
-def without_unfolding(value: Value) -> Value | None:
-    """The rewrite that decomposes an Unfold."""
-    return value.op.decomposed(*value.inputs) if isinstance(value.op, Unfold) else None
 
 
 def unfolded(x: Value, windows: Sequence[Windows]) -> tuple[Value, tuple[int, ...]]:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from layerbook import dims
 from layerbook.errors import ShapeError
 from layerbook.ops.graph import Array
 
@@ -86,12 +87,15 @@ class Sliding(Windows):
     ) -> Self:
         span = dilation * (size - 1) + 1
         if isinstance(padding, str):
-            padding = split(max((-(-length // stride) - 1) * stride + span - length, 0), padding)
-        before, after = padding
-        count = (length + before + after - span + (stride - 1 if ceil else 0)) // stride + 1
-        if ceil and (count - 1) * stride >= length + before:
-            count -= 1  # that window would start past the data
-        if count < 1 or length < 1:
+            count = -(-length // stride)
+            before, after = split(dims.maximum((count - 1) * stride + span - length, 0), padding)
+        else:
+            before, after = padding
+            count = (length + before + after - span + (stride - 1 if ceil else 0)) // stride + 1
+            if ceil:  # less the last window, if that would start past the data
+                inside = -(-(length + before) // stride)
+                count = dims.maximum(count - 1, dims.minimum(count, inside))
+        if not (dims.expect_at_least(count, 1) and dims.expect_at_least(length, 1)):
             raise ShapeError(
                 f"a window that spans {span} does not fit an axis of length {length} with "
                 f"padding {before} + {after}; pad the input or shrink the window"
@@ -104,14 +108,19 @@ class Sliding(Windows):
 
     @property
     def whole(self) -> bool:
-        return (self.size, self.span, self.before, self.after) == (self.length, self.length, 0, 0)
+        own = self.size, self.span, self.before, self.after
+        return dims.same_shape(own, (self.length, self.length, 0, 0))
 
     @property
     def has_empty_window(self) -> bool:
+        """Of a free length, that it has none becomes a requirement."""
         last = (self.count - 1) * self.stride - self.before
-        if self.before >= self.span or last >= self.length:
+        if not (
+            dims.expect_at_least(self.span - 1, self.before)
+            and dims.expect_at_least(self.length - 1, last)
+        ):
             return True
-        return self.dilation > self.length and not self.runs().cells.all()
+        return dims.known_at_least(self.dilation - 1, self.length) and not self.runs().cells.all()
 
     def runs(self) -> Runs:
         return self._within(0, self.length)
@@ -156,7 +165,7 @@ class Bins(Windows):
 
     @property
     def whole(self) -> bool:
-        return self.count == 1
+        return dims.known_equal(self.count, 1)
 
     def runs(self) -> Runs:
         edges = np.arange(self.count + 1) * self.length

@@ -45,7 +45,7 @@ def read(data: Any, found: Sequence[str], folder: Path) -> Layer:
             mistakes.append(f"labels: {error}")
             del data["labels"]
     if source is None:
-        return Layer.from_document(data, mistakes).check()
+        return Layer.from_document(data, mistakes).check(on_load=True)
     if stored := list(_stored_fields(data)):
         tensors = source.read(folder)
         _restore(stored, tensors)
@@ -114,7 +114,7 @@ def _filled(model: Layer, source: WeightsFile, tensors: Mapping[str, Tensor]) ->
         faults.append(f"the model has no place for these in {source.file}: {listing(unused)}")
     model = model.with_parameters({key: tensors[key] for key in awaited if key in tensors})
     try:
-        model.check()
+        model.check(on_load=True)
     except ShapeError as error:
         if not faults:
             raise

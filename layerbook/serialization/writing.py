@@ -25,7 +25,7 @@ MOST_INLINE = 1024  # values: of all weights together, and of any one constant
 
 
 def write(model: Layer, path: Path) -> None:
-    tree = Tree(model.check())  # a file that would not load is worse than an error now
+    tree = Tree(model.check(on_load=True))  # a file that would not load is worse than an error now
     require_finite(tree.tensors())
     _check_users_layers(tree)
     head: dict[str, Any] = {"format": FORMAT, "class": type(model).__name__}

@@ -82,13 +82,16 @@ class _Scope(Scope):
             raise FormatError(f"the model runs more than {trace.most_runs:,} layers")
         if outer:
             outer._count(inputs)
-        self.record, misfits = Run(self.path, tuple(x.shape for x in inputs)), len(trace.misfits)
+        self.record, shape_errors = (
+            Run(self.path, tuple(x.shape for x in inputs)),
+            len(trace.shape_errors),
+        )
         outputs = super().run(inputs)
         self.record.outputs = tuple(y.shape for y in outputs)
         self._count(outputs)
         if outer is None:
             trace.whole = self.record
-        elif len(trace.misfits) == misfits:  # or else a switch will try another layer
+        elif len(trace.shape_errors) == shape_errors:  # or else a switch will try another layer
             outer.record.inside.append(self.record)
             outer.record.multiply_adds += self.record.multiply_adds
         return outputs

@@ -122,6 +122,6 @@ def outline(tree: Tree, measures: Measures) -> Row:
 
 def _is_a_group(layer: Layer) -> bool:
     """Whether the layers in it get rows. A convolution's plain activation is only a field."""
-    return layer.routes_only or any(
+    return layer.is_container or any(
         child.weight_fields() or any(child.children()) for _, child in layer.children()
     )

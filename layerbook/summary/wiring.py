@@ -22,7 +22,7 @@ def wiring(row: Row) -> Wiring | None:
         return _linked(layer)
     if isinstance(layer, PipelineNetwork):
         return in_a_row(count)
-    if layer.routes_only:  # each of its layers stands between its input and its output
+    if layer.is_container:  # each of its layers stands between its input and its output
         return Wiring(["input"], [[0]] * count, [("output", list(range(1, count + 1)))])
     return None
 

@@ -10,8 +10,8 @@ import pydantic
 import pytest
 
 import layerbook as lb
+from layerbook import conveniences, ops
 from layerbook import layers as L
-from layerbook import ops
 from tests.helpers.checks import assert_engines_agree
 
 X = np.random.default_rng(0).normal(size=(2, 3, 6, 6)).astype("f")
@@ -204,7 +204,7 @@ def test_a_layer_that_has_run_is_freed_without_the_collector():
     try:
         layer = L.ActivationLayer()
         layer(X)
-        compiled = weakref.ref(layer._on_default_device())
+        compiled = weakref.ref(conveniences.on_default_device(layer))
         del layer
         assert compiled() is None
     finally:

@@ -69,7 +69,7 @@ def choose(value: Value, fast_paths: bool) -> Value | None:
         case Function("add") if _is_per_channel_affine(*inputs):
             return multiply_add(*inputs[0].inputs, inputs[1])
         case Pick():
-            return op.decomposed(*inputs)
+            return op.definition(*inputs)
         case Pool() if (simpler := _simpler_pooling(op, inputs[0])) is not None:
             return substituted(simpler, inputs, lambda part: choose(part, fast_paths))
     return None
@@ -88,7 +88,7 @@ def _is_per_channel_affine(product: Value, bias: Value) -> bool:
 
 def _simpler_pooling(op: Pool, x: Value) -> Value | None:
     if op.whole or op.mode == "MaxAbs":
-        return op.decomposed(x)
+        return op.definition(x)
     down, across = down_and_across(op.windows)
     if op.mode in ("Max", "Sum", "Avg") and _overlaps_much(down) and _overlaps_much(across):
         # Separable pooling costs O(height + width) per window instead of O(height * width).

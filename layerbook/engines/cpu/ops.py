@@ -4,14 +4,16 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from layerbook.engines.cpu.pairing import Pairs
-from layerbook.ops.elementwise import Function
+from layerbook.ops.elementwise import CompositeFunction
 from layerbook.ops.graph import DType, Op, Shape, Value
 from layerbook.ops.movement import View
 from layerbook.ops.windows import Sliding
 
 Algorithm = Literal["direct", "depthwise", "winograd2", "winograd4"]
 
-multiply_add = Function("multiply_add", None, lambda a, b, c: a * b + c)  # an FMA if there is one
+multiply_add = CompositeFunction(
+    "multiply_add", None, lambda a, b, c: a * b + c
+)  # an FMA if there is one
 
 
 @dataclass(frozen=True)

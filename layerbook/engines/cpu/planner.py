@@ -13,11 +13,12 @@ from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import convolutions, gemm, library, loops, pooling, target
 from layerbook.engines.cpu.algorithms import choose
 from layerbook.engines.cpu.arguments import WORD
-from layerbook.engines.cpu.ops import Convolve, Patches, Product, Reorder
+from layerbook.engines.cpu.ops import Convolve, Patches, Product, Reorder, multiply_add
 from layerbook.engines.cpu.schedule import KernelCall, Schedule
 from layerbook.engines.cpu.slicing import EachSlice, Result, sliced
 from layerbook.engines.planning import BasePlanner, batch_first
 from layerbook.errors import DeviceError
+from layerbook.ops.activations import sigmoid
 from layerbook.ops.elementwise import Broadcast, broadcast_shapes
 from layerbook.ops.fusion import Fused, fused
 from layerbook.ops.graph import HALF, Constant, Graph, Shape, Value, ordered
@@ -28,7 +29,7 @@ from layerbook.ops.reduction import Reduce
 
 _LONGEST_ROW = 2048  # the longest row summed in one run, to bound rounding error
 # Functions that are not expanded into primitives, because `kernels.mathematics` has faster code.
-_NATIVE = {"sigmoid", "multiply_add"}
+_NATIVE = sigmoid, multiply_add
 
 
 def plan_graph(

@@ -79,11 +79,11 @@ def _choose(accepts: Accepts, sources: Mapping[Value, Value], value: Value) -> V
     x = inputs[0]
     match op:
         case Pool() if op.whole and not accepts(op, x):
-            simpler = op.decomposed(x)
+            simpler = op.definition(x)
             assert simpler is not None
             return substituted(simpler, inputs, partial(_choose, accepts, sources))
         case Pick():
-            return op.decomposed(*inputs)
+            return op.definition(*inputs)
         case Reduce(mode, axes) if mode != "Product" and axes == tuple(range(2, x.ndim)):
             # Global pooling that differentiation turned into a reduction: give it back to cuDNN,
             # unless it can fuse with an elementwise op before it.

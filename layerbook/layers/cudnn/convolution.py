@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from layerbook import ops
+from layerbook import dims, ops
 from layerbook.errors import ShapeError
 from layerbook.layers.activation import Activation
 from layerbook.layers.base import register
@@ -63,7 +63,9 @@ class _Convolving(AffineLayer):
         return [field for field in fields if field != "weight" or self.fixed_weight is None]
 
     def _bands_per_group(self, x: Value) -> int:
-        if x.shape[1] % self.groups or not x.shape[1]:
+        if not (
+            dims.expect_equal(x.shape[1] % self.groups, 0) and dims.expect_at_least(x.shape[1], 1)
+        ):
             raise ShapeError(f"{x.shape[1]} input bands do not divide into {self.groups} groups")
         return x.shape[1] // self.groups
 
@@ -73,7 +75,7 @@ class _Convolving(AffineLayer):
         shape, fixed = (*bands, *sizes), self.fixed_weight
         if fixed is None:
             weight = scope.weight("weight", shape, initial)
-        elif fixed.shape == shape:
+        elif dims.expect_same_shape(fixed.shape, shape):
             weight = scope.cast(ops.constant(fixed.array))
         else:
             raise ShapeError(f"fixed_weight has shape {fixed.shape}, but {shape} is needed")
@@ -120,8 +122,8 @@ def _undone(
     """The windows of the convolution that gives `count` cells."""
     reach = (count - 1) * stride + dilation * (size - 1) + 1 + extra
     if isinstance(padding, str):
-        padding = split(max(reach - count * stride, 0), padding)
-        reach = max(reach, count * stride)
-    if reach <= sum(padding):
+        padding = split(dims.maximum(reach - count * stride, 0), padding)
+        reach = dims.maximum(reach, count * stride)
+    if not dims.expect_at_least(reach - sum(padding), 1):
         raise ShapeError(f"padding {padding[0]} + {padding[1]} leaves nothing of {reach} cells")
     return Sliding(reach - sum(padding), count, size, stride, dilation, *padding)

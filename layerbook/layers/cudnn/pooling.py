@@ -4,6 +4,7 @@ from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Field
 
+from layerbook import dims
 from layerbook.errors import ShapeError
 from layerbook.layers.base import Layer, register
 from layerbook.layers.fields import Padding, Size
@@ -65,7 +66,7 @@ class PoolingLayer(WindowedLayer):
         windows = self.windows(x, self.count_padding and self.mode == "Avg")
         if self.mode != "Lp":
             return Pool(self.mode, windows)(x)
-        small = max(axis.size for axis in windows) <= _LARGEST_FOR_L2_KERNELS
+        small = all(dims.known_at_least(_LARGEST_FOR_L2_KERNELS, axis.size) for axis in windows)
         if self.p == 2 and (small or x.dtype == DOUBLE):
             return Pool("L2", windows)(x)
         return lp_norms(x, windows, self.p)

@@ -15,6 +15,7 @@ from layerbook import layers as L
 from layerbook.engines.buffers import Buffer
 from layerbook.engines.gpu import cuda, loops, probe, source
 from layerbook.engines.gpu.engine import GpuPlan
+from layerbook.ops.elementwise import Function
 from layerbook.ops.fusion import Formula, Step
 from layerbook.ops.graph import FUNCTIONS
 from tests.cases import CASES
@@ -87,7 +88,7 @@ def test_the_samples_reach_every_kernel_and_branch(opencl):
 
 
 def test_every_primitive_has_its_c():
-    primitives = {name for name, function in FUNCTIONS.items() if function.definition is None}
+    primitives = {name for name, function in FUNCTIONS.items() if type(function) is Function}
     assert set(source.PRIMITIVES) == primitives | {"cast"}
 
 

@@ -11,7 +11,7 @@ from layerbook.layers.fields import PRECISIONS, SampleShape
 from layerbook.layers.linear import AffineLayer
 from layerbook.layers.lowering import Scope, Trace
 from layerbook.layers.tree import Tree, transformed
-from layerbook.ops.graph import FLOAT, Op, Shape, Value, placeholder
+from layerbook.ops.graph import FLOAT, Composite, Shape, Value, placeholder
 from layerbook.serialization.onnx.probes import (
     BATCHES,
     DIVISIBLE,
@@ -29,20 +29,18 @@ TWINS: dict[type[Layer], Callable[..., str | None]] = {}
 
 
 @dataclass(eq=False)
-class Whole(Op):
+class Whole(Composite):
     """A layer as one op, of its inputs and then its weights. `lowered` is the same in plain ops."""
 
     layer: Layer
     lowered: Value
 
-    def decomposed(self, *inputs: Value) -> Value:
+    def definition(self, *inputs: Value) -> Value:
         return self.lowered
 
 
 @dataclass
 class Lowering(Trace):
-    inputs: tuple[Value, ...] = ()
-    outputs: tuple[Value, ...] = ()
     # What each choice between layers went by. It is made once, for every input of the file.
     choices: list[tuple[str, object]] = field(default_factory=list)
 
@@ -115,7 +113,7 @@ def _lowerings(
                 trace.outputs = trace.lower(inputs, dtype, _Scope)
                 traces[probe] = trace
             except ShapeError:
-                errors.extend(trace.misfits)
+                errors.extend(trace.shape_errors)
         return traces
 
     if not any(None in shape for shape in samples):

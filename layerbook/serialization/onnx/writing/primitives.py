@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import helper
 
-from layerbook.ops.elementwise import Broadcast, Cast, Function
+from layerbook.ops.elementwise import Broadcast, Cast, CompositeFunction, Function
 from layerbook.ops.graph import DOUBLE, FLOAT, DType, Scalar
 from layerbook.ops.linear import MatMul
 from layerbook.ops.movement import Concat, Count, Reshape, Slice, Transpose
@@ -40,7 +40,7 @@ def sliced(
     return w.node("Slice", x, *(w.constant([n]) for n in bounds))
 
 
-@writes(Function)
+@writes(Function, CompositeFunction)
 def function(w: Writer, y: Wire, *inputs: Wire) -> str:
     name, x = y.op.name, inputs[0]
     if name == "add" and (biased := _with_bias(w, y, *inputs)):
@@ -65,11 +65,11 @@ def function(w: Writer, y: Wire, *inputs: Wire) -> str:
         return w.node("Sub", w.node("Exp", x), w.constant(1, x.dtype))
     if name == "log1p":
         return w.node("Log", w.node("Add", x, w.constant(1, x.dtype)))
-    if y.op.definition is None:
+    if not isinstance(y.op, CompositeFunction):
         if y.values[0].constant:  # which could have been worked out, were it not for its size
             raise NeedsFixedSize(w.where)
         raise w.refusal(f"it has no operator for {name}")
-    return w.lowered([y.op.definition(*value.inputs) for value in y.values])
+    return w.lowered([op.definition(*value.inputs) for op, value in zip(y.ops, y.values)])
 
 
 def _number(x: Wire) -> float | None:

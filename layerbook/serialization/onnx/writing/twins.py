@@ -206,7 +206,9 @@ def resize(w: Writer, y: Wire, x: Wire, like: Wire | None = None) -> str | None:
 
 def _has_ties(layer: L.ResizeLayer, x: Wire, like: Wire | None) -> bool:
     """Whether a runtime, which works out positions in float32, might round to the other cell."""
-    for axis in layer.windows(x.shapes[0][2:], like.shapes[0][2:] if like else None):
+    for axis in layer.op(like.shapes[0][2:] if like else layer.size, x.ndim - 2).windows(
+        x.shapes[0][2:]
+    ):
         scale = axis.stretched / axis.length
         halves = 2 * axis.position(np.arange(1, axis.count))
         if float(np.float32(scale)) != scale and np.isclose(halves, np.rint(halves)).any():

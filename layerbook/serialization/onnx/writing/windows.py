@@ -197,7 +197,7 @@ def pool(w: Writer, y: Wire, x: Wire) -> str:
     if whole and mode in ("Max", "Sum", "Avg"):
         return reduced(w, x, mode, tuple(range(2, x.ndim)))
     if whole or mode in SCALED_MODES:
-        return w.lowered([op.decomposed(*each.inputs) for op, each in zip(y.ops, y.values)])
+        return w.lowered([op.definition(*each.inputs) for op, each in zip(y.ops, y.values)])
     by_probe = [op.windows for op in y.ops]
     regular = all(isinstance(axis, Sliding) for axis in by_probe[0])
     if regular and (name := _pool_operator(w, x, mode, _rules(w, by_probe))):

@@ -13,7 +13,18 @@ from onnx import helper
 from layerbook.engines.reference import evaluate
 from layerbook.errors import FormatError
 from layerbook.layers import DAGNetwork, Layer
-from layerbook.ops.graph import Array, Constant, DType, Graph, Op, Scalar, Shape, Value, ordered
+from layerbook.ops.graph import (
+    Array,
+    Composite,
+    Constant,
+    DType,
+    Graph,
+    Op,
+    Scalar,
+    Shape,
+    Value,
+    ordered,
+)
 from layerbook.ops.passes import expanded
 from layerbook.serialization.onnx.probes import the_same
 from layerbook.serialization.onnx.writing.lowering import TWINS, Lowering, Whole
@@ -147,6 +158,8 @@ class Writer:
             y.name = y.name or self.lowered([op.lowered for op in y.ops])
         elif not y.constant and type(y.op) in RULES:
             y.name = RULES[type(y.op)](self, y, *y.inputs)
+        elif not y.constant and isinstance(y.op, Composite) and not y.op.has_kernels:
+            y.name = self.lowered([op.definition(*x.inputs) for op, x in zip(y.ops, values)])
         self._remember(y)
 
     def _remember(self, y: Wire) -> None:

@@ -13,7 +13,7 @@ from layerbook.dims import Facts, UndecidedError, evaluated, named
 from layerbook.dims.algebra import lowest, substituted
 from layerbook.dims.cases import each_case
 from layerbook.dims.solving import solve
-from tests.strategies import pick, whole
+from tests.helpers.strategies import pick, whole
 
 H, W = named("H"), named("W")
 GRID = dict(zip("HW", np.mgrid[1:41, 1:41].reshape(2, -1)))

@@ -1,0 +1,94 @@
+"""What Layer's methods do, where that needs more of the package than a layer may import."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from copy import copy
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from pydantic import ValidationError
+
+from layerbook.compiled import CompiledLayer
+from layerbook.errors import ShapeError
+from layerbook.layers import shapes
+from layerbook.layers.base import REGISTRY, Layer
+from layerbook.layers.lowering import Trace
+from layerbook.layers.problems import problems
+from layerbook.layers.tree import AnyLayer, Tree
+from layerbook.ops.graph import FLOAT, Shape, placeholder
+
+if TYPE_CHECKING:
+    from layerbook.inference import Prediction
+    from layerbook.summary import Summary
+
+compiled = CompiledLayer
+
+
+def on_default_device(model: Layer) -> CompiledLayer:
+    """The model compiled for LAYERBOOK_DEVICE, which is kept in a slot of the model's."""
+    device = os.environ.get("LAYERBOOK_DEVICE")
+    cached: tuple[str | None, CompiledLayer] | None = getattr(model, "_compiled", None)
+    if cached is None or cached[0] != device:
+        # Of a copy, because a cycle would keep its memory until the next collection.
+        cached = device, CompiledLayer(copy(model))
+        object.__setattr__(model, "_compiled", cached)
+    return cached[1]
+
+
+def output_shape(model: Layer, input_shapes: Sequence[Sequence[int]]) -> Shape | tuple[Shape, ...]:
+    given = [np.asarray(shape) for shape in input_shapes]
+    if any(s.ndim != 1 or (s.size and (s.dtype.kind not in "iu" or s.min() < 0)) for s in given):
+        raise ShapeError(f"needs a tuple of lengths for each input, got {input_shapes!r:.80}")
+    inputs = [placeholder(tuple(shape.tolist()), FLOAT) for shape in given]
+    outputs = Trace(Tree(model)).lower(inputs, FLOAT)
+    return outputs[0].shape if len(outputs) == 1 else tuple(y.shape for y in outputs)
+
+
+def checked(model: AnyLayer, on_load: bool = False) -> AnyLayer:
+    tree = Tree(model)
+    tree.check_references()
+    shapes.check_shapes(tree, on_load)
+    return model
+
+
+def initialized(model: AnyLayer, seed: int, input_shape: Sequence[Any] | None) -> AnyLayer:
+    if not Tree(model).missing():
+        return model
+    sized = _sized(model, input_shape)
+    if not (ports := sized.input_ports()):
+        raise ShapeError(
+            "the weights' shapes depend on the input's: give input_shape, without the batch, "
+            "to the model or to initialized()"
+        )
+    shapes.check_shapes(tree := Tree(sized), on_load=True)
+    return model.with_parameters(shapes.first_weights(tree, ports, seed))
+
+
+def _sized(model: AnyLayer, input_shape: Sequence[Any] | None) -> AnyLayer:
+    try:
+        return model if input_shape is None else model.replace(input_shape=input_shape)
+    except ValidationError as error:
+        raise ShapeError("\n".join(problems(error, {}, Layer, REGISTRY))) from None
+
+
+# These two packages take long to import, and most programs need neither.
+
+
+def predict(model: Layer, image: Any, top_k: int) -> tuple[Prediction, ...]:
+    from layerbook import inference
+
+    return inference.predict(model, image, top_k)
+
+
+def summary(model: Layer, input_shape: Sequence[Any] | None) -> Summary:
+    from layerbook.summary import summarize
+
+    return summarize(model if input_shape is None else checked(_sized(model, input_shape)))
+
+
+def notebook_view(model: Layer) -> str | None:
+    from layerbook.summary import at_a_glance
+
+    return at_a_glance(model)

@@ -1,0 +1,79 @@
+"""Padding, with a number or with copies of the input."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from layerbook import dims
+from layerbook.errors import ShapeError
+from layerbook.ops.elementwise import broadcast
+from layerbook.ops.graph import Composite, DType, Shape, Value
+from layerbook.ops.movement import concat, flip, pad, reshape, section, with_length
+
+PadMode: TypeAlias = Literal["Constant", "Reflect", "Symmetric", "Edge", "Wrap"]
+
+
+@dataclass(frozen=True)
+class Pad(Composite):
+    """NumPy's `pad`. A negative amount crops, after the padding has been added.
+
+    Without `repeat`, `value` follows the first copy of the input at each end.
+    """
+
+    mode: PadMode
+    axes: tuple[int, ...]
+    amounts: tuple[tuple[int, int], ...]  # before and after, for each of the axes
+    value: float = 0.0
+    repeat: bool = True
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        shape = inputs[0].shape
+        for axis, (before, after) in zip(self.axes, self.amounts):
+            length = shape[axis]
+            if not dims.expect_at_least(length + before + after, 0):
+                raise ShapeError(f"cannot crop {-before - after} cells from {length}")
+            copies = self.mode != "Constant" and self.repeat
+            if copies and dims.known_equal(length, 0) and max(before, after) > 0:
+                raise ShapeError(f"{self.mode} padding needs something to repeat on axis {axis}")
+            shape = with_length(shape, axis, length + before + after)
+        return shape, inputs[0].dtype
+
+    def definition(self, *inputs: Value) -> Value:
+        (x,) = inputs
+        for axis, (before, after) in zip(self.axes, self.amounts):
+            if self.mode != "Constant":
+                one_copy = x.shape[axis] - (self.mode == "Reflect")
+                most = max(before, after) if self.repeat else one_copy
+                head, tail = (max(min(amount, most), 0) for amount in (before, after))
+                x = self._extended(x, axis, head, tail)
+                before, after = before - head, after - tail
+            x = pad(x, axis, before, after, self.value)
+        return x
+
+    def _extended(self, x: Value, axis: int, before: int, after: int) -> Value:
+        if not before and not after:
+            return x
+        # What follows the end of x, and what precedes its start, until the pattern repeats.
+        mirrored = flip(x, axis)
+        if self.mode == "Edge" or x.shape[axis] == 1:
+            head, tail = [section(x, axis, 0, 1)], [section(x, axis, -1, None)]
+        elif self.mode == "Wrap":
+            head = tail = [x]
+        elif self.mode == "Symmetric":
+            head, tail = [x, mirrored], [mirrored, x]
+        else:
+            head = [section(part, axis, 0, -1) for part in (x, mirrored)]
+            tail = [section(part, axis, 1, None) for part in (mirrored, x)]
+        start = [section(_cycled(head[-1], head, axis, before), axis, -before, None)]
+        stop = [section(_cycled(tail[0], tail, axis, after), axis, 0, after)]
+        return concat([*start * bool(before), x, *stop * bool(after)], axis)
+
+
+def _cycled(nearest: Value, parts: list[Value], axis: int, least: int) -> Value:
+    """Whole repeats of the parts, at least `least` long, or just the nearest if that will do."""
+    if nearest.shape[axis] >= least:
+        return nearest
+    cycle = concat(parts, axis)
+    shape, times = cycle.shape, -(-least // cycle.shape[axis])
+    once = reshape(cycle, (*shape[:axis], 1, *shape[axis:]))
+    repeated = broadcast(once, with_length(once.shape, axis, times))
+    return reshape(repeated, with_length(shape, axis, times * shape[axis]))
