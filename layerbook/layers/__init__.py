@@ -12,7 +12,6 @@ from layerbook.layers.arithmetic import (
     SumLayer,
 )
 from layerbook.layers.base import Layer
-from layerbook.layers.by_shape import EachLayer, ExpandLayer, FlatLayer, SwitchLayer
 from layerbook.layers.cudnn import (
     BandReducerLayer,
     ConvolutionLayer,
@@ -20,9 +19,15 @@ from layerbook.layers.cudnn import (
     TransposedConvolutionLayer,
 )
 from layerbook.layers.fields import Shared
-from layerbook.layers.filter_bank import FilterBankLayer
 from layerbook.layers.linear import FullyConnectedLayer, GramianLayer, MatMulLayer
 from layerbook.layers.loss import LossLayer
+from layerbook.layers.mindseye import (
+    EachLayer,
+    FilterBankLayer,
+    FlatLayer,
+    StraightThroughLayer,
+    SwitchLayer,
+)
 from layerbook.layers.networks import DAGNetwork, PipelineNetwork, SharedLayer
 from layerbook.layers.normalization import (
     BatchNormalizationLayer,
@@ -42,13 +47,13 @@ from layerbook.layers.preprocessing import Preprocessing
 from layerbook.layers.resizing import ResizeLayer
 from layerbook.layers.shaping import (
     ConcatLayer,
+    ExpandLayer,
     FlattenLayer,
     ReshapeLayer,
     SliceLayer,
     TransposeLayer,
 )
 from layerbook.layers.signature import Port, Signature
-from layerbook.layers.straight_through import StraightThroughLayer
 
 __all__ = [
     "ActivationLayer",

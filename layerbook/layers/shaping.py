@@ -105,3 +105,32 @@ class TransposeLayer(Layer):
 
     def lower(self, scope: Scope, x: Value) -> Value:
         return ops.transpose(x, self.axes)
+
+
+@register
+class ExpandLayer(Layer):
+    """Gives an input a rank, or else the shape of a second input, keeping the batch first.
+
+    Axes of length 1 come and go just after the batch, where NumPy would put them before it.
+    For a second input, axes of length 1 are then stretched.
+    """
+
+    rank: Annotated[int, Field(ge=1, le=32)] | None = None
+    """With the batch."""
+
+    def input_counts(self) -> range:
+        return range(1, 2) if self.rank else range(2, 3)
+
+    def lower(self, scope: Scope, x: Value, like: Value | None = None) -> Value:
+        shape = x.shape if like is None else like.shape
+        rank, batch = self.rank or len(shape), x.shape[axis_of(x, 0)]
+        sample = (1,) * rank + x.shape[1:]
+        split = len(sample) - rank + 1
+        if not rank or not dims.expect_equal(prod(sample[:split]), 1):
+            raise ShapeError(f"cannot give rank {rank} to an input of shape {x.shape}")
+        y = ops.reshape(x, (batch, *sample[split:]))
+        if like is None:
+            return y
+        if not all(dims.expect_equal((n - 1) * (n - m), 0) for n, m in zip(y.shape, shape)):
+            raise ShapeError(f"cannot stretch an input of shape {x.shape} to {shape}")
+        return ops.broadcast(y, shape)

@@ -24,7 +24,7 @@ _LETTERS = 40  # that fit across a box
 
 # The colour of a layer, by the module that defines it.
 _FAMILIES = {
-    **dict.fromkeys(["convolution", "linear", "filter_bank"], "product"),
+    **dict.fromkeys(["convolution", "linear"], "product"),
     **dict.fromkeys(["pooling", "band_reducer", "resizing"], "pooling"),
     **{name: name for name in ["normalization", "activation", "arithmetic"]},
 }

@@ -166,7 +166,10 @@ def _fixed_sides(a: _Axis) -> tuple[int, int] | None:
 
 
 def _pads_like(a: _Axis, pair: tuple[int, int] | None) -> bool:
-    """Whether this padding (None for SameUpper) places the same windows at every length."""
+    """Whether this padding (None for SameUpper) places the same windows at every length.
+
+    Both rules repeat with the stride, so one length for each remainder settles it.
+    """
 
     def windows(length: int, before: int, after: int) -> tuple[int, int]:
         return before, (length + before + after - a.window) // a.stride

@@ -1,4 +1,7 @@
-"""Layers for rules that depend on the inputs' lengths, rank or number, whatever those are."""
+"""The layers that only MindsEye's importer builds.
+
+Its files do not state their inputs' shapes, so most of these leave a choice until those are known.
+"""
 
 from math import prod
 from typing import Annotated, ClassVar, Literal, Self
@@ -8,10 +11,14 @@ from pydantic import Field, model_validator
 from layerbook import dims, ops
 from layerbook.errors import ShapeError
 from layerbook.layers.base import Layer, register
-from layerbook.layers.fields import Axis, Count, Whole
+from layerbook.layers.fields import Axis, Count, Padding, Size, Weight, Whole
+from layerbook.layers.linear import he_normal
 from layerbook.layers.lowering import Scope
+from layerbook.layers.spatial import plane_of, sliding
 from layerbook.layers.tree import join
 from layerbook.ops import Value
+from layerbook.ops.elementwise import CompositeFunction
+from layerbook.ops.linear import Convolution
 from layerbook.ops.movement import axis_of
 
 
@@ -120,29 +127,41 @@ def _restored(y: Value, inputs: tuple[Value, ...]) -> Value:
 
 
 @register
-class ExpandLayer(Layer):
-    """Gives an input a rank, or else the shape of a second input, keeping the batch first.
+class FilterBankLayer(Layer):
+    """A ConvolutionLayer with a fixed number of filters: C bands become `filters` / C bands."""
 
-    Axes of length 1 come and go just after the batch, where NumPy would put them before it.
-    For a second input, axes of length 1 are then stretched.
-    """
+    filters: Count
+    window: Size
+    stride: Size = 1
+    padding: Padding = 0
+    weight: Weight = None
+    """Of shape (filters, *window). Filter o * C + c leads from input band c to output band o."""
 
-    rank: Annotated[int, Field(ge=1, le=32)] | None = None
-    """With the batch."""
+    def lower(self, scope: Scope, x: Value) -> Value:
+        windows = sliding(plane_of(x), self.window, self.stride, padding=self.padding)
+        bands, sizes = x.shape[1], tuple(axis.size for axis in windows)
+        if not (dims.expect_at_least(bands, 1) and dims.expect_equal(self.filters % bands, 0)):
+            raise ShapeError(f"{self.filters} filters do not divide among {bands} input bands")
+        weight = scope.weight("weight", (self.filters, *sizes), he_normal(bands * prod(sizes)))
+        return Convolution(windows, 1)(
+            x, ops.reshape(weight, (self.filters // bands, bands, *sizes))
+        )
 
-    def input_counts(self) -> range:
-        return range(1, 2) if self.rank else range(2, 3)
 
-    def lower(self, scope: Scope, x: Value, like: Value | None = None) -> Value:
-        shape = x.shape if like is None else like.shape
-        rank, batch = self.rank or len(shape), x.shape[axis_of(x, 0)]
-        sample = (1,) * rank + x.shape[1:]
-        split = len(sample) - rank + 1
-        if not rank or not dims.expect_equal(prod(sample[:split]), 1):
-            raise ShapeError(f"cannot give rank {rank} to an input of shape {x.shape}")
-        y = ops.reshape(x, (batch, *sample[split:]))
-        if like is None:
-            return y
-        if not all(dims.expect_equal((n - 1) * (n - m), 0) for n, m in zip(y.shape, shape)):
-            raise ShapeError(f"cannot stretch an input of shape {x.shape} to {shape}")
-        return ops.broadcast(y, shape)
+# Not x + detach(y - x), which loses y where x is huge or infinite.
+_passed_through = CompositeFunction(
+    "passed_through", lambda dy, _, x, y: (dy, None), lambda x, y: y
+)
+
+
+@register
+class StraightThroughLayer(Layer):
+    """The output of `layer`, such as a clip or a sign, with the gradient of the identity."""
+
+    layer: Layer
+
+    def lower(self, scope: Scope, x: Value) -> Value:
+        y = scope.apply(self.layer, x)
+        if not dims.expect_same_shape(y.shape, x.shape):
+            raise ShapeError(f"needs a layer that keeps the shape {x.shape}, got {y.shape}")
+        return _passed_through(x, y)
