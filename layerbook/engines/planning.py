@@ -2,12 +2,24 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+from typing import NamedTuple
 
 from layerbook.engines.buffers import ARENA, Block, Buffer, dense
 from layerbook.engines.constants import constant_array
 from layerbook.ops.elementwise import Broadcast
 from layerbook.ops.graph import Graph, Shape, Value, ordered
+from layerbook.ops.indexing import Indexing
 from layerbook.ops.movement import Reshape, Slice, Transpose
+
+
+class IndexedTable(NamedTuple):
+    """The table of a gather or a scatter, as a kernel addresses it."""
+
+    view: Buffer  # in the selection's shape: the element that each would select with index 0
+    length: int  # of the indexed axes, taken as one
+    stride: int
 
 
 class BasePlanner(ABC):
@@ -53,6 +65,14 @@ class BasePlanner(ABC):
         view = x.reshaped(shape) or self.copied(x, Buffer.new(x.shape, x.dtype)).reshaped(shape)
         assert view is not None
         return view
+
+    def indexed(self, op: Indexing, table: Buffer, selection: Shape) -> IndexedTable:
+        before, indexed, after = op.parts(table.shape)
+        flat = self.reshaped(table, (*before, prod(indexed), *after))
+        outer, _, inner = op.parts(flat.broadcast(flat.shape).strides)
+        strides = (*outer, *[0] * len(op.parts(selection)[1]), *inner)
+        view = replace(flat, shape=selection, strides=strides)
+        return IndexedTable(view, prod(indexed), flat.strides[op.leading])
 
     def _made(self, value: Value) -> Buffer:
         match value.op:

@@ -11,7 +11,8 @@ from layerbook.arrays import to_host
 from layerbook.engines import Plan
 from layerbook.errors import out_of_memory
 from layerbook.ops.elementwise import Broadcast, Cast, Function
-from layerbook.ops.graph import Array, Constant, Graph, Op, Scalar, Value, ordered
+from layerbook.ops.graph import Array, Constant, Graph, Op, Scalar, Shape, Value, ordered
+from layerbook.ops.indexing import Gather, Indexing, Scatter
 from layerbook.ops.linear import (
     Convolution,
     ConvolutionWeightGradient,
@@ -20,7 +21,7 @@ from layerbook.ops.linear import (
 )
 from layerbook.ops.movement import Concat, Count, Reshape, Slice, Transpose
 from layerbook.ops.passes import expanded
-from layerbook.ops.pooling import DRAW_RANGE, Divisors, Pick, PickInRegions, Pool, Put, Take
+from layerbook.ops.pooling import DRAW_RANGE, Divisors, Pick, PickInRegions, Pool, gather_spatial
 from layerbook.ops.reduction import Reduce
 from layerbook.ops.windows import Windows
 
@@ -147,7 +148,7 @@ def _exponents(sizes: Array) -> Array:
 @_compute.register
 def _pool(op: Pool, x: Array) -> Any:
     if op.mode == "Max" or op.mode == "MaxAbs":
-        return _take(Take(), x, _pick(Pick(op.mode, op.windows), x))
+        return _gather(gather_spatial, x, _pick(Pick(op.mode, op.windows), x))
     position, real, weight = _elements(op.windows)
     elements = np.where(real, _planes(x)[:, :, position], 0)
     if op.mode == "L2":
@@ -192,24 +193,37 @@ def _pick_in_regions(op: PickInRegions, x: Array, rows: Array, columns: Array) -
     corner = rows[..., :, None] * x.shape[3] + columns[..., None, :]
     corner = np.broadcast_to(corner, x.shape[:2] + corner.shape[2:])
     offsets = np.array([u * x.shape[3] + v for u, v in np.ndindex(op.size)])
-    return corner + offsets[_take(Take(), x, corner[..., None] + offsets).argmax(-1)]
+    return corner + offsets[_gather(gather_spatial, x, corner[..., None] + offsets).argmax(-1)]
+
+
+def _selected(op: Indexing, shape: Shape, indices: Array) -> tuple[Array, Array]:
+    """Which elements of the selection have an index in range, and their flat places in a table."""
+    before, indexed, after = op.parts(shape)
+    length, inner = math.prod(indexed), math.prod(after)
+    ones = [1] * len(op.parts(indices.shape)[1])
+    starts = np.arange(math.prod(before))[:, None] * length * inner + np.arange(inner)
+    starts, indices = np.broadcast_arrays(starts.reshape((*before, *ones, *after)), indices)
+    valid = (indices >= -length) & (indices < length)
+    return valid, starts[valid] + indices[valid].astype(np.int64) % length * inner
 
 
 @_compute.register
-def _take(op: Take, x: Array, positions: Array) -> Any:
-    return np.take_along_axis(_planes(x), _planes(positions), -1).reshape(positions.shape)
-
-
-@_compute.register
-def _put(op: Put, x: Array, positions: Array) -> Any:
-    result = np.zeros(op.shape, x.dtype)
-    for plane in np.ndindex(op.shape[:2]):
-        target, where, what = (array[plane].reshape(-1) for array in (result, positions, x))
-        if op.overwrite:
-            target[where] = what
-        else:
-            np.add.at(target, where, what)
+def _gather(op: Gather, table: Array, indices: Array) -> Any:
+    valid, places = _selected(op, table.shape, indices)
+    result = np.zeros(valid.shape, table.dtype)
+    result[valid] = table.reshape(-1)[places]
     return result
+
+
+@_compute.register
+def _scatter(op: Scatter, updates: Array, indices: Array) -> Any:
+    valid, places = _selected(op, op.shape, indices)
+    table = np.zeros(math.prod(op.shape), updates.dtype)
+    if op.overwrite:
+        table[places] = updates[valid]
+    else:
+        np.add.at(table, places, updates[valid])
+    return table.reshape(op.shape)
 
 
 def _padding(op: Convolution) -> list[tuple[int, int]]:

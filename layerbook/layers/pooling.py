@@ -20,12 +20,12 @@ from layerbook.ops.pooling import (
     Pick,
     PickInRegions,
     Pool,
-    Put,
     as_scale,
     chances,
     divisors,
+    gather_spatial,
+    scatter_spatial,
     spread,
-    take,
     weighted,
 )
 from layerbook.ops.random import random_key, uniform
@@ -79,7 +79,8 @@ class StochasticPoolingLayer(Layer):
         if draws is None:
             draws = scope.uniform(expected.shape) * DRAW_RANGE
         chosen = Pick(self.mode, windows)(x, ops.cast(ops.floor(draws), x.dtype))
-        return Put(x.shape)(take(x, chosen), chosen) if self.depool else take(x, chosen)
+        y = gather_spatial(x, chosen)
+        return scatter_spatial(x.shape)(y, chosen) if self.depool else y
 
     def _probabilities(self, x: Value, windows: tuple[Sliding, ...]) -> Value:
         chance = chances(self.mode, x)
@@ -134,7 +135,7 @@ class FractionalMaxPoolingLayer(Layer):
         samples = ops.cast(self._samples(scope, *images.shape[:2]), x.dtype)
         for_axis = [ops.section(samples, 2, i, i + 1) for i in (1, 0)]
         starts = map(_region_starts, for_axis, plane, window, sizes)
-        y = take(images, PickInRegions(window)(images, *starts))
+        y = gather_spatial(images, PickInRegions(window)(images, *starts))
         return ops.reshape(y, y.shape[-x.ndim :])
 
     def _samples(self, scope: Scope, batch: int, bands: int) -> Value:
@@ -219,7 +220,7 @@ class UnpoolingLayer(WindowedLayer):
             covers = divisors(tuple(map(transposed, windows)), x.dtype)
             return spread(x, windows) / ops.maximum(covers, 1)
         overlap = any(axis.stride < axis.span for axis in windows)
-        return Put(pooled_from.shape, overwrite=overlap)(x, chosen)
+        return scatter_spatial(pooled_from.shape, overwrite=overlap)(x, chosen)
 
 
 @register

@@ -22,13 +22,15 @@ from layerbook.ops.elementwise import (
     where,
 )
 from layerbook.ops.graph import Value, constant
+from layerbook.ops.indexing import gather, scatter
 from layerbook.ops.linear import matmul
 from layerbook.ops.movement import along, concat, count, flip, pad, reshape, section, transpose
 from layerbook.ops.reduction import detach, log_softmax, reduce, softmax
 
 __all__ = [
     "Value", "along", "broadcast", "cast", "clip", "concat", "constant", "cos", "count", "detach",
-    "equal", "erf", "exp", "expm1", "flip", "floor", "full", "log", "log1p", "log_softmax",
-    "matmul", "maximum", "minimum", "pad", "reduce", "relu", "reshape", "section", "sigmoid",
-    "sign", "sin", "softmax", "softplus", "sqrt", "tanh", "transpose", "where",
+    "equal", "erf", "exp", "expm1", "flip", "floor", "full", "gather", "log", "log1p",
+    "log_softmax", "matmul", "maximum", "minimum", "pad", "reduce", "relu", "reshape", "scatter",
+    "section", "sigmoid", "sign", "sin", "softmax", "softplus", "sqrt", "tanh", "transpose",
+    "where",
 ]  # fmt: skip

@@ -1,6 +1,7 @@
-"""Ops over windows of the axes after batch and band: pooling, picking a cell, and moving it."""
+"""Ops over windows of the axes after batch and band: pooling, and picking a cell."""
 
 from dataclasses import dataclass
+from functools import partial
 from math import inf, prod
 from typing import Literal
 
@@ -9,9 +10,10 @@ import numpy as np
 from layerbook.dims import known_at_least
 from layerbook.errors import ShapeError
 from layerbook.ops.activations import relu
-from layerbook.ops.elementwise import broadcast, cast, equal, sign, where
+from layerbook.ops.elementwise import cast, equal, sign, where
 from layerbook.ops.graph import DOUBLE, FLOAT, INDEX, Composite, DType, Gradients, Op, Shape, Value
-from layerbook.ops.movement import along, count, reshape
+from layerbook.ops.indexing import Gather, Scatter
+from layerbook.ops.movement import along, reshape
 from layerbook.ops.reduction import detach, first_position, is_first, reduce
 from layerbook.ops.unfolding import unfolded
 from layerbook.ops.windows import Windows, transposed
@@ -71,13 +73,13 @@ class Pool(Composite):
         if self.whole and mode != "MaxAbs":
             return reduce(mode, x, axes)
         if mode == "Max" or mode == "MaxAbs":
-            return take(x, Pick(mode, self.windows)(x))
+            return gather_spatial(x, Pick(mode, self.windows)(x))
         return None
 
     def differentiable(self, *inputs: Value) -> Value | None:
         (x,), mode = inputs, self.mode
         if mode == "Max":  # even over a whole plane: then only the positions need be saved
-            return take(x, Pick("Max", self.windows)(x))
+            return gather_spatial(x, Pick("Max", self.windows)(x))
         if mode == "Positive" or mode == "Abs":
             return None
         return self.definition(x)
@@ -230,37 +232,6 @@ class PickInRegions(Op):
         return (*x.shape[:2], rows.shape[2], columns.shape[2]), INDEX
 
 
-@dataclass(frozen=True)
-class Take(Op):
-    """The cells of each plane at the given positions."""
-
-    def result(self, *inputs: Value) -> tuple[Shape, DType]:
-        x, positions = inputs
-        return positions.shape, x.dtype
-
-    def gradient(self, dy: Value, y: Value) -> Gradients:
-        x, positions = y.inputs
-        return [Put(x.shape)(dy, positions), None]
-
-
-take = Take()
-
-
-@dataclass(frozen=True)
-class Put(Op):
-    """Zeros with values added at positions in each plane, or written, the last winning."""
-
-    shape: Shape
-    overwrite: bool = False
-
-    def result(self, *inputs: Value) -> tuple[Shape, DType]:
-        return self.shape, inputs[0].dtype
-
-    def gradient(self, dy: Value, y: Value) -> Gradients:
-        x, positions = y.inputs
-        dx = take(dy, positions)
-        if self.overwrite:  # a value that was written over has no effect
-            order = count(x.shape[2:], DOUBLE)
-            last = take(self(broadcast(order, x.shape), positions), positions)
-            dx = where(equal(last, order), dx, 0)
-        return [dx, None]
+# Between (N, C, *spatial) and the flattened spatial indices that pooling gives for each channel.
+gather_spatial = Gather(leading=2, trailing=0)
+scatter_spatial = partial(Scatter, 2, 0)

@@ -6,7 +6,7 @@ from layerbook import Layer
 from layerbook import layers as L
 from layerbook.ops.elementwise import broadcast
 from layerbook.ops.graph import constant
-from layerbook.ops.pooling import take
+from layerbook.ops.pooling import gather_spatial
 from layerbook.program import Call
 from tests.cases.case import Case
 from tests.helpers.checks import assert_engines_agree
@@ -19,7 +19,7 @@ class Gathering(Layer):
     """No window bounds its positions, so its gradient needs the general scatter."""
 
     def lower(self, scope, x):
-        return take(x, broadcast(constant(np.int32([3, 0, 3])), (*x.shape[:2], 3)))
+        return gather_spatial(x, broadcast(constant(np.int32([3, 0, 3])), (*x.shape[:2], 3)))
 
 
 SAMPLES = {

@@ -20,6 +20,7 @@ from layerbook.engines.cpu.packing import in_panels, packed_product, packed_tile
 from layerbook.engines.cpu.slicing import EachSlice
 from layerbook.ops.elementwise import Function, cast, full, multiply
 from layerbook.ops.graph import DOUBLE, FLOAT, Value, constant
+from layerbook.ops.indexing import Indexing
 from layerbook.ops.linear import (
     Convolution,
     ConvolutionWeightGradient,
@@ -50,7 +51,7 @@ def choose(value: Value, fast_paths: bool) -> Value | None:
     op, inputs = value.op, value.inputs
     if value.constant or isinstance(op, EachSlice):
         return None
-    if not value.size or (isinstance(op, _SUMS) and not all(x.size for x in inputs)):
+    if not value.size or (isinstance(op, _LINEAR) and not all(x.size for x in inputs)):
         return full(value.shape, 0, value.dtype) if inputs else None
     match op:
         case Convolution():
@@ -75,7 +76,8 @@ def choose(value: Value, fast_paths: bool) -> Value | None:
     return None
 
 
-_SUMS = MatMul, Convolution, TransposedConvolution, ConvolutionWeightGradient
+# Ops that give zeros if an input is empty.
+_LINEAR = MatMul, Convolution, TransposedConvolution, ConvolutionWeightGradient, Indexing
 
 
 def _is_per_channel_affine(product: Value, bias: Value) -> bool:

@@ -309,15 +309,31 @@ class PickElements(NamedTuple):
     lines: Partition
 
 
-class MoveElements(NamedTuple):
-    """Between whole planes and the values at chosen positions in them."""
+class MoveOffsets(NamedTuple):
+    table: int
+    selection: int
+    indices: int
 
-    whole: RealPointer
-    whole_size: int
-    chosen: RealPointer
-    positions: IndexPointer
-    chosen_size: int
-    planes: Partition
+
+class Move(NamedTuple):
+    """A gather or a scatter, as rows of the selection: see `planning.IndexedTable`.
+
+    A work item is a range of units. Each unit has `rows` rows; a scatter's also owns the next
+    `cleared` elements of the table, which it first sets to 0.
+    """
+
+    table: RealPointer
+    selection: RealPointer
+    indices: IndexPointer  # or int64, if the kernel is built for that
+    length: int
+    stride: int
+    units: Partition
+    rows: int
+    cleared: int
+    depth: int  # loops over the rows
+    loops: WordPointer  # innermost first: each one's trip count, then its MoveOffsets
+    columns: int
+    column: MoveOffsets
 
 
 class Repeat(NamedTuple):

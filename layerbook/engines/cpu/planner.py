@@ -10,7 +10,7 @@ import numpy as np
 from layerbook.engines.buffers import Buffer, channels_last
 from layerbook.engines.constants import constant_array
 from layerbook.engines.cpu import arguments as at
-from layerbook.engines.cpu import convolutions, gemm, library, loops, pooling, target
+from layerbook.engines.cpu import convolutions, gemm, indexing, library, loops, pooling, target
 from layerbook.engines.cpu.algorithms import choose
 from layerbook.engines.cpu.arguments import WORD
 from layerbook.engines.cpu.ops import Convolve, Patches, Product, Reorder, multiply_add
@@ -22,9 +22,10 @@ from layerbook.ops.activations import sigmoid
 from layerbook.ops.elementwise import Broadcast, broadcast_shapes
 from layerbook.ops.fusion import Fused, fused
 from layerbook.ops.graph import HALF, Constant, Graph, Shape, Value, ordered
+from layerbook.ops.indexing import Gather, Indexing
 from layerbook.ops.movement import Concat
 from layerbook.ops.passes import deduplicated, expanded
-from layerbook.ops.pooling import Pick, PickInRegions, Pool, Put, Take
+from layerbook.ops.pooling import Pick, PickInRegions, Pool
 from layerbook.ops.reduction import Reduce
 
 _LONGEST_ROW = 2048  # the longest row summed in one run, to bound rounding error
@@ -183,8 +184,10 @@ class _Planner(BasePlanner):
                 return self.slices[inputs[0]][op.position]
             case Concat():
                 return self.concat(value, op.axis)
-            case Pool() | Pick() | PickInRegions() | Take() | Put():
+            case Pool() | Pick() | PickInRegions():
                 return self.pooling(value)
+            case Indexing():
+                return self.indexing(value, op)
         x = self.buffer(inputs[0])
         match op:
             case Reorder(order):
@@ -297,10 +300,22 @@ class _Planner(BasePlanner):
             start += x.shape[axis]
         return out
 
+    def indexing(self, value: Value, op: Indexing) -> Buffer:
+        source, indices = value.inputs
+        if isinstance(op, Gather) and indices in self.picked and indices.inputs[0] is source:
+            return self.picked[indices]
+        x, positions = (
+            self.buffer(each) if isinstance(each.op, Broadcast) else self.dense(each)
+            for each in value.inputs
+        )
+        y = Buffer.new(value.shape, value.dtype)
+        table, selection = (x, y) if isinstance(op, Gather) else (y, x)
+        indexed = self.indexed(op, table, selection.shape)
+        indexing.move(self.schedule, op, indexed, selection, positions)
+        return y
+
     def pooling(self, value: Value) -> Buffer:
         op, schedule, (source, *others) = value.op, self.schedule, value.inputs
-        if isinstance(op, Take) and others[0] in self.picked and others[0].inputs[0] is source:
-            return self.picked[others[0]]
         plain = isinstance(op, Pool) and op.mode not in ("Positive", "Abs")
         if isinstance(op, Pool) and plain and pooling.suits_pixels(self.buffer(source)):
             y = self.allocate(value, channels_last(value.ndim))
@@ -313,10 +328,6 @@ class _Planner(BasePlanner):
                 pooling.pool_planes(schedule, op, x, y)
             case Pool():
                 pooling.pick(schedule, op, [x], y, None)
-            case Take():
-                pooling.move(schedule, "take", x, y, rest[0])
-            case Put():
-                pooling.move(schedule, "write" if op.overwrite else "add", y, x, rest[0])
             case Pick() | PickInRegions():
                 self.picked[value], positions = y, Buffer.new(value.shape, value.dtype)
                 pooling.pick(schedule, op, [x, *rest], y, positions)

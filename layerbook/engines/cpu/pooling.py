@@ -294,11 +294,3 @@ def _regions(length: int, count: int, starts: Buffer, size: int) -> at.WindowTab
     return at.WindowTable(
         length, count, starts, starts, _table(np.full(count, size), INDEX), 1, size, 0
     )
-
-
-def move(schedule: Schedule, way: str, whole: Buffer, chosen: Buffer, positions: Buffer) -> None:
-    planes = schedule.share(prod(whole.shape[:2]), 2 * chosen.size + whole.size / 4)
-    whole_size, chosen_size = prod(whole.shape[2:]), prod(chosen.shape[2:])
-    arguments = at.MoveElements(whole, whole_size, chosen, positions, chosen_size, planes)
-    call = KernelCall(("picking.move", whole.dtype.name, way), arguments)
-    schedule.add(f"{way} elements", planes.work_items, call)

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 
 from layerbook.ops.elementwise import Broadcast, Elementwise
 from layerbook.ops.graph import Graph, Op, Value, made_by, ordered, placeholder, readers, rebuilt
+from layerbook.ops.indexing import Indexing, Scatter
 from layerbook.ops.linear import Convolution, MatMul, TransposedConvolution
 from layerbook.ops.movement import Concat, Reshape, Slice, Transpose, View
-from layerbook.ops.pooling import Pick, PickInRegions, Pool, Put, Take
+from layerbook.ops.pooling import Pick, PickInRegions, Pool
 from layerbook.ops.reduction import Reduce
 
 _SLICE_BYTES = 256 << 10  # target size of a slice's largest value; a slice has one sample or more
@@ -71,7 +72,7 @@ def sliced(graph: Graph, threads: int) -> Graph:
         shape = (size, *value.shape[1:])
         op = (
             replace(value.op, shape=shape)
-            if isinstance(value.op, Reshape | Broadcast | Put)
+            if isinstance(value.op, Reshape | Broadcast | Scatter)
             else value.op
         )
         with made_by(value.origin):
@@ -131,9 +132,11 @@ def _cuts(value: Value, batch: int) -> list[bool]:
         return []
     batched = [x.ndim == value.ndim and x.shape[0] == batch for x in inputs]
     match op:
-        case Elementwise() | Pool() | Pick() | Take() | Put():
+        case Elementwise() | Pool() | Pick():
             return batched
-        case PickInRegions():
+        case Indexing(leading=0):
+            return []
+        case PickInRegions() | Indexing():
             return [x.shape[0] == batch for x in inputs]
         case Reshape():
             return [inputs[0].shape[:1] == (batch,)]

@@ -1,11 +1,10 @@
 """Turns a graph into GPU commands: a buffer for each value, and the launches that fill it."""
 
 from collections.abc import Sequence
-from math import prod
 
 from layerbook.engines.buffers import ARENA, Buffer, channels_last
 from layerbook.engines.constants import constant_array
-from layerbook.engines.gpu import gemm, loops, windows
+from layerbook.engines.gpu import gemm, indexing, loops, windows
 from layerbook.engines.gpu.library import Library
 from layerbook.engines.gpu.loops import GpuEpilogue
 from layerbook.engines.gpu.rewrites import MaxGradient, Unpick
@@ -16,9 +15,10 @@ from layerbook.errors import DeviceError
 from layerbook.ops.elementwise import broadcast_shapes
 from layerbook.ops.fusion import Formula, Fused
 from layerbook.ops.graph import INDEX, Graph, Op, Shape, Value
+from layerbook.ops.indexing import Gather, Scatter
 from layerbook.ops.linear import Convolution, MatMul, TransposedConvolution
 from layerbook.ops.movement import Concat
-from layerbook.ops.pooling import Pick, PickInRegions, Pool, Put, Take
+from layerbook.ops.pooling import Pick, PickInRegions, Pool, gather_spatial
 
 PER_CALL = ARENA + 1  # bases from this one on are inputs and results, which differ on each call
 
@@ -81,7 +81,7 @@ class Planner(BasePlanner):
         if isinstance(op, Convolution | TransposedConvolution):
             last = self.library is not None and self.library.wants_channels_last(inputs)
         else:  # pooling keeps its input's layout, so that reads are coalesced
-            last = isinstance(op, Pool | Pick | Take | Unpick | MaxGradient)
+            last = isinstance(op, Pool | Pick | Unpick | MaxGradient) or op == gather_spatial
             last = last and arrays[0].order[-1] == 1
         out = Buffer.new(value.shape, value.dtype, channels_last(value.ndim) if last else None)
         epilogue = GpuEpilogue(
@@ -106,11 +106,11 @@ class Planner(BasePlanner):
                 return windows.pick(op, x, arrays[1:], out)
             case PickInRegions():
                 return windows.pick_in_regions(op.size, x, arrays[1], arrays[2], out)
-            case Take():
-                planes = self.reshaped(x, (*x.shape[:2], prod(x.shape[2:])))
-                return windows.take(planes, arrays[1], epilogue)
-            case Put():
-                return windows.scatter(op.overwrite, x, arrays[1], out)
+            case Gather():
+                return indexing.gather(self.indexed(op, x, out.shape), arrays[1], epilogue)
+            case Scatter():
+                table, zeros = self.indexed(op, out, x.shape), loops.copy(out.dtype.type(0), out)
+                return zeros + indexing.scatter(op.overwrite, table, x, arrays[1])
             case Unpick():
                 return windows.unpick(op.windows, op.overwrite, x, arrays[1], epilogue)
             case MaxGradient():

@@ -23,10 +23,11 @@ from layerbook.ops.graph import (
     readers,
     rebuilt,
 )
+from layerbook.ops.indexing import Gather, Indexing, Scatter
 from layerbook.ops.linear import MatMul
 from layerbook.ops.movement import Concat, View
 from layerbook.ops.passes import deduplicated, expanded, substituted
-from layerbook.ops.pooling import Pick, PickInRegions, Pool, Put, Take
+from layerbook.ops.pooling import Pick, PickInRegions, Pool
 from layerbook.ops.reduction import Reduce
 from layerbook.ops.windows import Bins, Windows, transposed
 
@@ -35,7 +36,7 @@ Accepts: TypeAlias = Callable[[Op, Value], bool]  # whether cuDNN can run an op 
 
 @dataclass(frozen=True)
 class Unpick(Op):
-    """A Put whose positions were picked in these windows, so that it can be a gather."""
+    """A Scatter to indices that pooling chose in these windows, so it can run as a gather."""
 
     windows: tuple[Windows, ...]
     overwrite: bool
@@ -48,7 +49,7 @@ class MaxGradient(Op):
     windows: tuple[Windows, ...]
 
 
-_TAKES_EPILOGUE = Convolving | MatMul | Pool | Take | Unpick | MaxGradient
+_TAKES_EPILOGUE = Convolving | MatMul | Pool | Gather | Unpick | MaxGradient
 
 
 def kernels_only(
@@ -74,7 +75,7 @@ def _choose(accepts: Accepts, sources: Mapping[Value, Value], value: Value) -> V
     op, inputs = value.op, value.inputs
     if value.constant or not inputs:
         return None
-    if not value.size:
+    if not value.size or (isinstance(op, Indexing) and not all(x.size for x in inputs)):
         return full(value.shape, 0, value.dtype)
     x = inputs[0]
     match op:
@@ -95,7 +96,7 @@ def _choose(accepts: Accepts, sources: Mapping[Value, Value], value: Value) -> V
             pool = Pool("Sum", tuple(transposed(Bins(length, 1)) for length in value.shape[2:]))
             if accepts(pool, x):
                 return pool(x)
-        case Put():
+        case Scatter():
             pick = sources.get(inputs[1], inputs[1]).op
             if isinstance(pick, Pick):
                 windows = pick.windows
@@ -127,7 +128,7 @@ def _saving_maxima(graph: Graph, accepts: Accepts) -> Graph:
         pooled[Pick("Max", pool.windows)] = pool
 
     def rule(value: Value) -> Value | None:
-        if isinstance(value.op, Take):
+        if isinstance(value.op, Gather):
             x, picked = value.inputs
             if picked.op in pooled and picked.inputs[0] is x:
                 return pooled[picked.op](x)
@@ -149,7 +150,7 @@ def _reading_maxima(graph: Graph, accepts: Accepts, saved: Sequence[Value]) -> G
         first.append(y)
 
     def rule(value: Value) -> Value | None:
-        if isinstance(value.op, Put) and not value.op.overwrite and value.inputs[1] in pooled:
+        if isinstance(value.op, Scatter) and not value.op.overwrite and value.inputs[1] in pooled:
             op, x, y = pooled[value.inputs[1]]
             return Value(op, (value.inputs[0], x, y), value.shape, value.dtype)
         return picks.get(value)

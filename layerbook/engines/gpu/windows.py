@@ -9,7 +9,7 @@ import numpy as np
 from layerbook.engines.buffers import Buffer
 from layerbook.engines.gpu import loops
 from layerbook.engines.gpu.loops import GpuEpilogue, view
-from layerbook.engines.gpu.runtime import THREADS, Command
+from layerbook.engines.gpu.runtime import Command
 from layerbook.engines.gpu.source import TYPES, Kernel, Operand, code
 from layerbook.ops.fusion import Formula
 from layerbook.ops.graph import INDEX, Array, DType, Shape
@@ -148,24 +148,3 @@ def unpick(
     return _launch(
         "unpick", kernel, tables, {"x": x, "picked": picked}, epilogue, position=position
     )
-
-
-def take(planes: Buffer, picked: Buffer, epilogue: GpuEpilogue) -> list[Command]:
-    """`planes` has three axes."""
-    kernel = Kernel()
-    kernel.array("x", planes)
-    kernel.numbers["x_step"] = planes.strides[2]
-    strides = kernel.operands({"picked": picked}, picked.shape)
-    strides["x"] = *planes.strides[:2], *[0] * (len(picked.shape) - 2)
-    return loops.for_each("take", code("take"), kernel, strides, epilogue)
-
-
-def scatter(overwrite: bool, x: Buffer, picked: Buffer, out: Buffer) -> list[Command]:
-    """`out` is in C order."""
-    kernel = Kernel(*["OVERWRITE"] * overwrite)
-    kernel.array("out", out)
-    strides = kernel.operands({"x": x, "picked": picked}, x.shape)
-    kernel.walk("item", x.shape, strides, range(2, len(x.shape)))
-    planes = kernel.walk("plane", x.shape, {**strides, "out": out.strides}, [0, 1])
-    launch = kernel.launch("scatter", code("scatter"), -(-planes // THREADS))
-    return [*loops.copy(out.dtype.type(0), out), launch]

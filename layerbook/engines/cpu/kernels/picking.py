@@ -1,4 +1,4 @@
-"""Pooling that selects one element of each window (argmax, stochastic), and gather/scatter."""
+"""Pooling that selects one element of each window: argmax and stochastic pooling."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,6 @@ import numpy as np
 from layerbook.engines.cpu import target
 from layerbook.engines.cpu.arguments import (
     PLACE_WORDS,
-    MoveElements,
     PickElements,
     PickPlanes,
     Place,
@@ -293,31 +292,5 @@ def pick(dtype_name: str, mode: str, expectation: bool, wide: int) -> Kernel:
             i += 1
             if i == rows.windows:
                 plane, i, table = plane + 1, 0, table + 1 if table + 1 < p.tables else 0
-
-    return run
-
-
-def move(dtype_name: str, direction: str) -> Kernel:
-    """Reads the chosen elements ("take"), or puts them into planes of zeros ("add", "write")."""
-    dtype = np.dtype(dtype_name)
-    read, lanes = reader(MoveElements, dtype), target.lanes(dtype)
-    takes, adds = direction == "take", direction == "add"
-    clear = traced(lambda elements, count: elements.store(splat(0, dtype, lanes), count))
-
-    @kernel
-    def run(words: Any, bases: int, work_item: int) -> None:
-        m = read(words, bases)
-        start, stop = span(m.planes, work_item)
-        for plane in range(start, stop):
-            whole, chosen = m.whole + plane * m.whole_size, m.chosen + plane * m.chosen_size
-            positions = m.positions + plane * m.chosen_size
-            if takes:
-                for i in range(m.chosen_size):
-                    chosen[i] = whole[positions[i]]
-                continue
-            for i in range(0, m.whole_size, lanes):
-                clear(whole + i, m.whole_size - i)
-            for i in range(m.chosen_size):
-                whole[positions[i]] = whole[positions[i]] + chosen[i] if adds else chosen[i]
 
     return run

@@ -10,8 +10,9 @@ import numpy as np
 
 from layerbook.errors import ShapeError
 from layerbook.ops.graph import DOUBLE, FLOAT, Array, DType
+from layerbook.ops.indexing import Gather, Scatter
 from layerbook.ops.linear import Convolution, TransposedConvolution
-from layerbook.ops.pooling import SCALED_MODES, Pick, PickInRegions, Pool, Put, Take
+from layerbook.ops.pooling import SCALED_MODES, Pick, PickInRegions, Pool
 from layerbook.ops.unfolding import Unfold
 from layerbook.ops.windows import AxisPadding, Sliding, Windows, split
 from layerbook.serialization.onnx.probes import the_same
@@ -295,8 +296,8 @@ def _divisors(w: Writer, x: Wire, by_probe: list[tuple[Any, ...]]) -> str:
 # Moving picked cells. A pick has no rule of its own, as ONNX numbers cells in another way.
 
 
-@writes(Put)
-def put(w: Writer, y: Wire, x: Wire, positions: Wire) -> str:
+@writes(Scatter)
+def scatter(w: Writer, y: Wire, x: Wire, positions: Wire) -> str:
     require_float(w, y, "MaxUnpool")
     if not isinstance(positions.op, Pick) or positions.op.mode != "Max":
         raise w.refusal("it can put values back only where a maximum came from")
@@ -311,8 +312,8 @@ def put(w: Writer, y: Wire, x: Wire, positions: Wire) -> str:
     )
 
 
-@writes(Take)
-def take(w: Writer, y: Wire, x: Wire, positions: Wire) -> str:
+@writes(Gather)
+def gather(w: Writer, y: Wire, x: Wire, positions: Wire) -> str:
     if not isinstance(positions.op, PickInRegions) or positions.inputs[0] is not x:
         raise w.refusal("it has no operator that takes picked cells")
     _, bands, height, width = (w.agreed(x.lengths(a)) if a else 0 for a in range(4))

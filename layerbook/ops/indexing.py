@@ -1,0 +1,112 @@
+"""Gather and scatter: reading and writing elements at indices that are known only at run time."""
+
+from dataclasses import dataclass
+
+from layerbook import dims
+from layerbook.errors import LayerbookError, ShapeError
+from layerbook.ops.elementwise import broadcast, broadcast_shapes, cast, equal, full, where
+from layerbook.ops.graph import DOUBLE, INDEX, DType, Gradients, Op, Shape, Value
+from layerbook.ops.movement import axis_of, count
+from layerbook.ops.types import BOOL, INT64
+
+
+@dataclass(frozen=True)
+class Indexing(Op):
+    """An op between a table and the elements of it that some indices (input 1) select.
+
+    The first `leading` and last `trailing` axes of the table and of the indices broadcast together.
+    The table's other axes are indexed as one, in C order; in their place the selection has the
+    indices' other axes. A negative index counts from the end. One that is out of range selects
+    nothing: it reads as 0, and is not written.
+    """
+
+    leading: int
+    trailing: int
+
+    def parts(self, shape: Shape) -> tuple[Shape, Shape, Shape]:
+        """A shape's leading, indexed and trailing lengths."""
+        stop = len(shape) - self.trailing
+        return shape[: self.leading], shape[self.leading : stop], shape[stop:]
+
+    def selection_shape(self, table: Shape, indices: Shape) -> Shape:
+        (a, _, b), (c, middle, d) = self.parts(table), self.parts(indices)
+        try:
+            return (*broadcast_shapes(a, c), *middle, *broadcast_shapes(b, d))
+        except ShapeError:
+            raise ShapeError(
+                f"an input of shape {table} and indices of shape {indices} must broadcast "
+                f"on every axis but {self.leading}"
+            ) from None
+
+
+@dataclass(frozen=True)
+class Gather(Indexing):
+    """The selected elements. Inputs: the table, and int32 or int64 indices."""
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        table, indices = inputs
+        return self.selection_shape(table.shape, indices.shape), table.dtype
+
+    def gradient(self, dy: Value, y: Value) -> Gradients:
+        table, indices = y.inputs
+        scatter = Scatter(self.leading, self.trailing, table.shape)
+        return [scatter(dy, indices), None]
+
+
+@dataclass(frozen=True)
+class Scatter(Indexing):
+    """A table of zeros with updates at the selected elements. Inputs: the updates, and indices.
+
+    Updates to one element are added in C order; or with `overwrite`, the last one wins.
+    """
+
+    shape: Shape
+    overwrite: bool = False
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        updates, indices = inputs
+        needed = self.selection_shape(self.shape, indices.shape)
+        if not dims.expect_same_shape(updates.shape, needed):
+            raise ShapeError(f"needs updates of shape {needed}, got {updates.shape}")
+        return self.shape, updates.dtype
+
+    def gradient(self, dy: Value, y: Value) -> Gradients:
+        updates, indices = y.inputs
+        gather = Gather(self.leading, self.trailing)
+        dx = gather(dy, indices)
+        if self.overwrite:  # scatter each update's number, to see which were not overwritten
+            before, _, after = self.parts(self.shape)
+            table = (*before, *[1] * len(self.parts(updates.shape)[1]), *after)
+            colliding = (n if dims.known_equal(m, 1) else 1 for n, m in zip(updates.shape, table))
+            order = broadcast(count(tuple(colliding), DOUBLE), updates.shape)
+            dx = where(equal(gather(self(order, indices), indices), order), dx, 0)
+        return [dx, None]
+
+
+def gather(x: Value, indices: Value, axis: int) -> Value:
+    """y[i, j, k] = x[i, indices[i, j, k], k] for axis 1, as in `np.take_along_axis`."""
+    return Gather(*_around(x, indices, axis))(x, _as_indices(indices))
+
+
+def scatter(x: Value, indices: Value, updates: Value, axis: int, overwrite: bool = False) -> Value:
+    """x, with x[i, indices[i, j, k], k] += updates[i, j, k] for axis 1; or `=` with `overwrite`."""
+    if x.dtype == BOOL and not overwrite:
+        raise LayerbookError("scatter cannot add booleans; cast them, or pass overwrite=True")
+    op, indices = Scatter(*_around(x, indices, axis), x.shape, overwrite), _as_indices(indices)
+    shape = op.selection_shape(x.shape, indices.shape)
+    updated = op(broadcast(cast(updates, x.dtype), shape), indices)
+    return where(op(full(shape, 1, x.dtype), indices), updated, x) if overwrite else x + updated
+
+
+def _around(x: Value, indices: Value, axis: int) -> tuple[int, int]:
+    """The numbers of axes before and after an axis."""
+    if indices.ndim != x.ndim:
+        raise ShapeError(f"needs indices of the input's rank, {x.ndim}, got rank {indices.ndim}")
+    axis = axis_of(x, axis)
+    return axis, x.ndim - 1 - axis
+
+
+def _as_indices(indices: Value) -> Value:
+    if indices.dtype.kind not in "iu":
+        raise LayerbookError(f"indices must be integers, got {indices.dtype}; use ops.cast")
+    return indices if indices.dtype == INDEX else cast(indices, INT64)
