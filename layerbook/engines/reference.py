@@ -19,9 +19,16 @@ from layerbook.ops.linear import (
     MatMul,
     TransposedConvolution,
 )
-from layerbook.ops.movement import Concat, Count, Reshape, Slice, Transpose
+from layerbook.ops.movement import Concat, Iota, Reshape, Slice, Transpose
 from layerbook.ops.passes import expanded
-from layerbook.ops.pooling import DRAW_RANGE, Divisors, Pick, PickInRegions, Pool, gather_spatial
+from layerbook.ops.pooling import (
+    DRAW_RANGE,
+    ArgPool,
+    ArgPoolInRegions,
+    Divisors,
+    Pool,
+    gather_spatial,
+)
 from layerbook.ops.reduction import Reduce
 from layerbook.ops.windows import Windows
 
@@ -71,7 +78,7 @@ def _compute(op: Op, *arrays: Array) -> Any:
 _ONE_LINERS: dict[type[Op], Callable[..., Any]] = {
     Scalar: lambda op: op.number,
     Constant: lambda op: op.array,
-    Count: lambda op: np.arange(op.length),
+    Iota: lambda op: np.arange(op.length),
     Divisors: lambda op: op.windows.divisors(),
     Cast: lambda op, x: x.astype(op.dtype),
     Broadcast: lambda op, x: np.broadcast_to(x, op.shape),
@@ -148,7 +155,7 @@ def _exponents(sizes: Array) -> Array:
 @_compute.register
 def _pool(op: Pool, x: Array) -> Any:
     if op.mode == "Max" or op.mode == "MaxAbs":
-        return _gather(gather_spatial, x, _pick(Pick(op.mode, op.windows), x))
+        return _gather(gather_spatial, x, _arg_pool(ArgPool(op.mode, op.windows), x))
     position, real, weight = _elements(op.windows)
     elements = np.where(real, _planes(x)[:, :, position], 0)
     if op.mode == "L2":
@@ -169,7 +176,7 @@ def _pool(op: Pool, x: Array) -> Any:
 
 
 @_compute.register
-def _pick(op: Pick, x: Array, draws: Array | None = None) -> Any:
+def _arg_pool(op: ArgPool, x: Array, draws: Array | None = None) -> Any:
     position, real, _ = _elements(op.windows)
     elements = _planes(x)[:, :, position]
     if draws is None:  # a window's first element is never padding, so it wins a tie with padding
@@ -189,7 +196,7 @@ def _pick(op: Pick, x: Array, draws: Array | None = None) -> Any:
 
 
 @_compute.register
-def _pick_in_regions(op: PickInRegions, x: Array, rows: Array, columns: Array) -> Any:
+def _arg_pool_in_regions(op: ArgPoolInRegions, x: Array, rows: Array, columns: Array) -> Any:
     corner = rows[..., :, None] * x.shape[3] + columns[..., None, :]
     corner = np.broadcast_to(corner, x.shape[:2] + corner.shape[2:])
     offsets = np.array([u * x.shape[3] + v for u, v in np.ndindex(op.size)])

@@ -17,8 +17,8 @@ from layerbook.ops.graph import INDEX
 from layerbook.ops.movement import axis_of, with_length
 from layerbook.ops.pooling import (
     DRAW_RANGE,
-    Pick,
-    PickInRegions,
+    ArgPool,
+    ArgPoolInRegions,
     Pool,
     as_scale,
     chances,
@@ -78,7 +78,7 @@ class StochasticPoolingLayer(Layer):
         draws = scope.given_draws(expected.shape, DRAW_RANGE)
         if draws is None:
             draws = scope.uniform(expected.shape) * DRAW_RANGE
-        chosen = Pick(self.mode, windows)(x, ops.cast(ops.floor(draws), x.dtype))
+        chosen = ArgPool(self.mode, windows)(x, ops.cast(ops.floor(draws), x.dtype))
         y = gather_spatial(x, chosen)
         return scatter_spatial(x.shape)(y, chosen) if self.depool else y
 
@@ -135,7 +135,7 @@ class FractionalMaxPoolingLayer(Layer):
         samples = ops.cast(self._samples(scope, *images.shape[:2]), x.dtype)
         for_axis = [ops.section(samples, 2, i, i + 1) for i in (1, 0)]
         starts = map(_region_starts, for_axis, plane, window, sizes)
-        y = gather_spatial(images, PickInRegions(window)(images, *starts))
+        y = gather_spatial(images, ArgPoolInRegions(window)(images, *starts))
         return ops.reshape(y, y.shape[-x.ndim :])
 
     def _samples(self, scope: Scope, batch: int, bands: int) -> Value:
@@ -210,7 +210,7 @@ class UnpoolingLayer(WindowedLayer):
 
     def lower(self, scope: Scope, x: Value, pooled_from: Value) -> Value:
         windows = self.windows(pooled_from)
-        chosen = Pick("Max", windows)(pooled_from)
+        chosen = ArgPool("Max", windows)(pooled_from)
         if not dims.expect_same_shape(x.shape, chosen.shape):
             raise ShapeError(
                 f"pooling shape {pooled_from.shape} gives {chosen.shape}, but the values to put "

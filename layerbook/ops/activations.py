@@ -72,7 +72,7 @@ def gelu_tanh(x: Value) -> Value:
 def hard_sigmoid(x: Value, slope: float, offset: float) -> Value:
     if slope < 1e-30:
         return clip(x * slope + offset, 0, 1)
-    # With no product before the clip, whether it is fused cannot move the corners.
+    # Multiply after the clip, so that FMA contraction cannot shift the corners.
     return clip(x + offset / slope, 0, 1 / slope) * slope
 
 

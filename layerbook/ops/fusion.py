@@ -1,4 +1,7 @@
-"""Fusion: elementwise ops gathered into formulas, and joined to the ops on either side."""
+"""Operator fusion: chains of elementwise ops become one expression, computed in one kernel.
+
+An expression may also join the op before it as an epilogue, or the reduction after it.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,60 +11,61 @@ from layerbook.ops.elementwise import Cast, Function
 from layerbook.ops.graph import Graph, Op, Value, made_by, ordered, readers, rebuilt
 from layerbook.ops.reduction import Reduce
 
-LONGEST = 64  # steps in a formula, which bounds the time to compile one
+LONGEST = 64  # instructions in an expression, which bounds its compile time
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     function: str  # a primitive's name, or "cast"
     dtype: str
-    arguments: tuple[int, ...]  # positions among the inputs, followed by the earlier steps
+    arguments: tuple[int, ...]  # indices into the inputs followed by the earlier instructions
 
 
-class Formula(NamedTuple):
-    """Straight-line code on single elements. It holds no shapes and no numbers."""
+class FusedExpression(NamedTuple):
+    """Straight-line scalar code. It holds no shapes or constants, so its kernel is reusable."""
 
     inputs: tuple[str, ...]  # their types
-    steps: tuple[Step, ...] = ()
+    instructions: tuple[Instruction, ...] = ()
 
     @property
     def dtype(self) -> str:
-        return self.steps[-1].dtype if self.steps else self.inputs[0]
+        return self.instructions[-1].dtype if self.instructions else self.inputs[0]
 
 
 @dataclass(frozen=True)
 class Fused(Op):
-    """A formula, applied to the result of `first` or followed by `last`, in one kernel.
+    """One kernel: an expression, as the epilogue of `first` or reduced by `last`.
 
-    `first` takes the leading `arity` inputs, and its result is the formula's input 0.
+    `first` takes the leading `arity` inputs, and its result is the expression's input 0.
     """
 
-    formula: Formula
+    expression: FusedExpression
     first: Op | None = None
     arity: int = 0
     last: Reduce | None = None
 
 
-def fused(graph: Graph, can_finish: Callable[[Value, Sequence[Value], Value], bool]) -> Graph:
-    """The graph with a Fused op in place of all casts and functions of what varies.
+def fused(graph: Graph, takes_epilogue: Callable[[Value, Sequence[Value], Value], bool]) -> Graph:
+    """Replace every non-constant cast, function and reduction by a Fused op.
 
-    `can_finish(value, operands, result)` says whether the kernel that makes a value can also
-    apply a formula with these other operands to it.
+    `takes_epilogue(value, operands, result)` says whether the kernel that computes a value can also
+    apply an expression to it that has these other operands and this result.
     """
     values = ordered(graph.results)
     users, results = readers(values), set(graph.results)
-    # What can be worked out as a product is stored had better not wait for a reduction to read it.
-    finishing: set[Value] = set()
+    # Ops that could be an epilogue. They are kept out of a following reduction, because an epilogue
+    # saves a pass over memory and they are nearly free there.
+    in_epilogue: set[Value] = set()
 
-    def only_in_formulas(x: Value) -> bool:
+    def only_in_expressions(x: Value) -> bool:
         return x not in results and all(isinstance(user.op, Function | Cast) for user in users[x])
 
     for value in values:
         if isinstance(value.op, Function | Cast) and any(
-            (x in finishing or can_finish(x, [], value)) and only_in_formulas(x)
+            (x in in_epilogue or takes_epilogue(x, [], value)) and only_in_expressions(x)
             for x in value.inputs
         ):
-            finishing.add(value)
-    groups, group_of = _groups(values, users, results, finishing)
+            in_epilogue.add(value)
+    groups, group_of = _groups(values, users, results, in_epilogue)
 
     def read_only_by(x: Value, root: Value) -> bool:
         return x not in results and all(group_of.get(user) is root for user in users[x])
@@ -78,22 +82,28 @@ def fused(graph: Graph, can_finish: Callable[[Value, Sequence[Value], Value], bo
             first, arguments = None, operands
             for x in operands:
                 others = [other for other in operands if other is not x]
-                if not x.constant and read_only_by(x, value) and can_finish(x, others, value):
+                if not x.constant and read_only_by(x, value) and takes_epilogue(x, others, value):
                     first, operands, arguments = x, [x, *others], [*x.inputs, *others]
                     break
             last = value.op if isinstance(value.op, Reduce) else None
-            op = Fused(_formula(operands, members), last=last)
+            op = Fused(_expression(operands, members), last=last)
             if first is not None:
-                op = Fused(op.formula, first.op, len(first.inputs))
+                op = Fused(op.expression, first.op, len(first.inputs))
             new[value] = Value(op, tuple(new[x] for x in arguments), value.shape, value.dtype)
             new[value].origin = (value if first is None else first).origin
     return graph.replaced(new)
 
 
 def _groups(
-    values: list[Value], users: dict[Value, list[Value]], results: set[Value], finishing: set[Value]
+    values: list[Value],
+    users: dict[Value, list[Value]],
+    results: set[Value],
+    in_epilogue: set[Value],
 ) -> tuple[dict[Value, list[Value]], dict[Value, Value]]:
-    """Each formula's members, last first, by its last member; and that for each member."""
+    """Group the ops to fuse. A group is keyed by its root, which is its last op.
+
+    Returns each root's members in reverse order, and each member's root.
+    """
     groups: dict[Value, list[Value]] = {}
     group_of: dict[Value, Value] = {}
     for value in reversed(values):
@@ -103,12 +113,12 @@ def _groups(
         candidates = {group_of.get(user) for user in users[value]}
         if len(candidates) == 1 and value not in results and not isinstance(value.op, Reduce):
             (theirs,) = candidates
-            # A smaller value would be worked out again for every cell that it is broadcast to.
+            # Fuse only at the same shape: a broadcast value would be recomputed for each copy.
             if (
                 theirs is not None
                 and _span(theirs) == value.shape
                 and len(groups[theirs]) < LONGEST
-                and not (value in finishing and isinstance(theirs.op, Reduce))
+                and not (value in in_epilogue and isinstance(theirs.op, Reduce))
             ):
                 root = theirs
         group_of[value] = root
@@ -120,11 +130,13 @@ def _span(root: Value) -> tuple[int, ...]:
     return root.inputs[0].shape if isinstance(root.op, Reduce) else root.shape
 
 
-def _formula(operands: list[Value], members: list[Value]) -> Formula:
+def _expression(operands: list[Value], members: list[Value]) -> FusedExpression:
     position = {value: i for i, value in enumerate([*operands, *members])}
-    steps = (
-        Step(getattr(m.op, "name", "cast"), m.dtype.name, tuple(position[x] for x in m.inputs))
+    instructions = (
+        Instruction(
+            getattr(m.op, "name", "cast"), m.dtype.name, tuple(position[x] for x in m.inputs)
+        )
         for m in members
         if not isinstance(m.op, Reduce)
     )
-    return Formula(tuple(x.dtype.name for x in operands), tuple(steps))
+    return FusedExpression(tuple(x.dtype.name for x in operands), tuple(instructions))

@@ -78,7 +78,7 @@ def _working_type(x: Value) -> DType:
 
 
 def _worth_saving(values: list[Value], outputs: Sequence[Value]) -> set[Value]:
-    """What the forward pass writes to memory anyway. The rest is cheaper to work out again."""
+    """The values that the forward pass stores anyway. The backward pass recomputes the rest."""
     written = set(outputs)
     for value, users in readers(values).items():
         fusable = isinstance(value.op, Elementwise)

@@ -43,7 +43,7 @@ def _setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
 
 
 def made_by(layer: str) -> AbstractContextManager[None]:
-    """Mark new values with the layer that they come from, for errors and for printed plans."""
+    """Attribute new values to a layer, for error messages and printed plans."""
     return _setting(_origin, layer)
 
 
@@ -59,7 +59,7 @@ def elementwise_equality(enabled: bool) -> Iterator[None]:
 
 
 class NoContentsError(LayerbookError, TypeError):
-    """Python or NumPy asked for the numbers in a value, which exist only when the graph runs."""
+    """Raised when code reads a value's elements, which exist only when the graph runs."""
 
 
 class Op:
@@ -73,7 +73,7 @@ class Op:
         raise TypeError(f"{self} has no shape rule")
 
     def gradient(self, dy: Value, y: Value) -> Gradients:
-        """The gradient of each of `y.inputs`, as ops. It may be left broadcast."""
+        """The gradient of each of `y.inputs`, as ops. The caller sums away any broadcast axes."""
         raise TypeError(f"{self} has no gradient rule")
 
     def differentiable(self, *inputs: Value) -> Value | None:
@@ -109,10 +109,10 @@ def _operator(name: str, swap: bool = False) -> Callable[[Value, Operand], Value
 
 
 class Value:
-    """The array that an op will make. Arithmetic on values adds to the graph.
+    """A node of the graph: the array that an op will compute. Arithmetic adds more nodes.
 
-    Comparisons give 1 or 0 in the type of their operands. Outside a layer's `lower`, `==` and
-    `!=` between two values go by identity: see `elementwise_equality`.
+    Comparisons give 1 or 0 in the type of their operands. Outside a layer's `lower`, `==` and `!=`
+    between two values go by identity: see `elementwise_equality`.
     """
 
     __slots__ = ("constant", "dtype", "inputs", "op", "origin", "shape")
@@ -120,7 +120,7 @@ class Value:
     def __init__(self, op: Op, inputs: tuple[Value, ...], shape: Shape, dtype: DType) -> None:
         self.op, self.inputs, self.shape, self.dtype = op, inputs, shape, dtype
         self.origin = _origin.get()
-        self.constant: bool = not isinstance(op, Input) and all(x.constant for x in inputs)
+        self.constant: bool = not isinstance(op, Placeholder) and all(x.constant for x in inputs)
 
     @property
     def ndim(self) -> int:
@@ -153,7 +153,7 @@ class Value:
         raise _no_contents("NumPy")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Value:
-        """Our function of the same name. An operator with an array on its left arrives here too."""
+        """Dispatch a ufunc to our function of that name. `array + value` arrives here too."""
         if ufunc.__name__ not in FUNCTIONS or method != "__call__" or options:
             raise _no_contents(f"np.{ufunc.__name__}")
         return FUNCTIONS[ufunc.__name__](*inputs)
@@ -211,12 +211,12 @@ _CHEAP_POWERS: dict[float, Callable[[Value], Value]] = {
 }
 
 
-class Input(Op):
-    """An array that arrives with each call."""
+class Placeholder(Op):
+    """An input of the graph, supplied on each call."""
 
 
 class Scalar(Op):
-    """A number in a formula. Engines pass it at run time, so a new one compiles nothing.
+    """A number in a fused expression. Engines pass it at run time, so a new one compiles nothing.
 
     Where lengths are free, the number may be one of them.
     """
@@ -239,7 +239,7 @@ class Constant(Op):
 
 
 def placeholder(shape: Shape, dtype: DType) -> Value:
-    return Value(Input(), (), shape, dtype)
+    return Value(Placeholder(), (), shape, dtype)
 
 
 def scalar(number: float, dtype: DType) -> Value:
@@ -253,10 +253,10 @@ def constant(values: ArrayLike) -> Value:
 
 @dataclass(frozen=True)
 class Graph:
-    """What an engine runs.
+    """The inputs and results of a computation, which an engine prepares and runs.
 
-    `saved` values are returned after the outputs, in whatever form suits the engine, to become
-    the first inputs of a backward graph.
+    `saved` values are returned after the outputs, in whatever form suits the engine, to become the
+    first inputs of a backward graph.
     """
 
     inputs: tuple[Value, ...]
@@ -289,7 +289,7 @@ def rebuilt(value: Value, new: dict[Value, Value]) -> Value:
 
 
 def ordered(results: Iterable[Value], leaves: Container[Value] = ()) -> list[Value]:
-    """Every value that `results` need, each after its inputs, looking no further than `leaves`."""
+    """The values that `results` depend on, in topological order, stopping at `leaves`."""
     done: dict[Value, None] = {}
     stack = [(value, False) for value in reversed(list(results))]
     while stack:  # not recursive: networks are deeper than Python's stack
@@ -303,7 +303,7 @@ def ordered(results: Iterable[Value], leaves: Container[Value] = ()) -> list[Val
 
 
 def readers(values: Iterable[Value]) -> dict[Value, list[Value]]:
-    """For each of these ordered values, the ones among them that take it as an input."""
+    """The users of each of these topologically ordered values."""
     found: dict[Value, list[Value]] = {}
     for value in values:
         found[value] = []

@@ -27,7 +27,7 @@ class MatMul(Op):
         da = self(dy, swap_last(b))
         if b.ndim == 2 and a.size and dy.size:  # one product, not one for each batch and a sum
             a, dy = (reshape(x, (x.size // x.shape[-1], x.shape[-1])) for x in (a, dy))
-        # In this order a fully connected layer's gradient is made in its weight's own layout.
+        # Computed transposed, so that a fully connected layer's gradient has its weight's layout.
         return da, swap_last(self(swap_last(dy), a))
 
 

@@ -14,7 +14,7 @@ from layerbook.ops.graph import DType, Gradients, Op, Shape, Value
 
 
 def axis_of(x: Value, axis: int) -> int:
-    """A NumPy axis, counted from the front."""
+    """Normalise an axis that may be negative, and check that it exists."""
     if not -x.ndim <= axis < x.ndim:
         raise ShapeError(f"needs an input with an axis {axis}, got one of rank {x.ndim}")
     return axis % x.ndim
@@ -154,7 +154,7 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
 
 
 def pad(x: Value, axis: int, before: int, after: int, number: float = 0) -> Value:
-    """Add cells that hold `number` at the ends of an axis. A negative amount crops."""
+    """Add elements that hold `number` at the ends of an axis. A negative amount crops."""
     axis = axis_of(x, axis)
     start, stop = (
         []
@@ -174,8 +174,8 @@ def along(x: Value, axis: int, rank: int) -> Value:
 
 
 @dataclass(frozen=True)
-class Count(Op):
-    """0, 1, 2 and so on. An op, not a constant, so that checking shapes allocates nothing."""
+class Iota(Op):
+    """arange(length). An op rather than a constant, so that shape checks allocate nothing."""
 
     length: int
     dtype: DType
@@ -185,5 +185,5 @@ class Count(Op):
 
 
 def count(shape: Shape, dtype: DType) -> Value:
-    """Each cell's position in C order."""
-    return reshape(Count(prod(shape), dtype)(), shape)
+    """Each element's flat index in C order."""
+    return reshape(Iota(prod(shape), dtype)(), shape)

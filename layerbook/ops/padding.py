@@ -69,7 +69,7 @@ class Pad(Composite):
 
 
 def _cycled(nearest: Value, parts: list[Value], axis: int, least: int) -> Value:
-    """Whole repeats of the parts, at least `least` long, or just the nearest if that will do."""
+    """The parts repeated to a length of `least` or more; or `nearest`, if that is long enough."""
     if nearest.shape[axis] >= least:
         return nearest
     cycle = concat(parts, axis)

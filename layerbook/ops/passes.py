@@ -1,4 +1,4 @@
-"""Rewrites that make a graph ready for an engine and leave its results as they are."""
+"""Graph passes that prepare a graph for an engine without changing its results."""
 
 from collections.abc import Container, Sequence
 
@@ -34,6 +34,6 @@ def substituted(result: Value, inputs: Sequence[Value], rule: Rule) -> Value:
 
 
 def deduplicated(graph: Graph) -> Graph:
-    """The graph with each op on the same inputs worked out once."""
+    """Common subexpression elimination: each op on the same inputs is computed once."""
     seen: dict[tuple[Op, tuple[Value, ...]], Value] = {}
     return graph.rewritten(lambda value: seen.setdefault((value.op, value.inputs), value))

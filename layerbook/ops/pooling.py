@@ -1,4 +1,7 @@
-"""Ops over windows of the axes after batch and band: pooling, and picking a cell."""
+"""Pooling and argmax pooling over the spatial axes of (N, C, *spatial).
+
+A plane is the spatial extent of one channel of one sample.
+"""
 
 from dataclasses import dataclass
 from functools import partial
@@ -18,26 +21,27 @@ from layerbook.ops.reduction import detach, first_position, is_first, reduce
 from layerbook.ops.unfolding import unfolded
 from layerbook.ops.windows import Windows, transposed
 
-DRAW_RANGE = 65536  # a stochastic pick's draws are whole numbers below this
-LARGEST_PLANE = 2**31 - 1  # positions in a plane are 32-bit
-SCALED_MODES = "Positive", "Abs", "L2"  # whose kernels square cells, and so may have to scale them
-_HIGHEST_PLAIN_POWER = 6  # up to which float64 holds the power of every float32
+DRAW_RANGE = 65536  # stochastic pooling's random draws are integers below this
+LARGEST_PLANE = 2**31 - 1  # indices within a plane are 32-bit
+SCALED_MODES = "Positive", "Abs", "L2"  # these square their inputs, so may need rescaling
+_HIGHEST_PLAIN_POWER = 6  # up to this power, no float32 overflows or underflows in float64
 
 
 def _pooled_shape(x: Value, windows: tuple[Windows, ...]) -> Shape:
     shape = (*x.shape[:2], *(axis.count for axis in windows))
-    for cells in prod(x.shape[2:]), prod(shape[2:]):
-        if known_at_least(cells, LARGEST_PLANE + 1):
-            raise ShapeError(f"a band may have {LARGEST_PLANE} cells at most, got {cells}")
+    for elements in prod(x.shape[2:]), prod(shape[2:]):
+        if known_at_least(elements, LARGEST_PLANE + 1):
+            raise ShapeError(f"a band may have {LARGEST_PLANE} cells at most, got {elements}")
     return shape
 
 
 @dataclass(frozen=True)
 class Pool(Composite):
-    """One value for each window. Padding never wins a maximum, and NaN always does.
+    """Reduces each window to one value. Padding never wins a maximum, and NaN always does.
 
-    "Positive" and "Abs" give the expected value of a Pick of that mode, and "L2" the Euclidean
-    norm. These take regular windows, and are right wherever their result is in range.
+    "Positive" and "Abs" give the expected value of stochastic pooling (an ArgPool of that mode),
+    and "L2" the Euclidean norm. These three need regular windows, and do not overflow or underflow
+    unless their result does.
     """
 
     mode: Literal["Max", "MaxAbs", "Sum", "Avg", "Positive", "Abs", "L2"]
@@ -73,42 +77,42 @@ class Pool(Composite):
         if self.whole and mode != "MaxAbs":
             return reduce(mode, x, axes)
         if mode == "Max" or mode == "MaxAbs":
-            return gather_spatial(x, Pick(mode, self.windows)(x))
+            return gather_spatial(x, ArgPool(mode, self.windows)(x))
         return None
 
     def differentiable(self, *inputs: Value) -> Value | None:
         (x,), mode = inputs, self.mode
-        if mode == "Max":  # even over a whole plane: then only the positions need be saved
-            return gather_spatial(x, Pick("Max", self.windows)(x))
+        if mode == "Max":  # also for global pooling, so that only the indices are saved
+            return gather_spatial(x, ArgPool("Max", self.windows)(x))
         if mode == "Positive" or mode == "Abs":
             return None
         return self.definition(x)
 
 
 def safe_range(dtype: DType) -> tuple[float, float, float]:
-    """How kernels keep a window's squares in range: a limit, and two powers of two.
+    """How kernels avoid overflow and underflow in a window's squares: (limit, down, up).
 
-    The cells are multiplied by the first power if their magnitudes sum to more than the limit, and
-    by the second if they sum to less than its reciprocal. Both products are exact.
+    A window is multiplied by `down` if its magnitudes sum to more than `limit`, and by `up` if they
+    sum to less than 1 / `limit`. Both are powers of two, so the scaling is exact.
     """
     unit = np.finfo(dtype).maxexp // 32
     return 2.0 ** (10 * unit), 2.0 ** (-20 * unit), 2.0 ** (25 * unit)
 
 
 def as_scale(largest: Value) -> Value:
-    """A window's largest magnitude as a divisor that cancels out: 1 if it is 0 or not finite."""
+    """A window's largest magnitude as a scale, with no gradient. 1 if it is 0 or not finite."""
     return detach(where(largest > 0, where(largest < inf, largest, 1), 1))
 
 
 def lp_norms(x: Value, windows: tuple[Windows, ...], p: float) -> Value:
-    """sum(abs(x) ** p) ** (1 / p) over each window, with no power that leaves the range."""
+    """sum(abs(x) ** p) ** (1 / p) over each window, with no overflow or underflow in between."""
     size = abs(x) if p <= 1 else abs(cast(x, DOUBLE))
     total = Pool("Sum", windows)
     if p <= 1 or (x.dtype == FLOAT and p <= _HIGHEST_PLAIN_POWER):
         return cast(_flat_at_zero(total(_flat_at_zero(size, p)), 1 / p), x.dtype)
-    cells, axes = unfolded(size, windows)
-    scale = as_scale(reduce("Max", cells, axes))
-    y = scale * _flat_at_zero(reduce("Sum", _raised(cells / scale, p), axes), 1 / p)
+    elements, axes = unfolded(size, windows)
+    scale = as_scale(reduce("Max", elements, axes))
+    y = scale * _flat_at_zero(reduce("Sum", _raised(elements / scale, p), axes), 1 / p)
     return cast(reshape(y, _pooled_shape(x, windows)), x.dtype)
 
 
@@ -121,7 +125,7 @@ def _flat_at_zero(x: Value, exponent: float) -> Value:
 
 
 def _raised(x: Value, exponent: float) -> Value:
-    """x ** exponent. A small whole one is taken by squaring, which needs no logarithm."""
+    """x ** exponent. Small integer exponents use repeated squaring, which is faster than pow."""
     if exponent % 1 or not 3 < exponent <= 64:
         return x**exponent
     root = _raised(x, exponent // 2)
@@ -131,10 +135,10 @@ def _raised(x: Value, exponent: float) -> Value:
 def _expectations(
     mode: Literal["Positive", "Abs"], x: Value, windows: tuple[Windows, ...]
 ) -> Value:
-    cells, axes = unfolded(x, windows)
-    scale = as_scale(reduce("Max", chances(mode, cells), axes))
-    weight = chances(mode, cells) / scale
-    amount = weight * (weight if mode == "Positive" else cells / scale)  # never 0 * -inf
+    elements, axes = unfolded(x, windows)
+    scale = as_scale(reduce("Max", chances(mode, elements), axes))
+    weight = chances(mode, elements) / scale
+    amount = weight * (weight if mode == "Positive" else elements / scale)  # never 0 * -inf
     mean = Pool("Avg", windows)(x)
     amount, total, scale = (
         reshape(each, mean.shape)
@@ -146,12 +150,13 @@ def _expectations(
 def _expectation_gradient(
     mode: Literal["Positive", "Abs"], windows: tuple[Windows, ...], x: Value, y: Value, dy: Value
 ) -> Value:
-    """With chances c, dy/dx is (2 c - y dc/dx) / sum(c), in which nothing is squared."""
+    """With sampling weights c, dy/dx is (2 c - y dc/dx) / sum(c), which squares nothing."""
     chance = chances(mode, x)
     total = Pool("Sum", windows)(chance)
     even = equal(total, 0)  # then y is the plain mean
     share = where(even, 0, dy / total)
-    # A cell with a chance lies in no window that is even, and one without has no other gradient.
+    # An element with a nonzero weight lies in no all-zero window, so it gets only `by_chance`. One
+    # with weight 0 gets only its share of the plain means.
     by_chance = 2 * chance * spread(share, windows)
     by_chance -= sign(x) * spread(where(even, 0, share * y), windows)
     evenly = spread(where(even, dy / divisors(windows, dy.dtype), 0), windows)
@@ -159,7 +164,7 @@ def _expectation_gradient(
 
 
 def chances(mode: Literal["Positive", "Abs"], x: Value) -> Value:
-    """The weight that a stochastic pick gives each cell."""
+    """Each element's unnormalised probability in stochastic pooling."""
     return relu(x) if mode == "Positive" else abs(x)
 
 
@@ -170,7 +175,7 @@ def weighted(amount: Value, total: Value, otherwise: Value) -> Value:
 
 
 def spread(x: Value, windows: tuple[Windows, ...]) -> Value:
-    """Add each value to every cell of its window: the transpose of sum pooling."""
+    """Add each value to every element of its window: the transpose of sum pooling."""
     return Pool("Sum", tuple(map(transposed, windows)))(x)
 
 
@@ -184,7 +189,7 @@ class Divisors(Op):
 
 
 def divisors(windows: tuple[Windows, ...], dtype: DType) -> Value:
-    """What an average divides each window's sum by, shaped to broadcast over batch and bands."""
+    """What an average divides each window's sum by, shaped to broadcast over batch and channels."""
     first, *rest = (
         along(Divisors(axis, dtype)(), i, len(windows)) for i, axis in enumerate(windows)
     )
@@ -192,12 +197,13 @@ def divisors(windows: tuple[Windows, ...], dtype: DType) -> Value:
 
 
 @dataclass(frozen=True)
-class Pick(Composite):
-    """The position in its plane of one cell of each window, scanned row by row.
+class ArgPool(Composite):
+    """The flattened spatial index of one element of each window, scanned row by row.
 
-    "Max" and "MaxAbs" take the first largest. "Positive" and "Abs" have a second input of draws r
-    and take the first cell of weight w > 0 at which the running sum of w reaches r / 65536 of the
-    total; if all weights are 0, cell floor(r / 65536 * cells). The first NaN beats everything.
+    "Max" and "MaxAbs" are argmax pooling, where the first of equal values wins. "Positive" and
+    "Abs" are stochastic pooling, with a second input of draws r. They take the first element of
+    weight w > 0 at which the running sum of w reaches r / 65536 of the total; or, if all n weights
+    are 0, element floor(r / 65536 * n). The first NaN beats everything.
     """
 
     mode: Literal["Max", "MaxAbs", "Positive", "Abs"]
@@ -218,11 +224,12 @@ class Pick(Composite):
 
 
 @dataclass(frozen=True)
-class PickInRegions(Op):
-    """A "Max" Pick in windows of one size, which start at different places in each plane.
+class ArgPoolInRegions(Op):
+    """Argmax for fractional max pooling: windows of one size, placed anew in each plane.
 
-    Inputs: x, then the rows' and the columns' starts, each (batch or 1, bands, windows). They
-    must rise in even steps, to within a cell, from the first place to the last: kernels rely on it.
+    Inputs: x, then the rows' and the columns' starts, each (batch or 1, channels, windows). Kernels
+    rely on the starts being evenly spaced, to within one element, from the first possible position
+    to the last.
     """
 
     size: tuple[int, ...]

@@ -31,7 +31,7 @@ def logits_of(value: Value) -> Value | None:
 
 
 def softmax_size(value: Value) -> int:
-    """Among how many classes a final softmax shares its total of 1, or 0 if there is none."""
+    """The number of classes that a final softmax normalises over, or 0 if there is none."""
     while isinstance(value.op, Cast | View):
         (value,) = value.inputs
     if isinstance(value.op, Softmax) and not value.op.log:

@@ -22,7 +22,7 @@ def random_key(seed: int, stream: str) -> Array:
 def uniform(key: Value, shape: Shape) -> Value:
     """Multiples of 2**-24 in [0, 1), each a hash of the key and its position in C order."""
     first, second = (reshape(section(key, 0, i, i + 1), ()) for i in range(2))
-    # Counting along the leading and the trailing axes apart keeps the tables small.
+    # Two small iotas, broadcast together, avoid a constant as large as the output.
     cut = 2 if len(shape) > 2 else len(shape) // 2
     leading = count(shape[:cut] + (1,) * len(shape[cut:]), BITS) * (prod(shape[cut:]) % 2**32)
     position = leading + count(shape[cut:], BITS)

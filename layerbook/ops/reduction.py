@@ -1,4 +1,4 @@
-"""Reductions along axes, and what is built straight on them."""
+"""Reductions, and the ops built directly on them, such as softmax."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -49,7 +49,7 @@ def reduce(mode: Reduction, x: Value, axes: int | Sequence[int]) -> Value:
 
 
 def first_position(x: Value, largest: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
-    """The position along `axes` of the first cell that holds the maximum, and that of each cell."""
+    """The argmax along `axes` (first of ties), and each element's own index along them."""
     shape = tuple(n if axis in axes else 1 for axis, n in enumerate(x.shape))
     positions = count(shape, x.dtype if known_at_least(2**24, prod(shape)) else DOUBLE)
     winners = maximum(equal(x, largest), 1 - equal(x, x))
@@ -57,7 +57,7 @@ def first_position(x: Value, largest: Value, axes: tuple[int, ...]) -> tuple[Val
 
 
 def is_first(x: Value, largest: Value, axes: tuple[int, ...]) -> Value:
-    """1 at the first cell along `axes` that holds the maximum `largest`, and 0 elsewhere."""
+    """1 at the first element along `axes` that holds the maximum `largest`, and 0 elsewhere."""
     return cast(equal(*first_position(x, largest, axes)), x.dtype)
 
 
@@ -91,9 +91,11 @@ class Softmax(Composite):
         if not self.log:
             e = exp(shifted)
             return e / reduce("Sum", e, axes)
-        # Each maximum adds exactly 1, which would swallow the rest and round its own result to 0.
+        # Each maximum adds exactly 1 to the sum, which would absorb small terms and round its own
+        # log-probability to 0. So one 1 is left out of the sum, and log1p adds it back.
         top = equal(shifted, 0)
-        rest = reduce("Sum", where(top, shifted, exp(shifted)), axes)  # as exp - 1, in slope too
+        # At a maximum, `shifted` has the value and slope of exp - 1.
+        rest = reduce("Sum", where(top, shifted, exp(shifted)), axes)
         return shifted - log1p(rest + (reduce("Sum", top, axes) - 1))
 
 

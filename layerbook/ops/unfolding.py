@@ -1,4 +1,7 @@
-"""The cells of each window side by side, for pooling that scales every window on its own."""
+"""Unfold (im2col): each window's elements on an axis of their own.
+
+Lp and stochastic pooling use it to scale each window separately.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +13,7 @@ from layerbook.ops.windows import Sliding, Windows
 
 @dataclass(frozen=True)
 class Unfold(Composite):
-    """Replaces an axis by two: its windows, and the cells of each. Padding is 0."""
+    """Replaces an axis by two: its windows, and the elements of each. Padding is 0."""
 
     axis: int
     windows: Sliding
@@ -36,7 +39,7 @@ class Unfold(Composite):
 
 
 def unfolded(x: Value, windows: Sequence[Windows]) -> tuple[Value, tuple[int, ...]]:
-    """The cells of regular windows over the axes after batch and band, and the axes they lie on."""
+    """x with each spatial axis unfolded, and the axes that hold each window's elements."""
     if all(axis.whole for axis in windows):
         return x, tuple(range(2, x.ndim))
     for axis, each in reversed(list(enumerate(windows, 2))):

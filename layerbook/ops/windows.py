@@ -1,4 +1,4 @@
-"""Where windows lie along one axis. All padding and rounding rules are settled here."""
+"""Window geometry along one axis. All padding and rounding rules are defined here."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -21,20 +21,20 @@ AnyWindows = TypeVar("AnyWindows", bound="Windows")
 
 
 class Runs(NamedTuple):
-    """Window j holds the `cells[j]` real cells `first[j]`, `first[j] + step` and so on.
+    """Windows as tables: window j reads `sizes[j]` elements from `first[j]`, `step` apart.
 
-    Where there are weights, cell t of window j counts `weights[j, t]` times.
+    Padding is not included. If there are weights, element t of window j has `weights[j, t]`.
     """
 
     first: Array
-    cells: Array
+    sizes: Array
     step: int = 1
     weights: Array | None = None
 
 
 @dataclass(frozen=True)
 class Windows(ABC):
-    """`count` windows on an axis of `length` cells."""
+    """`count` windows on an axis of `length` elements."""
 
     length: int
     count: int
@@ -44,28 +44,28 @@ class Windows(ABC):
 
     def divisors(self) -> Array:
         """What an average divides each window's sum by."""
-        return self.runs().cells
+        return self.runs().sizes
 
     @property
     def whole(self) -> bool:
-        """Whether this is one window that is exactly the axis."""
+        """Whether a single window covers exactly the whole axis, as in global pooling."""
         return False
 
     def covering(self) -> Runs:
-        """For each cell, the windows that hold it."""
-        first, cells, _, weights = self.runs()
-        cell = np.arange(self.length)
-        start = np.searchsorted(first + cells, cell, side="right")
-        found = np.searchsorted(first, cell, side="right") - start
+        """The transposed tables: for each input element, the windows that contain it."""
+        first, sizes, _, weights = self.runs()
+        element = np.arange(self.length)
+        start = np.searchsorted(first + sizes, element, side="right")
+        found = np.searchsorted(first, element, side="right") - start
         if weights is not None:
             window = np.minimum(start[:, None] + np.arange(found.max()), self.count - 1)
-            weights = weights[window, (cell[:, None] - first[window]) % weights.shape[1]]
+            weights = weights[window, (element[:, None] - first[window]) % weights.shape[1]]
         return Runs(np.minimum(start, self.count - 1), found, 1, weights)
 
 
 @dataclass(frozen=True)
 class Sliding(Windows):
-    """Regular windows. The last may overhang even the padding; that part never counts."""
+    """Strided windows. In ceil mode the last may overhang the padding; that part is ignored."""
 
     size: int
     stride: int = 1
@@ -92,7 +92,7 @@ class Sliding(Windows):
         else:
             before, after = padding
             count = (length + before + after - span + (stride - 1 if ceil else 0)) // stride + 1
-            if ceil:  # less the last window, if that would start past the data
+            if ceil:  # drop the last window if it would start past the data
                 inside = -(-(length + before) // stride)
                 count = dims.maximum(count - 1, dims.minimum(count, inside))
         if not (dims.expect_at_least(count, 1) and dims.expect_at_least(length, 1)):
@@ -113,21 +113,21 @@ class Sliding(Windows):
 
     @property
     def has_empty_window(self) -> bool:
-        """Of a free length, that it has none becomes a requirement."""
+        """Whether a window is all padding. With a symbolic length, requires that none is."""
         last = (self.count - 1) * self.stride - self.before
         if not (
             dims.expect_at_least(self.span - 1, self.before)
             and dims.expect_at_least(self.length - 1, last)
         ):
             return True
-        return dims.known_at_least(self.dilation - 1, self.length) and not self.runs().cells.all()
+        return dims.known_at_least(self.dilation - 1, self.length) and not self.runs().sizes.all()
 
     def runs(self) -> Runs:
         return self._within(0, self.length)
 
     def divisors(self) -> Array:
         if self.count_padding:
-            return self._within(-self.before, self.length + self.after).cells
+            return self._within(-self.before, self.length + self.after).sizes
         return super().divisors()
 
     def _within(self, low: int, high: int) -> Runs:
@@ -137,14 +137,15 @@ class Sliding(Windows):
         return Runs(start + skipped * self.dilation, reached - skipped, self.dilation)
 
     def covering(self) -> Runs:
-        # Window j holds a cell if j * stride + t * dilation reaches it: a linear congruence in j.
-        cell = np.arange(self.length) + self.before
+        # Window j holds a element if j * stride + t * dilation reaches it: a linear congruence in
+        # j.
+        element = np.arange(self.length) + self.before
         common = gcd(self.stride, self.dilation)
         step = self.dilation // common
-        low = np.maximum(-((self.span - 1 - cell) // self.stride), 0)
-        high = np.minimum(cell // self.stride, self.count - 1)
-        first = low + (cell // common * pow(self.stride // common, -1, step) - low) % step
-        found = np.where(cell % common == 0, np.maximum((high - first) // step + 1, 0), 0)
+        low = np.maximum(-((self.span - 1 - element) // self.stride), 0)
+        high = np.minimum(element // self.stride, self.count - 1)
+        first = low + (element // common * pow(self.stride // common, -1, step) - low) % step
+        found = np.where(element % common == 0, np.maximum((high - first) // step + 1, 0), 0)
         return Runs(np.minimum(first, self.count - 1), found, step)
 
 
@@ -154,7 +155,7 @@ def down_and_across(windows: Sequence[AnyWindows]) -> tuple[AnyWindows | Sliding
 
 
 def split(total: int, side: str) -> tuple[int, int]:
-    """Share padding between the ends; "SameUpper" puts an odd cell at the end."""
+    """Share padding between the ends; "SameUpper" puts an odd element at the end."""
     before = total // 2 if side == "SameUpper" else total - total // 2
     return before, total - before
 
@@ -175,12 +176,13 @@ class Bins(Windows):
 
 @dataclass(frozen=True)
 class Interpolation(Windows):
-    """The cells that resizing reads: the nearest under `rounding`, or without it several, weighted.
+    """The elements that resizing reads: the nearest under `rounding`, or without it several,
+    weighted.
 
-    `stretched` is the new length before it was rounded to `count`. Weights are linear, or those
-    of Keys' cubic with the coefficient `cubic`. A `region` is the part of the axis that is read,
-    as shares of the way from its first cell to its last. With a `float32_scale`, the nearest cells
-    are found from that in float32, as ONNX Runtime finds them.
+    `stretched` is the new length before it was rounded to `count`. Weights are linear, or those of
+    Keys' cubic with the coefficient `cubic`. A `region` is the part of the axis that is read, as
+    shares of the way from its first element to its last. With a `float32_scale`, the nearest
+    elements are found from that in float32, as ONNX Runtime finds them.
     """
 
     stretched: float
@@ -193,7 +195,7 @@ class Interpolation(Windows):
     float32_scale: float | None = None
 
     def position(self, j: Any) -> Any:
-        """Where on the axis output cell j lies. j may be an array, or a value in a graph."""
+        """Where on the axis output element j lies. j may be an array, or a value in a graph."""
         if self.region or self.alignment == "Corners":
             start, stop = self.region or (0, 1)
             last = self.length - 1
@@ -241,15 +243,17 @@ class Interpolation(Windows):
         reach = spread if self.cubic is None else 2 * spread
         taps = np.floor(position - reach)[:, None] + np.arange(1, np.ceil(2 * reach) + 1)
         shares = self._kernel(np.abs(taps - position[:, None]) / spread)
-        cell = np.clip(taps, 0, self.length - 1).astype(np.int64)
+        element = np.clip(taps, 0, self.length - 1).astype(np.int64)
         if not self.repeat_edges:
-            shares = np.where(cell == taps, shares, 0)
+            shares = np.where(element == taps, shares, 0)
         total = shares.sum(axis=1, keepdims=True)
         weights = np.zeros_like(shares)
-        places = np.arange(self.count)[:, None], cell - cell[:, :1]
+        places = np.arange(self.count)[:, None], element - element[:, :1]
         np.add.at(weights, places, shares / np.where(total == 0, 1, total))
-        last = np.clip(np.ceil(position + reach) - 1, cell[:, 0], cell[:, -1]).astype(np.int64)
-        return Runs(cell[:, 0].copy(), last - cell[:, 0] + 1, 1, weights)
+        last = np.clip(np.ceil(position + reach) - 1, element[:, 0], element[:, -1]).astype(
+            np.int64
+        )
+        return Runs(element[:, 0].copy(), last - element[:, 0] + 1, 1, weights)
 
     def _kernel(self, t: Array) -> Array:
         if (a := self.cubic) is None:
@@ -260,7 +264,7 @@ class Interpolation(Windows):
 
 @dataclass(frozen=True)
 class Covering(Windows):
-    """The transpose of other windows: summing over these spreads values back over those."""
+    """The transpose of other windows. Sum pooling over these is the gradient of that over those."""
 
     windows: Windows
 

@@ -29,7 +29,7 @@ from layerbook.ops.linear import (
 )
 from layerbook.ops.movement import pad, reshape, section, transpose
 from layerbook.ops.passes import substituted
-from layerbook.ops.pooling import Pick, Pool
+from layerbook.ops.pooling import ArgPool, Pool
 from layerbook.ops.reduction import reduce
 from layerbook.ops.windows import Sliding, Windows, down_and_across
 
@@ -69,7 +69,7 @@ def choose(value: Value, fast_paths: bool) -> Value | None:
             return packed_product(inputs[0], inputs[1], value.shape, fast_paths)
         case Function("add") if _is_per_channel_affine(*inputs):
             return multiply_add(*inputs[0].inputs, inputs[1])
-        case Pick():
+        case ArgPool():
             return op.definition(*inputs)
         case Pool() if (simpler := _simpler_pooling(op, inputs[0])) is not None:
             return substituted(simpler, inputs, lambda part: choose(part, fast_paths))
@@ -96,7 +96,7 @@ def _simpler_pooling(op: Pool, x: Value) -> Value | None:
         # Separable pooling costs O(height + width) per window instead of O(height * width).
         rows, columns = (Sliding(length, length, 1) for length in (down.count, across.length))
         return Pool(op.mode, (rows, across))(Pool(op.mode, (down, columns))(x))
-    elements = prod(int(axis.runs().cells.max()) for axis in op.windows)
+    elements = prod(int(axis.runs().sizes.max()) for axis in op.windows)
     if op.mode != "Max" and x.dtype == FLOAT and elements > _LONGEST_FLOAT_SUM:
         return cast(op(cast(x, DOUBLE)), FLOAT)
     return None

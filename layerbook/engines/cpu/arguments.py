@@ -288,7 +288,7 @@ class Place(NamedTuple):
 PLACE_WORDS = len(Place._fields)
 
 
-class PickPlanes(NamedTuple):
+class ArgPoolPlanes(NamedTuple):
     """Argmax or stochastic pooling of small regular windows, in the order of `PoolPlanes`."""
 
     pool: PoolPlanes
@@ -296,7 +296,7 @@ class PickPlanes(NamedTuple):
     positions: IndexPointer
 
 
-class PickElements(NamedTuple):
+class ArgPoolRows(NamedTuple):
     x: RealPointer
     size: int
     draws: RealPointer

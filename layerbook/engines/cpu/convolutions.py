@@ -70,12 +70,12 @@ def _load_alternatives(depth: int, channels: int, epilogue: Epilogue, fixed: boo
     for taps, tail in (9, epilogue), (1, Epilogue(plain(FLOAT))):
         paired = fixed and is_worth_pairing(taps, depth, channels)
         width = at.PAIRED_WIDTH if paired else panel_width(channels, FLOAT)
-        library.address("gemm.gemm", width, paired, tail.formula, tail.kinds)
+        library.address("gemm.gemm", width, paired, tail.expression, tail.kinds)
     for size in 2, 4:
         library.address("winograd.to_tiles", FLOAT.name, size)
-        library.address("winograd.from_tiles", size, epilogue.formula, epilogue.kinds)
+        library.address("winograd.from_tiles", size, epilogue.expression, epilogue.kinds)
     library.address("gemm.gemm", _FALLBACK_WIDTH, False, plain(FLOAT), ())
-    library.address("fallback.fallback", epilogue.formula, epilogue.kinds)
+    library.address("fallback.fallback", epilogue.expression, epilogue.kinds)
 
 
 def _direct(
@@ -139,7 +139,7 @@ def _depthwise(
         elements=schedule.scratch(down.size * (at.DEPTHWISE_PIXELS * across.size + 16)),
         totals=epilogue.row_sums or 0,
     )
-    settings = across.size, across.stride, across.dilation, epilogue.formula, epilogue.kinds
+    settings = across.size, across.stride, across.dilation, epilogue.expression, epilogue.kinds
     name = epilogue.described(f"depthwise {down.size}x{across.size}")
     schedule.add(
         name,
@@ -192,7 +192,9 @@ def _winograd(
     to_tiles = at.ToTiles(_zero_padded(x, down, across), depth, before)
     first = KernelCall(("winograd.to_tiles", dtype.name, size), to_tiles)
     from_tiles = at.FromTiles(after, out)
-    last = KernelCall(("winograd.from_tiles", size, epilogue.formula, epilogue.kinds), from_tiles)
+    last = KernelCall(
+        ("winograd.from_tiles", size, epilogue.expression, epilogue.kinds), from_tiles
+    )
 
     bare, layout = Epilogue(plain(dtype)), at.Groups(elements, before.element, after.element, 0)
     a, c = (_matrix(tiles.data, count, tiles.pitch) for tiles in (before, after))
@@ -258,7 +260,7 @@ def _fallback(
         windows=schedule.scratch(9 * (_FALLBACK_WIDTH + 1)),
         queue=schedule.scratch(at.PLACES * at.QUEUE),
     )
-    kernel = "fallback.fallback", epilogue.formula, epilogue.kinds
+    kernel = "fallback.fallback", epilogue.expression, epilogue.kinds
     schedule.add("direct sums where needed", work_items, KernelCall(kernel, arguments))
 
 

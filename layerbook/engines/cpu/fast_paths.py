@@ -19,7 +19,7 @@ from layerbook.ops.elementwise import (
 )
 from layerbook.ops.graph import Array, Graph, Scalar, Value, ordered
 from layerbook.ops.linear import Convolution, MatMul, TransposedConvolution
-from layerbook.ops.pooling import Pick, PickInRegions, Pool
+from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool
 
 _COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 _NEGLIGIBLE = 2.0**-10  # relative to nearby weights; one in 1,500 trained weights is smaller
@@ -56,7 +56,9 @@ def _depends_on_ties(value: Value) -> bool:
         return len(varying) == 2 or any(map(_is_difference, varying))
     if op in (sign, floor):
         return True
-    return isinstance(op, Pick | PickInRegions) or (isinstance(op, Pool) and op.mode == "MaxAbs")
+    return isinstance(op, ArgPool | ArgPoolInRegions) or (
+        isinstance(op, Pool) and op.mode == "MaxAbs"
+    )
 
 
 def _is_difference(value: Value) -> bool:

@@ -12,7 +12,7 @@ from layerbook.engines.cpu import target
 from layerbook.engines.cpu.arguments import WORD
 from layerbook.engines.cpu.pairing import Pairs
 from layerbook.engines.cpu.schedule import KernelCall, Schedule
-from layerbook.ops.fusion import Formula
+from layerbook.ops.fusion import FusedExpression
 from layerbook.ops.graph import FLOAT, Array, DType
 
 _PASS_BYTES = 128 << 10  # weights per pass (K block); every tile of a block rereads them
@@ -26,13 +26,15 @@ class Epilogue(NamedTuple):
     `kernels.expressions.EpilogueEmitter` generates their code, and explains `kinds`.
     """
 
-    formula: Formula
+    expression: FusedExpression
     kinds: tuple[str, ...] = ()
     operands: tuple[Any, ...] = ()
     row_sums: Buffer | None = None  # if set, a depthwise convolution also sums each row into it
 
     def described(self, name: str) -> str:
-        return " ".join([name, *dict.fromkeys(step.function for step in self.formula.steps)])
+        return " ".join(
+            [name, *dict.fromkeys(step.function for step in self.expression.instructions)]
+        )
 
 
 class Weights(NamedTuple):
@@ -59,8 +61,8 @@ class Weights(NamedTuple):
         return f"paired {name}" if self.pairs else name
 
 
-def plain(dtype: DType) -> Formula:
-    return Formula((dtype.name,))
+def plain(dtype: DType) -> FusedExpression:
+    return FusedExpression((dtype.name,))
 
 
 def dense_output(out: at.Pixels, channels: int, epilogue: Epilogue) -> at.Destination:
@@ -154,7 +156,7 @@ def gemm_call(
         partial=schedule.scratch(waiting, panels.dtype),
         pairing=pairing,
     )
-    kernel = "gemm.gemm", width, bool(b.pairs), epilogue.formula, epilogue.kinds
+    kernel = "gemm.gemm", width, bool(b.pairs), epilogue.expression, epilogue.kinds
     return KernelCall(kernel, arguments)
 
 

@@ -10,7 +10,7 @@ from layerbook.engines.buffers import Buffer, Loop, largest_order, merged, round
 from layerbook.engines.cpu import library, target
 from layerbook.engines.cpu.arguments import LoopNest
 from layerbook.engines.cpu.schedule import KernelCall, Schedule
-from layerbook.ops.fusion import Formula
+from layerbook.ops.fusion import FusedExpression
 from layerbook.ops.graph import DType, Shape
 
 # The longest reductions in one tile, along a row and down a column. Longer ones are split, which
@@ -43,10 +43,12 @@ def copy(schedule: Schedule, source: Operand, out: Buffer) -> None:
             body = "elementwise.transpose", out.dtype.itemsize
             _add_loop_nest(schedule, "transpose", body, [out, source], loops, out.size / 2, chunks)
             return
-    apply(schedule, Formula((out.dtype.name,)), [source], out)
+    apply(schedule, FusedExpression((out.dtype.name,)), [source], out)
 
 
-def apply(schedule: Schedule, formula: Formula, operands: Sequence[Operand], out: Buffer) -> None:
+def apply(
+    schedule: Schedule, expression: FusedExpression, operands: Sequence[Operand], out: Buffer
+) -> None:
     if not out.size:
         return
     arrays = [out, *_readable(schedule, operands, out.shape, out.order)]
@@ -54,17 +56,17 @@ def apply(schedule: Schedule, formula: Formula, operands: Sequence[Operand], out
     if not loops or loops[-1][1][0] != 1:  # the kernel needs an inner output stride of 1
         loops.append((1, (1,) * len(arrays)))
     loops = _with_rows(loops, len(arrays))
-    work = _work(formula, loops)
+    work = _work(expression, loops)
     rows, columns = loops[-2][0], loops[-1][0]
     wanted = -(-schedule.work_items(work) // prod(length for length, _ in loops[:-2]))
     chunks = -(-rows // wanted), round_up(-(-columns // -(-wanted // rows)), 64)
-    body = "elementwise.apply", formula, _numbers(operands)
-    _add_loop_nest(schedule, _name(formula), body, arrays, loops, work, chunks)
+    body = "elementwise.apply", expression, _numbers(operands)
+    _add_loop_nest(schedule, _name(expression), body, arrays, loops, work, chunks)
 
 
 def reduce(
     schedule: Schedule,
-    formula: Formula,
+    expression: FusedExpression,
     operands: Sequence[Operand],
     axes: Sequence[int],
     mode: str,
@@ -74,18 +76,18 @@ def reduce(
     """Evaluate an expression over `shape` and reduce it, in several passes if it is long."""
     order = leading_order(operands, shape)
     kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
-    out = Buffer.new(kept, np.dtype(formula.dtype), order)
+    out = Buffer.new(kept, np.dtype(expression.dtype), order)
     if out.size:
         # Compile the second-pass kernel now, so that a longer input never triggers compilation.
-        library.address("elementwise.reduce", Formula((formula.dtype,)), (False,), mode)
+        library.address("elementwise.reduce", FusedExpression((expression.dtype,)), (False,), mode)
         arrays = [out.broadcast(shape), *_readable(schedule, operands, shape, order)]
-        _reduce(schedule, formula, mode, divisor, arrays, _loops(order, arrays))
+        _reduce(schedule, expression, mode, divisor, arrays, _loops(order, arrays))
     return out
 
 
 def _reduce(
     schedule: Schedule,
-    formula: Formula,
+    expression: FusedExpression,
     mode: str,
     divisor: int,
     arrays: list[Operand],
@@ -102,7 +104,7 @@ def _reduce(
     rows = max(reversed(candidates), key=lambda loop: loop[0], default=idle)
     if candidates:
         outer.remove(rows)
-    work = _work(formula, [*outer, rows, inner])
+    work = _work(expression, [*outer, rows, inner])
     wanted = -(-schedule.work_items(work) // prod(length for length, _ in outer))
     if along_rows:
         chunks = -(-rows[0] // wanted), _LONGEST_ROW
@@ -118,13 +120,13 @@ def _reduce(
         if strides[0] == 0:
             outer[i], copies = (length, (copies * size, *strides[1:])), copies * length
     partial = Buffer.new((copies, size), out.dtype) if copies > 1 else out
-    body = "elementwise.reduce", formula, _numbers(arrays[1:]), mode
+    body = "elementwise.reduce", expression, _numbers(arrays[1:]), mode
     head = along_rows, 1 if copies > 1 else divisor
-    name, loops = f"{_name(formula)}, {mode.lower()}", [*outer, rows, inner]
+    name, loops = f"{_name(expression)}, {mode.lower()}", [*outer, rows, inner]
     _add_loop_nest(schedule, name, body, [partial, *arrays[1:]], loops, work, chunks, head, size)
     if copies > 1:
         again = merged([(copies, (0, size)), (size, (1, 1))])
-        _reduce(schedule, Formula((out.dtype.name,)), mode, divisor, [out, partial], again)
+        _reduce(schedule, FusedExpression((out.dtype.name,)), mode, divisor, [out, partial], again)
 
 
 def leading_order(operands: Sequence[Operand], shape: Shape) -> list[int]:
@@ -176,16 +178,16 @@ def _numbers(operands: Sequence[Operand]) -> tuple[bool, ...]:
     return tuple(isinstance(x, Number) for x in operands)
 
 
-def _name(formula: Formula) -> str:
-    return " ".join(dict.fromkeys(step.function for step in formula.steps)) or "copy"
+def _name(expression: FusedExpression) -> str:
+    return " ".join(dict.fromkeys(step.function for step in expression.instructions)) or "copy"
 
 
 _COSTLY = {"exp", "expm1", "sigmoid", "log", "log1p", "tanh", "erf", "power", "sin", "cos"}
 
 
-def _work(formula: Formula, loops: Sequence[Loop]) -> float:
-    vectors = -(-loops[-1][0] // target.lanes(np.dtype(formula.dtype)))
-    cycles = 4 + sum(10 if step.function in _COSTLY else 0.5 for step in formula.steps)
+def _work(expression: FusedExpression, loops: Sequence[Loop]) -> float:
+    vectors = -(-loops[-1][0] // target.lanes(np.dtype(expression.dtype)))
+    cycles = 4 + sum(10 if step.function in _COSTLY else 0.5 for step in expression.instructions)
     return prod(length for length, _ in loops[:-1]) * (vectors * cycles + 2)
 
 

@@ -25,7 +25,7 @@ from layerbook.ops.graph import HALF, Constant, Graph, Shape, Value, ordered
 from layerbook.ops.indexing import Gather, Indexing
 from layerbook.ops.movement import Concat
 from layerbook.ops.passes import deduplicated, expanded
-from layerbook.ops.pooling import Pick, PickInRegions, Pool
+from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool
 from layerbook.ops.reduction import Reduce
 
 _LONGEST_ROW = 2048  # the longest row summed in one run, to bound rounding error
@@ -43,7 +43,7 @@ def plan_graph(
     if whole:
         graph = sliced(deduplicated(expanded(graph, _NATIVE)), threads)
     graph = deduplicated(expanded(graph.rewritten(partial(choose, fast_paths=fast_paths)), _NATIVE))
-    graph = fused(graph, _can_be_epilogue)
+    graph = fused(graph, _takes_epilogue)
     planner = _Planner(graph, Schedule(threads), fast_paths)
     planner.plan(graph, layouts, at.FIRST_ARRAY)
     steps = planner.schedule.steps
@@ -68,7 +68,7 @@ def _kind(operand: Value, product: Value) -> str | None:
     return "channel" if per_channel else None
 
 
-def _can_be_epilogue(value: Value, operands: Sequence[Value], result: Value) -> bool:
+def _takes_epilogue(value: Value, operands: Sequence[Value], result: Value) -> bool:
     if not isinstance(value.op, Convolve | Product) or isinstance(result.op, Reduce):
         return False
     alike = (value.shape, value.dtype) == (result.shape, result.dtype)
@@ -77,7 +77,11 @@ def _can_be_epilogue(value: Value, operands: Sequence[Value], result: Value) -> 
 
 def _is_global_average(value: Value) -> bool:
     op = value.op
-    return isinstance(op, Fused) and not op.formula.steps and op.last == Reduce("Avg", (2, 3))
+    return (
+        isinstance(op, Fused)
+        and not op.expression.instructions
+        and op.last == Reduce("Avg", (2, 3))
+    )
 
 
 class _Planner(BasePlanner):
@@ -173,7 +177,7 @@ class _Planner(BasePlanner):
         op, inputs = value.op, value.inputs
         match op:
             case Fused(first=None):
-                return self.formula(value, op)
+                return self.expression(value, op)
             case Fused():
                 return self.product(value, op)
             case Convolve() | Product():
@@ -184,7 +188,7 @@ class _Planner(BasePlanner):
                 return self.slices[inputs[0]][op.position]
             case Concat():
                 return self.concat(value, op.axis)
-            case Pool() | Pick() | PickInRegions():
+            case Pool() | ArgPool() | ArgPoolInRegions():
                 return self.pooling(value)
             case Indexing():
                 return self.indexing(value, op)
@@ -226,22 +230,22 @@ class _Planner(BasePlanner):
         self.schedule.amend(flops=sum(step.flops for step in steps), inner=steps, ticks=ticks)
         return table
 
-    def formula(self, value: Value, op: Fused) -> Buffer:
+    def expression(self, value: Value, op: Fused) -> Buffer:
         operands = [self.operand(x) for x in value.inputs]
         if _is_global_average(value) and (sums := self.row_sums.get(value.inputs[0])):
             elements = prod(value.inputs[0].shape[2:])
             return loops.reduce(
-                self.schedule, op.formula, [sums], (2,), "Sum", sums.shape, elements
+                self.schedule, op.expression, [sums], (2,), "Sum", sums.shape, elements
             )
         if op.last:
             shape = broadcast_shapes(*(x.shape for x in value.inputs))
             mode, axes, divisor = op.last.mode, op.last.axes, 1
             if mode == "Avg":
                 mode, divisor = "Sum", prod(shape[axis] for axis in axes)
-            return loops.reduce(self.schedule, op.formula, operands, axes, mode, shape, divisor)
+            return loops.reduce(self.schedule, op.expression, operands, axes, mode, shape, divisor)
         order = loops.leading_order(operands, value.shape)
         out = self.allocate(value, order)
-        loops.apply(self.schedule, op.formula, operands, out)
+        loops.apply(self.schedule, op.expression, operands, out)
         return out
 
     def product(self, value: Value, op: Fused) -> Buffer:
@@ -256,7 +260,7 @@ class _Planner(BasePlanner):
                 words.append(self.operand(x).bits)  # type: ignore[union-attr]
             else:
                 words.append(self.dense(x, order if x.ndim == value.ndim else None))
-        epilogue = gemm.Epilogue(op.formula, kinds, tuple(words))
+        epilogue = gemm.Epilogue(op.expression, kinds, tuple(words))
         if isinstance(op.first, Convolve):
             return self.convolution(value, op.first, arguments, epilogue)
         a, b = self.buffer(arguments[0]), self.dense(arguments[1])
@@ -327,9 +331,9 @@ class _Planner(BasePlanner):
             case Pool() if plain:
                 pooling.pool_planes(schedule, op, x, y)
             case Pool():
-                pooling.pick(schedule, op, [x], y, None)
-            case Pick() | PickInRegions():
+                pooling.arg_pool(schedule, op, [x], y, None)
+            case ArgPool() | ArgPoolInRegions():
                 self.picked[value], positions = y, Buffer.new(value.shape, value.dtype)
-                pooling.pick(schedule, op, [x, *rest], y, positions)
+                pooling.arg_pool(schedule, op, [x, *rest], y, positions)
                 return positions
         return y

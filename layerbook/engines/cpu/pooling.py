@@ -14,7 +14,7 @@ from layerbook.engines.cpu.arguments import WORD
 from layerbook.engines.cpu.convolutions import pixels
 from layerbook.engines.cpu.schedule import KernelCall, Schedule
 from layerbook.ops.graph import INDEX, Array, DType
-from layerbook.ops.pooling import Pick, PickInRegions, Pool
+from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool
 from layerbook.ops.windows import Covering, Interpolation, Runs, Sliding, Windows, down_and_across
 
 # How much input to pool at a time, so that it stays in L1. Input streamed from main memory gets
@@ -38,7 +38,7 @@ def _axis(
 ) -> at.WindowTable:
     """One axis's window tables, repeated for `repeats` rows that are `shift` elements apart."""
     runs = windows.runs()
-    most, first = int(runs.cells.max()), (runs.first + shift * np.arange(repeats)[:, None]).ravel()
+    most, first = int(runs.sizes.max()), (runs.first + shift * np.arange(repeats)[:, None]).ravel()
     factors: Buffer | int = 0
     if mode == "Avg":
         factors = _table(np.tile(windows.divisors(), repeats), dtype, 1)
@@ -46,7 +46,7 @@ def _axis(
         weights = np.ones((windows.count, most)) if runs.weights is None else runs.weights
         factors = _table(weights.T, dtype, room=_MOST_UNROLLED * windows.count)
     tables = _table(first, INDEX, first[-1]), _table(_lowest(runs, dtype), INDEX)
-    elements = _table(np.tile(runs.cells, repeats), INDEX)
+    elements = _table(np.tile(runs.sizes, repeats), INDEX)
     return at.WindowTable(
         windows.length, windows.count, *tables, elements, runs.step, most, factors
     )
@@ -115,7 +115,7 @@ class _Walk(NamedTuple):
 
 def pool_planes(schedule: Schedule, op: Pool, x: Buffer, y: Buffer) -> None:
     if op.mode == "L2":  # shares the sums and the overflow rescaling of stochastic pooling
-        return pick(schedule, op, [x], y, None)
+        return arg_pool(schedule, op, [x], y, None)
     (down, across), mode = down_and_across(op.windows), _kernel_mode(op)
     high, reach = (
         min(_usual_elements(down), _MOST_UNROLLED),
@@ -128,7 +128,13 @@ def pool_planes(schedule: Schedule, op: Pool, x: Buffer, y: Buffer) -> None:
 
 
 def _planes(
-    schedule: Schedule, op: Pool | Pick, mode: str, wide: int, x: Buffer, y: Buffer, cost: int = 2
+    schedule: Schedule,
+    op: Pool | ArgPool,
+    mode: str,
+    wide: int,
+    x: Buffer,
+    y: Buffer,
+    cost: int = 2,
 ) -> at.PoolPlanes:
     """`cost` is in cycles for each row and column of a window."""
     down, across = down_and_across(op.windows)
@@ -203,7 +209,7 @@ def _alike_rows(down: Windows) -> tuple[Array, int]:
         return np.arange(down.count), 0
     apart = np.diff(rows.first)
     usual = int(np.median(apart))
-    alike = (apart == usual) & (np.diff(rows.cells) == 0) & (np.diff(down.divisors()) == 0)
+    alike = (apart == usual) & (np.diff(rows.sizes) == 0) & (np.diff(down.divisors()) == 0)
     return np.flatnonzero(~np.r_[False, alike]), usual
 
 
@@ -237,9 +243,9 @@ def _places(
     return at.Place._make([source, place, row, column, lowest, filled, span, repeats])
 
 
-def pick(
+def arg_pool(
     schedule: Schedule,
-    op: Pool | Pick | PickInRegions,
+    op: Pool | ArgPool | ArgPoolInRegions,
     inputs: Sequence[Buffer],
     y: Buffer,
     positions: Buffer | None,
@@ -250,14 +256,14 @@ def pick(
     """
     x, *rest = inputs
     lanes, draws, tables = target.lanes(x.dtype), None, 1
-    name = "pick" if positions else "pooling"
-    if not isinstance(op, PickInRegions) and (size := _small_size(op.windows, lanes)):
+    name = "argpool" if positions else "pooling"
+    if not isinstance(op, ArgPoolInRegions) and (size := _small_size(op.windows, lanes)):
         pool = _planes(schedule, op, op.mode, size[1], x, y, cost=8)
-        kernel = "picking.pick_small", x.dtype.name, op.mode, positions is None, *size
-        call = KernelCall(kernel, at.PickPlanes(pool, rest[0] if rest else 0, positions or 0))
+        kernel = "arg_pooling.arg_pool_small", x.dtype.name, op.mode, positions is None, *size
+        call = KernelCall(kernel, at.ArgPoolPlanes(pool, rest[0] if rest else 0, positions or 0))
         schedule.add(f"{op.mode.lower()} {name}", pool.share.work_items, call)
         return
-    if isinstance(op, PickInRegions):
+    if isinstance(op, ArgPoolInRegions):
         rows, columns = map(_regions, x.shape[2:], y.shape[2:], rest, op.size)
         pitch = (columns.length - columns.most) / max(columns.windows - 1, 1)
         near = ceil((min(lanes, columns.windows) - 1) * pitch) + 1 < 2 * lanes  # 1 for rounding
@@ -274,10 +280,12 @@ def pick(
     count = prod(x.shape[:2]) * rows.windows
     work = count * ceil(columns.windows / lanes) * (rows.most * columns.most * 6 + 10)
     lines = schedule.share(count, work)
-    arguments = at.PickElements(
+    arguments = at.ArgPoolRows(
         x, x.size, draws or 0, y, positions or 0, rows, columns, tables, near, lines
     )
-    call = KernelCall(("picking.pick", x.dtype.name, mode, positions is None, wide), arguments)
+    call = KernelCall(
+        ("arg_pooling.arg_pool", x.dtype.name, mode, positions is None, wide), arguments
+    )
     schedule.add(f"{mode.lower()} {name}", lines.work_items, call)
 
 

@@ -11,7 +11,7 @@ from layerbook.ops.graph import Graph, Op, Value, made_by, ordered, placeholder,
 from layerbook.ops.indexing import Indexing, Scatter
 from layerbook.ops.linear import Convolution, MatMul, TransposedConvolution
 from layerbook.ops.movement import Concat, Reshape, Slice, Transpose, View
-from layerbook.ops.pooling import Pick, PickInRegions, Pool
+from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool
 from layerbook.ops.reduction import Reduce
 
 _SLICE_BYTES = 256 << 10  # target size of a slice's largest value; a slice has one sample or more
@@ -132,11 +132,11 @@ def _cuts(value: Value, batch: int) -> list[bool]:
         return []
     batched = [x.ndim == value.ndim and x.shape[0] == batch for x in inputs]
     match op:
-        case Elementwise() | Pool() | Pick():
+        case Elementwise() | Pool() | ArgPool():
             return batched
         case Indexing(leading=0):
             return []
-        case PickInRegions() | Indexing():
+        case ArgPoolInRegions() | Indexing():
             return [x.shape[0] == batch for x in inputs]
         case Reshape():
             return [inputs[0].shape[:1] == (batch,)]

@@ -10,7 +10,7 @@ from layerbook.engines.gpu.loops import GpuEpilogue, view
 from layerbook.engines.gpu.runtime import THREADS, Command
 from layerbook.engines.gpu.source import Kernel, code
 from layerbook.engines.gpu.windows import planar
-from layerbook.ops.fusion import Formula
+from layerbook.ops.fusion import FusedExpression
 from layerbook.ops.graph import Shape
 from layerbook.ops.linear import Convolution, ConvolutionWeightGradient, TransposedConvolution
 from layerbook.ops.windows import down_and_across
@@ -149,7 +149,10 @@ def _sum(
     epilogue = epilogue.split((1, *shape))
     if parts == 1:
         return launch(epilogue)
-    sums, plain = Buffer.new((parts, *shape), epilogue.dtype), Formula((epilogue.dtype.name,))
+    sums, plain = (
+        Buffer.new((parts, *shape), epilogue.dtype),
+        FusedExpression((epilogue.dtype.name,)),
+    )
     return launch(GpuEpilogue.plain(sums)) + epilogue.after(
         lambda out: loops.reduce("Sum", plain, [sums], sums.shape, out), epilogue.dtype
     )

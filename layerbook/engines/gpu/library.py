@@ -107,7 +107,7 @@ class Library:
         kind, halves = _kind(pooling), all(x.dtype == HALF for x in arrays)
         # Given half inputs, cuDNN writes only half. That is usable only if it loses nothing: the
         # result must not be rounded before a bias or an alpha is applied.
-        half = halves and (kind.endswith("maxima") or loops.only_rounds(epilogue.formula, 0))
+        half = halves and (kind.endswith("maxima") or loops.only_rounds(epilogue.expression, 0))
         largest = max(*arrays, out, key=lambda x: x.size)
         last = largest.order[-1] == 1 if pooling else self.wants_channels_last(inputs)
         calls = CudnnCalls(self.runtime, HALF if half else epilogue.dtype, last)

@@ -9,7 +9,7 @@ import numpy as np
 from layerbook.engines.buffers import Buffer, largest_order
 from layerbook.engines.gpu.runtime import THREADS, Command
 from layerbook.engines.gpu.source import TYPES, Kernel, Operand, code
-from layerbook.ops.fusion import Formula
+from layerbook.ops.fusion import FusedExpression
 from layerbook.ops.graph import HALF, DType, Shape
 
 ELEMENTS = 4  # output elements per thread
@@ -20,22 +20,22 @@ _LONGEST = 256  # items that one thread reduces, which keeps float32 sums accura
 class GpuEpilogue:
     """The fused expression that a kernel applies to each result, and the buffer it stores to."""
 
-    formula: Formula
+    expression: FusedExpression
     operands: Sequence[Operand]
     out: Buffer
 
     @classmethod
     def plain(cls, out: Buffer) -> "GpuEpilogue":
-        return cls(Formula((out.dtype.name,)), (), out)
+        return cls(FusedExpression((out.dtype.name,)), (), out)
 
     @property
     def dtype(self) -> DType:
         """The type in which the kernel works."""
-        return np.dtype(self.formula.inputs[0])
+        return np.dtype(self.expression.inputs[0])
 
     @property
     def only_stores(self) -> bool:
-        return [step.function for step in self.formula.steps] in ([], ["cast"])
+        return [step.function for step in self.expression.instructions] in ([], ["cast"])
 
     def split(self, shape: Shape) -> "GpuEpilogue":
         """The same epilogue on a view of the output whose axes are split or added."""
@@ -43,16 +43,16 @@ class GpuEpilogue:
             view(x.broadcast(self.out.shape), shape) if isinstance(x, Buffer) else x
             for x in self.operands
         ]
-        return GpuEpilogue(self.formula, operands, view(self.out, shape))
+        return GpuEpilogue(self.expression, operands, view(self.out, shape))
 
     def named(self, kernel: str = "") -> str:
-        functions = " ".join(dict.fromkeys(step.function for step in self.formula.steps))
+        functions = " ".join(dict.fromkeys(step.function for step in self.expression.instructions))
         return ", ".join(filter(None, [kernel, functions])) or "copy"
 
     def add_to(self, kernel: Kernel) -> dict[str, Shape]:
         kernel.array("out", self.out)
         kernel.macros.setdefault("T", TYPES[self.dtype.name])
-        strides = kernel.formula(self.formula, self.operands, self.out.shape)
+        strides = kernel.expression(self.expression, self.operands, self.out.shape)
         return {"out": self.out.strides, **strides}
 
     def after(
@@ -68,12 +68,12 @@ class GpuEpilogue:
         if self.only_stores and self.out.dtype == dtype and self.out.is_dense(order):
             return fill(self.out)
         values = Buffer.new(self.out.shape, dtype, order)
-        return fill(values) + apply(self.formula, [values, *self.operands], self.out)
+        return fill(values) + apply(self.expression, [values, *self.operands], self.out)
 
 
-def only_rounds(formula: Formula, position: int) -> bool:
+def only_rounds(expression: FusedExpression, position: int) -> bool:
     """Whether all that a fused expression does with this input is round it to half."""
-    uses = {step[:2] for step in formula.steps if position in step.arguments}
+    uses = {step[:2] for step in expression.instructions if position in step.arguments}
     return uses == {("cast", HALF.name)}
 
 
@@ -101,12 +101,12 @@ def for_each(
     return [kernel.launch(epilogue.named(name), text, -(-out.size // (THREADS * ELEMENTS)))]
 
 
-def apply(formula: Formula, operands: Sequence[Operand], out: Buffer) -> list[Command]:
-    return for_each("", "", Kernel(), {}, GpuEpilogue(formula, operands, out))
+def apply(expression: FusedExpression, operands: Sequence[Operand], out: Buffer) -> list[Command]:
+    return for_each("", "", Kernel(), {}, GpuEpilogue(expression, operands, out))
 
 
 def copy(x: Operand, out: Buffer) -> list[Command]:
-    return apply(Formula((out.dtype.name,)), [x], out)
+    return apply(FusedExpression((out.dtype.name,)), [x], out)
 
 
 def order_of(operands: Sequence[Operand], shape: Shape) -> list[int]:
@@ -115,7 +115,7 @@ def order_of(operands: Sequence[Operand], shape: Shape) -> list[int]:
 
 def reduce(
     mode: str,
-    formula: Formula,
+    expression: FusedExpression,
     operands: Sequence[Operand],
     shape: Shape,
     out: Buffer,
@@ -136,19 +136,19 @@ def reduce(
     parts = max(-(-items // (lanes * _LONGEST)), 1)
     target = Buffer.new((parts, *out.shape), out.dtype) if parts > 1 else view(out, (1, *out.shape))
 
-    kernel, full = Kernel(mode, T=TYPES[formula.dtype]), (parts, *shape)
+    kernel, full = Kernel(mode, T=TYPES[expression.dtype]), (parts, *shape)
     kernel.array("out", target)
-    strides = kernel.formula(formula, operands, full)
+    strides = kernel.expression(expression, operands, full)
     kernel.walk("item", full, strides, [axis + 1 for axis in reduced])
     strides |= {"out": target.strides, "part": (1, *[0] * len(shape))}
     kept = kernel.walk("kept", full, strides, [0, *(i + 1 for i in order if i not in reduced)])
     width = THREADS // lanes
     kernel.numbers.update(lanes=lanes, width=width, adjacent=int(adjacent), chunk=lanes * _LONGEST)
-    kernel.numbers["divisor"] = np.dtype(formula.dtype).type(1 if parts > 1 else divisor)
-    name = GpuEpilogue(formula, operands, out).named(f"reduce {mode.lower()}")
+    kernel.numbers["divisor"] = np.dtype(expression.dtype).type(1 if parts > 1 else divisor)
+    name = GpuEpilogue(expression, operands, out).named(f"reduce {mode.lower()}")
     steps: list[Command] = [kernel.launch(name, code("reduce"), -(-kept // width))]
     if parts > 1:
-        plain, whole = Formula((formula.dtype,)), view(out, (1, *out.shape))
+        plain, whole = FusedExpression((expression.dtype,)), view(out, (1, *out.shape))
         steps += reduce(mode, plain, [target], target.shape, whole, divisor)
     return steps
 

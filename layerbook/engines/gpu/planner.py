@@ -7,18 +7,18 @@ from layerbook.engines.constants import constant_array
 from layerbook.engines.gpu import gemm, indexing, loops, windows
 from layerbook.engines.gpu.library import Library
 from layerbook.engines.gpu.loops import GpuEpilogue
-from layerbook.engines.gpu.rewrites import MaxGradient, Unpick
+from layerbook.engines.gpu.rewrites import MaxGradient, Unpool
 from layerbook.engines.gpu.runtime import Command
 from layerbook.engines.gpu.source import Operand
 from layerbook.engines.planning import BasePlanner
 from layerbook.errors import DeviceError
 from layerbook.ops.elementwise import broadcast_shapes
-from layerbook.ops.fusion import Formula, Fused
+from layerbook.ops.fusion import Fused, FusedExpression
 from layerbook.ops.graph import INDEX, Graph, Op, Shape, Value
 from layerbook.ops.indexing import Gather, Scatter
 from layerbook.ops.linear import Convolution, MatMul, TransposedConvolution
 from layerbook.ops.movement import Concat
-from layerbook.ops.pooling import Pick, PickInRegions, Pool, gather_spatial
+from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool, gather_spatial
 
 PER_CALL = ARENA + 1  # bases from this one on are inputs and results, which differ on each call
 
@@ -51,10 +51,12 @@ class Planner(BasePlanner):
             case Concat():
                 return self._concat(value, op.axis)
             case Fused(first=None):
-                return self._formula(value, op)
+                return self._expression(value, op)
             case Fused():
                 return self._kernel(value, op)
-        return self._kernel(value, Fused(Formula((value.dtype.name,)), op, len(value.inputs)))
+        return self._kernel(
+            value, Fused(FusedExpression((value.dtype.name,)), op, len(value.inputs))
+        )
 
     def _concat(self, value: Value, axis: int) -> Buffer:
         parts = [self.buffer(x) for x in value.inputs]
@@ -64,14 +66,14 @@ class Planner(BasePlanner):
             start += x.shape[axis]
         return out
 
-    def _formula(self, value: Value, op: Fused) -> Buffer:
+    def _expression(self, value: Value, op: Fused) -> Buffer:
         operands = [self._operand(x) for x in value.inputs]
         shape = broadcast_shapes(*(x.shape for x in value.inputs))
         out = Buffer.new(value.shape, value.dtype, loops.order_of(operands, shape))
         if op.last:
-            self.steps += loops.reduce(op.last.mode, op.formula, operands, shape, out)
+            self.steps += loops.reduce(op.last.mode, op.expression, operands, shape, out)
         else:
-            self.steps += loops.apply(op.formula, operands, out)
+            self.steps += loops.apply(op.expression, operands, out)
         return out
 
     def _kernel(self, value: Value, fused: Fused) -> Buffer:
@@ -81,11 +83,11 @@ class Planner(BasePlanner):
         if isinstance(op, Convolution | TransposedConvolution):
             last = self.library is not None and self.library.wants_channels_last(inputs)
         else:  # pooling keeps its input's layout, so that reads are coalesced
-            last = isinstance(op, Pool | Pick | Unpick | MaxGradient) or op == gather_spatial
+            last = isinstance(op, Pool | ArgPool | Unpool | MaxGradient) or op == gather_spatial
             last = last and arrays[0].order[-1] == 1
         out = Buffer.new(value.shape, value.dtype, channels_last(value.ndim) if last else None)
         epilogue = GpuEpilogue(
-            fused.formula, [self._operand(x) for x in value.inputs[fused.arity :]], out
+            fused.expression, [self._operand(x) for x in value.inputs[fused.arity :]], out
         )
         steps = self._own_kernels(op, arrays, epilogue)
         if self.library:
@@ -102,21 +104,21 @@ class Planner(BasePlanner):
                 return gemm.matmul(x, arrays[1], epilogue)
             case Pool():
                 return windows.pool(op, x, epilogue)
-            case Pick():
-                return windows.pick(op, x, arrays[1:], out)
-            case PickInRegions():
-                return windows.pick_in_regions(op.size, x, arrays[1], arrays[2], out)
+            case ArgPool():
+                return windows.arg_pool(op, x, arrays[1:], out)
+            case ArgPoolInRegions():
+                return windows.arg_pool_in_regions(op.size, x, arrays[1], arrays[2], out)
             case Gather():
                 return indexing.gather(self.indexed(op, x, out.shape), arrays[1], epilogue)
             case Scatter():
                 table, zeros = self.indexed(op, out, x.shape), loops.copy(out.dtype.type(0), out)
                 return zeros + indexing.scatter(op.overwrite, table, x, arrays[1])
-            case Unpick():
-                return windows.unpick(op.windows, op.overwrite, x, arrays[1], epilogue)
+            case Unpool():
+                return windows.unpool(op.windows, op.overwrite, x, arrays[1], epilogue)
             case MaxGradient():
                 picked = Buffer.new(x.shape, INDEX, out.order)
-                steps = windows.pick(Pick("Max", op.windows), arrays[1], [], picked)
-                return steps + windows.unpick(op.windows, False, x, picked, epilogue)
+                steps = windows.arg_pool(ArgPool("Max", op.windows), arrays[1], [], picked)
+                return steps + windows.unpool(op.windows, False, x, picked, epilogue)
         if isinstance(op, gemm.Convolving):
             return gemm.convolve(op, x, arrays[1], epilogue)
         raise DeviceError(f"the GPU engine has no kernel for {type(op).__name__}")

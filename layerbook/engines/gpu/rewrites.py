@@ -9,7 +9,7 @@ from layerbook.engines.gpu.gemm import Convolving
 from layerbook.engines.gpu.loops import only_rounds
 from layerbook.engines.gpu.windows import Regions
 from layerbook.ops.elementwise import Broadcast, Cast, Function, cast, full
-from layerbook.ops.fusion import Formula, Fused, Step, fused
+from layerbook.ops.fusion import Fused, FusedExpression, Instruction, fused
 from layerbook.ops.graph import (
     FLOAT,
     HALF,
@@ -27,7 +27,7 @@ from layerbook.ops.indexing import Gather, Indexing, Scatter
 from layerbook.ops.linear import MatMul
 from layerbook.ops.movement import Concat, View
 from layerbook.ops.passes import deduplicated, expanded, substituted
-from layerbook.ops.pooling import Pick, PickInRegions, Pool
+from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool
 from layerbook.ops.reduction import Reduce
 from layerbook.ops.windows import Bins, Windows, transposed
 
@@ -35,7 +35,7 @@ Accepts: TypeAlias = Callable[[Op, Value], bool]  # whether cuDNN can run an op 
 
 
 @dataclass(frozen=True)
-class Unpick(Op):
+class Unpool(Op):
     """A Scatter to indices that pooling chose in these windows, so it can run as a gather."""
 
     windows: tuple[Windows, ...]
@@ -49,7 +49,7 @@ class MaxGradient(Op):
     windows: tuple[Windows, ...]
 
 
-_TAKES_EPILOGUE = Convolving | MatMul | Pool | Gather | Unpick | MaxGradient
+_TAKES_EPILOGUE = Convolving | MatMul | Pool | Gather | Unpool | MaxGradient
 
 
 def kernels_only(
@@ -63,10 +63,10 @@ def kernels_only(
     graph = _reading_maxima(_saving_maxima(deduplicated(expanded(graph)), accepts), accepts, saved)
     sources = dict(zip(graph.inputs, saved))
     graph = deduplicated(expanded(graph.rewritten(partial(_choose, accepts, sources))))
-    return _rounded_at_once(fused(_in_half(graph, stored), _can_be_epilogue))
+    return _rounded_at_once(fused(_in_half(graph, stored), _takes_epilogue))
 
 
-def _can_be_epilogue(value: Value, operands: Sequence[Value], result: Value) -> bool:
+def _takes_epilogue(value: Value, operands: Sequence[Value], result: Value) -> bool:
     elementwise = not isinstance(result.op, Reduce) and value.shape == result.shape
     return elementwise and isinstance(value.op, _TAKES_EPILOGUE)
 
@@ -83,7 +83,7 @@ def _choose(accepts: Accepts, sources: Mapping[Value, Value], value: Value) -> V
             simpler = op.definition(x)
             assert simpler is not None
             return substituted(simpler, inputs, partial(_choose, accepts, sources))
-        case Pick():
+        case ArgPool():
             return op.definition(*inputs)
         case Reduce(mode, axes) if mode != "Product" and axes == tuple(range(2, x.ndim)):
             # Global pooling that differentiation turned into a reduction: give it back to cuDNN,
@@ -97,14 +97,14 @@ def _choose(accepts: Accepts, sources: Mapping[Value, Value], value: Value) -> V
             if accepts(pool, x):
                 return pool(x)
         case Scatter():
-            pick = sources.get(inputs[1], inputs[1]).op
-            if isinstance(pick, Pick):
-                windows = pick.windows
-            elif isinstance(pick, PickInRegions):
-                windows = tuple(map(Regions, value.shape[2:], x.shape[2:], pick.size))
+            arg_pool = sources.get(inputs[1], inputs[1]).op
+            if isinstance(arg_pool, ArgPool):
+                windows = arg_pool.windows
+            elif isinstance(arg_pool, ArgPoolInRegions):
+                windows = tuple(map(Regions, value.shape[2:], x.shape[2:], arg_pool.size))
             else:
                 return None
-            return Value(Unpick(windows, op.overwrite), inputs, value.shape, value.dtype)
+            return Value(Unpool(windows, op.overwrite), inputs, value.shape, value.dtype)
     return None
 
 
@@ -113,7 +113,7 @@ def _maxima(saved: Sequence[Value], accepts: Accepts) -> dict[int, Pool]:
     return {
         i: Pool("Max", value.op.windows)
         for i, value in enumerate(saved)
-        if isinstance(value.op, Pick)
+        if isinstance(value.op, ArgPool)
         and value.op.mode == "Max"
         and accepts(MaxGradient(value.op.windows), value.inputs[0])
     }
@@ -125,7 +125,7 @@ def _saving_maxima(graph: Graph, accepts: Accepts) -> Graph:
     for i, pool in _maxima(graph.saved, accepts).items():
         (saved[i],) = saved[i].inputs
         saved.append(pool(saved[i]))
-        pooled[Pick("Max", pool.windows)] = pool
+        pooled[ArgPool("Max", pool.windows)] = pool
 
     def rule(value: Value) -> Value | None:
         if isinstance(value.op, Gather):
@@ -190,7 +190,7 @@ def _rounded_at_once(graph: Graph) -> Graph:
     one.
     """
     users = readers(ordered(graph.results))
-    rounding = Formula((FLOAT.name,), (Step("cast", HALF.name, (0,)),))
+    rounding = FusedExpression((FLOAT.name,), (Instruction("cast", HALF.name, (0,)),))
     new: dict[Value, Value] = {}
     for old, others in users.items():
         with made_by(old.origin):
@@ -210,7 +210,7 @@ def _only_rounds(reader: Value, x: Value) -> bool:
     op = reader.op
     if not isinstance(op, Fused) or x in reader.inputs[: op.arity]:
         return False
-    return only_rounds(op.formula, reader.inputs.index(x) - op.arity + bool(op.first))
+    return only_rounds(op.expression, reader.inputs.index(x) - op.arity + bool(op.first))
 
 
 def _narrow(value: Value) -> Value:

@@ -11,7 +11,7 @@ import numpy as np
 
 from layerbook.engines.buffers import Buffer, merged
 from layerbook.engines.gpu.runtime import THREADS, Addresses, Runtime
-from layerbook.ops.fusion import Formula
+from layerbook.ops.fusion import FusedExpression
 from layerbook.ops.graph import HALF, DType, Shape
 
 Operand: TypeAlias = Buffer | np.generic  # an array or a scalar
@@ -130,19 +130,21 @@ class Kernel:
         self.numbers[f"{name}_count"] = count = prod(shape[i] for i in axes)
         return count
 
-    def formula(
-        self, formula: Formula, operands: Sequence[Operand], shape: Shape
+    def expression(
+        self, expression: FusedExpression, operands: Sequence[Operand], shape: Shape
     ) -> dict[str, Shape]:
-        """Defines FORMULA, which computes `result`. An epilogue's first input is `value`."""
+        """Defines EXPRESSION, which computes `result`. An epilogue's first input is `value`."""
         named = {f"in{i}": x for i, x in enumerate(operands)}
-        texts = ["value"] * (len(formula.inputs) - len(named)) + [f"READ_{name}" for name in named]
-        for step in formula.steps:
+        texts = ["value"] * (len(expression.inputs) - len(named)) + [
+            f"READ_{name}" for name in named
+        ]
+        for step in expression.instructions:
             text = PRIMITIVES[step.function].format(*(f"v{i}" for i in step.arguments))
             texts.append(f"round_to_half({text})" if step.dtype == "float16" else text)
-        types = [*formula.inputs, *(step.dtype for step in formula.steps)]
+        types = [*expression.inputs, *(step.dtype for step in expression.instructions)]
         code = [f"const {TYPES[t]} v{i} = {text};" for i, (t, text) in enumerate(zip(types, texts))]
-        self.macros["RESULT"] = TYPES[formula.dtype]
-        self.macros["FORMULA"] = f"{' '.join(code)} const RESULT result = v{len(code) - 1};"
+        self.macros["RESULT"] = TYPES[expression.dtype]
+        self.macros["EXPRESSION"] = f"{' '.join(code)} const RESULT result = v{len(code) - 1};"
         return self.operands(named, shape)
 
     def launch(self, name: str, text: str, groups: int) -> Launch:

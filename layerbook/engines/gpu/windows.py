@@ -11,9 +11,9 @@ from layerbook.engines.gpu import loops
 from layerbook.engines.gpu.loops import GpuEpilogue, view
 from layerbook.engines.gpu.runtime import Command
 from layerbook.engines.gpu.source import TYPES, Kernel, Operand, code
-from layerbook.ops.fusion import Formula
+from layerbook.ops.fusion import FusedExpression
 from layerbook.ops.graph import INDEX, Array, DType, Shape
-from layerbook.ops.pooling import DRAW_RANGE, SCALED_MODES, Pick, Pool, safe_range
+from layerbook.ops.pooling import DRAW_RANGE, SCALED_MODES, ArgPool, Pool, safe_range
 from layerbook.ops.windows import Runs, Windows, down_and_across
 
 LONG_SUM = 1024  # more float32 elements than this, added one by one, can miss the tolerance
@@ -52,13 +52,13 @@ def _placed(kernel: Kernel, runs: Sequence[Runs]) -> dict[str, Operand]:
     rows, columns = runs
     kernel.numbers.update(row_step=rows.step, column_step=columns.step)
     tables: dict[str, Operand] = {"tops": _table(rows.first, 0), "lefts": _table(columns.first, 1)}
-    sides = np.concatenate([rows.cells, columns.cells])
+    sides = np.concatenate([rows.sizes, columns.sizes])
     if sides.max() <= _SMALL:
         kernel.macros["SMALL"] = max(sides.max(), 2)
     if (sides == kernel.macros.get("SMALL")).all():  # all windows are full: no bounds tests
         kernel.macros.update(READ_heights="SMALL", READ_widths="SMALL")
         return tables
-    return tables | {"heights": _table(rows.cells, 0), "widths": _table(columns.cells, 1)}
+    return tables | {"heights": _table(rows.sizes, 0), "widths": _table(columns.sizes, 1)}
 
 
 def _launch(
@@ -89,11 +89,11 @@ def _give_safe_range(kernel: Kernel, dtype: DType) -> None:
 def pool(op: Pool, x: Buffer, epilogue: GpuEpilogue) -> list[Command]:
     dtype = epilogue.dtype
     if op.whole and op.mode != "MaxAbs":
-        plain = Formula((dtype.name,))
+        plain = FusedExpression((dtype.name,))
         return epilogue.after(lambda out: loops.reduce(op.mode, plain, [x], x.shape, out), dtype)
     axes = down_and_across(op.windows)
     runs = [axis.runs() for axis in axes]
-    long = prod(int(run.cells.max()) for run in runs) > LONG_SUM
+    long = prod(int(run.sizes.max()) for run in runs) > LONG_SUM
     kernel = Kernel(op.mode, TOTAL="double" if long else "T")
     tables = _placed(kernel, runs)
     if op.mode in SCALED_MODES:
@@ -103,32 +103,32 @@ def pool(op: Pool, x: Buffer, epilogue: GpuEpilogue) -> list[Command]:
             tables[f"{name}_divisors"] = _table(axis.divisors(), i, dtype)
         if any(each.weights is not None for each in runs):
             kernel.macros["WEIGHTED"] = 1
-            weights = np.ones((axis.count, run.cells.max())) if run.weights is None else run.weights
+            weights = np.ones((axis.count, run.sizes.max())) if run.weights is None else run.weights
             tables[f"{name}_weights"] = _table(weights, i, dtype)
     return _launch(f"pool {op.mode.lower()}", kernel, tables, {"x": x}, epilogue)
 
 
-def _picker(mode: str, x: Buffer) -> Kernel:
+def _arg_pool_kernel(mode: str, x: Buffer) -> Kernel:
     kernel = Kernel(mode, T=TYPES[x.dtype.name])
     kernel.numbers["width"] = x.shape[-1]
     return kernel
 
 
-def pick(op: Pick, x: Buffer, draws: Sequence[Buffer], out: Buffer) -> list[Command]:
-    kernel = _picker(op.mode, x)
+def arg_pool(op: ArgPool, x: Buffer, draws: Sequence[Buffer], out: Buffer) -> list[Command]:
+    kernel = _arg_pool_kernel(op.mode, x)
     tables = _placed(kernel, [axis.runs() for axis in down_and_across(op.windows)])
     for each in draws:
         tables["draws"] = view(each.broadcast(out.shape), planar(out.shape))
         working = np.result_type(x.dtype, np.float32)
         kernel.numbers.update(draw_range=DRAW_RANGE, least_share=np.finfo(working).tiny)
         _give_safe_range(kernel, working)
-    return _launch(f"pick {op.mode.lower()}", kernel, tables, {"x": x}, GpuEpilogue.plain(out))
+    return _launch(f"argpool {op.mode.lower()}", kernel, tables, {"x": x}, GpuEpilogue.plain(out))
 
 
-def pick_in_regions(
+def arg_pool_in_regions(
     size: Shape, x: Buffer, tops: Buffer, lefts: Buffer, out: Buffer
 ) -> list[Command]:
-    kernel = _picker("Max", x)
+    kernel = _arg_pool_kernel("Max", x)
     kernel.numbers.update(row_step=1, column_step=1)
     tables: dict[str, Operand] = {
         "tops": view(tops, (*tops.shape, 1)),
@@ -136,15 +136,15 @@ def pick_in_regions(
         "heights": np.int32(size[0]),
         "widths": np.int32(size[1]),
     }
-    return _launch("pick in regions", kernel, tables, {"x": x}, GpuEpilogue.plain(out))
+    return _launch("argpool in regions", kernel, tables, {"x": x}, GpuEpilogue.plain(out))
 
 
-def unpick(
+def unpool(
     windows: Sequence[Windows], overwrite: bool, x: Buffer, picked: Buffer, epilogue: GpuEpilogue
 ) -> list[Command]:
     kernel = Kernel(*["OVERWRITE"] * overwrite)
     tables = _placed(kernel, [axis.covering() for axis in down_and_across(windows)])
     position = 0, 0, windows[-1].length, 1
     return _launch(
-        "unpick", kernel, tables, {"x": x, "picked": picked}, epilogue, position=position
+        "unpool", kernel, tables, {"x": x, "picked": picked}, epilogue, position=position
     )

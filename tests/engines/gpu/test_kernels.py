@@ -16,7 +16,7 @@ from layerbook.engines.buffers import Buffer
 from layerbook.engines.gpu import cuda, loops, probe, source
 from layerbook.engines.gpu.engine import GpuPlan
 from layerbook.ops.elementwise import Function
-from layerbook.ops.fusion import Formula, Step
+from layerbook.ops.fusion import FusedExpression, Instruction
 from layerbook.ops.graph import FUNCTIONS
 from tests.cases import CASES
 from tests.helpers.gpu_samples import DTYPES, SAMPLES, check, plans
@@ -147,8 +147,8 @@ def test_nvrtc_compiles_wide_indices(opencl, nvrtc, monkeypatch):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_nvrtc_compiles_every_primitive_with_wide_indices(nvrtc, dtype):
     floats = [name for name in source.PRIMITIVES if name not in ("bitwise_xor", "right_shift")]
-    steps = tuple(Step(name, dtype, (0, 0, 0)) for name in floats)
+    steps = tuple(Instruction(name, dtype, (0, 0, 0)) for name in floats)
     x = Buffer.new((2**31,), np.dtype(dtype))
-    (launch,) = loops.apply(Formula((dtype,), steps), [x], x)
+    (launch,) = loops.apply(FusedExpression((dtype,), steps), [x], x)
     assert "#define WIDE" in launch.source
     assert_compiles(nvrtc, launch.source, "sm_90")

@@ -17,14 +17,14 @@ from layerbook.engines.cpu.kernels.vectors import (
     when,
     where,
 )
-from layerbook.ops.fusion import Formula
+from layerbook.ops.fusion import FusedExpression
 
 
 def depthwise(
-    size: int, stride: int, dilation: int, formula: Formula, kinds: tuple[str, ...]
+    size: int, stride: int, dilation: int, expression: FusedExpression, kinds: tuple[str, ...]
 ) -> Kernel:
     """A kernel specialised for this filter width and horizontal stride and dilation."""
-    epilogue = EpilogueEmitter(formula, kinds)
+    epilogue = EpilogueEmitter(expression, kinds)
     dtype, open_operands = epilogue.dtype, epilogue.open
     read, lanes = reader(Depthwise, dtype), target.lanes(dtype)
     zeros = traced(lambda: (splat(0, dtype, lanes),) * DEPTHWISE_PIXELS)

@@ -38,7 +38,7 @@ from layerbook.engines.cpu.kernels.vectors import (
     when,
     where,
 )
-from layerbook.ops.fusion import Formula
+from layerbook.ops.fusion import FusedExpression
 from layerbook.ops.graph import DType
 
 # Sums are accumulated in blocks of this many vectors, to limit rounding error.
@@ -122,10 +122,14 @@ def _load(
     return branch(stride.equals(1), adjacent, others)
 
 
-def _evaluator(formula: Formula, numbers: tuple[bool, ...]) -> tuple[int, Callable[..., Vector]]:
+def _evaluator(
+    expression: FusedExpression, numbers: tuple[bool, ...]
+) -> tuple[int, Callable[..., Vector]]:
     """The lane count, and a function that evaluates the expression at given rows and columns."""
-    dtypes = [np.dtype(name) for name in formula.inputs]
-    lanes = min(target.lanes(np.dtype(step.dtype)) for step in formula.steps or [formula])
+    dtypes = [np.dtype(name) for name in expression.inputs]
+    lanes = min(
+        target.lanes(np.dtype(step.dtype)) for step in expression.instructions or [expression]
+    )
 
     def values(operands: Any, rows: Sequence[Vector], column: Vector, count: Vector) -> Vector:
         inputs = [
@@ -134,14 +138,14 @@ def _evaluator(formula: Formula, numbers: tuple[bool, ...]) -> tuple[int, Callab
             else _load(operand, dtype, rows, column, count, lanes)
             for operand, dtype, number in zip(operands[1:], dtypes, numbers)
         ]
-        return evaluate(formula, inputs)
+        return evaluate(expression, inputs)
 
     return lanes, values
 
 
-def apply(formula: Formula, numbers: tuple[bool, ...]) -> Kernel:
+def apply(expression: FusedExpression, numbers: tuple[bool, ...]) -> Kernel:
     """A body that evaluates the expression over a tile. The output's column stride is 1."""
-    lanes, values = _evaluator(formula, numbers)
+    lanes, values = _evaluator(expression, numbers)
     operands_in = traced(lambda frame: _operands(frame, 1 + len(numbers)))
 
     @traced
@@ -159,10 +163,10 @@ def apply(formula: Formula, numbers: tuple[bool, ...]) -> Kernel:
     return body
 
 
-def reduce(formula: Formula, numbers: tuple[bool, ...], mode: str) -> Kernel:
+def reduce(expression: FusedExpression, numbers: tuple[bool, ...], mode: str) -> Kernel:
     """A body that reduces the expression along a tile's rows or columns, then divides."""
-    (lanes, values), (identity, step) = _evaluator(formula, numbers), REDUCTIONS[mode]
-    dtype = np.dtype(formula.dtype)
+    (lanes, values), (identity, step) = _evaluator(expression, numbers), REDUCTIONS[mode]
+    dtype = np.dtype(expression.dtype)
     operands_in = traced(lambda frame: _operands(frame, 1 + len(numbers)))
     empty = traced(lambda: splat(identity, dtype, lanes))
     combine = traced(lambda total, more: step(total, more))

@@ -12,21 +12,21 @@ from layerbook.engines.cpu.kernels.bridge import resolved, traced
 from layerbook.engines.cpu.kernels.mathematics import PRIMITIVES
 from layerbook.engines.cpu.kernels.pointers import Pointer
 from layerbook.engines.cpu.kernels.vectors import Operand, Vector, concatenated, split
-from layerbook.ops.fusion import Formula
+from layerbook.ops.fusion import FusedExpression
 from layerbook.ops.graph import DType
 
 _TOGETHER = 2  # vectors evaluated together; more would spill registers
 
 
-def evaluate(formula: Formula, inputs: Sequence[Vector]) -> Vector:
+def evaluate(expression: FusedExpression, inputs: Sequence[Vector]) -> Vector:
     values = list(inputs)
-    for function, dtype, positions in formula.steps:
+    for function, dtype, positions in expression.instructions:
         arguments = [values[position] for position in positions]
         if function == "cast":
             values.append(arguments[0].cast(np.dtype(dtype)))
         else:
             values.append(PRIMITIVES[function](*arguments))
-    return values[-1] if formula.steps else values[0]
+    return values[-1] if expression.instructions else values[0]
 
 
 def number_in(word: Vector, dtype: DType) -> Vector:
@@ -41,8 +41,8 @@ class EpilogueEmitter:
     or an array of the output's shape ("full"), such as a residual.
     """
 
-    def __init__(self, formula: Formula, kinds: tuple[str, ...]) -> None:
-        self.formula, self.kinds, self.dtype = formula, kinds, np.dtype(formula.dtype)
+    def __init__(self, expression: FusedExpression, kinds: tuple[str, ...]) -> None:
+        self.expression, self.kinds, self.dtype = expression, kinds, np.dtype(expression.dtype)
         self.open = traced(self._open)
 
     def _open(self, out: Destination, bases: Vector) -> tuple[Any, ...]:
@@ -74,7 +74,7 @@ class EpilogueEmitter:
                     starts = places[some] if kind == "full" else [channel]
                     loaded = [(x + start).load(lanes, count) for start in starts]
                     inputs.append(concatenated(loaded * (len(ys[some]) // len(loaded))))
-            results += split(evaluate(self.formula, inputs), lanes)[: len(ys[some])]
+            results += split(evaluate(self.expression, inputs), lanes)[: len(ys[some])]
         return results
 
     def prefetch(self, operands: Any, place: Vector) -> None:

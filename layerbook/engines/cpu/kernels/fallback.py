@@ -32,7 +32,7 @@ from layerbook.engines.cpu.kernels.expressions import EpilogueEmitter
 from layerbook.engines.cpu.kernels.pointers import Pointer
 from layerbook.engines.cpu.kernels.vectors import Vector, every, lane_numbers
 from layerbook.engines.cpu.kernels.winograd import is_sparse, padded_pixel, tile_at
-from layerbook.ops.fusion import Formula
+from layerbook.ops.fusion import FusedExpression
 from layerbook.ops.graph import FLOAT, INDEX
 
 _LANES = target.lanes(FLOAT)
@@ -96,8 +96,8 @@ def _fill_panel(f: Any, used: int) -> None:
                 row[lane] = _read_pixel(f.windows[9 * min(lane, used - 1) + tap], channel)
 
 
-def fallback(formula: Formula, kinds: tuple[str, ...]) -> Kernel:
-    epilogue, read = EpilogueEmitter(formula, kinds), reader(Fallback, FLOAT)
+def fallback(expression: FusedExpression, kinds: tuple[str, ...]) -> Kernel:
+    epilogue, read = EpilogueEmitter(expression, kinds), reader(Fallback, FLOAT)
     open_operands = epilogue.open
 
     @traced

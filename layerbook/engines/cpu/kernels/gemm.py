@@ -13,7 +13,7 @@ from layerbook.engines.cpu.kernels.expressions import EpilogueEmitter
 from layerbook.engines.cpu.kernels.pointers import Pointer
 from layerbook.engines.cpu.kernels.vectors import Vector, splat, when
 from layerbook.engines.cpu.target import TILE_ROWS
-from layerbook.ops.fusion import Formula
+from layerbook.ops.fusion import FusedExpression
 
 _LINE = 64  # bytes
 
@@ -95,13 +95,13 @@ def _accumulator(method: _Method, width: int, rows: int) -> Any:
     return accumulate
 
 
-def gemm(width: int, paired: bool, formula: Formula, kinds: tuple[str, ...]) -> Kernel:
+def gemm(width: int, paired: bool, expression: FusedExpression, kinds: tuple[str, ...]) -> Kernel:
     """A GEMM whose tiles of a few pixels by `width` channels stay in registers.
 
     The epilogue is applied as they are stored. A long reduction is split into passes (K blocking),
     so that the parts of A and B in use stay in the cache.
     """
-    epilogue, method = EpilogueEmitter(formula, kinds), _PAIRED if paired else _PLAIN
+    epilogue, method = EpilogueEmitter(expression, kinds), _PAIRED if paired else _PLAIN
     dtype, open_operands = epilogue.dtype, epilogue.open
     read, line = reader(Gemm, dtype), _LINE // dtype.itemsize
     lanes = _LINE // dtype.itemsize if paired else target.lanes(dtype)

@@ -21,7 +21,7 @@ from layerbook.engines.cpu.kernels.bridge import Kernel, inline, kernel, reader,
 from layerbook.engines.cpu.kernels.expressions import EpilogueEmitter
 from layerbook.engines.cpu.kernels.pointers import Pointer
 from layerbook.engines.cpu.kernels.vectors import Vector, every, how_many, splat, when, where
-from layerbook.ops.fusion import Formula
+from layerbook.ops.fusion import FusedExpression
 from layerbook.ops.graph import FLOAT, INDEX
 
 Line = Sequence[Vector]
@@ -152,7 +152,7 @@ def to_tiles(dtype_name: str, size: int) -> Kernel:
     return run
 
 
-def from_tiles(size: int, formula: Formula, kinds: tuple[str, ...]) -> Kernel:
+def from_tiles(size: int, expression: FusedExpression, kinds: tuple[str, ...]) -> Kernel:
     """The output transform and epilogue. It also marks the tiles that are inaccurate.
 
     A tile is inaccurate if it is not finite, or if one pixel is far smaller than the rest. Each
@@ -160,7 +160,7 @@ def from_tiles(size: int, formula: Formula, kinds: tuple[str, ...]) -> Kernel:
     far below that mean by cancellation, which direct convolution would get no better. But when a
     whole vector of channels is small, that pixel's inputs are small, and it deserves more accuracy.
     """
-    epilogue, side = EpilogueEmitter(formula, kinds), size + 2
+    epilogue, side = EpilogueEmitter(expression, kinds), size + 2
     dtype, open_operands = epilogue.dtype, epilogue.open
     read, lanes = reader(FromTiles, dtype), target.lanes(dtype)
 

@@ -1,4 +1,4 @@
-// Each thread computes ELEMENTS outputs: the included body sets `value`, and FORMULA applies the
+// Each thread computes ELEMENTS outputs: the included body sets `value`, and EXPRESSION applies the
 // epilogue. All loads come before any store, which keeps enough in flight to saturate memory.
 #define AT(array) element_##array
 
@@ -11,7 +11,7 @@ KERNEL run(PARAMETERS) {
   UNROLL for (int i = 0; i < ELEMENTS; i++) {
     WALK_element(min(start + i * THREADS, element_count - 1))
 #include "body"
-    FORMULA
+    EXPRESSION
     results[i] = result;
     places[i] = element_out;
   }

@@ -46,7 +46,7 @@ KERNEL run(PARAMETERS) {
     if (row < row_count && column < column_count) {
       WALK_element((batch * row_count + row) * column_count + column)
       const T value = sums[i][j];
-      FORMULA
+      EXPRESSION
       STORE_out(element_out, result);
     }
   }

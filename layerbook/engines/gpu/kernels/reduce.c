@@ -23,7 +23,7 @@ KERNEL run(PARAMETERS) {
   T total = NEUTRAL;
   for (I i = kept_part * chunk + lane; i < stop; i += lanes) {
     WALK_item(i)
-    FORMULA
+    EXPRESSION
     total = JOIN(total, result);
   }
   totals[THREAD] = total;

@@ -6,7 +6,7 @@ from onnx import helper
 from layerbook.ops.elementwise import Broadcast, Cast, CompositeFunction, Function
 from layerbook.ops.graph import DOUBLE, FLOAT, DType, Scalar
 from layerbook.ops.linear import MatMul
-from layerbook.ops.movement import Concat, Count, Reshape, Slice, Transpose
+from layerbook.ops.movement import Concat, Iota, Reshape, Slice, Transpose
 from layerbook.ops.reduction import Detach, Reduce
 from layerbook.serialization.onnx.probes import reshape_rule, the_same
 from layerbook.serialization.onnx.vocabulary import REDUCTIONS
@@ -113,7 +113,7 @@ def _as_scalar(w: Writer, length: Length | int, dtype: DType) -> str:
     return converted(w, w.node("Squeeze", w.vector([length])), dtype)
 
 
-@writes(Count)
+@writes(Iota)
 def count(w: Writer, y: Wire) -> str:
     stop = _as_scalar(w, w.length_of(y.lengths(0)), np.dtype(np.int64))
     return converted(w, w.node("Range", w.constant(0), stop, w.constant(1)), y.dtype)

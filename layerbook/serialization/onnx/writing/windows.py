@@ -12,7 +12,7 @@ from layerbook.errors import ShapeError
 from layerbook.ops.graph import DOUBLE, FLOAT, Array, DType
 from layerbook.ops.indexing import Gather, Scatter
 from layerbook.ops.linear import Convolution, TransposedConvolution
-from layerbook.ops.pooling import SCALED_MODES, Pick, PickInRegions, Pool
+from layerbook.ops.pooling import SCALED_MODES, ArgPool, ArgPoolInRegions, Pool
 from layerbook.ops.unfolding import Unfold
 from layerbook.ops.windows import AxisPadding, Sliding, Windows, split
 from layerbook.serialization.onnx.probes import the_same
@@ -299,7 +299,7 @@ def _divisors(w: Writer, x: Wire, by_probe: list[tuple[Any, ...]]) -> str:
 @writes(Scatter)
 def scatter(w: Writer, y: Wire, x: Wire, positions: Wire) -> str:
     require_float(w, y, "MaxUnpool")
-    if not isinstance(positions.op, Pick) or positions.op.mode != "Max":
+    if not isinstance(positions.op, ArgPool) or positions.op.mode != "Max":
         raise w.refusal("it can put values back only where a maximum came from")
     (source,), rules = positions.inputs, _rules(w, [op.windows for op in positions.ops])
     overlap = any(rule.first.stride < rule.first.span for rule in rules)
@@ -314,7 +314,7 @@ def scatter(w: Writer, y: Wire, x: Wire, positions: Wire) -> str:
 
 @writes(Gather)
 def gather(w: Writer, y: Wire, x: Wire, positions: Wire) -> str:
-    if not isinstance(positions.op, PickInRegions) or positions.inputs[0] is not x:
+    if not isinstance(positions.op, ArgPoolInRegions) or positions.inputs[0] is not x:
         raise w.refusal("it has no operator that takes picked cells")
     _, bands, height, width = (w.agreed(x.lengths(a)) if a else 0 for a in range(4))
     starts = positions.inputs[1:]

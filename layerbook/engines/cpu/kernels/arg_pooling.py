@@ -10,8 +10,8 @@ import numpy as np
 from layerbook.engines.cpu import target
 from layerbook.engines.cpu.arguments import (
     PLACE_WORDS,
-    PickElements,
-    PickPlanes,
+    ArgPoolPlanes,
+    ArgPoolRows,
     Place,
 )
 from layerbook.engines.cpu.kernels.bridge import Kernel, inline, kernel, reader, span, traced
@@ -197,10 +197,10 @@ def _unrolled(visit: Callable[[Any, Vector, Vector, Vector], Any]) -> Any:
     return scan
 
 
-def pick_small(dtype_name: str, mode: str, expectation: bool, high: int, wide: int) -> Kernel:
-    """`pick`, for windows of at most `high` by `wide` elements that are alike in every plane."""
+def arg_pool_small(dtype_name: str, mode: str, expectation: bool, high: int, wide: int) -> Kernel:
+    """`arg_pool`, unrolled for regular windows of at most `high` by `wide` elements."""
     dtype = np.dtype(dtype_name)
-    read, lanes, place_at = reader(PickPlanes, dtype), target.lanes(dtype), reader(Place)
+    read, lanes, place_at = reader(ArgPoolPlanes, dtype), target.lanes(dtype), reader(Place)
     choose = _rule(mode, expectation)(mode, dtype, lanes, _unrolled)
 
     @traced
@@ -247,10 +247,10 @@ def pick_small(dtype_name: str, mode: str, expectation: bool, high: int, wide: i
     return run
 
 
-def pick(dtype_name: str, mode: str, expectation: bool, wide: int) -> Kernel:
+def arg_pool(dtype_name: str, mode: str, expectation: bool, wide: int) -> Kernel:
     """The chosen values and their positions, or just the values' expectation."""
     dtype = np.dtype(dtype_name)
-    read, lanes = reader(PickElements, dtype), target.lanes(dtype)
+    read, lanes = reader(ArgPoolRows, dtype), target.lanes(dtype)
     choose = _rule(mode, expectation)(mode, dtype, lanes, partial(_scanner, wide=wide))
 
     @traced
@@ -264,7 +264,7 @@ def pick(dtype_name: str, mode: str, expectation: bool, wide: int) -> Kernel:
             (out + place).store(result, count)
 
     @inline
-    def pick_row(p: Any, at: Any, most: int, near: bool) -> None:
+    def arg_pool_row(p: Any, at: Any, most: int, near: bool) -> None:
         plane, top, rows, table, line = at
         for j in range(0, p.columns.windows, lanes):
             count, place = p.columns.windows - j, line * p.columns.windows + j
@@ -286,9 +286,9 @@ def pick(dtype_name: str, mode: str, expectation: bool, wide: int) -> Kernel:
             near = p.near > 0 and origin + top + reach + 2 * lanes <= p.size
             at = p.x + origin, top, rows.sizes[i], table * columns.windows, line
             if near and columns.most <= wide:  # specialise the common case
-                pick_row(p, at, wide, True)
+                arg_pool_row(p, at, wide, True)
             else:
-                pick_row(p, at, columns.most, near)
+                arg_pool_row(p, at, columns.most, near)
             i += 1
             if i == rows.windows:
                 plane, i, table = plane + 1, 0, table + 1 if table + 1 < p.tables else 0
