@@ -20,7 +20,7 @@ import numpy as np
 
 from layerbook.errors import ShapeError
 
-_MOST_TERMS, _LONGEST_ATOM = 256, 2000  # so that no file can make an expression explode
+_MOST_TERMS, _LONGEST_ATOM = 256, 1000  # so that no file can make an expression explode
 _DEEPEST_CASES = 4  # minima and maxima that a bound looks into, each of which doubles its work
 
 
@@ -43,6 +43,7 @@ class Oracle(Protocol):
     """What is known of the lengths, beyond that each name is at least 1: see `facts.Facts`."""
 
     least: dict[str, int]  # by the text of an expression
+    ranges: dict[str, tuple[float, float]]  # of atoms, as worked out since `least` last changed
 
     def decide(self, difference: Length, relation: Literal["==", ">="]) -> bool: ...
 
@@ -306,7 +307,7 @@ def lowest(length: Length, cases: int = _DEEPEST_CASES) -> float:
     if not isinstance(length, Dim):
         return length  # type: ignore[no-any-return]
     factor, body, constant = normalized(length)
-    bound = sum(min(c * end for end in _range(m, cases)) for m, c in body.terms.items())
+    bound = sum(min(c * end for end in _range(m)) for m, c in body.terms.items())
     bound = max(bound, oracle.get().least.get(repr(body), -inf))
     if len(body.terms) > 1:  # the terms may rise and fall together, as in H - 2*(H//2)
         bound = max(bound, _lowest_by_cases(body, cases))
@@ -327,16 +328,18 @@ def _lowest_by_cases(length: Dim, cases: int) -> float:
     return -inf
 
 
-def _range(monomial: Monomial, cases: int) -> tuple[float, float]:
+def _range(monomial: Monomial) -> tuple[float, float]:
     def times(a: tuple[float, float], b: tuple[float, float]) -> tuple[float, float]:
         ends = [x * y if x and y else 0 for x, y in product(a, b)]
         return min(ends), max(ends)
 
-    return reduce(times, (_atom_range(atom, cases) for atom in monomial))
+    return reduce(times, map(_atom_range, monomial))
 
 
-def _atom_range(atom: Atom, cases: int) -> tuple[float, float]:
-    low, high = 1.0, inf
+def _atom_range(atom: Atom) -> tuple[float, float]:
+    facts, low, high = oracle.get(), 1.0, inf
+    if atom in facts.ranges:
+        return facts.ranges[atom]
     if atom.kind != "name":
         (a, b), (c, d) = ((lowest(x, 0), -lowest(-x, 0)) for x in atom.arguments)
         if atom.kind in ("min", "max"):
@@ -345,6 +348,7 @@ def _atom_range(atom: Atom, cases: int) -> tuple[float, float]:
             low, high = (end // c if abs(end) < inf else end for end in (a, b))
         else:
             low, high = 0 if a >= 0 and c >= 0 else -inf, inf
-    known = oracle.get().least
-    negated = _term_text((atom,), -1)
-    return max(low, known.get(atom, -inf)), min(high, -known.get(negated, -inf))
+    least, negated = facts.least, _term_text((atom,), -1)
+    bounds = max(low, least.get(atom, -inf)), min(high, -least.get(negated, -inf))
+    facts.ranges[atom] = bounds
+    return bounds

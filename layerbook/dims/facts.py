@@ -29,6 +29,7 @@ class Constraint(NamedTuple):
 class Facts:
     constraints: list[Constraint] = field(default_factory=list)
     least: dict[str, int] = field(default_factory=dict)
+    ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
     where: str = ""  # the layer that is being lowered
     tentative: bool = False  # while a requirement that fails would only choose another layer
     refutations: int = 0  # of requirements that involve a free length
@@ -80,6 +81,7 @@ class Facts:
             return
         factor, body, constant = normalized(difference)
         least = -(constant // factor)
+        self.ranges.clear()
         self.least[repr(body)] = max(least, self.least.get(repr(body), least))
         ((atom, *others), sign), *more = body.terms.items()
         if others or more:

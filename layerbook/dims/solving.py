@@ -34,7 +34,11 @@ def solve(facts: Facts, names: Sequence[str] = (), near: Any = 1) -> Solution:
         for group, constraints in _independent(facts.constraints, names):
             starts = {n: near.get(n, 1) if isinstance(near, dict) else near for n in group}
             for start, count in (starts, _QUICK), (starts, _PERIOD), ({}, _PERIOD):
-                if (found := _search(group, constraints, start, count)).sizes is not None:
+                try:
+                    found = _search(group, constraints, start, count)
+                except OverflowError:  # of NumPy's integers, far past any size that could be run
+                    found = Solution()
+                if found.sizes is not None:
                     sizes |= found.sizes
                     break
             else:

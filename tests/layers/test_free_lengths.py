@@ -126,3 +126,16 @@ def test_the_zoo_has_output_shapes_in_terms_of_its_inputs():
     stem = lb.load("resnet18")
     stem = L.PipelineNetwork(input_shape=(3, None, None), layers=stem.layers[:5])
     assert inferred_signature(stem).outputs[0].shape == ("N", 64, "(H + 3)//4", "(W + 3)//4")
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        [conv(3, 3, stride=2, padding="SameUpper"), L.ResizeLayer(scale=1.7)],
+        [L.PoolingLayer(window=3, stride=2, ceil=True)],
+        [L.PaddingLayer(multiple=7), L.CropLayer(multiple=5), L.SliceLayer(axis=2, start=-900)],
+    ],
+)
+def test_lengths_that_grow_too_intricate_or_too_large_are_left_to_the_calls(block):
+    model = L.PipelineNetwork(input_shape=(3, None, None), layers=block * 100)
+    assert model.check() is model
