@@ -14,7 +14,7 @@ SECTIONS = {
     "Pooling": ["cudnn.pooling", "cudnn.band_reducer", "pooling"],
     "Convolution and products": ["cudnn.convolution", "linear"],
     "Activation and normalisation": ["activation", "normalization"],
-    "Arithmetic and losses": ["arithmetic", "loss"],
+    "Arithmetic and losses": ["arithmetic", "logic", "loss"],
     "Shapes": ["shaping", "padding", "resizing"],
     "Networks": ["networks"],
     "For MindsEye's models": ["mindseye"],

@@ -1,6 +1,7 @@
 """Users' arrays on their way in and out. CuPy is recognised without being imported."""
 
 import sys
+from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from layerbook.errors import LayerbookError
 from layerbook.ops.graph import Array
-from layerbook.ops.types import is_float
+from layerbook.ops.types import DType, is_float
 
 _DLPACK_CUDA = 2, 13  # a GPU's own memory, and managed memory
 
@@ -23,6 +24,12 @@ def to_host(array: Any) -> Array:
         return np.asarray(array)
     with array.device:  # so that the copy waits for the current stream of the array's own GPU
         return np.asarray(array.get())
+
+
+def converted(array: Any, dtype: DType) -> Any:
+    """The array in this type, on the device where it is."""
+    with array.device if on_gpu(array) else nullcontext():
+        return array.astype(dtype, copy=False)
 
 
 def like_inputs(array: Any, gpu: bool) -> Any:

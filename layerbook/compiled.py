@@ -12,7 +12,7 @@ from weakref import WeakSet
 import numpy as np
 
 from layerbook import devices
-from layerbook.arrays import like_inputs, numeric, on_gpu
+from layerbook.arrays import converted, like_inputs, numeric, on_gpu
 from layerbook.engines import Engine, Plan
 from layerbook.errors import DeviceError, LayerbookError, ShapeError, out_of_memory
 from layerbook.layers.base import Layer
@@ -37,7 +37,7 @@ class Prepared(NamedTuple):
 
     def adopted(self, arrays: Sequence[Any], values: Sequence[Value]) -> list[Any]:
         adopted = zip(map(self.engine.adopt, arrays), values, strict=True)
-        return [x if x.dtype is v.dtype else x.astype(v.dtype, copy=False) for x, v in adopted]
+        return [x if x.dtype is v.dtype else converted(x, v.dtype) for x, v in adopted]
 
 
 @elementwise_equality(False)  # a layer's `lower` may run another model to work out a constant

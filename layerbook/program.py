@@ -11,6 +11,7 @@ from layerbook.errors import LayerbookError, ShapeError, WeightsError, listing
 from layerbook.layers.fields import PRECISIONS
 from layerbook.layers.lowering import Trace
 from layerbook.layers.tree import Tree
+from layerbook.ops.elementwise import cast
 from layerbook.ops.gradient import differentiate
 from layerbook.ops.graph import (
     DOUBLE,
@@ -24,7 +25,7 @@ from layerbook.ops.graph import (
     placeholder,
 )
 from layerbook.ops.random import random_key
-from layerbook.ops.types import float_type
+from layerbook.ops.types import float_type, is_float, named
 
 MOST_VALUES = 2**36  # in one array
 
@@ -41,8 +42,11 @@ class Call(NamedTuple):
 
 def _auto_precision(tree: Tree, inputs: Sequence[DType]) -> DType:
     """The widest float among the inputs, but Half only if every weight is float16 too."""
-    floats = [float_type(dtype) for dtype in inputs if dtype.kind == "f"]
-    if not floats or any(tensor.dtype != HALF for tensor in tree.tensors().values()):
+    ports = tree.root.signature.inputs if tree.root.signature else ()
+    exact = {i for i, port in enumerate(ports) if port.exact_type is not None}
+    floats = [float_type(t) for i, t in enumerate(inputs) if is_float(t) and i not in exact]
+    weights = (tensor.dtype for tensor in tree.tensors().values())
+    if not floats or any(is_float(dtype) and dtype != HALF for dtype in weights):
         floats.append(FLOAT)
     return np.result_type(*floats)
 
@@ -74,6 +78,11 @@ class Program:
             placeholder(shape, np.result_type(float_type(dtype), least))
             for shape, dtype in call.inputs
         ]
+        trace.given = {
+            x: placeholder(shape, named(dtype.name))
+            for x, (shape, dtype) in zip(self.data, call.inputs)
+            if not is_float(dtype)
+        }
         self.outputs = trace.lower(self.data, auto)
         if unlowered := [path for path in taps if path not in trace.results]:
             raise LayerbookError(f"{listing(unlowered)} is never run, so it has no output")
@@ -96,13 +105,21 @@ class Program:
             when = "" if call.training else " unless training=True"
             raise LayerbookError(f"draws were given for {listing(unused)}, which takes none{when}")
 
-        self.variables = {key: slot.value for key, slot in trace.slots.items() if call.variable}
+        self.variables = {
+            k: slot.value for k, slot in trace.slots.items() if not slot.value.constant
+        }
         self.updates = trace.updates if call.variable else {}
+        exact = trace.exact_inputs
+        self.data = [exact.get(x, x) for x in self.data]
         draws = [trace.draws[path] for path in self.paths.values()]
         self.graph = Graph(
             (*self.data, *trace.streams.values(), *draws, *self.variables.values()),
             (*self.outputs, *(failures for _, failures in trace.checks), *self.updates.values()),
         )
+        if exact:  # other layers may still take the same input as floats
+            self.graph = self.graph.rewritten(
+                lambda x: cast(exact[x], x.dtype) if x in exact else None
+            )
         self.trained = {key: slot.value for key, slot in trace.slots.items() if slot.trainable}
         if call.gradients:
             wanted = [*([] if call.variable else self.data), *self.trained.values()]

@@ -30,6 +30,7 @@ from layerbook.ops.pooling import (
     gather_spatial,
 )
 from layerbook.ops.reduction import Reduce
+from layerbook.ops.types import BOOL, DType, is_float, limits
 from layerbook.ops.windows import Windows
 
 
@@ -80,7 +81,7 @@ _ONE_LINERS: dict[type[Op], Callable[..., Any]] = {
     Constant: lambda op: op.array,
     Iota: lambda op: np.arange(op.length),
     Divisors: lambda op: op.windows.divisors(),
-    Cast: lambda op, x: x.astype(op.dtype),
+    Cast: lambda op, x: _cast(x, op.dtype),
     Broadcast: lambda op, x: np.broadcast_to(x, op.shape),
     Reshape: lambda op, x: x.reshape(op.shape),
     Transpose: lambda op, x: x.transpose(op.axes),
@@ -88,6 +89,14 @@ _ONE_LINERS: dict[type[Op], Callable[..., Any]] = {
     Concat: lambda op, *parts: np.concatenate(parts, op.axis),
     MatMul: lambda op, a, b: _matmul(a, b),
 }
+
+
+def _cast(x: Array, dtype: DType) -> Array:
+    if not is_float(x.dtype) or is_float(dtype) or dtype == BOOL:
+        return x.astype(dtype)
+    (least, most), x = limits(dtype), x.astype(np.float64)
+    inside = np.where(np.isnan(x), 0, np.maximum(x, least)).astype(dtype)
+    return np.where(x >= most + 1, most, inside)
 
 
 def _matmul(a: Array, b: Array) -> Array:
@@ -99,19 +108,24 @@ def _matmul(a: Array, b: Array) -> Array:
     return a.astype(np.float64, copy=False) @ b.astype(np.float64, copy=False)
 
 
+_NOT_IN_NUMPY: dict[str, Callable[..., Any]] = {
+    "erf": np.vectorize(math.erf, "d"),
+    "truncate_divide": lambda a, b: (a - np.fmod(a, b)) // b,
+}
+
+
 @_compute.register
 def _function(op: Function, *arrays: Array) -> Any:
-    function = np.vectorize(math.erf, "d") if op.name == "erf" else getattr(np, op.name)
-    return function(*arrays)
+    return (_NOT_IN_NUMPY.get(op.name) or getattr(np, op.name))(*arrays)
 
 
 @_compute.register
 def _reduce(op: Reduce, x: Array) -> Any:
     if op.mode == "Max":
-        return x.max(op.axes, keepdims=True, initial=-np.inf)
+        return x.max(op.axes, keepdims=True, initial=limits(x.dtype)[0])
     if op.mode == "Product":
         return x.prod(op.axes, keepdims=True)
-    total = x.sum(op.axes, np.float64, keepdims=True)
+    total = x.sum(op.axes, np.float64 if is_float(x.dtype) else x.dtype, keepdims=True)
     return total if op.mode == "Sum" else total / math.prod(x.shape[axis] for axis in op.axes)
 
 

@@ -5,6 +5,7 @@ from layerbook.layers.arithmetic import (
     BiasLayer,
     BinaryLayer,
     ConstantLayer,
+    DivisionLayer,
     ProductLayer,
     ReductionLayer,
     ScaleLayer,
@@ -20,6 +21,7 @@ from layerbook.layers.cudnn import (
 )
 from layerbook.layers.fields import Shared
 from layerbook.layers.linear import FullyConnectedLayer, GramianLayer, MatMulLayer
+from layerbook.layers.logic import CastLayer, ComparisonLayer, LogicLayer
 from layerbook.layers.loss import LossLayer
 from layerbook.layers.mindseye import (
     EachLayer,
@@ -62,11 +64,14 @@ __all__ = [
     "BatchNormalizationLayer",
     "BiasLayer",
     "BinaryLayer",
+    "CastLayer",
+    "ComparisonLayer",
     "ConcatLayer",
     "ConstantLayer",
     "ConvolutionLayer",
     "CropLayer",
     "DAGNetwork",
+    "DivisionLayer",
     "DropoutLayer",
     "EachLayer",
     "ExpandLayer",
@@ -79,6 +84,7 @@ __all__ = [
     "Layer",
     "LayerNormalizationLayer",
     "LocalResponseNormalizationLayer",
+    "LogicLayer",
     "LossLayer",
     "MatMulLayer",
     "MeanPoolingLayer",

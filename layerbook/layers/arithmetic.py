@@ -11,7 +11,18 @@ from layerbook.layers.base import Layer, register
 from layerbook.layers.fields import Axes, Values, Weight
 from layerbook.layers.lowering import Scope
 from layerbook.ops import Value
+from layerbook.ops.graph import INDEX
 from layerbook.ops.movement import axes_of, axis_of
+from layerbook.ops.types import BOOL, accumulator, holds, is_float, limits
+
+
+def _term(x: Value, factor: float) -> Value:
+    if x.dtype == BOOL:  # so that a sum counts
+        x = ops.cast(x, accumulator(BOOL))
+    if is_float(x.dtype):
+        return x if factor == 1 else x * factor
+    size = x if abs(factor) == 1 else x * int(abs(factor))  # an unsigned type holds no -1
+    return -size if factor < 0 else size
 
 
 @register
@@ -22,13 +33,15 @@ class SumLayer(Layer):
     factors: tuple[float, ...] | None = None
     """One for each input: [1, -1] subtracts."""
 
+    def keeps_integers(self) -> bool:
+        return self.mode == "Sum" and all(holds(INDEX, abs(f)) for f in self.factors or ())
+
     def lower(self, scope: Scope, first: Value, *rest: Value) -> Value:
         inputs = first, *rest
         factors = (1.0,) * len(inputs) if self.factors is None else self.factors
         if len(factors) != len(inputs):
             raise ShapeError(f"has {len(factors)} factors for {len(inputs)} inputs")
-        terms = (x if factor == 1 else x * factor for x, factor in zip(inputs, factors))
-        total: Value = functools.reduce(operator.add, terms)
+        total: Value = functools.reduce(operator.add, map(_term, inputs, factors))
         return total if self.mode == "Sum" else total / len(inputs)
 
 
@@ -38,9 +51,35 @@ class ProductLayer(Layer):
 
     mode: Literal["Product", "Quotient"] = "Product"
 
+    def keeps_integers(self) -> bool:
+        return self.mode == "Product"
+
     def lower(self, scope: Scope, first: Value, *rest: Value) -> Value:
         step = operator.mul if self.mode == "Product" else operator.truediv
         return functools.reduce(step, rest, first)
+
+
+@register
+class DivisionLayer(Layer):
+    """The whole quotient of two inputs, or what is left over. An integer divided by 0 gives 0.
+
+    Truncate rounds towards 0, and Fmod is its remainder, with the sign of the first input. Floor
+    rounds down, and Remainder goes with it, as Python's // and % do.
+    """
+
+    mode: Literal["Truncate", "Fmod", "Floor", "Remainder"] = "Truncate"
+
+    def keeps_integers(self) -> bool:
+        return True
+
+    def lower(self, scope: Scope, a: Value, b: Value) -> Value:
+        rest = ops.fmod(a, b)
+        if self.mode in ("Truncate", "Fmod"):
+            return rest if self.mode == "Fmod" else ops.truncate_divide(a, b)
+        rounded_up = ops.where(b < 0, rest > 0, rest < 0)
+        if self.mode == "Floor":
+            return ops.truncate_divide(a, b) - rounded_up
+        return ops.where(rounded_up, rest + b, rest)
 
 
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
@@ -59,6 +98,9 @@ class BinaryLayer(Layer):
 
     mode: Literal["Max", "Min", "Power", "Greater", "Less", "Equal"] = "Max"
 
+    def keeps_integers(self) -> bool:
+        return self.mode != "Power"
+
     def lower(self, scope: Scope, a: Value, b: Value) -> Value:
         return _BINARY[self.mode](a, b)
 
@@ -67,7 +109,14 @@ class BinaryLayer(Layer):
 class SelectLayer(Layer):
     """The second input where the first is not 0, and the third elsewhere."""
 
+    def keeps_integers(self) -> bool:
+        return True
+
+    def takes_as_is(self, position: int) -> bool:
+        return position == 0
+
     def lower(self, scope: Scope, condition: Value, chosen: Value, otherwise: Value) -> Value:
+        condition = scope.operand(condition) if is_float(condition.dtype) else condition
         return ops.where(condition, chosen, otherwise)
 
 
@@ -110,8 +159,17 @@ class ConstantLayer(Layer):
 
     value: Values
 
+    def keeps_integers(self) -> bool:
+        return True
+
     def lower(self, scope: Scope) -> Value:
-        return ops.cast(ops.constant(self.value.array), scope.dtype)
+        value = ops.constant(self.value.array)
+        return ops.cast(value, scope.dtype) if is_float(value.dtype) else value
+
+
+def _order_reversed(x: Value) -> Value:
+    """For integers this flips every bit, since the least of them has no negative."""
+    return -x if is_float(x.dtype) else ops.cast(sum(limits(x.dtype)) - x, x.dtype)
 
 
 @register
@@ -124,11 +182,17 @@ class ReductionLayer(Layer):
     keep_axes: bool = True
     """Whether the reduced axes stay, with length 1."""
 
+    def keeps_integers(self) -> bool:
+        return self.mode != "Avg"
+
     def lower(self, scope: Scope, x: Value) -> Value:
         axes = axes_of(x, range(1, x.ndim) if self.axis is None else self.axis)
         needs_values = axes if self.mode in ("Avg", "Max", "Min") else ()
         if not all(dims.expect_at_least(x.shape[axis], 1) for axis in needs_values):
             raise ShapeError(f"there is no {self.mode} of an empty axis, as in shape {x.shape}")
-        y = -ops.reduce("Max", -x, axes) if self.mode == "Min" else ops.reduce(self.mode, x, axes)
+        if self.mode == "Min":
+            y = _order_reversed(ops.reduce("Max", _order_reversed(x), axes))
+        else:
+            y = ops.reduce(self.mode, x, axes)
         kept = [n for axis, n in enumerate(y.shape) if self.keep_axes or axis not in axes]
         return ops.reshape(y, kept)

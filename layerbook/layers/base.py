@@ -19,7 +19,7 @@ from layerbook.errors import (
     suggestion,
 )
 from layerbook.layers import lowering, records
-from layerbook.layers.fields import InputShape, Precision, Record, SampleShape, Scores
+from layerbook.layers.fields import PRECISIONS, InputShape, Precision, Record, SampleShape, Scores
 from layerbook.layers.problems import problems
 from layerbook.layers.signature import (
     Port,
@@ -30,6 +30,7 @@ from layerbook.layers.signature import (
 )
 from layerbook.layers.tree import Tree, with_weights
 from layerbook.ops.graph import Shape, Value
+from layerbook.ops.types import DType
 from layerbook.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -112,6 +113,17 @@ class Layer(Record):
     def takes_as_is(self, position: int) -> bool:
         """Whether an input, such as lengths or class indices, is spared the layer's precision."""
         return self.is_container
+
+    def keeps_integers(self) -> bool:
+        """Whether `lower` takes integers and booleans as they are, and may give them.
+
+        It gets them in one common type, unless there is a float among its inputs.
+        """
+        return self.is_container
+
+    def stated_precision(self) -> DType | None:
+        """None for Auto."""
+        return PRECISIONS.get(self.precision)
 
     def input_counts(self) -> range:
         return lowering.input_counts(type(self))

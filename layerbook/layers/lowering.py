@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -17,10 +17,9 @@ from layerbook.dims.facts import current
 from layerbook.errors import FormatError, LayerbookError, ShapeError, suggestion
 from layerbook.jsontext import DEEPEST, MOST_LAYERS
 from layerbook.layers.autocast import Autocast
-from layerbook.layers.fields import PRECISIONS
-from layerbook.layers.signature import bound_lengths
+from layerbook.layers.signature import Port, bound_lengths
 from layerbook.layers.tree import Tree, join
-from layerbook.ops.elementwise import cast, where
+from layerbook.ops.elementwise import cast, equal, floor, where
 from layerbook.ops.graph import (
     BITS,
     DOUBLE,
@@ -38,7 +37,7 @@ from layerbook.ops.graph import (
 from layerbook.ops.movement import Reshape
 from layerbook.ops.random import uniform
 from layerbook.ops.reduction import reduce
-from layerbook.ops.types import float_type, is_float
+from layerbook.ops.types import accumulator, float_type, is_float, limits, promoted
 from layerbook.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -66,7 +65,10 @@ class Trace:
     precision: DType | None = None  # overrides that of every layer
     supplied: frozenset[str] = frozenset()  # paths of the layers whose draws the caller gives
     variable: bool = False  # whether weights are inputs of the graph, not constants
+    # For each float input that stands for an array of integers, that array in its own type.
+    given: Mapping[Value, Value] = field(default_factory=dict)
 
+    exact_inputs: dict[Value, Value] = field(default_factory=dict)  # those of `given` that are used
     slots: dict[str, Slot] = field(default_factory=dict)
     streams: dict[str, Value] = field(default_factory=dict)
     draws: dict[str, Value] = field(default_factory=dict)
@@ -106,10 +108,9 @@ class Scope:
     ) -> None:
         self.trace, self.layer, self.path, self.outer = trace, layer, path, outer
         self.depth: int = outer.depth + 1 if outer else 0
-        self.precision = PRECISIONS.get(layer.precision, enclosing)
-        if trace.precision is not None:
-            self.precision = trace.precision
-        self.dtype = np.result_type(self.precision, FLOAT)  # Half works in float32
+        choices = trace.precision, layer.stated_precision(), enclosing
+        self.precision = next(dtype for dtype in choices if dtype is not None)
+        self.dtype = accumulator(self.precision)  # Half works in float32
         self._lengths: dict[str, dims.Length] = outer._lengths if outer else {}
 
     @property
@@ -137,6 +138,8 @@ class Scope:
         path = join(self.path, names[0]) if names else self.path
         self.trace.autocast.hand_on(self.layer, self.inputs, inputs)
         (output,) = self.enter(layer, path, inputs)
+        if self._keeps(output):
+            return output
         return cast(self.trace.autocast.unrounded(output), self.dtype)
 
     def enter(self, layer: Layer, path: str, inputs: Sequence[Value]) -> tuple[Value, ...]:
@@ -171,9 +174,33 @@ class Scope:
         unrounded = self.trace.autocast.taken_by(self.layer, x)
         return self.cast(x) if unrounded is None else cast(unrounded, self.dtype)
 
+    def _keeps(self, x: Value) -> bool:
+        """Whether a value is an integer or a boolean that stays one in this layer."""
+        return not is_float(x.dtype) and self.layer.keeps_integers()
+
+    def _operands(self, inputs: Sequence[Value]) -> list[Value]:
+        """The inputs as `lower` takes them."""
+        data = {i: x for i, x in enumerate(inputs) if not self.layer.takes_as_is(i)}
+        if data and all(map(self._keeps, data.values())):
+            dtype = promoted(*(x.dtype for x in data.values()))
+            return [cast(x, dtype) if i in data else x for i, x in enumerate(inputs)]
+        return [self.operand(x) if i in data else x for i, x in enumerate(inputs)]
+
+    def _as_stated(self, x: Value, port: Port) -> Value:
+        """An input in the integer or boolean type that the signature gives it, if it gives one."""
+        if (dtype := port.exact_type) is None:
+            return x
+        if x in self.trace.given:
+            self.trace.exact_inputs[x] = self.trace.given[x]
+            x = self.trace.given[x]
+        if not np.can_cast(x.dtype, dtype):
+            message = f"{port.name} must be {dtype}, got values that this type cannot hold"
+            self.require(_fits(self.widened(x) if is_float(x.dtype) else x, dtype), message)
+        return cast(x, dtype)
+
     def widened(self, x: Value) -> Value:
         """An input that was taken as it is, in a type that ops work in, with nothing lost."""
-        return cast(x, np.result_type(x.dtype, FLOAT))
+        return cast(x, accumulator(float_type(x.dtype)))
 
     def weight(
         self, field: str, shape: Shape, initial: Initial = 0.0, trainable: bool = True
@@ -191,18 +218,22 @@ class Scope:
         if key not in trace.slots:
             value = placeholder(held.shape if isinstance(held, Tensor) else shape, self.dtype)
             if isinstance(held, Tensor):
-                wide = np.result_type(float_type(held.dtype), self.dtype)
-                fixed = cast(constant(held.array), wide)
-                value = placeholder(held.shape, wide) if trace.variable else fixed
+                value = constant(held.array)
+            if isinstance(held, Tensor) and is_float(held.dtype):
+                wide = promoted(float_type(held.dtype), self.dtype)
+                value = placeholder(held.shape, wide) if trace.variable else cast(value, wide)
             frozen = self._frozen(key.rpartition(".")[0])
-            whole = isinstance(held, Tensor) and not is_float(held.dtype)
-            trace.slots[key] = Slot(value, initial, trainable and not frozen and not whole)
+            trace.slots[key] = Slot(
+                value, initial, trainable and not frozen and is_float(value.dtype)
+            )
         value = trace.updates.get(key, trace.slots[key].value)
         if not dims.expect_same_shape(value.shape, shape):
             # Carry on, so that every such weight is reported at once.
             error = ShapeError(f"{key} has shape {value.shape}, but {shape} is needed")
             trace.shape_errors.append(self._located(error))
             value = placeholder(shape, self.dtype)
+        if self._keeps(value):
+            return value
         # Statistics are not rounded to Half, whose range is too small for a variance.
         return self.cast(value) if trainable else cast(value, self.dtype)
 
@@ -262,7 +293,9 @@ class Scope:
                 self._lengths = self._lengths | own
             if self.outer is None:
                 self.trace.lengths = self._lengths
-            data = [x if layer.takes_as_is(i) else self.operand(x) for i, x in enumerate(inputs)]
+            if layer.signature and layer.signature.inputs:
+                inputs = self.inputs = [*map(self._as_stated, inputs, layer.signature.inputs)]
+            data = self._operands(inputs)
             with made_by(self.path), elementwise_equality(True):
                 result = self._lowered(data)
                 outputs = tuple(map(self._finished, self._as_tuple(result)))
@@ -290,6 +323,10 @@ class Scope:
 
     def _finished(self, y: Value) -> Value:
         layer, autocast = self.layer, self.trace.autocast
+        if self._keeps(y) and layer.alpha == 1:
+            return y
+        if not is_float(y.dtype):
+            y = cast(y, self.dtype)
         # A network leaves a value in the precision of the layer inside that made it.
         made_inside = layer.is_container and y not in set(self.inputs)
         dtype, sources = y.dtype if made_inside else self.precision, self.inputs
@@ -298,8 +335,8 @@ class Scope:
                 return cast(y, dtype)
             sources, y = [y], autocast.unrounded(y)
         if layer.alpha != 1:
-            dtype = np.result_type(dtype, self.precision)  # the product is this layer's own
-            y = cast(y, np.result_type(y.dtype, dtype, FLOAT)) * layer.alpha
+            dtype = promoted(dtype, self.precision)  # the product is this layer's own
+            y = cast(y, promoted(y.dtype, dtype, FLOAT)) * layer.alpha
         autocast.note(layer, sources, y, dtype == HALF)
         return cast(y, dtype)
 
@@ -322,6 +359,15 @@ class Scope:
             error.where = self.where + (f" after {' and '.join(sources)}" if sources else "")
             error.blocks_loading &= current().refutations == self._refutations
         return error
+
+
+def _fits(x: Value, dtype: DType) -> Value:
+    """Where an integer or boolean type holds x exactly."""
+    least, most = limits(dtype)
+    if is_float(x.dtype):  # which may not hold `most`, but does hold the power of 2 after it
+        return equal(x, floor(x)) * (x >= least) * (x < most + 1)
+    own_least, own_most = limits(x.dtype)
+    return (x >= max(least, own_least)) * (x <= min(most, own_most))
 
 
 @cache

@@ -88,6 +88,9 @@ class PaddingLayer(Layer):
         self.only_in_modes(repeat=["Reflect", "Symmetric", "Wrap"])
         return self.only_in_modes(value=["Constant"]) if self.repeat else self
 
+    def keeps_integers(self) -> bool:
+        return True
+
     def lower(self, scope: Scope, x: Value) -> Value:
         axes = border_axes(x, self.axis)
         amounts = self._amounts(scope, [x.shape[axis] for axis in axes])
@@ -128,6 +131,12 @@ class CropLayer(Layer):
 
     def input_counts(self) -> range:
         return range(1, 2) if self.size or self.multiple else range(2, 3)
+
+    def keeps_integers(self) -> bool:
+        return True
+
+    def takes_as_is(self, position: int) -> bool:
+        return position == 1
 
     def lower(self, scope: Scope, x: Value, like: Value | None = None) -> Value:
         axes = border_axes(x, self.axis)

@@ -10,7 +10,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from math import prod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -39,11 +39,11 @@ _MOST_CASES = 32
 
 def symbolic_inputs(ports: Sequence[Port]) -> tuple[Value, ...]:
     """For ports in which every length is a number or a name, as `Layer.input_ports` gives."""
-    shapes = (port.shape or () for port in ports)
-    return tuple(
-        placeholder(tuple(dims.named(n) if isinstance(n, str) else n for n in shape), FLOAT)  # type: ignore[misc]
-        for shape in shapes
-    )
+
+    def lengths(port: Port) -> tuple[Any, ...]:
+        return tuple(dims.named(n) if isinstance(n, str) else n for n in port.shape or ())
+
+    return tuple(placeholder(lengths(port), port.exact_type or FLOAT) for port in ports)
 
 
 def cases(tree: Tree, ports: Sequence[Port]) -> Iterator[tuple[Case, Trace]]:

@@ -20,6 +20,9 @@ class ConcatLayer(Layer):
 
     axis: Axis = 1
 
+    def keeps_integers(self) -> bool:
+        return True
+
     def lower(self, scope: Scope, first: Value, *rest: Value) -> Value:
         return ops.concat([first, *rest], axis_of(first, self.axis))
 
@@ -39,6 +42,9 @@ class SliceLayer(Layer):
             raise ValueError("step cannot be 0")
         return self
 
+    def keeps_integers(self) -> bool:
+        return True
+
     def lower(self, scope: Scope, x: Value) -> Value:
         start, stop = scope.lengths((self.start, self.stop))
         return ops.section(x, self.axis, start, stop, self.step)
@@ -49,6 +55,9 @@ class FlattenLayer(Layer):
     """Merges `axis` and all later axes into one."""
 
     axis: Axis = 1
+
+    def keeps_integers(self) -> bool:
+        return True
 
     def lower(self, scope: Scope, x: Value) -> Value:
         axis = x.ndim if self.axis == x.ndim else axis_of(x, self.axis)
@@ -70,6 +79,9 @@ class ReshapeLayer(Layer):
 
     def takes_as_is(self, position: int) -> bool:
         return position == 1
+
+    def keeps_integers(self) -> bool:
+        return True
 
     def lower(self, scope: Scope, x: Value, like: Value | None = None) -> Value:
         source = x if like is None else like
@@ -103,6 +115,9 @@ class TransposeLayer(Layer):
     axes: tuple[Axis, ...]
     """For each axis of the output, batch included, the axis of the input that it is."""
 
+    def keeps_integers(self) -> bool:
+        return True
+
     def lower(self, scope: Scope, x: Value) -> Value:
         return ops.transpose(x, self.axes)
 
@@ -120,6 +135,12 @@ class ExpandLayer(Layer):
 
     def input_counts(self) -> range:
         return range(1, 2) if self.rank else range(2, 3)
+
+    def keeps_integers(self) -> bool:
+        return True
+
+    def takes_as_is(self, position: int) -> bool:
+        return position == 1
 
     def lower(self, scope: Scope, x: Value, like: Value | None = None) -> Value:
         shape = x.shape if like is None else like.shape

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import count
-from typing import Annotated, Literal, Self, TypeAlias
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -12,11 +12,8 @@ from layerbook.dims.parsing import is_name
 from layerbook.errors import ShapeError, listing
 from layerbook.layers.fields import PortShape, Record, SampleShape
 from layerbook.ops.graph import Shape
+from layerbook.ops.types import DType, TypeName, named
 
-TypeName: TypeAlias = Literal[
-    "float16", "bfloat16", "float32", "float64", "bool",
-    "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
-]  # fmt: skip
 BATCH = "N"  # the name of the first axis, where `input_shape` or `any_batch` leaves that free
 # Fields of a model that decide its outputs' types and shapes.
 _DECIDE_OUTPUTS = {"layers", "links", "outputs", "input_shape", "precision"}
@@ -26,11 +23,16 @@ class Port(Record):
     """One input or output."""
 
     name: Annotated[str, Field(min_length=1)]
-    dtype: TypeName | None = None
+    dtype: TypeName | Literal["bfloat16"] | None = None
     """A float type stands for any float, since `precision` decides that."""
     shape: PortShape | None = None
     """With the batch. A length is a number, a name, or null for any. An output's may also be an
     expression in the inputs' names."""
+
+    @property
+    def exact_type(self) -> DType | None:
+        """The stated type, if it is an integer or bool."""
+        return None if self.dtype is None or "float" in self.dtype else named(self.dtype)
 
 
 class Signature(Record):

@@ -10,6 +10,7 @@ from layerbook.ops.elementwise import (
     exp,
     expm1,
     floor,
+    fmod,
     full,
     log,
     log1p,
@@ -19,6 +20,7 @@ from layerbook.ops.elementwise import (
     sin,
     sqrt,
     tanh,
+    truncate_divide,
     where,
 )
 from layerbook.ops.graph import Value, constant
@@ -29,8 +31,8 @@ from layerbook.ops.reduction import detach, log_softmax, reduce, softmax
 
 __all__ = [
     "Value", "along", "broadcast", "cast", "clip", "concat", "constant", "cos", "count", "detach",
-    "equal", "erf", "exp", "expm1", "flip", "floor", "full", "gather", "log", "log1p",
+    "equal", "erf", "exp", "expm1", "flip", "floor", "fmod", "full", "gather", "log", "log1p",
     "log_softmax", "matmul", "maximum", "minimum", "pad", "reduce", "relu", "reshape", "scatter",
     "section", "sigmoid", "sign", "sin", "softmax", "softplus", "sqrt", "tanh", "transpose",
-    "where",
+    "truncate_divide", "where",
 ]  # fmt: skip

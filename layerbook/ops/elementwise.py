@@ -1,7 +1,7 @@
 """Elementwise ops. Each engine supplies the primitives here; all else is written in them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -20,6 +20,7 @@ from layerbook.ops.graph import (
     constant,
     scalar,
 )
+from layerbook.ops.types import BOOL, BYTE, float_type, holds, is_float, promoted
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
@@ -48,6 +49,13 @@ def _common_length(a: dims.Length, b: dims.Length) -> dims.Length | None:
     return next((n for n in (a, b) if isinstance(n, int)), dims.maximum(a, b))
 
 
+# These keep integers, and wrap around on overflow. Other functions take integers as floats.
+_ALSO_ON_INTEGERS = {
+    "add", "subtract", "multiply", "negative", "absolute", "maximum", "minimum", "fmod", "where",
+    "less", "less_equal", "equal", "not_equal", "greater", "greater_equal", "at_least", "at_most",
+}  # fmt: skip
+
+
 class Elementwise(Op):
     """An op that can be fused with its neighbours into one pass over memory."""
 
@@ -68,11 +76,14 @@ class Function(Elementwise):
         FUNCTIONS[self.name] = self
 
     def __call__(self, *inputs: Operand) -> Value:
-        dtype = np.result_type(*(x.dtype for x in inputs if isinstance(x, Value)))
-        return super().__call__(*(_as_value(x, dtype) for x in inputs))
+        dtype = _common_type(inputs)
+        if not is_float(dtype) and self.takes_floats and self.name not in _ALSO_ON_INTEGERS:
+            dtype = float_type(dtype)
+        working = BYTE if dtype == BOOL else dtype
+        return cast(super().__call__(*(_as_value(x, working) for x in inputs)), dtype)
 
     def result(self, *inputs: Value) -> tuple[Shape, DType]:
-        if not self.takes_floats and inputs[0].dtype.kind == "f":
+        if not self.takes_floats and is_float(inputs[0].dtype):
             raise LayerbookError(f"{self.name} needs whole numbers, got {inputs[0].dtype}")
         return broadcast_shapes(*(x.shape for x in inputs)), inputs[0].dtype
 
@@ -93,6 +104,19 @@ class CompositeFunction(Function, Composite):
         return None
 
 
+def _common_type(operands: Sequence[Operand]) -> DType:
+    """That of the values among them, widened only if it cannot hold the other operands."""
+    dtype = promoted(*(x.dtype for x in operands if isinstance(x, Value)))
+    for x in operands:
+        if not is_float(dtype) and not isinstance(x, Value | dims.Dim):
+            given = np.asarray(x)
+            if is_float(given.dtype):
+                dtype = float_type(dtype)
+            elif dtype == BOOL or not all(holds(dtype, n) for n in given.reshape(-1).tolist()):
+                dtype = promoted(dtype, given.dtype)
+    return dtype
+
+
 def _as_value(x: Operand, dtype: DType) -> Value:
     if isinstance(x, int | float | dims.Dim):
         return scalar(x, dtype)
@@ -101,6 +125,8 @@ def _as_value(x: Operand, dtype: DType) -> Value:
 
 @dataclass(frozen=True)
 class Cast(Elementwise):
+    """As NumPy's `astype`, but a float past an integer type's range saturates, and NaN gives 0."""
+
     dtype: DType
 
     def result(self, *inputs: Value) -> tuple[Shape, DType]:
@@ -130,7 +156,29 @@ def broadcast(x: Value, shape: Shape) -> Value:
 
 
 def full(shape: Shape, number: float, dtype: DType) -> Value:
+    if not isinstance(number, dims.Dim) and not holds(dtype, number):
+        raise ShapeError(f"an array of {dtype} cannot be filled with {number}")
     return broadcast(scalar(number, dtype), shape)
+
+
+def where(condition: Operand, a: Operand, b: Operand) -> Value:
+    """a where the condition is not 0, and b elsewhere."""
+    values = [x.dtype for x in (a, b) if isinstance(x, Value)]
+    if isinstance(condition, Value) and values:
+        dtype = promoted(*values)
+        if not (is_float(dtype) and is_float(condition.dtype)) and condition.dtype != dtype:
+            condition = cast(condition, BOOL)  # so that its type has no say in the result's
+    return _where(condition, a, b)
+
+
+def truncate_divide(a: Operand, b: Operand) -> Value:
+    """a / b rounded towards 0. An integer divided by 0 gives 0."""
+    if not is_float(dtype := _common_type([a, b])):
+        return _truncate_divide(a, b)
+    # Without its remainder, a is a multiple of b, and the quotient is whole but for rounding.
+    x, rest = _as_value(a, dtype), fmod(a, b)
+    near = where(equal(rest, rest), x - rest, x) / b
+    return floor(near) + (near - floor(near) > 0.5)
 
 
 def _choose(condition: Value, dy: Value) -> Gradients:
@@ -162,7 +210,9 @@ sin = Function("sin", lambda dy, y, x: [dy * cos(x)])
 cos: Function = Function("cos", lambda dy, y, x: [-dy * sin(x)])
 tanh = Function("tanh", lambda dy, y, x: [dy * (1 - y * y)])
 erf = Function("erf", lambda dy, y, x: [dy * (2 / math.sqrt(math.pi)) * exp(-x * x)])
-where = Function("where", lambda dy, y, condition, a, b: (None, *_choose(condition, dy)))
+_where = Function("where", lambda dy, y, condition, a, b: (None, *_choose(condition, dy)))
+fmod: Function = Function("fmod", lambda dy, y, a, b: (dy, -dy * truncate_divide(a, b)))
+_truncate_divide = Function("truncate_divide", takes_floats=False)
 floor = Function("floor")
 less = Function("less")
 less_equal = Function("less_equal")

@@ -4,9 +4,6 @@ from collections.abc import Sequence
 
 from layerbook.ops.elementwise import Elementwise, cast, full
 from layerbook.ops.graph import (
-    FLOAT,
-    HALF,
-    DType,
     Graph,
     Value,
     made_by,
@@ -18,6 +15,7 @@ from layerbook.ops.graph import (
 from layerbook.ops.movement import View
 from layerbook.ops.passes import substituted
 from layerbook.ops.reduction import sum_to
+from layerbook.ops.types import accumulator, is_float
 
 
 def differentiate(graph: Graph, outputs: int, variables: Sequence[Value]) -> tuple[Graph, Graph]:
@@ -52,15 +50,15 @@ def _differentiable(value: Value) -> Value | None:
 def _gradients(
     ends: Sequence[Value], seeds: Sequence[Value], variables: Sequence[Value]
 ) -> list[Value]:
-    values, varying = ordered(ends), set(variables)
+    values, varying = ordered(ends), {x for x in variables if is_float(x.dtype)}
     for value in values:
-        if value.dtype.kind == "f" and not varying.isdisjoint(value.inputs):
+        if is_float(value.dtype) and not varying.isdisjoint(value.inputs):
             varying.add(value)
     sums: dict[Value, Value] = {}
 
     def accumulate(x: Value, dx: Value | None) -> None:
         if dx is not None and x in varying:
-            dx = sum_to(cast(dx, _working_type(x)), x.shape)
+            dx = sum_to(cast(dx, accumulator(x.dtype)), x.shape)
             sums[x] = sums[x] + dx if x in sums else dx
 
     for y, seed in zip(ends, seeds):
@@ -71,10 +69,6 @@ def _gradients(
                 for x, dx in zip(y.inputs, y.op.gradient(sums[y], y), strict=True):
                     accumulate(x, dx)
     return [cast(sums[x], x.dtype) if x in sums else full(x.shape, 0, x.dtype) for x in variables]
-
-
-def _working_type(x: Value) -> DType:
-    return FLOAT if x.dtype == HALF else x.dtype
 
 
 def _worth_saving(values: list[Value], outputs: Sequence[Value]) -> set[Value]:

@@ -15,15 +15,17 @@ from numpy.typing import ArrayLike, NDArray
 
 from layerbook.dims import Dim, Length
 from layerbook.errors import LayerbookError
+from layerbook.ops.types import DOUBLE as DOUBLE
+from layerbook.ops.types import FLOAT as FLOAT
+from layerbook.ops.types import HALF as HALF
+from layerbook.ops.types import DType as DType
 
 Array: TypeAlias = NDArray[Any]
-DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]  # with Dims for free lengths, in a graph that no engine will run
 Operand: TypeAlias = "Value | float"
 Rule: TypeAlias = Callable[["Value"], "Value | None"]  # a replacement, or None to keep a value
 Gradients: TypeAlias = Sequence["Value | None"]
 
-HALF, FLOAT, DOUBLE = np.dtype("float16"), np.dtype("float32"), np.dtype("float64")
 INDEX, BITS = np.dtype("int32"), np.dtype("uint32")
 
 # The elementwise functions by name. They register here so that Value's operators can reach them.
@@ -65,7 +67,8 @@ class NoContentsError(LayerbookError, TypeError):
 class Op:
     """A primitive: a hashable record of settings, with one shape rule and one gradient rule.
 
-    Only casts and elementwise rounding see float16; every other op works in float32 or float64.
+    Only casts and ops that move values see float16 and bool. Casts, moves, reductions and the
+    functions named in `elementwise.py` work in integers too, and all others in float32 or float64.
     """
 
     def result(self, *inputs: Value) -> tuple[Shape, DType]:

@@ -9,8 +9,9 @@ import numpy as np
 
 from layerbook import dims
 from layerbook.errors import ShapeError
-from layerbook.ops.elementwise import full
+from layerbook.ops.elementwise import cast, full
 from layerbook.ops.graph import DType, Gradients, Op, Shape, Value
+from layerbook.ops.types import promoted
 
 
 def axis_of(x: Value, axis: int) -> int:
@@ -150,6 +151,8 @@ def flip(x: Value, axis: int) -> Value:
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:
+    dtype = promoted(*(x.dtype for x in parts))
+    parts = [cast(x, dtype) for x in parts]
     return parts[0] if len(parts) == 1 else Concat(axis_of(parts[0], axis))(*parts)
 
 

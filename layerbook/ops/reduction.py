@@ -10,6 +10,7 @@ from layerbook.errors import LayerbookError
 from layerbook.ops.elementwise import broadcast, cast, equal, exp, log1p, maximum, where
 from layerbook.ops.graph import DOUBLE, Composite, DType, Gradients, Op, Shape, Value
 from layerbook.ops.movement import axes_of, count, reshape
+from layerbook.ops.types import BOOL, BYTE, accumulator, float_type, is_float
 
 Reduction = Literal["Sum", "Avg", "Max", "Product"]
 
@@ -45,6 +46,10 @@ def reduce(mode: Reduction, x: Value, axes: int | Sequence[int]) -> Value:
     if mode not in (modes := get_args(Reduction)):
         raise LayerbookError(f"a reduction is one of {', '.join(modes)}, got {mode!r:.40}")
     found = tuple(sorted(axes_of(x, axes)))
+    if x.dtype == BOOL and mode == "Max":
+        return cast(reduce(mode, cast(x, BYTE), found), BOOL)
+    if not is_float(x.dtype) and mode != "Max":
+        x = cast(x, float_type(x.dtype) if mode == "Avg" else accumulator(x.dtype))
     return Reduce(mode, found)(x) if found else x
 
 

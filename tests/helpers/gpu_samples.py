@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from layerbook import Layer
+from layerbook import Layer, ops
 from layerbook import layers as L
 from layerbook.ops.elementwise import broadcast
 from layerbook.ops.graph import constant
 from layerbook.ops.pooling import gather_spatial
+from layerbook.ops.types import BOOL, INT64
 from layerbook.program import Call
 from tests.cases.case import Case
 from tests.helpers.checks import assert_engines_agree
@@ -22,7 +23,19 @@ class Gathering(Layer):
         return gather_spatial(x, broadcast(constant(np.int32([3, 0, 3])), (*x.shape[:2], 3)))
 
 
+class InIntegers(Layer):
+    """Casts, divides and reduces in integers of each width."""
+
+    def lower(self, scope, x):
+        total = ops.cast(ops.cast(x, BOOL), INT64)
+        for name in "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64":
+            n = ops.cast(x * 20, np.dtype(name))
+            total += ops.cast(ops.truncate_divide(n * n, ops.fmod(n, 5)), INT64)
+        return ops.reduce("Sum", ops.reduce("Max", total, 2), 1)
+
+
 SAMPLES = {
+    "integers": Case(InIntegers(), (2, 3, 5)),
     "max": Case(L.PoolingLayer(window=3, stride=2, padding=1), IMAGES),
     "full windows": Case(L.PoolingLayer(mode="Sum"), IMAGES),
     "max abs": Case(L.PoolingLayer(mode="MaxAbs", window=4, stride=3), (2, 2, 11)),

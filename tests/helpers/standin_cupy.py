@@ -37,9 +37,14 @@ class OutOfMemoryError(MemoryError):
 C_TYPES = {
     "float32": "float",
     "float64": "double",
+    "int8": "i8",
+    "int16": "short",
     "int32": "int",
     "int64": "i64",
+    "uint8": "u8",
+    "uint16": "u16",
     "uint32": "unsigned",
+    "uint64": "u64",
 }
 STREAMS = weakref.WeakValueDictionary()  # by address
 

@@ -31,6 +31,7 @@ from layerbook.ops.movement import pad, reshape, section, transpose
 from layerbook.ops.passes import substituted
 from layerbook.ops.pooling import ArgPool, Pool
 from layerbook.ops.reduction import reduce
+from layerbook.ops.types import is_float
 from layerbook.ops.windows import Sliding, Windows, down_and_across
 
 _LONGEST_FLOAT_SUM = 2048  # elements in a window; a longer float32 sum could err by over 1e-4
@@ -67,7 +68,7 @@ def choose(value: Value, fast_paths: bool) -> Value | None:
             return _weight_gradient(value, op.forward)
         case MatMul():
             return packed_product(inputs[0], inputs[1], value.shape, fast_paths)
-        case Function("add") if _is_per_channel_affine(*inputs):
+        case Function("add") if is_float(value.dtype) and _is_per_channel_affine(*inputs):
             return multiply_add(*inputs[0].inputs, inputs[1])
         case ArgPool():
             return op.definition(*inputs)

@@ -8,10 +8,12 @@ The kernels check the data as they run, and fall back to the direct sum per pixe
 import numpy as np
 
 from layerbook.ops.elementwise import (
+    Cast,
     Function,
     absolute,
     add,
     floor,
+    fmod,
     multiply,
     negative,
     sign,
@@ -20,6 +22,7 @@ from layerbook.ops.elementwise import (
 from layerbook.ops.graph import Array, Graph, Scalar, Value, ordered
 from layerbook.ops.linear import Convolution, MatMul, TransposedConvolution
 from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool
+from layerbook.ops.types import is_float
 
 _COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 _NEGLIGIBLE = 2.0**-10  # relative to nearby weights; one in 1,500 trained weights is smaller
@@ -54,7 +57,7 @@ def _depends_on_ties(value: Value) -> bool:
         # threshold.
         varying = {x for x in value.inputs if not x.constant}
         return len(varying) == 2 or any(map(_is_difference, varying))
-    if op in (sign, floor):
+    if op in (sign, floor, fmod) or (isinstance(op, Cast) and not is_float(op.dtype)):
         return True
     return isinstance(op, ArgPool | ArgPoolInRegions) or (
         isinstance(op, Pool) and op.mode == "MaxAbs"

@@ -13,7 +13,6 @@ from layerbook.engines.gpu.cudnn import ALIGNMENT, Cudnn
 from layerbook.engines.gpu.runtime import THREADS, Runtime, Work
 from layerbook.errors import DeviceError
 from layerbook.ops.graph import DType, Shape
-from layerbook.ops.types import float_type
 
 OPTIONS = ("--fmad=false",)
 _REPEATS, _ROUNDS = 4, 3
@@ -69,10 +68,7 @@ class Cuda(Runtime):
                 f"an input is on cuda:{array.device.id}, but the layer runs on cuda:{self.number}; "
                 f'move the array, or compile with device="cuda:{array.device.id}"'
             )
-        if array.dtype.kind == "f":
-            return array
-        with self.active():
-            return array.astype(float_type(array.dtype))
+        return array
 
     def to_device(self, array: Any) -> Any:
         if isinstance(array, np.ndarray):

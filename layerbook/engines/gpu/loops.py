@@ -8,9 +8,10 @@ import numpy as np
 
 from layerbook.engines.buffers import Buffer, largest_order
 from layerbook.engines.gpu.runtime import THREADS, Command
-from layerbook.engines.gpu.source import TYPES, Kernel, Operand, code
+from layerbook.engines.gpu.source import TYPES, Kernel, Operand, code, literal
 from layerbook.ops.fusion import FusedExpression
 from layerbook.ops.graph import HALF, DType, Shape
+from layerbook.ops.types import is_float, limits
 
 ELEMENTS = 4  # output elements per thread
 _LONGEST = 256  # items that one thread reduces, which keeps float32 sums accurate
@@ -136,7 +137,11 @@ def reduce(
     parts = max(-(-items // (lanes * _LONGEST)), 1)
     target = Buffer.new((parts, *out.shape), out.dtype) if parts > 1 else view(out, (1, *out.shape))
 
-    kernel, full = Kernel(mode, T=TYPES[expression.dtype]), (parts, *shape)
+    kernel, full = Kernel(mode, T=TYPES[expression.dtype], LOWEST="-INFINITY"), (parts, *shape)
+    if not is_float(dtype := np.dtype(expression.dtype)):
+        kernel.macros["LOWEST"] = literal(limits(dtype)[0], dtype)
+        if mode != "Max":
+            kernel.macros["T"] = "u64"  # which wraps around, where signed overflow is undefined
     kernel.array("out", target)
     strides = kernel.expression(expression, operands, full)
     kernel.walk("item", full, strides, [axis + 1 for axis in reduced])
@@ -144,7 +149,7 @@ def reduce(
     kept = kernel.walk("kept", full, strides, [0, *(i + 1 for i in order if i not in reduced)])
     width = THREADS // lanes
     kernel.numbers.update(lanes=lanes, width=width, adjacent=int(adjacent), chunk=lanes * _LONGEST)
-    kernel.numbers["divisor"] = np.dtype(expression.dtype).type(1 if parts > 1 else divisor)
+    kernel.numbers["divisor"] = dtype.type(1 if parts > 1 else divisor)
     name = GpuEpilogue(expression, operands, out).named(f"reduce {mode.lower()}")
     steps: list[Command] = [kernel.launch(name, code("reduce"), -(-kept // width))]
     if parts > 1:

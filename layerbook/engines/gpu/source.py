@@ -12,7 +12,8 @@ import numpy as np
 from layerbook.engines.buffers import Buffer, merged
 from layerbook.engines.gpu.runtime import THREADS, Addresses, Runtime
 from layerbook.ops.fusion import FusedExpression
-from layerbook.ops.graph import HALF, DType, Shape
+from layerbook.ops.graph import FLOAT, HALF, DType, Shape
+from layerbook.ops.types import BOOL, BYTE, is_float, limits
 
 Operand: TypeAlias = Buffer | np.generic  # an array or a scalar
 
@@ -21,28 +22,51 @@ TYPES = {
     "float16": "float",
     "float32": "float",
     "float64": "double",
+    "int8": "i8",
+    "int16": "short",
     "int32": "int",
     "int64": "i64",
+    "uint8": "u8",
+    "uint16": "u16",
     "uint32": "unsigned",
+    "uint64": "u64",
+    "bool": "u8",
 }
+_PASSED_AS: dict[DType, DType] = {HALF: FLOAT, BOOL: BYTE}  # as a scalar argument
 PRIMITIVES = {
     **{name: name + "({0})" for name in "sqrt exp expm1 log log1p sin cos tanh erf floor".split()},  # noqa: SIM905
-    "cast": "{0}",
     "negative": "-{0}",
     "absolute": "fabs({0})",
     "add": "{0} + {1}",
     "subtract": "{0} - {1}",
     "multiply": "{0} * {1}",
     "divide": "{0} / {1}",
+    "fmod": "fmod({0}, {1})",
     "power": "pow({0}, {1})",
     "maximum": "LARGER({0}, {1})",
     "minimum": "SMALLER({0}, {1})",
     "less": "{0} < {1}",
     "less_equal": "{0} <= {1}",
     "equal": "{0} == {1}",
+    "where": "{0} != 0 ? {1} : {2}",
+}
+# Signed overflow is undefined in C, so integers wrap around in the unsigned type {u}.
+ON_INTEGERS = PRIMITIVES | {
     "bitwise_xor": "{0} ^ {1}",
     "right_shift": "{0} >> {1}",
-    "where": "{0} != 0 ? {1} : {2}",
+    "negative": "0 - ({u}){0}",
+    "absolute": "{0} > 0 ? ({u}){0} : 0 - ({u}){0}",
+    "add": "({u}){0} + ({u}){1}",
+    "subtract": "({u}){0} - ({u}){1}",
+    "multiply": "({u}){0} * ({u}){1}",
+    # The least value / -1 overflows too.
+    "truncate_divide": "{1} > 0 || {1} < -1 ? ({u})({0} / {1}) : ({u}){0} * ({u}){1}",
+    "fmod": "{1} > 0 || {1} < -1 ? {0} % {1} : 0",
+}
+_UNSIGNED = {
+    "absolute": "{0}",
+    "truncate_divide": "{1} ? {0} / {1} : 0",
+    "fmod": "{1} ? {0} % {1} : 0",
 }
 NARROW = 2**30  # below this, the sum of two indices fits 32 bits
 
@@ -92,7 +116,7 @@ class Kernel:
                 self.macros[f"READ_{name}"] = f"LOAD_{name}(AT({name}))"
                 strides[name] = x.broadcast(shape).strides
             else:
-                self.numbers[name] = np.float32(x) if x.dtype == HALF else x
+                self.numbers[name] = x.astype(_PASSED_AS.get(x.dtype, x.dtype))
                 self.macros[f"READ_{name}"] = name
         return strides
 
@@ -138,10 +162,10 @@ class Kernel:
         texts = ["value"] * (len(expression.inputs) - len(named)) + [
             f"READ_{name}" for name in named
         ]
-        for step in expression.instructions:
-            text = PRIMITIVES[step.function].format(*(f"v{i}" for i in step.arguments))
-            texts.append(f"round_to_half({text})" if step.dtype == "float16" else text)
         types = [*expression.inputs, *(step.dtype for step in expression.instructions)]
+        for step in expression.instructions:
+            text = _expression(step.function, np.dtype(types[step.arguments[0]]), step.dtype)
+            texts.append(text.format(*(f"v{i}" for i in step.arguments)))
         code = [f"const {TYPES[t]} v{i} = {text};" for i, (t, text) in enumerate(zip(types, texts))]
         self.macros["RESULT"] = TYPES[expression.dtype]
         self.macros["EXPRESSION"] = f"{' '.join(code)} const RESULT result = v{len(code) - 1};"
@@ -168,6 +192,30 @@ class Kernel:
         head = "".join(f"#define {key} {value}\n" for key, value in macros.items())
         source = head + code("prelude") + text
         return Launch(name, source, groups, tuple(self.arrays.values()), tuple(numbers.values()))
+
+
+def _expression(function: str, source: DType, result: str) -> str:
+    """The C for one step, whose first argument has the type `source`."""
+    if function != "cast":
+        text = (PRIMITIVES if is_float(source) else ON_INTEGERS)[function]
+        text = _UNSIGNED.get(function, text) if source.kind == "u" else text
+        text = text.replace("{u}", "u64" if source.itemsize == 8 else "unsigned")
+    elif result == "bool":
+        text = "{0} != 0"
+    elif is_float(source) and not is_float(dtype := np.dtype(result)):
+        least, most = limits(dtype)
+        text = (
+            f"{{0}} != {{0}} ? 0 : {{0}} <= {least}.0f ? {literal(least, dtype)} : "
+            f"{{0}} >= {most + 1}.0f ? {literal(most, dtype)} : ({TYPES[result]}){{0}}"
+        )
+    else:
+        text = "{0}"
+    return f"round_to_half({text})" if result == "float16" else text
+
+
+def literal(number: float, dtype: DType) -> str:
+    """An integer, by its bits: CUDA and OpenCL have no suffix for 64 bits in common."""
+    return f"({TYPES[dtype.name]}){int(number) % 256**dtype.itemsize:#x}"
 
 
 def _stored(dtype: DType) -> str:

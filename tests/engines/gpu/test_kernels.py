@@ -89,7 +89,7 @@ def test_the_samples_reach_every_kernel_and_branch(opencl):
 
 def test_every_primitive_has_its_c():
     primitives = {name for name, function in FUNCTIONS.items() if type(function) is Function}
-    assert set(source.PRIMITIVES) == primitives | {"cast"}
+    assert {*source.PRIMITIVES, *source.ON_INTEGERS} == primitives
 
 
 @pytest.fixture(scope="module")
@@ -146,8 +146,7 @@ def test_nvrtc_compiles_wide_indices(opencl, nvrtc, monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_nvrtc_compiles_every_primitive_with_wide_indices(nvrtc, dtype):
-    floats = [name for name in source.PRIMITIVES if name not in ("bitwise_xor", "right_shift")]
-    steps = tuple(Instruction(name, dtype, (0, 0, 0)) for name in floats)
+    steps = tuple(Instruction(name, dtype, (0, 0, 0)) for name in source.PRIMITIVES)
     x = Buffer.new((2**31,), np.dtype(dtype))
     (launch,) = loops.apply(FusedExpression((dtype,), steps), [x], x)
     assert "#define WIDE" in launch.source

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import layerbook as lb
 from layerbook import layers as L
-from tests.cases import CASES
+from tests.cases import FLOAT_CASES
 from tests.cases.general import CLASSIFIER, SIAMESE, conv
 from tests.helpers.onnx_files import assert_same, noise, onnx, runtime
 
@@ -36,7 +36,7 @@ def refusal(case, precision):
     return "in Double" if lacking and precision == "Double" else None
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if not case.options], ids=repr)
+@pytest.mark.parametrize("case", [case for case in FLOAT_CASES if not case.options], ids=repr)
 @pytest.mark.parametrize(
     ("precision", "dtype"), [("Float", "f4"), ("Double", "f8"), ("Half", "f2")]
 )

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import layerbook as lb
-from tests.cases import CASES
+from tests.cases import FLOAT_CASES as CASES
 from tests.helpers.onnx_files import graph, noise, onnx
 
 MEMORY_CAP = 4 * 2**30

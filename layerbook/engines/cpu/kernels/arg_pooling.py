@@ -18,7 +18,6 @@ from layerbook.engines.cpu.kernels.bridge import Kernel, inline, kernel, reader,
 from layerbook.engines.cpu.kernels.pointers import Pointer
 from layerbook.engines.cpu.kernels.scaling import needs_no_rescaling, rescaling
 from layerbook.engines.cpu.kernels.vectors import (
-    BOOL,
     Vector,
     branch,
     permuted,
@@ -27,6 +26,7 @@ from layerbook.engines.cpu.kernels.vectors import (
 )
 from layerbook.ops.graph import DType
 from layerbook.ops.pooling import DRAW_RANGE
+from layerbook.ops.types import BOOL
 
 
 class _Windows(NamedTuple):

@@ -40,6 +40,7 @@ from layerbook.engines.cpu.kernels.vectors import (
 )
 from layerbook.ops.fusion import FusedExpression
 from layerbook.ops.graph import DType
+from layerbook.ops.types import BYTE, is_float, limits
 
 # Sums are accumulated in blocks of this many vectors, to limit rounding error.
 _BLOCK = 64
@@ -126,7 +127,7 @@ def _evaluator(
     expression: FusedExpression, numbers: tuple[bool, ...]
 ) -> tuple[int, Callable[..., Vector]]:
     """The lane count, and a function that evaluates the expression at given rows and columns."""
-    dtypes = [np.dtype(name) for name in expression.inputs]
+    dtypes = [BYTE if name == "bool" else np.dtype(name) for name in expression.inputs]
     lanes = min(
         target.lanes(np.dtype(step.dtype)) for step in expression.instructions or [expression]
     )
@@ -167,6 +168,7 @@ def reduce(expression: FusedExpression, numbers: tuple[bool, ...], mode: str) ->
     """A body that reduces the expression along a tile's rows or columns, then divides."""
     (lanes, values), (identity, step) = _evaluator(expression, numbers), REDUCTIONS[mode]
     dtype = np.dtype(expression.dtype)
+    identity, is_real = max(identity, limits(dtype)[0]), is_float(dtype)
     operands_in = traced(lambda frame: _operands(frame, 1 + len(numbers)))
     empty = traced(lambda: splat(identity, dtype, lanes))
     combine = traced(lambda total, more: step(total, more))
@@ -193,7 +195,7 @@ def reduce(expression: FusedExpression, numbers: tuple[bool, ...], mode: str) ->
         @traced
         def write(operands: Any, rows: Any, total: Vector, divisor: Vector) -> None:
             results = folded_to(height, step, total)
-            results = results / divisor if mode == "Sum" else results
+            results = results / divisor if mode == "Sum" and is_real else results
             for i, row in enumerate(rows):
                 _pointer(operands[0], dtype, row)[0] = results.lane(i)
 
@@ -234,7 +236,9 @@ def reduce(expression: FusedExpression, numbers: tuple[bool, ...], mode: str) ->
     ) -> None:
         out = Pointer.at(operands[0][0], dtype) + column
         total = branch(first, lambda: total, lambda: step(out.load(lanes, count), total))
-        out.store(branch(divisor.equals(1), lambda: total, lambda: total / divisor), count)
+        if is_real:
+            total = branch(divisor.equals(1), lambda: total, lambda: total / divisor)
+        out.store(total, count)
 
     @kernel
     def body(frame: Any, rows: int, columns: int) -> None:

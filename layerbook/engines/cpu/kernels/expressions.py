@@ -9,7 +9,7 @@ import numpy as np
 
 from layerbook.engines.cpu.arguments import Destination
 from layerbook.engines.cpu.kernels.bridge import resolved, traced
-from layerbook.engines.cpu.kernels.mathematics import PRIMITIVES
+from layerbook.engines.cpu.kernels.mathematics import PRIMITIVES, cast
 from layerbook.engines.cpu.kernels.pointers import Pointer
 from layerbook.engines.cpu.kernels.vectors import Operand, Vector, concatenated, split
 from layerbook.ops.fusion import FusedExpression
@@ -23,7 +23,7 @@ def evaluate(expression: FusedExpression, inputs: Sequence[Vector]) -> Vector:
     for function, dtype, positions in expression.instructions:
         arguments = [values[position] for position in positions]
         if function == "cast":
-            values.append(arguments[0].cast(np.dtype(dtype)))
+            values.append(cast(arguments[0], np.dtype(dtype)))
         else:
             values.append(PRIMITIVES[function](*arguments))
     return values[-1] if expression.instructions else values[0]

@@ -20,7 +20,8 @@ from layerbook.engines.cpu.kernels.vectors import (
     split,
     where,
 )
-from layerbook.ops.graph import DOUBLE, INDEX, DType
+from layerbook.ops.graph import DOUBLE, FLOAT, HALF, INDEX, DType
+from layerbook.ops.types import BOOL, BYTE, is_float, limits
 
 # ln 2 and pi as high + low, for Cody-Waite range reduction: multiples of the high part are exact.
 _PI_HIGH = round(math.pi * 2**28) / 2**28
@@ -183,7 +184,9 @@ def power(base: Vector, exponent: Vector) -> Vector:
 def _keeping_nan(a: Vector, y: Vector) -> Vector:
     """where(isnan(a), a, y)."""
     lanes = target.lanes(a.dtype)
-    if not target.AVX512 or a.lanes < lanes or a.dtype.kind != "f":
+    if not a.is_float:
+        return y
+    if not target.AVX512 or a.lanes < lanes:
         return where(a.is_nan(), a, y)
     # One vfixupimm. LLVM would merge this select with the one that made y, and emit four
     # instructions for the two.
@@ -204,6 +207,34 @@ def maximum(a: Vector, b: Vector) -> Vector:
 
 def minimum(a: Vector, b: Vector) -> Vector:
     return _keeping_nan(b, where(b < a, b, a))
+
+
+def truncate_divide(a: Vector, b: Vector) -> Vector:
+    """Of integers. The processor traps on x / 0 and on the least value / -1, so neither is run."""
+    if a.dtype.kind == "u":
+        y = a.with_value(builder.get().udiv(a.value, where(b.equals(0), 1, b).value))
+    else:
+        safe = where(b.equals(0) | b.equals(-1), 1, b)
+        y = where(b.equals(-1), -a, a.with_value(builder.get().sdiv(a.value, safe.value)))
+    return where(b.equals(0), 0, y)
+
+
+def fmod(a: Vector, b: Vector) -> Vector:
+    if a.is_float:
+        return a.with_value(builder.get().frem(a.value, b.value))
+    return where(b.equals(0), 0, a - truncate_divide(a, b) * b)
+
+
+def cast(x: Vector, dtype: DType) -> Vector:
+    """The Cast op. A bool is a byte here, as it is in memory."""
+    if is_float(dtype) or not (x.is_float or dtype == BOOL):
+        return x.cast(dtype)
+    x = x.cast(FLOAT) if x.dtype == HALF else x
+    if dtype == BOOL:
+        return (~x.equals(0)).cast(BYTE)
+    least, most = limits(dtype)
+    inside = where(x > least, x.cast(dtype), least)
+    return where(x.is_nan(), 0, where(x >= most + 1, most, inside))
 
 
 def _as_number(compare: Callable[[Vector, Vector], Vector]) -> Callable[[Vector, Vector], Vector]:
@@ -233,6 +264,8 @@ PRIMITIVES: dict[str, Callable[..., Vector]] = {
     "multiply": _rounded("fmul", operator.mul),
     "multiply_add": lambda a, b, c: a * b + c,
     "divide": operator.truediv,
+    "truncate_divide": truncate_divide,
+    "fmod": fmod,
     "negative": operator.neg,
     "absolute": abs,
     "sqrt": lambda x: x.llvm_call("sqrt"),

@@ -19,8 +19,8 @@ from numba.core import cgutils
 from layerbook.engines.cpu import target
 from layerbook.engines.cpu.arguments import WORD
 from layerbook.ops.graph import HALF, INDEX, DType
+from layerbook.ops.types import BOOL
 
-BOOL = np.dtype(bool)
 I32 = ir.IntType(32)
 Operand: TypeAlias = "Vector | float"
 
@@ -79,13 +79,17 @@ class Vector:
         return _arithmetic("", "ashr" if self.dtype.kind == "i" else "lshr")(self, other)
 
     def __neg__(self) -> Vector:
-        return self.with_value(builder.get().fneg(self.value))
+        return self.with_value(builder.get().fneg(self.value)) if self.is_float else 0 - self
 
     def __invert__(self) -> Vector:
         return self ^ 1
 
     def __abs__(self) -> Vector:
-        return self.llvm_call("fabs")
+        return self.llvm_call("fabs") if self.is_float else where(self < 0, -self, self)
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.kind == "f"
 
     def is_nan(self) -> Vector:
         return Vector(builder.get().fcmp_unordered("uno", self.value, self.value), BOOL, self.lanes)
@@ -118,7 +122,7 @@ class Vector:
             return self._cast_half(dtype)
         wider = dtype.itemsize > old.itemsize or old == BOOL
         if old.kind == "f":
-            name = ("fpext" if wider else "fptrunc") if dtype.kind == "f" else "fptosi"
+            name = {"f": "fpext" if wider else "fptrunc", "i": "fptosi", "u": "fptoui"}[dtype.kind]
         elif dtype.kind == "f":
             name = "sitofp" if old.kind == "i" else "uitofp"
         else:

@@ -17,6 +17,7 @@
   #define LOAD_HALF(p, i) vload_half(i, p)
   #define STORE_HALF(p, i, v) vstore_half_rte(v, i, p)
   typedef long i64;
+  typedef unsigned long u64;
   static inline float round_to_half(float v) {
     ushort bits;
     vstore_half_rte(v, 0, (half *)&bits);
@@ -36,6 +37,7 @@
   #define STORE_HALF(p, i, v) ((p)[i] = to_half(v))
   #define INFINITY __int_as_float(0x7f800000)
   typedef long long i64;
+  typedef unsigned long long u64;
   typedef unsigned short half;  // converted in PTX, so that no header is needed
   static __device__ inline float from_half(half bits) {
     float v;
@@ -49,6 +51,10 @@
   }
   #define round_to_half(v) from_half(to_half(v))
 #endif
+
+typedef signed char i8;
+typedef unsigned char u8;
+typedef unsigned short u16;
 
 #define LOAD_PLAIN(p, i) ((p)[i])
 #define STORE_PLAIN(p, i, v) ((p)[i] = (v))

@@ -2,7 +2,7 @@
 // outputs. A long reduction is split into parts of `chunk` items, each with its own partial output.
 #define AT(array) (kept_##array + item_##array)
 #if defined(Max)
-  #define NEUTRAL -INFINITY
+  #define NEUTRAL LOWEST
   #define JOIN(a, b) LARGER(a, b)
 #elif defined(Product)
   #define NEUTRAL 1
