@@ -8,7 +8,9 @@ from hypothesis import settings
 from layerbook import DeviceError
 from layerbook.cli import main
 from layerbook.engines.gpu import probe
+from layerbook.ops import verifier
 
+verifier.enabled = True
 os.environ["OCLGRIND_DATA_RACES"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

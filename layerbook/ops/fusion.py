@@ -7,8 +7,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from layerbook.ops.elementwise import Cast, Function
-from layerbook.ops.graph import Graph, Op, Value, made_by, ordered, readers, rebuilt
+import numpy as np
+
+from layerbook.ops.elementwise import Cast, Function, broadcast_shapes
+from layerbook.ops.graph import (
+    DType,
+    Graph,
+    Op,
+    Shape,
+    Value,
+    made_by,
+    ordered,
+    placeholder,
+    readers,
+    rebuilt,
+)
 from layerbook.ops.reduction import Reduce
 
 LONGEST = 64  # instructions in an expression, which bounds its compile time
@@ -42,6 +55,21 @@ class Fused(Op):
     first: Op | None = None
     arity: int = 0
     last: Reduce | None = None
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        operands = (
+            (self.first(*inputs[: self.arity]), *inputs[self.arity :]) if self.first else inputs
+        )
+        if tuple(x.dtype.name for x in operands) != self.expression.inputs:
+            raise TypeError(f"its expression takes {', '.join(self.expression.inputs)}")
+        y = placeholder(
+            broadcast_shapes(*(x.shape for x in operands)), np.dtype(self.expression.dtype)
+        )
+        return self.last.result(y) if self.last else (y.shape, y.dtype)
+
+
+def is_fusible(value: Value) -> bool:
+    return not value.constant and isinstance(value.op, Function | Cast | Reduce)
 
 
 def fused(graph: Graph, takes_epilogue: Callable[[Value, Sequence[Value], Value], bool]) -> Graph:
@@ -107,7 +135,7 @@ def _groups(
     groups: dict[Value, list[Value]] = {}
     group_of: dict[Value, Value] = {}
     for value in reversed(values):
-        if value.constant or not isinstance(value.op, Function | Cast | Reduce):
+        if not is_fusible(value):
             continue
         root = value
         candidates = {group_of.get(user) for user in users[value]}

@@ -16,6 +16,7 @@ from layerbook.ops.movement import View
 from layerbook.ops.passes import substituted
 from layerbook.ops.reduction import sum_to
 from layerbook.ops.types import accumulator, is_float
+from layerbook.ops.verifier import verified
 
 
 def differentiate(graph: Graph, outputs: int, variables: Sequence[Value]) -> tuple[Graph, Graph]:
@@ -23,7 +24,7 @@ def differentiate(graph: Graph, outputs: int, variables: Sequence[Value]) -> tup
 
     The backward graph takes what the forward graph saved, then the outputs' gradients.
     """
-    graph = graph.rewritten(_differentiable)
+    graph = verified("choosing what to differentiate", graph, graph.rewritten(_differentiable))
     ends = graph.outputs[:outputs]
     seeds = tuple(placeholder(y.shape, y.dtype) for y in ends)
     gradients = _gradients(ends, seeds, variables)
@@ -38,6 +39,8 @@ def differentiate(graph: Graph, outputs: int, variables: Sequence[Value]) -> tup
             with made_by(value.origin):
                 new[value] = rebuilt(value, new)
     backward = Graph((*(new[x] for x in saved), *seeds), tuple(new[x] for x in gradients))
+    # Each gradient must have its variable's shape and type.
+    verified("differentiation", Graph(backward.inputs, tuple(variables)), backward)
     return Graph(graph.inputs, graph.outputs, saved), backward
 
 

@@ -4,22 +4,28 @@ from collections.abc import Container, Sequence
 
 from layerbook.ops.graph import Composite, Graph, Op, Rule, Value, ordered, rebuilt
 from layerbook.ops.reduction import Detach
+from layerbook.ops.verifier import verified
 
 
 def expanded(graph: Graph, native: Container[Op] = ()) -> Graph:
     """The graph with only the composites that an engine has kernels for. It has no gradients."""
 
-    def expand(value: Value) -> Value | None:
+    def expands(value: Value) -> bool:
         op = value.op
-        if isinstance(op, Detach):
-            return value.inputs[0]
-        if not isinstance(op, Composite) or op.has_kernels or (op in native and not value.constant):
+        if not isinstance(op, Composite):
+            return isinstance(op, Detach)
+        return not op.has_kernels and (op not in native or value.constant)
+
+    def expand(value: Value) -> Value | None:
+        if not expands(value):
             return None
-        definition = op.definition(*value.inputs)
+        if not isinstance(value.op, Composite):
+            return value.inputs[0]
+        definition = value.op.definition(*value.inputs)
         assert definition is not None
         return substituted(definition, value.inputs, expand)
 
-    return graph.rewritten(expand)
+    return verified("expansion", graph, graph.rewritten(expand), removes=expands)
 
 
 def substituted(result: Value, inputs: Sequence[Value], rule: Rule) -> Value:
@@ -36,4 +42,5 @@ def substituted(result: Value, inputs: Sequence[Value], rule: Rule) -> Value:
 def deduplicated(graph: Graph) -> Graph:
     """Common subexpression elimination: each op on the same inputs is computed once."""
     seen: dict[tuple[Op, tuple[Value, ...]], Value] = {}
-    return graph.rewritten(lambda value: seen.setdefault((value.op, value.inputs), value))
+    merged = graph.rewritten(lambda value: seen.setdefault((value.op, value.inputs), value))
+    return verified("deduplication", graph, merged)

@@ -4,9 +4,8 @@ import numpy as np
 
 from layerbook import Layer, ops
 from layerbook import layers as L
-from layerbook.ops.elementwise import broadcast
 from layerbook.ops.graph import constant
-from layerbook.ops.pooling import gather_spatial
+from layerbook.ops.indexing import gather
 from layerbook.ops.types import BOOL, INT64
 from layerbook.program import Call
 from tests.cases.case import Case
@@ -20,7 +19,8 @@ class Gathering(Layer):
     """No window bounds its positions, so its gradient needs the general scatter."""
 
     def lower(self, scope, x):
-        return gather_spatial(x, broadcast(constant(np.int32([3, 0, 3])), (*x.shape[:2], 3)))
+        indices = constant(np.int32([[[3, -1, 3, 5, -6, 2**31 - 1]]]))  # some are out of range
+        return gather(x, indices, 2)
 
 
 class InIntegers(Layer):

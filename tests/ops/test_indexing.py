@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from layerbook import LayerbookError, ShapeError, devices, dims, ops
+from layerbook import Layer, LayerbookError, ShapeError, Weight, devices, dims, ops
 from layerbook.ops.gradient import differentiate
 from layerbook.ops.graph import FLOAT, INDEX, Graph, placeholder
 
@@ -111,6 +111,16 @@ def test_other_types_move_exactly(engine, dtype):
     assert_all_equal([gathered, added], [x[:, [2, 0, 0]], np.array([[4, 0, x[0, 0]]], dtype)])
 
 
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint16"])
+@pytest.mark.parametrize("columns", [1, 21])
+def test_narrow_types_move_exactly(engine, dtype, columns):
+    x = (whole_numbers((3, columns), 0, "int64") % 3 * -50).astype(dtype)
+    indices = np.array([[2], [0], [2]])
+    gathered = run(engine, lambda *xs: ops.gather(*xs, 0), [x, indices])
+    written = run(engine, lambda x, i: ops.scatter(x, i, x, 0, overwrite=True), [x, indices])
+    assert_all_equal([gathered, written], [x[[2, 0, 2]], x[[1, 1, 2]]])
+
+
 def test_a_large_batch_is_sliced_and_adds_in_order():
     rng = np.random.default_rng(0)
     x, indices = rng.normal(size=(64, 9, 1000)).astype(FLOAT), rng.integers(9, size=(64, 20, 1))
@@ -122,6 +132,23 @@ def test_a_large_batch_is_sliced_and_adds_in_order():
     for threads in 1, 2:
         actual = run(devices.engines("cpu", threads)[0], there_and_back, [x, indices])
         assert_all_equal([actual], [expected])
+
+
+class Lookup(Layer):
+    weight: Weight = None
+
+    def lower(self, scope, x):
+        table = scope.weight("weight", (1, 9, 20), lambda rng, shape: rng.normal(size=shape))
+        return ops.gather(table, ops.reshape(ops.cast(x, INDEX), (*x.shape, 1)), 1)
+
+
+@pytest.mark.parametrize("precision", ["Float", "Half"])
+def test_a_layer_can_look_up_its_weights(engine, precision):
+    layer, ids = Lookup(precision=precision).initialized(0, (3,)), np.float32([[8, 0, 8]])
+    y, backward = layer.compile(engine.name).vjp(ids)
+    np.testing.assert_array_equal(y[0], np.asarray(layer.weight)[0, [8, 0, 8]].astype(y.dtype))
+    uses = backward(np.ones_like(y)).parameters["weight"][0, :, 0]
+    assert uses.tolist() == [1, 0, 0, 0, 0, 0, 0, 0, 2]
 
 
 def test_shapes_may_have_free_lengths():

@@ -20,13 +20,14 @@ from layerbook.engines.planning import BasePlanner, batch_first
 from layerbook.errors import DeviceError
 from layerbook.ops.activations import sigmoid
 from layerbook.ops.elementwise import Broadcast, broadcast_shapes
-from layerbook.ops.fusion import Fused, fused
+from layerbook.ops.fusion import Fused, fused, is_fusible
 from layerbook.ops.graph import HALF, Constant, Graph, Shape, Value, ordered
 from layerbook.ops.indexing import Gather, Indexing
 from layerbook.ops.movement import Concat
 from layerbook.ops.passes import deduplicated, expanded
 from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool
 from layerbook.ops.reduction import Reduce
+from layerbook.ops.verifier import verified
 
 _LONGEST_ROW = 2048  # the longest row summed in one run, to bound rounding error
 # Functions that are not expanded into primitives, because `kernels.mathematics` has faster code.
@@ -41,9 +42,11 @@ def plan_graph(
     `whole` is False for the inner graph that runs on one slice of a batch.
     """
     if whole:
-        graph = sliced(deduplicated(expanded(graph, _NATIVE)), threads)
-    graph = deduplicated(expanded(graph.rewritten(partial(choose, fast_paths=fast_paths)), _NATIVE))
-    graph = fused(graph, _takes_epilogue)
+        graph = deduplicated(expanded(graph, _NATIVE))
+        graph = verified("batch slicing", graph, sliced(graph, threads))
+    chosen = graph.rewritten(partial(choose, fast_paths=fast_paths))
+    graph = deduplicated(expanded(verified("algorithm selection", graph, chosen), _NATIVE))
+    graph = verified("fusion", graph, fused(graph, _takes_epilogue), removes=is_fusible)
     planner = _Planner(graph, Schedule(threads), fast_paths)
     planner.plan(graph, layouts, at.FIRST_ARRAY)
     steps = planner.schedule.steps

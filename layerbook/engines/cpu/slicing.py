@@ -7,7 +7,18 @@ layers.
 from dataclasses import dataclass, replace
 
 from layerbook.ops.elementwise import Broadcast, Elementwise
-from layerbook.ops.graph import Graph, Op, Value, made_by, ordered, placeholder, readers, rebuilt
+from layerbook.ops.graph import (
+    DType,
+    Graph,
+    Op,
+    Shape,
+    Value,
+    made_by,
+    ordered,
+    placeholder,
+    readers,
+    rebuilt,
+)
 from layerbook.ops.indexing import Indexing, Scatter
 from layerbook.ops.linear import Convolution, MatMul, TransposedConvolution
 from layerbook.ops.movement import Concat, Reshape, Slice, Transpose, View
@@ -27,12 +38,21 @@ class EachSlice(Op):
     count: int
     sliced: tuple[bool, ...]
 
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        return (), inputs[0].dtype  # no array: each Result has one of its outputs
+
 
 @dataclass(frozen=True)
 class Result(Op):
     """One of an EachSlice's results, for the whole batch."""
 
     position: int
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        each = inputs[0].op
+        assert isinstance(each, EachSlice)
+        y = each.graph.results[self.position]
+        return (y.shape[0] * each.count, *y.shape[1:]), y.dtype
 
 
 def sliced(graph: Graph, threads: int) -> Graph:
@@ -83,8 +103,8 @@ def sliced(graph: Graph, threads: int) -> Graph:
     )
     op = EachSlice(inner, batch // size, tuple(cut for _, cut in arguments))
     with made_by(f"up to {list(inside)[-1].origin}"):
-        each = Value(op, tuple(x for x, _ in arguments), (), largest.dtype)
-    new = {x: Value(Result(i), (each,), x.shape, x.dtype) for i, x in enumerate(outputs + saved)}
+        each = op(*(x for x, _ in arguments))
+    new = {x: Result(i)(each) for i, x in enumerate(outputs + saved)}
     for value in values:
         if value not in inside:
             with made_by(value.origin):

@@ -9,13 +9,14 @@ from layerbook.engines.gpu.gemm import Convolving
 from layerbook.engines.gpu.loops import only_rounds
 from layerbook.engines.gpu.windows import Regions
 from layerbook.ops.elementwise import Broadcast, Cast, Function, cast, full
-from layerbook.ops.fusion import Fused, FusedExpression, Instruction, fused
+from layerbook.ops.fusion import Fused, FusedExpression, Instruction, fused, is_fusible
 from layerbook.ops.graph import (
     FLOAT,
     HALF,
     DType,
     Graph,
     Op,
+    Shape,
     Value,
     made_by,
     ordered,
@@ -29,6 +30,7 @@ from layerbook.ops.movement import Concat, View
 from layerbook.ops.passes import deduplicated, expanded, substituted
 from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool
 from layerbook.ops.reduction import Reduce
+from layerbook.ops.verifier import verified
 from layerbook.ops.windows import Bins, Windows, transposed
 
 Accepts: TypeAlias = Callable[[Op, Value], bool]  # whether cuDNN can run an op on this input
@@ -41,12 +43,18 @@ class Unpool(Op):
     windows: tuple[Windows, ...]
     overwrite: bool
 
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        return (*inputs[0].shape[:2], *(axis.length for axis in self.windows)), inputs[0].dtype
+
 
 @dataclass(frozen=True)
 class MaxGradient(Op):
     """The gradient of max pooling as cuDNN takes it: from dy, x and y, with no positions."""
 
     windows: tuple[Windows, ...]
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        return inputs[1].shape, inputs[0].dtype
 
 
 _TAKES_EPILOGUE = Convolving | MatMul | Pool | Gather | Unpool | MaxGradient
@@ -60,10 +68,15 @@ def kernels_only(
     For a backward graph, `saved` are the forward values that its first inputs stand for, and
     `stored` are the dtypes in which the forward plan really saves them.
     """
-    graph = _reading_maxima(_saving_maxima(deduplicated(expanded(graph)), accepts), accepts, saved)
-    sources = dict(zip(graph.inputs, saved))
-    graph = deduplicated(expanded(graph.rewritten(partial(_choose, accepts, sources))))
-    return _rounded_at_once(fused(_in_half(graph, stored), _takes_epilogue))
+    graph = deduplicated(expanded(graph))
+    adapted = _reading_maxima(_saving_maxima(graph, accepts), accepts, saved)
+    graph = verified("cuDNN's max gradients", graph, adapted, keeps=["outputs"])
+    chosen = graph.rewritten(partial(_choose, accepts, dict(zip(graph.inputs, saved))))
+    graph = deduplicated(expanded(verified("kernel selection", graph, chosen)))
+    checked = partial(verified, reads_half=True)
+    graph = checked("reading half", graph, _in_half(graph, stored), keeps=["outputs"])
+    graph = checked("fusion", graph, fused(graph, _takes_epilogue), removes=is_fusible)
+    return checked("storing half", graph, _rounded_at_once(graph))
 
 
 def _takes_epilogue(value: Value, operands: Sequence[Value], result: Value) -> bool:
