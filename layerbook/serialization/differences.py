@@ -10,6 +10,7 @@ from layerbook.jsontext import inline
 from layerbook.layers.base import Layer
 from layerbook.layers.fields import Record, Shared
 from layerbook.layers.tree import join
+from layerbook.ops.types import is_float
 from layerbook.tensor import Tensor
 
 _Children = list[tuple[str, Layer]]
@@ -94,7 +95,8 @@ def _tensors(old: Tensor, new: Tensor) -> str:
     parts = [f"{old.dtype} -> {new.dtype}"] if old.dtype != new.dtype else []
     if changed.any():
         with np.errstate(over="ignore"):
-            gap = np.abs(np.subtract(a[changed], b[changed], dtype=np.float64)).max()
+            exact = np.float64 if is_float(a.dtype) or is_float(b.dtype) else object
+            gap = np.abs(a[changed].astype(exact) - b[changed].astype(exact)).max()
         parts.append(f"{changed.sum():,} of {a.size:,} values differ, by up to {gap:.3g}")
     return "; ".join(parts) or "only the bits of zeros or NaNs differ"
 

@@ -74,3 +74,10 @@ def test_bfloat16_loads_in_a_fresh_process(tmp_path):
     path = saved(tmp_path, L.BiasLayer(bias=extremes("bfloat16", 2000)))
     script = "import sys, layerbook as lb; print(lb.load(sys.argv[1]).bias)"
     assert b"bfloat16[2000]" in subprocess.check_output([sys.executable, "-c", script, path])
+
+
+def test_diff_sees_the_last_bit_of_an_integer(command, tmp_path):
+    old, new = (
+        saved(tmp_path, L.ConstantLayer(value=np.int64([2**60 + i])), f"{i}.json") for i in (0, 1)
+    )
+    assert "differ, by up to 1" in command("diff", old, new)[1]
