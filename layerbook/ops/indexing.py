@@ -1,12 +1,14 @@
 """Gather and scatter: reading and writing elements at indices that are known only at run time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from math import prod
 
 from layerbook import dims
 from layerbook.errors import LayerbookError, ShapeError
 from layerbook.ops.elementwise import broadcast, broadcast_shapes, cast, equal, full, where
-from layerbook.ops.graph import DOUBLE, INDEX, DType, Gradients, Op, Shape, Value
+from layerbook.ops.graph import DOUBLE, FLOAT, INDEX, DType, Gradients, Op, Shape, Value
 from layerbook.ops.movement import axis_of, count
+from layerbook.ops.reduction import reduce
 from layerbook.ops.types import BOOL, INT64
 
 
@@ -17,11 +19,12 @@ class Indexing(Op):
     The first `leading` and last `trailing` axes of the table and of the indices broadcast together.
     The table's other axes are indexed as one, in C order; in their place the selection has the
     indices' other axes. A negative index counts from the end. One that is out of range selects
-    nothing: it reads as 0, and is not written.
+    nothing: it reads as 0, and is not written. If the op is `checked`, the call then fails.
     """
 
     leading: int
     trailing: int
+    checked: bool = field(default=False, kw_only=True)
 
     def parts(self, shape: Shape) -> tuple[Shape, Shape, Shape]:
         """A shape's leading, indexed and trailing lengths."""
@@ -85,17 +88,31 @@ class Scatter(Indexing):
 
 def gather(x: Value, indices: Value, axis: int) -> Value:
     """y[i, j, k] = x[i, indices[i, j, k], k] for axis 1, as in `np.take_along_axis`."""
-    return Gather(*_around(x, indices, axis))(x, _as_indices(indices))
+    return Gather(*_around(x, indices, axis), checked=True)(x, _as_indices(indices))
 
 
 def scatter(x: Value, indices: Value, updates: Value, axis: int, overwrite: bool = False) -> Value:
     """x, with x[i, indices[i, j, k], k] += updates[i, j, k] for axis 1; or `=` with `overwrite`."""
     if x.dtype == BOOL and not overwrite:
         raise LayerbookError("scatter cannot add booleans; cast them, or pass overwrite=True")
-    op, indices = Scatter(*_around(x, indices, axis), x.shape, overwrite), _as_indices(indices)
+    op = Scatter(*_around(x, indices, axis), x.shape, overwrite, checked=True)
+    indices = _as_indices(indices)
     shape = op.selection_shape(x.shape, indices.shape)
     updated = op(broadcast(cast(updates, x.dtype), shape), indices)
     return where(op(full(shape, 1, x.dtype), indices), updated, x) if overwrite else x + updated
+
+
+def index_check(value: Value) -> tuple[str, Value] | None:
+    """For a checked op: what it needs of its indices, and a count of those that fail."""
+    if not (isinstance(op := value.op, Indexing) and op.checked):
+        return None
+    table = op.shape if isinstance(op, Scatter) else value.inputs[0].shape
+    length, indices = (
+        prod(op.parts(table)[1]),
+        cast(value.inputs[1], FLOAT if prod(table) < 2**24 else DOUBLE),
+    )
+    failures = reduce("Sum", (indices < -length) + (indices >= length), range(indices.ndim))
+    return f"indices must lie from {-length} to {length - 1}", failures
 
 
 def _around(x: Value, indices: Value, axis: int) -> tuple[int, int]:

@@ -173,3 +173,20 @@ def test_mistakes_are_named():
         ops.gather(x, x, 0)
     with pytest.raises(LayerbookError, match="cannot add booleans"):
         ops.scatter(placeholder((2, 3), np.dtype(bool)), indices, indices, 1)
+
+
+class Lookup(Layer):
+    def lower(self, scope, table, indices):
+        indices = ops.cast(indices, INDEX)
+        if self.name == "scatter":
+            return ops.scatter(table, indices, ops.full((1,), 1, table.dtype), 0)
+        return ops.gather(table, indices, 0)
+
+
+@pytest.mark.parametrize("name", ["gather", "scatter"])
+def test_a_call_with_an_index_out_of_range_fails(name):
+    run, table = Lookup(name=name).compile("reference"), np.float32([5, 6, 7])
+    assert run(table, [-3, 2]).tolist() == {"gather": [5, 7], "scatter": [6, 6, 8]}[name]
+    for index in -4, 3:
+        with pytest.raises(LayerbookError, match=f"{name}: indices must lie from -3 to 2"):
+            run(table, [0, index])
