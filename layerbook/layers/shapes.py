@@ -27,6 +27,7 @@ from layerbook.layers.signature import Port, Signature
 from layerbook.layers.tree import Tree
 from layerbook.ops.graph import FLOAT, Shape, Value, placeholder
 from layerbook.ops.random import random_key
+from layerbook.ops.types import is_float
 from layerbook.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -114,13 +115,16 @@ def _misstated_outputs(model: Layer, trace: Trace, case: Case) -> list[str]:
             return True
         return value is None or dims.expect_equal(value, length)
 
-    with case.active():
-        return [
-            f"the signature gives {port.name} the shape {inline(port.shape)}, but it has {y.shape}"
-            for port, y in zip(ports, trace.outputs)
-            if port.shape is not None
-            and not (len(port.shape) == y.ndim and all(map(fits, port.shape, y.shape)))
-        ]
+    lines = []
+    for port, y in zip(ports, trace.outputs):
+        with case.active():
+            shape = port.shape
+            if shape is not None and not (len(shape) == y.ndim and all(map(fits, shape, y.shape))):
+                lines.append(f"{port.name} the shape {inline(shape)}, but it has {y.shape}")
+        exact = port.exact_type
+        if port.dtype and not (is_float(y.dtype) if exact is None else y.dtype == exact):
+            lines.append(f"{port.name} the type {port.dtype}, but it has {y.dtype}")
+    return [f"the signature gives {line}" for line in lines]
 
 
 def _advice(model: Layer, shape: SampleShape) -> list[str]:

@@ -74,6 +74,7 @@ def test_a_network_without_one_has_the_names_of_its_wiring():
         (lambda: L.SliceLayer(stop="T")(TOKENS), "has a length named T"),
         (lambda: lb.from_json(TEXT.replace('"stop": "T"', '"stop": "T**2"')), "stop: needs whole"),
         (lambda: lb.from_json(TEXT.replace('"T // 2", 2', '"T // 2", 3')).check(), "gives half"),
+        (lambda: lb.from_json(TEXT.replace('"half",', '"half", "dtype": "int8",')).check(), "int8"),
     ],
 )
 def test_mistakes_are_named(call, message):

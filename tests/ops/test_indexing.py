@@ -175,7 +175,7 @@ def test_mistakes_are_named():
         ops.scatter(placeholder((2, 3), np.dtype(bool)), indices, indices, 1)
 
 
-class Lookup(Layer):
+class Indexed(Layer):
     def lower(self, scope, table, indices):
         indices = ops.cast(indices, INDEX)
         if self.name == "scatter":
@@ -185,7 +185,7 @@ class Lookup(Layer):
 
 @pytest.mark.parametrize("name", ["gather", "scatter"])
 def test_a_call_with_an_index_out_of_range_fails(name):
-    run, table = Lookup(name=name).compile("reference"), np.float32([5, 6, 7])
+    run, table = Indexed(name=name).compile("reference"), np.float32([5, 6, 7])
     assert run(table, [-3, 2]).tolist() == {"gather": [5, 7], "scatter": [6, 6, 8]}[name]
     for index in -4, 3:
         with pytest.raises(LayerbookError, match=f"{name}: indices must lie from -3 to 2"):
