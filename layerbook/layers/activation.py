@@ -34,7 +34,7 @@ _MODES: dict[str, tuple[Callable[..., Value], dict[str, float]]] = {
     "Sigmoid": (ops.sigmoid, {}),
     "Tanh": (ops.tanh, {}),
     "Softplus": (ops.softplus, {}),
-    "Softsign": (lambda x: x / (1 + abs(x)), {}),
+    "Softsign": (functions.softsign, {}),
     "SiLU": (functions.silu, {}),
     "Mish": (functions.mish, {}),
     "GELU": (functions.gelu, {}),
@@ -99,9 +99,9 @@ class ActivationLayer(Layer):
     def lower(self, scope: Scope, x: Value) -> Value:
         if self.mode == "PReLU":
             if scope.held_shape("weight") == (1,):
-                return functions.leaky_relu(x, ops.reshape(scope.weight("weight", (1,)), ()))
+                return functions.prelu(x, ops.reshape(scope.weight("weight", (1,)), ()))
             slopes = scope.weight("weight", (x.shape[axis_of(x, 1)],), 0.25)
-            return functions.leaky_relu(x, ops.along(slopes, 1, x.ndim))
+            return functions.prelu(x, ops.along(slopes, 1, x.ndim))
         return _MODES[self.mode][0](x, *self.settings().values())
 
 

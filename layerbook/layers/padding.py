@@ -5,7 +5,7 @@ from typing import Literal, Self, TypeAlias
 
 from pydantic import model_validator
 
-from layerbook import dims, ops
+from layerbook import dims
 from layerbook.errors import ShapeError
 from layerbook.layers.base import Layer, register
 from layerbook.layers.fields import (
@@ -21,7 +21,7 @@ from layerbook.layers.fields import (
 )
 from layerbook.layers.lowering import Scope
 from layerbook.ops import Value
-from layerbook.ops.movement import axes_of
+from layerbook.ops.movement import axes_of, narrow
 from layerbook.ops.padding import Pad, PadMode
 
 # Where the input lies in the output. Of an odd change, Centre leaves the input half a cell nearer
@@ -147,10 +147,12 @@ class CropLayer(Layer):
             sizes = list(per_axis(scope.lengths(self.size), len(axes), "size"))
         else:
             rules = _beside(lengths, self, "multiple", "remainder")
-            sizes = [dims.maximum(n - (n - r) % m, r % m or m) for n, m, r in rules]
+            sizes = [
+                n - (n - r) % m if dims.expect_at_least(n, least := r % m or m) else least
+                for n, m, r in rules
+            ]
         for axis, length, size in zip(axes, lengths, sizes):
             if not dims.expect_at_least(length, size):
                 raise ShapeError(f"cannot crop an axis of {length} to {size}; pad it first")
-            start = -sides(size - length, self.align)[0]
-            x = ops.section(x, axis, start, start + size)
+            x = narrow(x, axis, -sides(size - length, self.align)[0], size)
         return x

@@ -82,7 +82,7 @@ def check_shapes(tree: Tree, on_load: bool = False) -> None:
             return
         lines = [str(error) for error in errors if error.blocks_loading or not on_load]
         if not (lines or on_load):
-            lines = _conflict(case) or _misstated_outputs(model, trace, case)
+            lines = conflicts(case) or _misstated_outputs(model, trace, case)
         if not lines:
             return
         failures.append(lines)
@@ -94,8 +94,9 @@ def check_shapes(tree: Tree, on_load: bool = False) -> None:
         raise ShapeError("\n".join(certain + advice))
 
 
-def _conflict(case: Case) -> list[str]:
-    needs = [f"{each.where} needs {each.text}" for each in solve(case).conflict[-3:]]
+def conflicts(facts: dims.Facts) -> list[str]:
+    """A message if no size meets all the constraints, and else none."""
+    needs = [f"{each.where} needs {each.text}" for each in solve(facts).conflict[-3:]]
     return [f"no size of input suits every layer: {'; '.join(needs)}"] if needs else []
 
 

@@ -1,9 +1,51 @@
 """Activation functions, each written once for every engine. NaN always passes through."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
 
-from layerbook.ops.elementwise import CompositeFunction, erf, exp, expm1, log1p, tanh, where
-from layerbook.ops.graph import Operand, Value
+from layerbook.ops.elementwise import (
+    CompositeFunction,
+    Elementwise,
+    erf,
+    exp,
+    expm1,
+    log1p,
+    tanh,
+    where,
+)
+from layerbook.ops.graph import Composite, DType, Shape, Value
+
+
+@dataclass(frozen=True)
+class Activation(Elementwise, Composite):
+    """`body(*inputs, *settings)` as one op, so that an exporter can write it as one operator."""
+
+    body: Callable[..., Value]
+    settings: tuple[float, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.body.__name__
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        y = self.definition(*inputs)
+        return y.shape, y.dtype
+
+    def definition(self, *inputs: Value) -> Value:
+        return self.body(*inputs, *self.settings)
+
+
+def _one_op(body: Callable[..., Value]) -> Callable[..., Value]:
+    """Makes an Activation of a function that takes values and then numbers."""
+
+    @wraps(body)
+    def apply(*arguments: Value | float) -> Value:
+        settings = tuple(n for n in arguments if not isinstance(n, Value))
+        return Activation(body, settings)(*(x for x in arguments if isinstance(x, Value)))
+
+    return apply
 
 
 def _at_least(x: Value, low: Value) -> Value:
@@ -37,15 +79,28 @@ def clip(x: Value, low: float, high: float) -> Value:
     return at_most(at_least(x, low), high)
 
 
-def leaky_relu(x: Value, slope: Operand) -> Value:
+@_one_op
+def leaky_relu(x: Value, slope: float) -> Value:
     return where(x > 0, x, x * slope)
 
 
+@_one_op
+def prelu(x: Value, slopes: Value) -> Value:
+    return where(x > 0, x, x * slopes)
+
+
+@_one_op
+def softsign(x: Value) -> Value:
+    return x / (1 + abs(x))
+
+
+@_one_op
 def elu(x: Value, scale: float) -> Value:
     # Capped, or the branch not taken would overflow and put 0 * inf into the gradient.
     return where(x > 0, x, scale * expm1(at_most(x, 1)))
 
 
+@_one_op
 def selu(x: Value) -> Value:
     return 1.0507009873554805 * elu(x, 1.6732632423543772)
 
@@ -54,6 +109,7 @@ def silu(x: Value) -> Value:
     return x * sigmoid(x)
 
 
+@_one_op
 def mish(x: Value) -> Value:
     # tanh(softplus(x)) with one exponential; past 20 it is 1 even in float64.
     e = exp(at_most(x, 20))
@@ -61,14 +117,17 @@ def mish(x: Value) -> Value:
     return x * (n / (n + 2))
 
 
+@_one_op
 def gelu(x: Value) -> Value:
     return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
 
 
+@_one_op
 def gelu_tanh(x: Value) -> Value:
     return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 
 
+@_one_op
 def hard_sigmoid(x: Value, slope: float, offset: float) -> Value:
     if slope < 1e-30:
         return clip(x * slope + offset, 0, 1)
@@ -76,5 +135,6 @@ def hard_sigmoid(x: Value, slope: float, offset: float) -> Value:
     return clip(x + offset / slope, 0, 1 / slope) * slope
 
 
+@_one_op
 def hard_swish(x: Value) -> Value:
     return x * hard_sigmoid(x, 1 / 6, 0.5)

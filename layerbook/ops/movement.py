@@ -1,7 +1,7 @@
 """Ops that only move values: views of an array, and joining arrays."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from math import prod
 
@@ -71,7 +71,9 @@ class Slice(View):
     axis: int
     start: int
     count: int
-    step: int = 1
+    step: int
+    # The start, stop and step as they were asked for, which suit an axis of any length.
+    bounds: tuple[int | None, int | None, int] = field(compare=False, repr=False)
 
     @property
     def positions(self) -> range:
@@ -129,7 +131,7 @@ def swap_last(x: Value) -> Value:
 def section(x: Value, axis: int, start: int | None, stop: int | None, step: int = 1) -> Value:
     """`x[start:stop:step]` along one axis."""
     axis = axis_of(x, axis)
-    length = x.shape[axis]
+    length, bounds = x.shape[axis], (start, stop, step)
     first, last = (0, length) if step > 0 else (length - 1, -1)
 
     def clamped(index: int) -> dims.Length:
@@ -141,9 +143,16 @@ def section(x: Value, axis: int, start: int | None, stop: int | None, step: int 
     count = dims.maximum(-((start - stop) // step), 0)
     if dims.known_at_least(1, count):
         start, step = 0 if dims.known_equal(count, 0) else start, 1
-    return (
-        x if step == 1 and dims.known_equal(count, length) else Slice(axis, start, count, step)(x)
-    )
+    is_whole = step == 1 and dims.known_equal(count, length)
+    return x if is_whole else Slice(axis, start, count, step, bounds)(x)
+
+
+def narrow(x: Value, axis: int, start: int, count: int) -> Value:
+    """`count` elements from `start`, all of which the caller knows to lie within the axis."""
+    if dims.known_equal(count, x.shape[axis]):
+        return x
+    start = 0 if dims.known_equal(count, 0) else start
+    return Slice(axis, start, count, 1, (start, start + count, 1))(x)
 
 
 def flip(x: Value, axis: int) -> Value:

@@ -28,6 +28,16 @@ def expanded(graph: Graph, native: Container[Op] = ()) -> Graph:
     return verified("expansion", graph, graph.rewritten(expand), removes=expands)
 
 
+def inlined(graph: Graph, kind: type[Composite]) -> Graph:
+    """The graph with one kind of composite expanded, for an analysis that looks inside it."""
+
+    def expand(value: Value) -> Value | None:
+        definition = value.op.definition(*value.inputs) if isinstance(value.op, kind) else None
+        return None if definition is None else substituted(definition, value.inputs, expand)
+
+    return graph.rewritten(expand)
+
+
 def substituted(result: Value, inputs: Sequence[Value], rule: Rule) -> Value:
     """`result`, with a rule applied to the values between it and `inputs`."""
     new = {x: x for x in inputs}

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from math import inf, isnan, prod
 from typing import TypeAlias
 
+from layerbook.ops.activations import Activation
 from layerbook.ops.elementwise import Broadcast, Cast, Function, cast
-from layerbook.ops.graph import Composite, Op, Scalar, Value, ordered
+from layerbook.ops.graph import Composite, Graph, Op, Scalar, Value, ordered
 from layerbook.ops.movement import Concat, View
 from layerbook.ops.padding import Pad
+from layerbook.ops.passes import inlined
 from layerbook.ops.pooling import Pool
 from layerbook.ops.reduction import Reduce, Softmax
 from layerbook.ops.resizing import Resize
@@ -47,6 +49,7 @@ def softmax_size(value: Value) -> int:
 def bounds(value: Value) -> Bounds:
     """Numbers that a value lies between, whatever the inputs and weights. They may be infinite."""
     found: dict[Value, Bounds] = {}
+    (value,) = inlined(Graph((), (value,)), Activation).outputs
     for x in ordered([value]):
         found[x] = _bounds(x, [found[each] for each in x.inputs])
     return found[value]

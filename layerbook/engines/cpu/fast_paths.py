@@ -7,6 +7,7 @@ The kernels check the data as they run, and fall back to the direct sum per pixe
 
 import numpy as np
 
+from layerbook.ops.activations import Activation
 from layerbook.ops.elementwise import (
     Cast,
     Function,
@@ -21,6 +22,7 @@ from layerbook.ops.elementwise import (
 )
 from layerbook.ops.graph import Array, Graph, Scalar, Value, ordered
 from layerbook.ops.linear import Convolution, MatMul, TransposedConvolution
+from layerbook.ops.passes import inlined
 from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool
 from layerbook.ops.types import is_float
 
@@ -40,7 +42,7 @@ def allows_fast_paths(graph: Graph) -> bool:
     if graph.saved:
         return False
     inexact: set[Value] = set()
-    for value in ordered(graph.results):
+    for value in ordered(inlined(graph, Activation).results):
         if not inexact.isdisjoint(value.inputs):
             if _depends_on_ties(value):
                 return False

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import layerbook as lb
 from layerbook import layers as L
+from layerbook.serialization.onnx.vocabulary import ACTIVATIONS
 from tests.cases import FLOAT_CASES
 from tests.cases.general import CLASSIFIER, SIAMESE, conv
 from tests.helpers.onnx_files import assert_same, noise, onnx, runtime
@@ -232,6 +233,64 @@ def test_a_layer_that_draws_in_inference_is_refused(path):
 
     with pytest.raises(lb.FormatError, match=r"grain \(Noisy\).*draws random numbers"):
         lb.save(Noisy(name="grain", input_shape=[3]), path)
+
+
+def test_a_layer_that_branches_on_a_free_length_is_refused(path):
+    class Halving(lb.Layer):
+        def lower(self, scope, x):
+            return lb.ops.section(x, 2, None, None, 2) if x.shape[2] > 100_000 else x
+
+    model = L.PipelineNetwork(layers=[Halving(name="halve")], input_shape=(1, None))
+    with pytest.raises(lb.FormatError, match=r"halve \(Halving\).*100000 - L >= 0.* no nulls"):
+        lb.save(model, path)
+    model = model.replace(input_shape=(1, 9))
+    assert_same(model, exported(model, path), noise(2, 1, 9))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        L.ConvolutionLayer(bands=1, window=3, stride=2, padding="SameUpper"),
+        L.GramianLayer(),
+        L.SliceLayer(axis=2, start=-4, step=-1),
+        L.PaddingLayer(padding=((-3, 4),)),
+        L.PaddingLayer(mode="Symmetric", padding=((5, 3),)),
+        *(
+            L.PaddingLayer(mode=mode, padding=((5, 3),), repeat=False, value=7)
+            for mode in ("Reflect", "Symmetric", "Wrap")
+        ),
+        L.ResizeLayer(size=6),
+        L.ResizeLayer(scale=1.5, alignment="HalfPixelCentred"),
+    ],
+    ids=lambda layer: f"{type(layer).__name__}-{layer.mode}",
+)
+def test_a_file_is_right_below_and_beyond_a_limit(layer, path):
+    layers = [L.SliceLayer(axis=2, stop=128), layer]
+    model = L.PipelineNetwork(layers=layers, input_shape=(2, None)).initialized()
+    run = exported(model, path)
+    for length in *range(1, 30), 127, 128, 129, 1000:
+        assert_same(model, run, noise(2, 2, length))
+
+
+def test_a_length_is_divided_as_python_divides_it(path):
+    class Shifted(lb.Layer):
+        def lower(self, scope, x):
+            return x + (x.shape[1] - 10) // (x.shape[0] + 2) + (5 - x.shape[1]) // 3
+
+    model = Shifted(input_shape=(None,))
+    run = exported(model, path)
+    for length in range(1, 14):
+        assert_same(model, run, noise(1, length))
+
+
+@pytest.mark.parametrize(
+    ("mode", "operator"),
+    [("ReLU6", "Clip"), ("PReLU", "PRelu"), ("GELUTanh", "Gelu"), ("SELU", "Selu")]
+    + [(mode, ACTIVATIONS[mode][0]) for mode in ACTIVATIONS],
+)
+def test_an_activation_is_one_operator(mode, operator, path):
+    lb.save(conv(2, 1, activation=mode).initialized(input_shape=(2, 3)), path)
+    assert [node.op_type for node in onnx.load(path).graph.node] == ["Conv", operator]
 
 
 def test_metadata_survives(path):

@@ -4,16 +4,24 @@ import onnx
 import orjson
 from google.protobuf.message import EncodeError  # type: ignore[import-untyped, unused-ignore]
 
-from layerbook.errors import FormatError
+from layerbook.dims import UndecidedError
+from layerbook.errors import FormatError, LayerbookError, ShapeError
 from layerbook.layers.base import Layer, require_finite
 from layerbook.layers.ending import check_label_count, class_count, own_scores
 from layerbook.layers.networks import Network
+from layerbook.layers.shapes import conflicts
 from layerbook.serialization import limits
-from layerbook.serialization.onnx.probes import the_same
 from layerbook.serialization.onnx.vocabulary import JSON_METADATA, TEXT_METADATA
-from layerbook.serialization.onnx.writing import primitives, twins, windows  # noqa: F401 (tables)
-from layerbook.serialization.onnx.writing.lowering import input_choices
-from layerbook.serialization.onnx.writing.writer import NeedsFixedSize, Writer
+from layerbook.serialization.onnx.writing import (  # noqa: F401 (these register their rules)
+    convolution,
+    movement,
+    reductions,
+    resizing,
+)
+from layerbook.serialization.onnx.writing.lengths import is_symbolic
+from layerbook.serialization.onnx.writing.lowering import Lowering, lowerings
+from layerbook.serialization.onnx.writing.ports import declare, stated_inputs, stated_outputs
+from layerbook.serialization.onnx.writing.writer import Writer
 
 # ONNX Runtime has run these since 1.17. The onnx package's own defaults are often too new for it.
 OPSET, IR_VERSION = 20, 9
@@ -40,18 +48,53 @@ def to_bytes(model: Layer) -> bytes:
 
 
 def _write_graph(model: Layer, graph: onnx.GraphProto) -> None:
-    for lowerings in input_choices(model):
+    failures: list[LayerbookError] = []
+    for lowering in lowerings(model):
         try:
-            return Writer(lowerings).write(model, graph)
-        except NeedsFixedSize as error:
-            failure = error
-    if the_same([[x.shape[1:] for x in each.inputs] for each in lowerings]):
-        raise FormatError(
-            f"{failure}: cannot be written as ONNX: it depends on the size of the batch"
+            return _write_lowering(model, lowering, graph)
+        except UndecidedError as error:
+            failures.append(_needs_fixed_size(error, lowering))
+        except ShapeError as error:
+            failures.append(error)
+    if failures:
+        raise failures[0]
+    raise ShapeError(
+        "ONNX needs the input's shape, and the layers do not tell it; give the model an "
+        "input_shape, without the batch, with every length that the layers depend on "
+        "(on the command line, as in --input-shape 3,224,224)"
+    )
+
+
+def _write_lowering(model: Layer, lowering: Lowering, graph: onnx.GraphProto) -> None:
+    trace, writer = lowering.trace, Writer(lowering.trace.tree)
+    if trace.shape_errors:
+        raise trace.shape_errors[0]
+    if needs := conflicts(lowering.facts):
+        raise ShapeError(needs[0])
+    if trace.streams:
+        writer.path = next(iter(trace.streams)).rpartition("#")[0]
+        raise writer.refusal("it draws random numbers in inference")
+    inputs = dict(zip(trace.inputs, stated_inputs(model, len(trace.inputs))))
+    outputs = stated_outputs(model, len(trace.outputs))
+    with lowering.facts.active():
+        for x, port in inputs.items():
+            writer.add_input(x, port.name)
+        handles = [(writer.handle(y), port.name) for y, port in zip(trace.outputs, outputs)]
+        names = writer.nodes.fill(graph, handles)
+        outputs = [port.replace(name=name) for port, name in zip(outputs, names)]
+        declare(graph, inputs, list(zip(trace.outputs, outputs)))
+    graph.name = model.name or type(model).__name__
+
+
+def _needs_fixed_size(error: UndecidedError, lowering: Lowering) -> FormatError:
+    if any(is_symbolic(x.shape[1:]) for x in lowering.trace.inputs):
+        return FormatError(
+            f"{error.where}: can be written as ONNX only for a fixed size, as {error.args[0]}; "
+            "give the model an input_shape with no nulls"
         )
-    raise FormatError(
-        f"{failure}: can be written as ONNX only for a fixed size; give the model an input_shape "
-        "with no nulls"
+    return FormatError(
+        f"{error.where}: cannot be written as ONNX: it depends on the size of the batch; "
+        "give the model a signature whose first axis is a number"
     )
 
 

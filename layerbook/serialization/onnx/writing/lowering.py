@@ -1,146 +1,133 @@
-"""A model's op graph for each probe, with the layers that ONNX has operators for kept whole."""
+"""The inputs that the file will have, and the model's op graph for them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
+from layerbook import dims
+from layerbook.dims.algebra import names_in
+from layerbook.dims.facts import Constraint
+from layerbook.dims.solving import solve
 from layerbook.errors import ShapeError, WeightsError, listing
-from layerbook.layers import ActivationLayer, Layer, SwitchLayer
-from layerbook.layers.fields import PRECISIONS, SampleShape
+from layerbook.layers import ActivationLayer, Layer, PipelineNetwork
+from layerbook.layers.fields import PortShape
 from layerbook.layers.linear import AffineLayer
-from layerbook.layers.lowering import Scope, Trace
+from layerbook.layers.lowering import Trace
+from layerbook.layers.shapes import symbolic_inputs
+from layerbook.layers.signature import BATCH, Port, Signature, with_every_length_named
 from layerbook.layers.tree import Tree, transformed
-from layerbook.ops.graph import FLOAT, Composite, Shape, Value, placeholder
-from layerbook.serialization.onnx.probes import (
-    BATCHES,
-    DIVISIBLE,
-    MIDDLING,
-    SIZES,
-    SMALL,
-    Probe,
-    unit_of,
-    varied,
-)
+from layerbook.ops.graph import placeholder
+from layerbook.ops.types import FLOAT, is_float
 from layerbook.tensor import Tensor
 
-# How to write a layer as its twin among the operators. A subclass may differ, so it has none.
-TWINS: dict[type[Layer], Callable[..., str | None]] = {}
-
-
-@dataclass(eq=False)
-class Whole(Composite):
-    """A layer as one op, of its inputs and then its weights. `lowered` is the same in plain ops."""
-
-    layer: Layer
-    lowered: Value
-
-    def definition(self, *inputs: Value) -> Value:
-        return self.lowered
+_VAST = 2**26  # a model that takes no length from here upwards is tied to particular sizes
 
 
 @dataclass
-class Lowering(Trace):
-    # What each choice between layers went by. It is made once, for every input of the file.
-    choices: list[tuple[str, object]] = field(default_factory=list)
+class Lowering:
+    """A trace for inputs with free lengths, and what it requires of those lengths."""
+
+    ports: tuple[Port, ...]
+    trace: Trace
+    facts: dims.Facts
 
 
-class _Scope(Scope):
-    trace: Lowering
-
-    def _finished(self, y: Value) -> Value:
-        layer = self.layer
-        if isinstance(layer, SwitchLayer) and layer.layers[1:]:
-            samples = [x.shape[1:] for x in self.inputs]
-            lengths = self.inputs[0].shape[layer.axis] if layer.mode == "Length" else samples
-            self.trace.choices.append((self.where, lengths))
-        if type(layer) in TWINS:
-            inputs = *map(self.operand, self.inputs), *map(self._weight, layer.weight_fields())
-            y = Value(Whole(layer, y), inputs, y.shape, y.dtype)
-        return super()._finished(y)
-
-    def _weight(self, field: str) -> Value:
-        """A weight as the layer read it, which for a running statistic is unrounded."""
-        return self.weight(field, self.held_shape(field) or (), 0, not field.startswith("running"))
+def stated_signature(model: Layer, end: int) -> Signature:
+    """The model's own, or else that of the network that it begins (0) or ends (-1) with."""
+    own = model.signature or Signature()
+    is_silent = not (own.outputs if end else own.inputs)
+    if is_silent and isinstance(model, PipelineNetwork) and model.layers:
+        return stated_signature(model.layers[end], end)
+    return own
 
 
-def input_choices(model: Layer) -> Iterator[list[Lowering]]:
-    """The lowerings for each input shape that the file might have, the freest first."""
+def lowerings(model: Layer) -> Iterator[Lowering]:
+    """One for the model's own inputs, then one for the size that its preprocessing gives."""
     tree = Tree(transformed(model, _for_export))
     if missing := tree.missing():
         raise WeightsError(
             f"an ONNX file needs every weight, and these are missing: {listing(missing)}"
         )
     tree.check_references()
-    declared, errors = model.input_shapes(), list[ShapeError]()
-    free = _lowerings(tree, declared, errors) if declared else _guessed(tree)
-    if free:
-        yield free
-    image = _preprocessed(model)
-    if fixed := image and _lowerings(tree, [image], errors):
-        yield fixed
-    if free or fixed:
-        return
-    if declared and not any(None in shape for shape in declared):
-        raise errors[0]
-    raise ShapeError(
-        "ONNX needs the input's shape, and the layers do not tell it; give the model an "
-        "input_shape, without the batch, with every length that the layers depend on "
-        "(on the command line, as in --input-shape 3,224,224)"
-    )
+    if ports := model.input_ports():
+        signature = stated_signature(model, 0)
+        if signature.any_batch:
+            stated = next((port.shape[0] for port in signature.inputs if port.shape), None)
+            ports = _with_lengths(ports, {BATCH: stated or BATCH})
+        yield _lowered(tree, ports)
+    elif inferred := _inferred(tree):
+        yield inferred
+    steps = getattr(model, "preprocessing", None)
+    if steps and steps.size:
+        yield _lowered(tree, _ports(model, (None, steps.band_count, *steps.size)))
 
 
 def _for_export(path: str, layer: Layer) -> dict[str, Any]:
-    """An activation as a layer, and each tensor as its own array, even if two layers hold it."""
+    """Give each activation a path of its own, and each tensor an array that identifies its key."""
     fields = {f: Tensor.adopt(held.array.view()) for f, held in layer if isinstance(held, Tensor)}
     mode: Any = getattr(layer, "activation", None)
     named = isinstance(layer, AffineLayer) and isinstance(mode, str)
     return fields | ({"activation": ActivationLayer(mode=mode)} if named else {})
 
 
-def _lowerings(
-    tree: Tree, samples: Sequence[SampleShape], errors: list[ShapeError]
-) -> list[Lowering]:
-    """One for each probe that the model accepts."""
-    dtype = PRECISIONS.get(tree.root.precision, FLOAT)
-
-    def lowered(probes: Iterable[Probe]) -> dict[Probe, Lowering]:
-        traces = {}
-        for probe in probes:
-            inputs = tuple(placeholder(shape, dtype) for shape in probe.shapes(samples))
-            trace = Lowering(tree, inputs=inputs)
-            try:
-                trace.outputs = trace.lower(inputs, dtype, _Scope)
-                traces[probe] = trace
-            except ShapeError:
-                errors.extend(trace.shape_errors)
-        return traces
-
-    if not any(None in shape for shape in samples):
-        return list((lowered(BATCHES) or lowered(SMALL[:1])).values())
-    found = lowered(varied(samples))
-    if not found.keys() >= set(SIZES) and (unit := unit_of(lowered(DIVISIBLE))) > 1:
-        found |= lowered(probe.times(unit) for probe in (*MIDDLING, *SIZES))
-    return list(found.values())
+def _lowered(tree: Tree, ports: tuple[Port, ...]) -> Lowering:
+    """A length that the constraints leave one value for becomes that number."""
+    precision = tree.root.stated_precision() or FLOAT
+    inputs = [
+        placeholder(x.shape, precision) if is_float(x.dtype) else x for x in symbolic_inputs(ports)
+    ]
+    lowering = Lowering(ports, Trace(tree), dims.Facts())
+    with lowering.facts.active(), suppress(ShapeError):
+        lowering.trace.lower(inputs, precision)
+    pinned = _pinned(lowering.facts)
+    return _lowered(tree, _with_lengths(ports, pinned)) if pinned else lowering
 
 
-def _guessed(tree: Tree) -> list[Lowering]:
-    """For a model that declares no shape: images if it takes them, else signals, else rows."""
-    counts = tree.root.input_counts()
-    if len(counts) > 2:  # any number of inputs
-        return []
-    held = [tensor.shape for tensor in islice(tree.tensors().values(), 4)]
-    groups = next((n for layer in tree.layers.values() if (n := getattr(layer, "groups", 0))), 1)
-    bands = {1, 2, 3, *(n * factor for shape in held for n in shape[:2] for factor in (1, groups))}
-    for rank in 2, 1, 0:
-        for choices in [None], sorted(bands):
-            tried = (_lowerings(tree, [(n, *[None] * rank)] * counts[0], []) for n in choices)
-            if fitting := list(islice(filter(None, tried), 2)):
-                return [] if fitting[1:] else fitting[0]
-    return []
+def _pinned(facts: dims.Facts) -> dict[str, int]:
+    """The names for which the constraints have one solution, and no other."""
+
+    def is_only(name: str, value: int) -> bool:
+        own = [c for c in facts.constraints if name in names_in(c.difference)]
+        another = Constraint(dims.named(name) - value, "!=", "", "")
+        return bool(solve(dims.Facts([*own, another], facts.least)).conflict)
+
+    return {name: n for name, n in (solve(facts).sizes or {}).items() if is_only(name, n)}
 
 
-def _preprocessed(model: Layer) -> Shape | None:
-    """The one shape that the model's own preprocessing gives."""
-    steps = getattr(model, "preprocessing", None)
-    return (steps.band_count, *steps.size) if steps and steps.size else None
+def _with_lengths(ports: Sequence[Port], lengths: dict[Any, Any]) -> tuple[Port, ...]:
+    return tuple(p.replace(shape=[lengths.get(n, n) for n in p.shape or ()]) for p in ports)
+
+
+def _ports(model: Layer, shape: PortShape) -> tuple[Port, ...]:
+    """The model's inputs, with this shape for each whose shape the signature leaves out."""
+    names = model.input_names(model.input_counts()[0])
+    ports = stated_signature(model, 0).inputs or [Port(name=name) for name in names]
+    shapes = with_every_length_named([shape if p.shape is None else p.shape for p in ports])
+    return tuple(port.replace(shape=each) for port, each in zip(ports, shapes))
+
+
+def _inferred(tree: Tree) -> Lowering | None:
+    """For a model that states no shape: images if it takes them, else signals, else rows."""
+    if len(tree.root.input_counts()) > 2:  # any number of inputs
+        return None
+    for rank in 4, 3, 2:
+        lowering = _lowered(tree, _ports(tree.root, (None,) * rank))
+        if _takes_free_sizes(lowering):
+            return lowering
+    return None
+
+
+def _takes_free_sizes(lowering: Lowering) -> bool:
+    """Whether the inputs fit with no limit on their spatial lengths.
+
+    A FullyConnectedLayer fits some tiny image, but that is not what it is meant for.
+    """
+    if not all(isinstance(e, dims.UndecidedError) for e in lowering.trace.shape_errors):
+        return False
+    spatial = [n for x in lowering.trace.inputs for n in x.shape[2:]]
+    vast = dims.Facts(lowering.facts.constraints, {repr(n): _VAST for n in spatial})
+    with vast.active():
+        refuted = any(vast.proved(c.difference, c.relation) is False for c in vast.constraints)
+    is_free = all(isinstance(n, dims.Dim) for n in spatial)
+    return is_free and not refuted and solve(vast).sizes is not None

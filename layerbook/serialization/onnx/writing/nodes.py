@@ -21,12 +21,8 @@ class Node:
     outputs: list[str] = field(default_factory=list)
 
 
-def numbered(stem: str, count: int) -> list[str]:
-    return [stem] if count == 1 else [f"{stem}{i}" for i in range(count)]
-
-
 class Nodes:
-    """Until `fill`, a tensor goes by a handle. The handle "" is an input that is left out."""
+    """Until `fill`, a tensor is known by a handle. The handle "" omits an optional input."""
 
     def __init__(self) -> None:
         self._nodes: dict[str, Node] = {}
@@ -35,8 +31,9 @@ class Nodes:
         self._uses: Counter[str] = Counter()
 
     def reserve(self, name: str) -> str:
-        """The name, and handle, of an input."""
-        name = self._names[name] = self._fresh(name)
+        """Add an input, whose handle is its name."""
+        name = self._fresh(name)
+        self._names[name] = name
         return name
 
     def add(self, node: Node) -> str:
@@ -55,12 +52,15 @@ class Nodes:
         self._arrays[handle := f"\0array{len(self._arrays)}"] = array, key, learnt
         return handle
 
-    def fill(self, graph: onnx.GraphProto, outputs: Sequence[str]) -> list[str]:
-        """Add all that the outputs need to a graph, and give the outputs' names."""
-        names, endings = self._names, [self._fresh(n) for n in numbered("output", len(outputs))]
-        needed = set()
-        for handle, ending in zip(outputs, endings):
-            if handle in names or handle not in self._nodes:
+    def fill(self, graph: onnx.GraphProto, outputs: Sequence[tuple[str, str]]) -> list[str]:
+        """Add to a graph all that these handles need, and give the names that they have there.
+
+        Each comes with the name that it should have, which it gets unless an input has that.
+        """
+        names, needed = self._names, set()
+        endings = [name if name == handle else self._fresh(name) for handle, name in outputs]
+        for (handle, _), ending in zip(outputs, endings):
+            if handle != ending and (handle in names or handle not in self._nodes):
                 handle = self.add(Node("Identity", "", [handle], {}))
             names[handle] = ending
             needed.add(handle)
