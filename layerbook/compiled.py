@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from operator import attrgetter
@@ -214,6 +215,17 @@ class CompiledLayer:
         y = [like_inputs(output, gpu) for output in outputs]
         result = y[0] if len(y) == 1 else Arrays.of(y, program.output_names)
         return result, Backward(prepared, saved, gpu)
+
+
+def on_default_device(model: Layer) -> CompiledLayer:
+    """The model compiled for LAYERBOOK_DEVICE, which is kept in a slot of the model's."""
+    device = os.environ.get("LAYERBOOK_DEVICE")
+    cached: tuple[str | None, CompiledLayer] | None = getattr(model, "_compiled", None)
+    if cached is None or cached[0] != device:
+        # Of a copy, because a cycle would keep its memory until the next collection.
+        cached = device, CompiledLayer(copy(model))
+        object.__setattr__(model, "_compiled", cached)
+    return cached[1]
 
 
 # CUDA does not survive a fork, so in a child, what had the choice of device must choose again.

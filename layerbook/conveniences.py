@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
-from copy import copy
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from pydantic import ValidationError
 
 from layerbook.compiled import CompiledLayer
+from layerbook.compiled import on_default_device as on_default_device
 from layerbook.errors import ShapeError
 from layerbook.layers import shapes
 from layerbook.layers.base import REGISTRY, Layer
@@ -24,17 +23,6 @@ if TYPE_CHECKING:
     from layerbook.summary import Summary
 
 compiled = CompiledLayer
-
-
-def on_default_device(model: Layer) -> CompiledLayer:
-    """The model compiled for LAYERBOOK_DEVICE, which is kept in a slot of the model's."""
-    device = os.environ.get("LAYERBOOK_DEVICE")
-    cached: tuple[str | None, CompiledLayer] | None = getattr(model, "_compiled", None)
-    if cached is None or cached[0] != device:
-        # Of a copy, because a cycle would keep its memory until the next collection.
-        cached = device, CompiledLayer(copy(model))
-        object.__setattr__(model, "_compiled", cached)
-    return cached[1]
 
 
 def output_shape(model: Layer, input_shapes: Sequence[Sequence[int]]) -> Shape | tuple[Shape, ...]:

@@ -12,11 +12,13 @@ from layerbook.cli.app import app, say, table
 from layerbook.cli.options import (
     InputShapes,
     Model,
-    example_shapes,
+    random_inputs,
     require_input_shape,
     with_input_shapes,
 )
+from layerbook.errors import ShapeError
 from layerbook.layers import FullyConnectedLayer, Layer
+from layerbook.layers.shapes import example_shapes
 from layerbook.ops.graph import Array
 from layerbook.program import Call
 from layerbook.serialization import load
@@ -36,7 +38,9 @@ def bench(
     """Time a model on the CPU, layer by layer. Missing weights get random values."""
     network = with_input_shapes(load(model), input_shape)
     require_input_shape(network, "timing")
-    shapes = [(batch_size, *shape[1:]) for shape in example_shapes(network)]
+    shapes = example_shapes(network, batch_size)
+    if batch_size > 1 and all(shape[:1] != (batch_size,) for shape in shapes):
+        raise ShapeError(f"the model takes no batch of {batch_size}; leave out --batch-size")
     steps, runs = _profile(network.initialized(), shapes, threads)
     seconds, peak = np.median(runs, axis=0), _peak(threads)
 
@@ -68,7 +72,7 @@ def _peak(threads: int | None) -> float:
     """
     from layerbook.engines.cpu import CpuEngine
 
-    square = FullyConnectedLayer(outputs=512, bias=False).initialized(0, (256,))
+    square = FullyConnectedLayer(outputs=512, bias=False, input_shape=(256,)).initialized()
     steps, runs = _profile(square, [(384, 256)], 1)
     best = float(runs.sum(axis=1).min())
     return CpuEngine(threads).threads * sum(step.flops for step in steps) / best
@@ -80,10 +84,11 @@ def _profile(
     """The plan's steps, and their seconds in each call, over half a second or three calls."""
     from layerbook.engines.cpu.plan import CpuPlan
 
-    rng = np.random.default_rng(0)
-    inputs = [rng.standard_normal(shape, np.float32) for shape in shapes]
-    call = Call(tuple((x.shape, x.dtype) for x in inputs))
-    plan = model.compile("cpu", threads).prepared(call).forward
+    given = random_inputs(model, shapes)
+    prepared = model.compile("cpu", threads).prepared(
+        Call(tuple((x.shape, x.dtype) for x in given))
+    )
+    plan, inputs = prepared.forward, prepared.adopted(given, prepared.program.data)
     assert isinstance(plan, CpuPlan)
     plan(inputs)
     runs: list[Array] = []

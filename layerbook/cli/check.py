@@ -70,7 +70,12 @@ def _check_model(file: str) -> str:
     parts = [f"{counted(layers, 'layer')} and {counted(values, 'weight')}"]
     if missing := tree.missing():
         parts.append(f"still to be initialized: {listing(missing, 3)}")
-    if not model.input_shapes():
+    if model.signature:
+        from layerbook.summary.ports import described  # which brings rich
+
+        takes, gives = (" and ".join(texts) for texts in described(model))
+        parts += [f"{verb} {text}" for verb, text in (("takes", takes), ("gives", gives)) if text]
+    if not model.input_ports():
         parts.append("shapes are not checked without an input_shape")
     elif _seems_bands_last(model, tree):
         parts.append(

@@ -17,14 +17,20 @@ from layerbook.cli.options import (
     OutputFlag,
     Overwrite,
     chosen_output,
-    example_shapes,
+    random_inputs,
     require_input_shape,
     with_input_shapes,
 )
 from layerbook.errors import LayerbookError
 from layerbook.layers.base import Layer
+from layerbook.layers.batching import stated_batch
+from layerbook.layers.shapes import FREE_LENGTH, example_shapes
 from layerbook.ops.graph import Array
+from layerbook.ops.types import is_float
 from layerbook.serialization import load, save
+
+# The batches and free lengths that --compare aims for: even and odd, small and large, not square.
+_SIZES = (2, [FREE_LENGTH]), (3, [5, 7]), (5, [17, 12]), (1, [33, 46]), (1, [301, 257])
 
 
 @app.command()
@@ -34,7 +40,7 @@ def convert(
     flag: OutputFlag = None,
     input_shape: InputShapes = None,
     compare: Annotated[
-        bool, typer.Option("--compare", help="Run both models on one random input.")
+        bool, typer.Option("--compare", help="Run both models on random inputs of several sizes.")
     ] = False,
     tolerance: Annotated[
         float, typer.Option(min=0, help="The share of the largest output that they may differ by.")
@@ -47,13 +53,15 @@ def convert(
     if compare:  # first, for the output may take the original's place
         require_input_shape(layer, "--compare")
         original = _Runner(model, layer)
-        inputs = original.random_inputs()
-        expected = original(inputs)
+        trials = _trials(original)
     save(layer, output)
     say(f"wrote {output}")
     if compare:
         converted = _Runner(output, load(output))
-        gap = difference(converted(inputs), expected)
+        gaps = [difference(converted(inputs), expected) for inputs, expected in trials]
+        for (inputs, _), gap in zip(trials, gaps):
+            say(f"  {_described(inputs)}: {gap:.2g}")
+        gap = max(gaps)
         say(f"{converted} differs from {original} by {gap:.2g} of the largest output")
         if any(runner.is_onnx and not runner.session for runner in (original, converted)):
             report("layerbook ran both; install onnxruntime for an independent check")
@@ -62,13 +70,41 @@ def convert(
             raise typer.Exit(1)
 
 
+def _trials(original: "_Runner") -> list[tuple[list[Array], Sequence[Array]]]:
+    """Inputs of each size that the model accepts, with the original's outputs for them."""
+    model, trials, errors = original.layer, [], []
+    # A file that was made for one size of batch can only be given whole batches of that size.
+    unit = original.fixed_batch or stated_batch(model) or 1
+    sizes = dict.fromkeys(tuple(example_shapes(model, n * unit, lengths)) for n, lengths in _SIZES)
+    for shapes in sizes:
+        for below in 100, 2:  # the second suits the indices of any table
+            inputs = random_inputs(model, shapes, below)
+            try:
+                trials.append((inputs, original(inputs)))
+                break
+            except LayerbookError as error:
+                errors.append(error)
+        else:
+            report(f"not compared on {_described(inputs)}, which the original cannot run")
+    if not trials:
+        raise errors[0]
+    return trials
+
+
+def _described(inputs: Sequence[Array]) -> str:
+    return " and ".join(f"{x.dtype} {x.shape}" for x in inputs)
+
+
 def difference(actual: Sequence[Array], expected: Sequence[Array]) -> float:
-    """The largest error as a share of the largest value. Infinite if shapes or NaNs differ."""
+    """The largest error as a share of the largest value.
+
+    It is infinite if shapes, NaNs or integers differ.
+    """
     if [y.shape for y in actual] != [y.shape for y in expected]:
         return np.inf
     worst = 0.0
     for got, wanted in zip(actual, expected):
-        finite = np.isfinite(wanted) & np.isfinite(got)
+        finite = np.isfinite(wanted) & np.isfinite(got) & is_float(wanted.dtype)
         if not np.array_equal(got[~finite], wanted[~finite], equal_nan=True):
             return np.inf
         if error := np.abs(got[finite].astype(float) - wanted[finite]).max(initial=0):
@@ -92,18 +128,29 @@ class _Runner:
     def __str__(self) -> str:
         return f"{self.path} in {'ONNX Runtime' if self.session else 'layerbook'}"
 
-    def random_inputs(self) -> list[Array]:
-        shapes = example_shapes(self.layer)
-        for shape, declared in zip(shapes, self.session.get_inputs() if self.session else ()):
-            if declared.shape and isinstance(declared.shape[0], int):
-                shape[0] = declared.shape[0]  # an import frees the batch, but the file fixes it
-        generator = np.random.default_rng(0)
-        return [generator.standard_normal(shape, np.float32) for shape in shapes]
+    @property
+    def fixed_batch(self) -> int | None:
+        """The one batch that ONNX Runtime takes, where layerbook's copy of the file takes any."""
+        declared = self.session.get_inputs() if self.session else ()
+        for own, port in zip(declared, self.layer.input_ports()):
+            if own.shape and port.shape and isinstance(port.shape[0], str):
+                return own.shape[0] if isinstance(own.shape[0], int) else None
+        return None
 
     def __call__(self, inputs: Sequence[Array]) -> Sequence[Array]:
         if self.session is None:
             y = self.layer(*inputs)
             return y if isinstance(y, tuple) else (y,)
+        if not (size := self.fixed_batch):
+            return self._run_session(inputs)
+        is_batched = [isinstance((p.shape or (1,))[0], str) for p in self.layer.input_ports()]
+        parts = [
+            self._run_session([x[i : i + size] if cut else x for x, cut in zip(inputs, is_batched)])
+            for i in range(0, len(inputs[is_batched.index(True)]), size)
+        ]
+        return [ys[0] if len(ys) == 1 else np.concatenate(ys) for ys in zip(*parts)]
+
+    def _run_session(self, inputs: Sequence[Array]) -> Sequence[Array]:
         types = {"tensor(double)": np.float64, "tensor(float16)": np.float16}
         declared = zip(self.session.get_inputs(), inputs)
         feed = {each.name: x.astype(types.get(each.type, x.dtype)) for each, x in declared}

@@ -2,14 +2,17 @@
 
 import os
 import re
+from collections.abc import Sequence
 from typing import Annotated
 
+import numpy as np
 import typer
 
 from layerbook.errors import LayerbookError
 from layerbook.layers.base import Layer
 from layerbook.layers.fields import LARGEST, SampleShape
-from layerbook.layers.shapes import FREE_LENGTH
+from layerbook.ops.graph import Array
+from layerbook.ops.types import limits
 
 Model = Annotated[str, typer.Argument(help="A zoo name or a model file.")]
 Output = Annotated[str | None, typer.Argument(help="The file to write: .json or .onnx.")]
@@ -50,16 +53,26 @@ def with_input_shapes(model: Layer, shapes: list[str] | None) -> Layer:
 
 
 def require_input_shape(model: Layer, purpose: str) -> None:
-    if not model.input_shapes():
+    if not model.input_ports():
         raise LayerbookError(
             f"{purpose} needs the shape of the input, and the model declares none; "
             "give it without the batch, as in --input-shape 3,224,224"
         )
 
 
-def example_shapes(model: Layer) -> list[list[int]]:
-    """Inputs that the model declares it takes: two samples, with free lengths filled in."""
-    return [[2, *(n or FREE_LENGTH for n in sample)] for sample in model.input_shapes()]
+def random_inputs(model: Layer, shapes: Sequence[Sequence[int]], below: int = 2) -> list[Array]:
+    """Seeded arrays of the model's input types.
+
+    Integers wider than a byte are usually indices, so they run from 0 to just `below` a limit.
+    """
+    rng, arrays = np.random.default_rng(0), []
+    for port, shape in zip(model.input_ports(), shapes):
+        if (dtype := port.exact_type) is None:
+            arrays.append(np.asarray(rng.standard_normal(shape, np.float32)))
+        else:
+            low, high = limits(dtype) if dtype.itemsize == 1 else (0, below - 1)
+            arrays.append(np.asarray(rng.integers(int(low), int(high) + 1, shape), dtype))
+    return arrays
 
 
 def _shape(text: str) -> SampleShape:

@@ -24,15 +24,19 @@ def follow(job: Job) -> None:
     if passed := [printable(name) for name in job.report.passed_over]:
         report(f"passed over, as hidden or not images or arrays: {listing(passed, 5)}")
     if job.guesses_preprocessing:
-        report("the model states no preprocessing, so pixels are only scaled to 0-1")
+        scaled = "only scaled to 0-1" if job.predictor.steps.divisor == 255 else "left at 0-255"
+        report(f"the model states no preprocessing, so pixels are {scaled}")
     if job.report.outdated:
         results = counted(job.report.outdated, "earlier result")
         report(f"not keeping {results}: changed since, or with no record of how they were made")
     table, errors, started = _Table(job), 0, time.monotonic()
+    notes = list(job.report.notes)
     with _resumable(job), _bar(job.remaining) as advance:
         for rows in job.batches():
             if not job.config.output:
                 table.show(rows)
+            while notes:  # once there are results for them to explain
+                report(notes.pop(0))
             for row in rows if job.config.output else ():
                 if row.error is not None and (errors := errors + 1) <= _MOST_ERRORS:
                     report(printable(f"{row.input}: {row.error}"))
@@ -116,6 +120,6 @@ class _Table:
 
 
 def _preview(values: np.ndarray) -> str:
-    shown = " ".join(f"{number:.6g}" for number in values.flat[:8])
+    shown = " ".join(format(n, ".6g" if values.dtype.kind == "f" else "") for n in values.flat[:8])
     rest = " ..." if values.size > 8 else ""
     return shown + rest + (f"  shape {values.shape}" if rest or values.ndim > 1 else "")

@@ -8,9 +8,10 @@ import typer
 
 from layerbook import jsontext, models
 from layerbook.cli.app import app, report, say
-from layerbook.cli.options import InputShapes, Model, example_shapes, with_input_shapes
+from layerbook.cli.options import InputShapes, Model, with_input_shapes
 from layerbook.errors import LayerbookError
 from layerbook.layers.base import Layer
+from layerbook.layers.shapes import example_shapes
 from layerbook.serialization import disk, load, reading
 from layerbook.serialization.files import locate, naming
 from layerbook.text import printable
@@ -52,7 +53,7 @@ def _without_download(source: str, shapes: list[str] | None) -> Layer:
     architecture = reading.read(data | {"weights": None}, found, path.parent)
     resized = with_input_shapes(architecture, shapes)
     # With no weights to object, any shape would pass, and be counted as some other network.
-    architecture.output_shape(*((1, *shape[1:]) for shape in example_shapes(resized)))
+    architecture.output_shape(*example_shapes(resized, 1))
     return resized
 
 

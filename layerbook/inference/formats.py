@@ -143,7 +143,7 @@ class Csv(RowFormat):
 
 
 class Npy(RowFormat):
-    """One array, with NaN for an input that failed. The table `NAMES` beside it names the rows."""
+    """One array, with NaN or else 0 for an input that failed. The table `NAMES` names its rows."""
 
     counts_rows = True
 
@@ -160,7 +160,8 @@ class Npy(RowFormat):
         return super().misfit(values)
 
     def encode(self, row: Row) -> bytes:
-        values = np.full(self.layout.shape, np.nan) if row.values is None else row.values
+        failed = np.nan if self.layout.dtype.kind == "f" else 0
+        values = np.full(self.layout.shape, failed) if row.values is None else row.values
         return values.astype(self.layout.dtype, copy=False).tobytes()
 
     def agrees(self, data: bytes, row: Row) -> bool:

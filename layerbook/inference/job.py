@@ -38,6 +38,10 @@ class Report:
     """The results, if `run` was given no output file."""
     outdated: int = 0
     """The results that a resumed job found in the file, and could not show to be still right."""
+    batch_size: int = 1
+    """The most samples that are run at once."""
+    notes: list[str] = field(default_factory=list)
+    """The defaults that the job took where the model states and proves nothing."""
 
 
 class Job:
@@ -61,8 +65,11 @@ class Job:
         if not isinstance(model, Layer):
             model = load(os.path.expanduser(config.model))
         self.predictor = Predictor(model, config, found, device)
-        self._has_images = not all(file.is_array for file in found)
-        self.report = Report(passed_over=passed_over)
+        self.report = Report(
+            passed_over=passed_over,
+            batch_size=self.predictor.batch_size,
+            notes=[*self.predictor.notes()],
+        )
         self.remaining = self.predictor.count
 
         self._on_ray = _ray_executor() if config.executor == "ray" else None
@@ -97,7 +104,7 @@ class Job:
     def guesses_preprocessing(self) -> bool:
         """Whether there are images, and neither the model nor the config says how to scale them."""
         stated = self.config.preprocessing or stated_preprocessing(self.predictor.model)
-        return not stated and self._has_images
+        return not stated and self.predictor.has_images
 
     def batches(self) -> Iterator[list[Row]]:
         """The rows that are still to do, in order. Each batch is in the output file by then."""

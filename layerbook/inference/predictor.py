@@ -1,31 +1,30 @@
 """The step from inputs to rows, which knows nothing of threads, order or output files."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import groupby
 from math import prod
 from typing import NamedTuple, Self
 
 import numpy as np
-from PIL import Image
 
 from layerbook.errors import FormatError, LayerbookError, ShapeError
 from layerbook.inference import checksums, images, npy, reading
-from layerbook.inference.config import MAX_PIXELS, RunConfig
-from layerbook.inference.conventions import TOP_K, Classes, preprocessing_for
+from layerbook.inference.classes import NOT_FINITE, TOP_K, Classes
+from layerbook.inference.config import RunConfig
 from layerbook.inference.files import Input
-from layerbook.inference.rows import Layout, Prediction, Row, log_note
+from layerbook.inference.rows import Layout, Row
 from layerbook.layers import Layer, Preprocessing
-from layerbook.ops.graph import FLOAT, Array, DType, Graph, Shape
+from layerbook.layers.batching import Batching, stated_batch, with_free_batch
+from layerbook.layers.image_input import ImageInput
+from layerbook.ops.graph import Array, DType, Graph, Shape
 from layerbook.program import Call, Program
 from layerbook.serialization.disk import Version
 
 _BATCH_VALUES = 16 * 3 * 224 * 224  # in a batch of the default size
 _LARGEST_BATCH = 256  # by default, so that rows keep coming
-_NOT_FINITE = "the model's scores for this input are NaN or infinite"
 
 
 class Sample(NamedTuple):
@@ -59,14 +58,18 @@ class Predictor:
         self, model: Layer, config: RunConfig, found: Sequence[Input], device: str | None
     ) -> None:
         self.model, self.config, self._device = model, config, device
-        self.steps = preprocessing_for(model, config.preprocessing)
-        self.classes = Classes.of(model)
+        self.image_input = ImageInput.of(model, config.preprocessing)
+        self.steps = self.image_input.steps
+        self.has_images = not all(file.is_array for file in found)
+        if self.has_images:
+            self.image_input.check()
         self.load_model()
 
         self._usual = self._first_kind(found)
         result = self._result(self._usual)
+        self.classes = Classes.of(self._program(1, self._usual).trace)
         top_k = 0
-        if not config.wants_values and (config.top_k or self.classes.suit(result.shape)):
+        if not config.wants_values and (config.top_k or self.classes.suit(*result)):
             self.classes.check(result.shape)
             top_k = min(config.top_k or TOP_K, prod(result.shape))
         self.layout = Layout(top_k, *result)
@@ -74,14 +77,25 @@ class Predictor:
         self._versions: dict[str, Version] = {}
         self._files = [self._examined(file) for file in found]
         self.count = sum(samples or 1 for _, samples in self._files)
-        self.batch_size = min(config.batch_size or self._default_batch(found), self.count)
+        self.batch_size = min(config.batch_size or self._default_batch(), self.count)
         if not self._takes_batch(self._usual):
             self.batch_size = 1
+
+    def notes(self) -> Iterator[str]:
+        """The defaults that stand in for what the model neither states nor proves."""
+        if self.has_images and self.image_input.doubt:
+            yield self.image_input.doubt
+        if self.layout.top_k and self.classes.scores is None:
+            yield 'the model states no "scores", so its outputs are taken as logits'
+        if self.count > 1 and not self._batching(self._usual.shape).is_safe:
+            yield "running one sample at a time, since a batch might change the model's answers"
 
     def load_model(self) -> None:
         config = self.config
         outputs = [config.features] if config.features else None
-        self.compiled = self.model.compile(self._device, config.threads, config.precision, outputs)
+        model = with_free_batch(self.model)  # which `_batching` guards
+        self.compiled = model.compile(self._device, config.threads, config.precision, outputs)
+        self._batching = lru_cache(256)(partial(_batching, self.model, config.features))
         self._arrays = npy.Reader()
         self._output = lru_cache(256)(self._lowered)
 
@@ -90,7 +104,7 @@ class Predictor:
         other = copy(self)
         other.config, other._device, other._files = self.config.replace(threads=threads), device, []
         other._versions = {}
-        del other.compiled, other._arrays, other._output
+        del other.compiled, other._arrays, other._output, other._batching
         return other
 
     def inputs(self) -> Iterator[Input]:
@@ -151,14 +165,25 @@ class Predictor:
             if sample.array is not None:
                 alike.setdefault(Kind.of(sample.array), {})[i] = sample.array
         for kind, arrays in alike.items():
-            outputs = self._run(kind, list(arrays.values()))
-            if self.layout.top_k:
-                for i, best in zip(arrays, self.classes.best(outputs, self.layout.top_k)):
-                    rows[i] = Row(samples[i].name, best, error=None if best else _NOT_FINITE)
-            else:
-                rows |= {i: Row(samples[i].name, values=y) for i, y in zip(arrays, outputs)}
+            names = [samples[i].name for i in arrays]
+            rows |= zip(arrays, self._rows_of_one_kind(kind, names, list(arrays.values())))
         rows |= {i: replace(rows[i], note=s.note) for i, s in enumerate(samples) if s.note}
         return [rows[i] for i in range(len(samples))]
+
+    def _rows_of_one_kind(self, kind: Kind, names: list[str], arrays: list[Array]) -> list[Row]:
+        try:
+            outputs = self._run(kind, arrays)
+        except LayerbookError as error:
+            # A sample that the model refuses, as for an index out of range, costs only its own row.
+            if str(error) not in dict(self._program(1, kind).trace.checks):
+                raise
+            if len(arrays) == 1:
+                return [Row(names[0], error=str(error))]
+            return [self._rows_of_one_kind(kind, [n], [x])[0] for n, x in zip(names, arrays)]
+        if not self.layout.top_k:
+            return [Row(name, values=y) for name, y in zip(names, outputs)]
+        ranked = zip(names, self.classes.best(outputs, self.layout.top_k))
+        return [Row(name, best, error=None if best else NOT_FINITE) for name, best in ranked]
 
     def _run(self, kind: Kind, arrays: list[Array]) -> Array:
         # Each shape of batch is planned anew, so a short one is padded, and odd samples go alone.
@@ -183,7 +208,7 @@ class Predictor:
         with reading.opened(first.path) as file:
             image = images.decode(file, self.config.max_pixels)
             checksum = checksums.of_file(file) if self.config.output else 0
-        array = images.preprocessed(image, steps, self.config.max_pixels)
+        array = images.preprocessed(image, steps, self.config.max_pixels, self.image_input.dtype)
         return [(array, checksum, image.note)] * len(items)
 
     # What the model takes and gives, found from shapes alone
@@ -192,7 +217,13 @@ class Predictor:
         return self.compiled.program(Call((((batch, *kind.shape), kind.dtype),)))
 
     def _lowered(self, batch: int, kind: Kind) -> Kind:
-        outputs = self._program(batch, kind).outputs
+        try:
+            outputs = self._program(batch, kind).outputs
+        except ShapeError:
+            self._batching(kind.shape).check_one_at_a_time()
+            raise
+        if (stated_batch(self.model) or 1) > 1:
+            self._batching(kind.shape).check_one_at_a_time()
         if len(outputs) != 1:
             raise LayerbookError(f"there are {len(outputs)} outputs; name one layer with features")
         if outputs[0].shape[:1] != (batch,):
@@ -210,10 +241,11 @@ class Predictor:
             raise ShapeError(f"needs scores of shape {self.layout.shape}, but this gives {shape}")
 
     def _takes_batch(self, kind: Kind) -> bool:
-        """False of a model that was made for one sample at a time, as ONNX files often are."""
+        if self.batch_size == 1 or not self._batching(kind.shape).is_safe:
+            return False
         try:
             return self._output(self.batch_size, kind) == self._result(kind)
-        except ShapeError:
+        except ShapeError:  # an array would be too large
             return False
 
     def _split(self, array: npy.Header) -> tuple[Kind, int | None]:
@@ -235,7 +267,7 @@ class Predictor:
         first_error = None
         for file in found:
             if self.steps.size and not file.is_array:
-                return Kind((self.steps.band_count, *self.steps.size), FLOAT)
+                return Kind(self.steps.sample_shape(*self.steps.size), self.image_input.dtype)
             try:
                 if file.is_array:
                     return self._split(npy.header(file.path))[0]
@@ -258,29 +290,11 @@ class Predictor:
         except (FormatError, ShapeError) as error:
             return file._replace(problem=str(error)), None
 
-    def _default_batch(self, found: Sequence[Input]) -> int:
-        if not self.steps.size and not all(file.is_array for file in found):
+    def _default_batch(self) -> int:
+        if self.has_images and not self.steps.size:
             return 1  # the next image may be of any size
         return min(max(_BATCH_VALUES // prod(self._usual.shape), 1), _LARGEST_BATCH)
 
 
-def predict(
-    model: Layer, path_or_image: str | os.PathLike[str] | Image.Image | Array, top_k: int = TOP_K
-) -> tuple[Prediction, ...]:
-    """The likeliest classes of one image, best first, using the model's own preprocessing.
-
-    The image is a file, a Pillow image, or pixels of shape (height, width[, bands]).
-    """
-    if isinstance(top_k, bool) or not isinstance(top_k, int | np.integer) or top_k < 1:
-        raise LayerbookError(f"top_k must be a whole number from 1, got {top_k!r:.40}")
-    image = images.opened(path_or_image, MAX_PIXELS)
-    if image.note:
-        log_note(str(path_or_image), image.note)
-    outputs = model(images.preprocessed(image, preprocessing_for(model), MAX_PIXELS)[None])
-    if isinstance(outputs, tuple):
-        raise ShapeError(f"classes need one output, but the model has {len(outputs)}")
-    classes = Classes.of(model)
-    classes.check(outputs.shape[1:])
-    if not (best := classes.best(outputs, top_k)[0]):
-        raise LayerbookError(_NOT_FINITE)
-    return best
+def _batching(model: Layer, features: str | None, shape: Shape) -> Batching:
+    return Batching.of(model, [shape], features)

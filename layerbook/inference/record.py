@@ -33,7 +33,7 @@ class Recipe(BaseModel, frozen=True):
     """A checksum of the model, and of each setting that is not at its default."""
     max_pixels: int
     code: str
-    """A checksum of the versions of layerbook and Pillow, and of what users' own layers do."""
+    """A checksum of the versions of layerbook and Pillow, what users' layers do, and the scores."""
     top_k: int
     shape: tuple[int, ...]
     dtype: Annotated[str, Field(pattern="^(bool|float(16|32|64)|u?int(8|16|32|64))$")]
@@ -53,7 +53,7 @@ class Recipe(BaseModel, frozen=True):
         return cls(
             choices={field: checksums.of_value(value) for field, value in chosen.items()},
             max_pixels=predictor.config.max_pixels,
-            code=checksums.of_value(code),
+            code=checksums.of_value((*code, predictor.classes.scores)),
             top_k=top_k,
             shape=shape,
             dtype=dtype.name,

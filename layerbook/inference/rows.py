@@ -60,5 +60,7 @@ def shortest(values: Array) -> Any:
 
     They come by way of JSON, so NaN and the infinities are None.
     """
+    if values.dtype.kind != "f":
+        return np.atleast_1d(values).tolist()
     wide = np.array(values, np.result_type(values.dtype, np.float32), order="C", ndmin=1)
     return orjson.loads(orjson.dumps(wide, option=orjson.OPT_SERIALIZE_NUMPY))

@@ -1,21 +1,85 @@
-"""How a network ends, which tells what its outputs mean: their `scores` and their `labels`."""
+"""What a model's output means: its `scores`, stated or proved, and its `labels`."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from math import prod
-from typing import Any
+from typing import Any, Literal, NamedTuple, Self
 
 from layerbook.errors import ShapeError
 from layerbook.layers.activation import ActivationLayer, SoftmaxLayer
 from layerbook.layers.base import Layer
 from layerbook.layers.fields import Scores, choices
+from layerbook.layers.lowering import Trace
 from layerbook.layers.networks import DAGNetwork, Network
 from layerbook.layers.pooling import DropoutLayer
 from layerbook.layers.shapes import inferred_signature
 from layerbook.layers.shaping import FlattenLayer, ReshapeLayer
 from layerbook.layers.tree import AnyLayer, transformed
-from layerbook.ops.graph import Shape
+from layerbook.ops.elementwise import Cast, multiply
+from layerbook.ops.graph import Scalar, Shape, Value
+from layerbook.ops.movement import Reshape
+from layerbook.ops.probabilities import Range, range_of
 
-_KEEP_VALUES = (Network, FlattenLayer, ReshapeLayer, DropoutLayer)
+# Layers that leave each class in its place, so that the labels of a network before them still hold.
+_KEEP_CLASSES = Network, FlattenLayer, ReshapeLayer, DropoutLayer, SoftmaxLayer, ActivationLayer
+
+
+class Meaning(NamedTuple):
+    """What a lowered model's first output is. `run`, `predict` and `fit` all go by this."""
+
+    scores: Scores | Literal["LogProbabilities"] | None
+    """None if nothing is stated or proved."""
+    stated: dict[str, Scores]
+    """The `scores` of each layer that gives this output, by path. The first has the say."""
+    range: Range
+
+    @classmethod
+    def of(cls, trace: Trace, training: bool = False) -> Self:
+        """For `training`, only what holds whatever values the trainable weights take."""
+        y, layers = trace.outputs[0], trace.tree.layers
+        forms = set(_earlier_forms(y))
+        stated = {
+            path: scores
+            for path, outputs in reversed(trace.results.items())
+            if (scores := own_scores(layers[path])) and not forms.isdisjoint(outputs)
+        }
+        first = next(iter(stated.values()), None)
+        # `fit` states `scores`, and a model that it trained must be read as `fit` read it.
+        weights = {slot.value for slot in trace.slots.values() if slot.trainable}
+        found = range_of(y, weights if training or first else ())
+        if first is None and found.is_log:
+            return cls("LogProbabilities", stated, found)
+        # A final softmax or sigmoid outweighs a statement of logits, which is often older than it.
+        outweighs = first != "Values" and found.squashed and found.is_probability
+        is_proved = outweighs or (first is None and found.is_scaled_probability)
+        return cls("Probabilities" if is_proved else first, stated, found)
+
+
+def _earlier_forms(y: Value) -> Iterator[Value]:
+    """A value, and those that it was made from by rounding, reshaping or an `alpha` alone."""
+    yield y
+    while isinstance(y.op, Cast | Reshape) or (
+        y.op is multiply and isinstance(y.inputs[1].op, Scalar)
+    ):
+        yield (y := y.inputs[0])
+
+
+def with_scores(model: AnyLayer, scores: Scores | None, outdated: Container[str]) -> AnyLayer:
+    """The model with these `scores`, and with none in the layers at the `outdated` paths."""
+
+    def forget(path: str, layer: Layer) -> dict[str, Any]:
+        return {"scores": None} if path in outdated else {}
+
+    model = transformed(model, forget) if outdated else model
+    return model.replace(scores=scores) if _has_scores(model) else model
+
+
+def own_scores(layer: Layer) -> Scores | None:
+    return layer.scores if _has_scores(layer) else None
+
+
+def _has_scores(layer: Layer) -> bool:
+    """False for a user's layer that has a field of this name for a purpose of its own."""
+    return choices(type(layer), "scores") == choices(Layer, "scores")
 
 
 def _from_the_end(layer: Layer) -> Iterator[Layer]:
@@ -32,63 +96,12 @@ def _from_the_end(layer: Layer) -> Iterator[Layer]:
             yield from _from_the_end(inner)
 
 
-def _ending(model: Layer) -> Iterator[Layer]:
-    """The layers that may describe the output, back to the one that makes each class's value."""
-    for layer in _from_the_end(model):
-        yield layer
-        if isinstance(activation := getattr(layer, "activation", None), Layer):
-            yield from _ending(activation)
-        if not isinstance(layer, (*_KEEP_VALUES, SoftmaxLayer)):
-            return
-
-
-def final_softmax(model: Layer) -> SoftmaxLayer | None:
-    return next((layer for layer in _ending(model) if isinstance(layer, SoftmaxLayer)), None)
-
-
-def scores_of(model: Layer) -> Scores | None:
-    """What the output is, if the model says so or ends in a softmax or a sigmoid.
-
-    Such an end outweighs a statement of logits, which is often older than the last layer.
-    """
-    stated = None
-    for layer in _ending(model):
-        stated = stated or own_scores(layer)
-        if stated == "Values" or (stated and layer.alpha != 1):
-            break
-        if isinstance(layer, SoftmaxLayer):
-            return "Probabilities" if layer.mode == "Softmax" else stated or "Logits"
-        if "Sigmoid" in (layer.mode, getattr(layer, "activation", None)):
-            return "Probabilities"
-    return stated
-
-
-def with_scores(model: AnyLayer, scores: Scores | None) -> AnyLayer:
-    """The model with this meaning for its output, and no other in the layers that it ends with."""
-    stating = {id(layer) for layer in _ending(model) if own_scores(layer)}
-
-    def forget(path: str, layer: Layer) -> dict[str, Any]:
-        return {"scores": None} if id(layer) in stating else {}
-
-    model = transformed(model, forget) if stating else model
-    return model.replace(scores=scores) if _has_scores(model) else model
-
-
-def own_scores(layer: Layer) -> Scores | None:
-    return layer.scores if _has_scores(layer) else None
-
-
-def _has_scores(layer: Layer) -> bool:
-    """False for a user's layer that has a field of this name for a purpose of its own."""
-    return choices(type(layer), "scores") == choices(Layer, "scores")
-
-
 def labels_of(model: Layer) -> tuple[str, ...] | None:
     """The names of the classes, which an activation after a network, such as a sigmoid, keeps."""
     for layer in _from_the_end(model):
         if isinstance(layer, Network) and layer.labels:
             return layer.labels
-        if not isinstance(layer, (*_KEEP_VALUES, SoftmaxLayer, ActivationLayer)):
+        if not isinstance(layer, _KEEP_CLASSES):
             break
     return None
 

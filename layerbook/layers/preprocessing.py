@@ -1,10 +1,13 @@
 """How a model wants an image turned into its input."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, TypeAlias, TypeVar
 
 from pydantic import Field, model_validator
 
 from layerbook.layers.fields import Record, Size, per_axis
+
+ImageLayout: TypeAlias = Literal["NCHW", "NHWC", "NHW"]
+Length = TypeVar("Length")
 
 
 class Preprocessing(Record):
@@ -20,6 +23,7 @@ class Preprocessing(Record):
     """The background that shows through. Drop ignores alpha, and so shows any hidden colour."""
     bands: Literal["RGB", "BGR", "Grey"] = "RGB"
     divisor: Annotated[float, Field(gt=0)] = 255.0
+    """A model that takes integers gets pixels from 0 to 255, so there 255 stands for 1."""
     mean: tuple[float, ...] = (0.0,)
     """One number, or one for each band in the order of `bands`. So too `std`."""
     std: tuple[Annotated[float, Field(gt=0)], ...] = (1.0,)
@@ -27,6 +31,9 @@ class Preprocessing(Record):
     """The value of white in images of more than 8 bits. By default, the file's or its type's."""
     profile: Literal["Apply", "Ignore"] = "Apply"
     """Whether an image's ICC colour profile is used to convert it to sRGB."""
+    layout: ImageLayout | None = None
+    """Channels first, channels last, or grey with no axis for them. By default, as the model's
+    input shape or its graph shows."""
 
     @property
     def band_count(self) -> int:
@@ -38,6 +45,11 @@ class Preprocessing(Record):
         if self.crop is not None:
             return per_axis(self.crop, 2, "crop")
         return self.resize if isinstance(self.resize, tuple) else None
+
+    def sample_shape(self, height: Length, width: Length) -> tuple[Length | int, ...]:
+        """The shape of a result of this size."""
+        lengths: dict[str, Length | int] = {"C": self.band_count, "H": height, "W": width}
+        return tuple(lengths[axis] for axis in (self.layout or "NCHW")[1:])
 
     @model_validator(mode="after")
     def _check(self) -> Self:

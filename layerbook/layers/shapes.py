@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import cycle, islice
 from math import prod
 from typing import TYPE_CHECKING, Any
 
@@ -169,17 +169,28 @@ def inferred_signature(model: Layer) -> Signature:
     return Signature(inputs=ports, outputs=tuple(outputs))
 
 
-def example_shapes(model: Layer, batch: int = 2, length: int = FREE_LENGTH) -> list[Shape]:
-    """Input shapes that the model accepts: the least from this batch and free length upwards."""
+def example_shapes(
+    model: Layer, batch: int = 2, lengths: Sequence[int] = (FREE_LENGTH,)
+) -> list[Shape]:
+    """Input shapes that the model accepts, from this batch and these free lengths upwards.
+
+    Free lengths take the numbers in turn. A number that is too large for one is halved.
+    """
     tree, ports = Tree(model), model.input_ports()
     shapes = [x.shape for x in symbolic_inputs(ports)]
-    near = {name: length for shape in shapes for n in shape[1:] for name in names_in(n)}
-    near |= {name: batch for shape in shapes for n in shape[:1] for name in names_in(n)}
-    fitting = (
-        solve(case, [*near], near).sizes
-        for case, trace in cases(tree, ports)
-        if not trace.shape_errors
-    )
+    batches = {name: batch for shape in shapes for n in shape[:1] for name in names_in(n)}
+    free = dict.fromkeys(name for shape in shapes for n in shape[1:] for name in names_in(n))
+    near = dict(zip(free, cycle(lengths))) | batches
+
+    def nearest(case: Case) -> dict[str, int] | None:
+        starts = dict(near)
+        while (sizes := solve(case, [*near], starts).sizes) is not None:
+            if not (too_long := [name for name in near if sizes[name] < starts[name]]):
+                break
+            starts |= {name: starts[name] // 2 for name in too_long}
+        return sizes
+
+    fitting = (nearest(case) for case, trace in cases(tree, ports) if not trace.shape_errors)
     found = [sizes for sizes in fitting if sizes is not None] or [near]
     best = min(found, key=lambda sizes: sum(abs(sizes[name] - near[name]) for name in near))
     return [tuple(substituted(n, best) for n in shape) for shape in shapes]

@@ -1,16 +1,20 @@
 """Summary: a model's rows and totals, for the input that the model is likeliest to be given."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
-from layerbook.errors import LayerbookError
+from layerbook.errors import LayerbookError, ShapeError
 from layerbook.jsontext import MOST_LAYERS
-from layerbook.layers import Layer, PipelineNetwork
-from layerbook.layers.fields import SampleShape, per_axis
+from layerbook.layers import Layer
+from layerbook.layers.fields import per_axis
+from layerbook.layers.image_input import ImageInput, first_ports
 from layerbook.layers.networks import Network, stated_preprocessing
-from layerbook.layers.shapes import FREE_LENGTH
+from layerbook.layers.shapes import FREE_LENGTH, example_shapes
+from layerbook.layers.signature import Signature
 from layerbook.layers.tree import Tree
 from layerbook.ops.graph import Shape
-from layerbook.summary import page, tables
+from layerbook.summary import page, ports, tables
 from layerbook.summary.measuring import Measures, measure
 from layerbook.summary.rows import Role, Row, outline, shape_text, size
 from layerbook.text import counted, rounded
@@ -21,11 +25,13 @@ _HOW = "without the batch, as in --input-shape 3,224,224 or summary(input_shape=
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """A model's layers and totals, for a batch of one. A count that cannot be known is None."""
+    """A model's layers and totals, for its least batch. A count that cannot be known is None."""
 
     root: Row
     note: str
     """What was assumed of the input, or why there are no shapes."""
+    signature: tuple[str, ...] = ()
+    """A line for each input and output, with its name, type and lengths."""
 
     @property
     def rows(self) -> list[Row]:
@@ -89,28 +95,45 @@ class Summary:
             lines = [f"{counted(self.parameters, 'parameter')}{share}."]
         if (work := self.multiply_adds) is not None:
             about = f" ({rounded(work)})" if work >= 1000 else ""
+            batch = next((shape[0] for shape in self.root.inputs or () if shape), 1)
+            samples = "one sample" if batch == 1 else f"a batch of {batch}"
             lines.append(
-                f"{counted(work, 'multiply-add')}{about} for one sample. Only the operations of "
+                f"{counted(work, 'multiply-add')}{about} for {samples}. Only the operations of "
                 "convolutions and matrix products are counted; each is two FLOPs."
             )
-        return [*lines, self.note] if self.note else lines
+        return [*self.signature, *lines, *filter(None, [self.note])]
 
 
 def summarize(model: Layer, most_runs: int = MOST_LAYERS) -> Summary:
     """A model that cannot be lowered still has its layers listed, with a note of the reason."""
     tree, measures = Tree(model), Measures()
-    shapes, guessed = _input_shapes(model)
+    shapes, free = _input_shapes(model)
     if not shapes and 0 not in model.input_counts():
         note = f"Shapes and operations need the input's shape. Give it {_HOW}."
-        return Summary(outline(tree, measures), note)
-    note = f"Free lengths are taken as {FREE_LENGTH}. Give others {_HOW}." if guessed else ""
+        return Summary(outline(tree, measures), note, _signature(model, False))
+    problem = ""
     try:
-        measures = measure(tree, shapes, most_runs)
+        try:
+            measures = measure(tree, shapes, most_runs)
+        except ShapeError:  # the nearest size that the model accepts takes longer to find
+            if not (inputs := first_ports(model)):
+                raise
+            signature = model.signature or Signature(inputs=inputs)
+            shapes = example_shapes(model.replace(signature=signature), 1)
+            measures = measure(tree, shapes, most_runs)
     except LayerbookError as error:
         given = " and ".join(map(shape_text, shapes))
         reason = str(error).replace("\n", "; ")
-        note = f"There are no shapes for an input of {given}: {reason}. {note}".strip()
-    return Summary(outline(tree, measures), note)
+        problem = f"There are no shapes for an input of {given}: {reason}. "
+    taken = ", ".join(f"{name} = {shapes[i][axis]}" for name, (i, axis) in free.items())
+    note = f"Free lengths are taken as {taken}. Give others {_HOW}." if free else ""
+    lines = _signature(model, infer=not problem)
+    return Summary(outline(tree, measures), (problem + note).strip(), lines)
+
+
+def _signature(model: Layer, infer: bool) -> tuple[str, ...]:
+    inputs, outputs = ports.described(model, infer)
+    return *(f"Takes {text}." for text in inputs), *(f"Gives {text}." for text in outputs)
 
 
 def at_a_glance(model: Layer) -> str | None:
@@ -121,22 +144,27 @@ def at_a_glance(model: Layer) -> str | None:
         return None
 
 
-def _input_shapes(model: Layer) -> tuple[list[Shape], bool]:
-    """A batch of one for each input, and whether any length had to be guessed."""
-    samples, steps = list(_declared(model)), stated_preprocessing(model)
-    side = steps and (steps.size or steps.resize)
-    if steps and side:
-        image = (steps.band_count, *per_axis(side, 2, "resize"))
-        if not samples:
-            samples = [image]
-        elif len(samples[0]) == len(image):
-            samples[0] = tuple(n or m for n, m in zip(samples[0], image))
-    shapes = [(1, *(n or FREE_LENGTH for n in sample)) for sample in samples]
-    return shapes, any(None in sample for sample in samples)
-
-
-def _declared(model: Layer) -> tuple[SampleShape, ...]:
-    """The model's own input shapes, or those of the layer that it begins with."""
-    if isinstance(model, PipelineNetwork) and model.layers and not model.input_shapes():
-        return _declared(model.layers[0])
-    return model.input_shapes()
+def _input_shapes(model: Layer) -> tuple[list[Shape], dict[str, tuple[int, int]]]:
+    """The likeliest shape of each input, and the input and axis of each length left free."""
+    stated: list[tuple[Any, ...]] = [port.shape or () for port in first_ports(model)]
+    if stated_preprocessing(model):
+        with suppress(LayerbookError):
+            steps = ImageInput.of(model).steps
+            if side := steps.size or steps.resize:
+                image = 1, *steps.sample_shape(*per_axis(side, 2, "resize"))
+                stated = stated or [image]
+                if len(stated[0]) == len(image):
+                    stated[0] = tuple(
+                        n if isinstance(n, int) else m for n, m in zip(stated[0], image)
+                    )
+    batch = next((shape[0] for shape in stated if shape), None)
+    free = {
+        n: (i, axis)
+        for i, shape in enumerate(stated)
+        for axis, n in enumerate(shape)
+        if isinstance(n, str) and axis and n != batch
+    }
+    return [
+        tuple(n if isinstance(n, int) else FREE_LENGTH if n in free else 1 for n in shape)
+        for shape in stated
+    ], free

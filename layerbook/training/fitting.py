@@ -1,6 +1,6 @@
 """Training by minibatch gradient descent."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from math import cos, isfinite, pi
 from typing import Annotated, Any, Literal, TypeVar
@@ -11,10 +11,12 @@ from pydantic import Field, ValidationError
 from layerbook.arrays import numeric, to_host
 from layerbook.errors import LayerbookError, ShapeError, WeightsError, listing
 from layerbook.layers import DAGNetwork, Layer
+from layerbook.layers.batching import Batching, with_free_batch
 from layerbook.layers.ending import with_scores
 from layerbook.layers.fields import Count, Record
 from layerbook.layers.problems import problems
 from layerbook.layers.tree import Tree, join
+from layerbook.naming import in_order
 from layerbook.ops.graph import FLOAT, Array
 from layerbook.ops.types import is_float
 from layerbook.program import Call
@@ -78,11 +80,11 @@ def fit(
 ) -> Model:
     """A trained copy of a model. Missing weights are initialized first.
 
-    `inputs` is an array of samples, or a tuple of them for a model with several inputs. `loss` is
-    a mode of LossLayer, or a layer from the model's outputs and the target to a loss for each
-    sample. By default it is cross-entropy for class indices and one-hot rows, binary cross-entropy
-    for other yes/no targets, and mean square otherwise. The copy's `scores` says what its outputs
-    have been trained to mean.
+    `inputs` is an array of samples, or several in a tuple or in a dict by name. `loss` is a mode of
+    LossLayer, or a layer from the model's outputs and the target to a loss for each sample. By
+    default it is cross-entropy for class indices and one-hot rows, binary cross-entropy for other
+    yes/no targets, and mean square otherwise. The copy's `scores` says what its outputs have been
+    trained to mean.
 
     `learning_rate` is 0.001 for Adam and 0.01 for SGD by default, and `weight_decay` is decoupled
     from the gradient. `on_epoch` is given each epoch's number and mean loss.
@@ -94,12 +96,21 @@ def fit(
         settings = _Settings(**given)
     except ValidationError as error:
         raise LayerbookError("\n".join(problems(error, given, _Settings, {}))) from None
+    if isinstance(inputs, Mapping):
+        inputs = in_order(inputs, model.input_names(len(inputs)), "input")
     *samples, targets = data = _data(inputs, targets)
     shapes = [x.shape[1:] for x in samples]
     model = model.initialized(seed, shapes)
-    objective = objective_for(model, shapes, targets, loss)
+    is_safe, fixed = Batching.of(model, shapes)
+    if fixed and (min(batch_size, len(targets)) != fixed or len(targets) % fixed):
+        raise ShapeError(
+            f"the model takes batches of exactly {fixed}, so it needs batch_size={fixed} and whole "
+            f"batches of samples; got batch_size={batch_size} and {len(targets)} samples"
+        )
+    runnable = with_free_batch(model) if is_safe else model
+    objective = objective_for(runnable, [(fixed or 1, *shape) for shape in shapes], targets, loss)
     data[-1] = objective.targets
-    trainer = _Trainer(model, objective.loss, len(samples), settings, device)
+    trainer = _Trainer(runnable, objective.loss, len(samples), settings, device)
 
     from rich.console import Console
     from rich.progress import Progress
@@ -117,7 +128,8 @@ def fit(
             bar.update(task, description=f"epoch {epoch}, loss {total / len(targets):.4g}")
             if on_epoch:
                 on_epoch(epoch, total / len(targets))
-    return with_scores(model.with_parameters(trainer.trained()), objective.scores)
+    trained = model.with_parameters(trainer.trained())
+    return with_scores(trained, objective.scores, objective.outdated)
 
 
 def _data(inputs: Any, targets: Any) -> list[Array]:

@@ -1,6 +1,6 @@
 """The loss that suits a model and its targets, and what the trained outputs then mean."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from math import inf, prod
 from typing import NamedTuple, Self
@@ -9,15 +9,13 @@ import numpy as np
 
 from layerbook.errors import FormatError, LayerbookError
 from layerbook.layers import Layer, LossLayer
-from layerbook.layers.ending import class_count, final_softmax, scores_of
+from layerbook.layers.ending import Meaning, class_count
 from layerbook.layers.fields import Scores
 from layerbook.layers.loss import BINARY, CATEGORICAL
 from layerbook.layers.lowering import Trace
 from layerbook.layers.tree import Tree
-from layerbook.ops.graph import FLOAT, Array, Shape, Value, placeholder
-from layerbook.ops.probabilities import bounds, logits_of, softmax_size
-
-_ROUNDING = 1e-6  # by which a sum of shares, such as six sixths, may pass 1
+from layerbook.ops.graph import FLOAT, Array, Shape, placeholder
+from layerbook.ops.probabilities import logits_of
 
 
 class Objective(NamedTuple):
@@ -25,25 +23,27 @@ class Objective(NamedTuple):
     targets: Array
     """In the shape that the loss takes."""
     scores: Scores | None
+    outdated: Collection[str]
+    """The paths of the layers whose `scores` training makes out of date."""
 
 
 def objective_for(
     model: Layer, shapes: list[Shape], targets: Array, loss: str | Layer | None
 ) -> Objective:
-    """`shapes` are those of one sample of each input, and `loss` is what `fit` was given."""
-    inputs = [placeholder((1, *shape), FLOAT) for shape in shapes]
-    outputs = Trace(Tree(model)).lower(inputs, FLOAT)
+    """`shapes` are those of a batch of each input, and `loss` is what `fit` was given."""
+    trace = Trace(Tree(model))
+    outputs = trace.lower([placeholder(shape, FLOAT) for shape in shapes], FLOAT)
+    head = _Head.of(trace)
     if isinstance(loss, Layer) and type(loss) is not LossLayer:
-        if targets.ndim == 1 and [y.shape for y in outputs] == [(1, 1)]:
+        if targets.ndim == 1 and len(outputs) == 1 and head.shape == (1,):
             targets = targets[:, None]
-        shown = _shown_scores(outputs, targets)
-        return Objective(loss, targets, _kept_scores(model, targets) or shown)
+        shown = _shown_scores(head, targets) if len(outputs) == 1 else None
+        return Objective(loss, targets, _kept_scores(head, targets) or shown, head.stated_at)
     if len(outputs) != 1:
         raise LayerbookError(
             f"the model has {len(outputs)} outputs, so loss must be a layer that takes them all "
             "and then the target"
         )
-    head = _Head.of(model, outputs[0])
     targets = _shaped(targets, head)
     chosen = loss if isinstance(loss, LossLayer) else _named(loss, head, targets)
     chosen = chosen.replace(mode=_mode_for_head(chosen.mode, head))
@@ -52,7 +52,7 @@ def objective_for(
     elif chosen.mode in BINARY:
         rule = "BinaryCrossEntropy needs targets from 0 to 1"
         _require((targets >= 0) & (targets <= 1), targets, rule)
-    return Objective(chosen, targets, _scores(chosen.mode, head, targets))
+    return Objective(chosen, targets, _scores(chosen.mode, head, targets), head.stated_at)
 
 
 @dataclass(frozen=True)
@@ -65,21 +65,21 @@ class _Head:
     high: float
     softmax: int
     """The number of classes of a final softmax or log-softmax, or 0."""
+    is_probability: bool
     is_sigmoid: bool
-    stated: Scores | None
+    scores: Scores | None
+    stated_at: Collection[str]
 
     @classmethod
-    def of(cls, model: Layer, y: Value) -> Self:
-        softmax = softmax_size(y) or (prod(y.shape[1:2]) if final_softmax(model) else 0)
-        return cls(y.shape[1:], *bounds(y), softmax, logits_of(y) is not None, scores_of(model))
+    def of(cls, trace: Trace) -> Self:
+        y, (scores, stated, found) = trace.outputs[0], Meaning.of(trace, training=True)
+        kinds = found.is_probability, logits_of(y) is not None
+        scores = "Logits" if scores == "LogProbabilities" else scores
+        return cls(y.shape[1:], *found.bounds, found.classes, *kinds, scores, stated)
 
     @property
     def classes(self) -> int:
         return prod(self.shape[:1])
-
-    @property
-    def is_probability(self) -> bool:
-        return self.low >= 0 and self.high <= 1 + _ROUNDING
 
 
 def _shaped(targets: Array, head: _Head) -> Array:
@@ -122,9 +122,9 @@ def _default(head: _Head, targets: Array) -> str:
             _require(~((targets < 0) | (targets > 1)), targets, rule)
         return "MeanSquare"
     one_hot = head.classes > 1 and (targets.sum(axis=1) == 1).all()
-    if one_hot and not independent and head.stated != "MultiLabelLogits":
+    if one_hot and not independent and head.scores != "MultiLabelLogits":
         return "CrossEntropy"
-    if head.softmax > 1 and class_count(head.shape):
+    if 1 < head.softmax <= class_count(head.shape):  # and none of its classes is sliced off
         counts = targets.reshape(len(targets), -1).sum(axis=1)
         rule = (
             "the model ends in a softmax, which gives each sample one class. For several or "
@@ -190,9 +190,9 @@ def _scores(mode: str, head: _Head, targets: Array) -> Scores:
     return "MultiLabelLogits" if mode in BINARY and prod(head.shape) > 1 else "Logits"
 
 
-def _kept_scores(model: Layer, targets: Array) -> Scores | None:
+def _kept_scores(head: _Head, targets: Array) -> Scores | None:
     """A user's loss does not tell what outputs mean, so the model's word stands if it can."""
-    stated = scores_of(model)
+    stated = head.scores
     is_column = prod(targets.shape[1:]) == 1
     are_classes = _are_yes_no(targets) or (is_column and targets.dtype.kind in "iu")
     if stated == "Probabilities" or are_classes == (stated != "Values"):
@@ -200,13 +200,13 @@ def _kept_scores(model: Layer, targets: Array) -> Scores | None:
     return None
 
 
-def _shown_scores(outputs: Sequence[Value], targets: Array) -> Scores | None:
+def _shown_scores(head: _Head, targets: Array) -> Scores | None:
     """For a user's loss: the meaning that targets show, where they rule out a softmax's logits."""
-    if len(outputs) != 1 or outputs[0].shape[1:] != targets.shape[1:] or targets[0].size < 2:
+    if head.shape != targets.shape[1:] or targets[0].size < 2:
         return None
     in_range = ((targets >= 0) & (targets <= 1)).all()
     if in_range and np.allclose(targets.sum(axis=1), 1, atol=0.01):  # one-hot or soft classes
         return None
     if not _are_yes_no(targets):
         return "Values"
-    return "MultiLabelLogits" if bounds(outputs[0]) == (-inf, inf) else None
+    return "MultiLabelLogits" if (head.low, head.high) == (-inf, inf) else None

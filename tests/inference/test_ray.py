@@ -65,7 +65,7 @@ def layerbook(*arguments, **variables):
 
 
 def test_rows_match_though_a_worker_is_killed(address):
-    """The softmax is over the batch, so it gives other values if any batch is made differently."""
+    """The softmax is over the batch, so its values are 1 only if workers run samples alone."""
     rng = np.random.default_rng(0)
     for name, shape in ("a", (61, 5)), ("b", (2, 7)), ("c", (40, 5)):
         np.save(f"{name}.npy", rng.standard_normal(shape, np.float32))
@@ -77,7 +77,7 @@ def test_rows_match_though_a_worker_is_killed(address):
     report = run(**settings, output="ray.jsonl", executor="ray")
     assert report == run(**settings, output="local.jsonl")
     assert (report.done, report.failed) == (104, 1) and written("ray.") == written("local.")
-    assert Path("log.killed").exists()
+    assert Path("log.killed").exists() and b"0." not in Path("ray.jsonl").read_bytes()
     workers = loads("log")  # two and a replacement, unless one was too late to get a task
     assert 2 <= len(workers) == len({worker.pop("pid") for worker in workers}) <= 3
     assert all(worker == {"CPU": 1} for worker in workers)
@@ -139,7 +139,8 @@ def test_the_command_starts_a_quiet_ray_of_its_own(command):
     Path("job.json").write_text(json.dumps(job(model="model.json", executor="ray", workers=1)))
     done = layerbook("job.json", RAY_ADDRESS="")
     assert (done.returncode, done.stdout) == command("run", "job.json", "--executor", "local")[:2]
-    (summary,) = done.stderr.splitlines()
+    note, summary = done.stderr.splitlines()
+    assert note.endswith("taken as logits")
     assert summary.startswith("6 results, 1 error") and summary.endswith("on reference")
 
 

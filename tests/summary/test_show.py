@@ -174,7 +174,8 @@ def test_layers_are_listed_without_shapes():
     assert "--input-shape" in str(unshaped) and "BatchNormalizationLayer" in str(unshaped)
     assert counts(twins().initialized().replace(input_shape=None).summary()) == (156, 156, 8, None)
     narrow = L.FullyConnectedLayer(outputs=1, weight=np.ones((1, 6)), input_shape=(None,))
-    assert "no shapes for an input of 1x224" in narrow.summary().note
+    assert narrow.summary().root.inputs == ((1, 6),)
+    assert "no shapes for an input of 1x5" in narrow.replace(input_shape=(5,)).summary().note
 
 
 @pytest.mark.parametrize("name", ["mobilenetv3-small", "efficientnet-b0", "vgg16"])

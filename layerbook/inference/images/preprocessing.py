@@ -9,7 +9,8 @@ from layerbook.errors import FormatError
 from layerbook.inference.images import colours, levels
 from layerbook.inference.images.picture import DeepPixels, Picture, check_size
 from layerbook.layers.preprocessing import Preprocessing
-from layerbook.ops.graph import FLOAT, Array
+from layerbook.ops.graph import FLOAT, Array, DType
+from layerbook.ops.types import limits
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -25,8 +26,10 @@ _LUMA = np.array([0.299, 0.587, 0.114])  # ITU-R 601, which Pillow uses for 8 bi
 Resize = Callable[[Image.Image, tuple[int, int], Image.Resampling], Image.Image]
 
 
-def preprocessed(picture: Picture, steps: Preprocessing, max_pixels: int) -> Array:
-    """The picture, upright, as float32 of shape (bands, height, width)."""
+def preprocessed(
+    picture: Picture, steps: Preprocessing, max_pixels: int, dtype: DType = FLOAT
+) -> Array:
+    """The picture, upright, as one sample of this type in the steps' layout."""
     profile = picture.profile if steps.profile == "Apply" else None
 
     def fitted(image: Image.Image, resize: Resize) -> Array:
@@ -49,7 +52,11 @@ def preprocessed(picture: Picture, steps: Preprocessing, max_pixels: int) -> Arr
     values /= steps.divisor
     values -= np.array(steps.mean, FLOAT)[:, None, None]
     values /= np.array(steps.std, FLOAT)[:, None, None]
-    return values
+    if dtype != FLOAT:  # a deep image may lie below black or above white
+        values = np.clip(np.rint(values), *limits(dtype)).astype(dtype)
+    if steps.layout == "NHWC":
+        return np.ascontiguousarray(values.transpose(1, 2, 0))
+    return values[0] if steps.layout == "NHW" else values
 
 
 def _eight_bit(image: Image.Image, profile: bytes | None, steps: Preprocessing) -> Image.Image:

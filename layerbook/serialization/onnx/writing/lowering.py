@@ -60,7 +60,7 @@ def lowerings(model: Layer) -> Iterator[Lowering]:
         yield inferred
     steps = getattr(model, "preprocessing", None)
     if steps and steps.size:
-        yield _lowered(tree, _ports(model, (None, steps.band_count, *steps.size)))
+        yield _lowered(tree, _ports(model, (None, *steps.sample_shape(*steps.size))))
 
 
 def _for_export(path: str, layer: Layer) -> dict[str, Any]:

@@ -1,0 +1,70 @@
+"""Whether a model can take its samples in batches of any size, with the same answer for each."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+from layerbook import dims
+from layerbook.dims.algebra import lowest
+from layerbook.dims.cases import each_case
+from layerbook.errors import ShapeError
+from layerbook.layers.base import Layer
+from layerbook.layers.lowering import Trace
+from layerbook.layers.signature import BATCH
+from layerbook.layers.tree import AnyLayer, Tree
+from layerbook.ops.batching import keeps_samples_apart
+from layerbook.ops.graph import FLOAT, Shape, Value, placeholder
+
+
+class Batching(NamedTuple):
+    is_safe: bool
+    """The graph proves that no sample's answer depends on its batch: see `with_free_batch`."""
+    fixed: int | None = None
+    """Failing that, the one size of batch that the model takes, if it takes only one."""
+
+    @classmethod
+    def of(cls, model: Layer, samples: Sequence[Shape], layer: str | None = None) -> Self:
+        """For samples of these shapes, and the model's outputs or else those of one layer in it."""
+        batch: dims.Length = dims.named(BATCH)
+        tree = Tree(with_free_batch(model))
+        inputs = [placeholder((batch, *shape), FLOAT) for shape in samples]
+
+        def lowered() -> Sequence[Value] | None:
+            trace = Trace(tree)
+            try:
+                outputs = trace.lower(inputs, FLOAT)
+                return trace.results[tree.path_of(layer)] if layer else outputs
+            except Exception:  # a user's layer may fail in any way on a length that is no number
+                return None
+
+        # The batch is the only free length, so any constraint is a branch on it or a limit to it.
+        case, outputs = next(each_case(lowered))
+        if outputs and not case.constraints and keeps_samples_apart(inputs, outputs):
+            return cls(True)
+        with case.active():
+            least, most = lowest(batch), -lowest(-batch)
+        is_required = outputs and least == most and not case.specialized
+        stated = None if model.signature and model.signature.any_batch else stated_batch(model)
+        return cls(False, int(least) if is_required else stated)
+
+    def check_one_at_a_time(self) -> None:
+        """Raise if there is no answer for one sample by itself."""
+        if self.fixed and self.fixed > 1:
+            raise ShapeError(
+                f"the model takes batches of exactly {self.fixed}, in which a sample's answer may "
+                "depend on the others; call it from Python, or export it for a batch of 1"
+            )
+
+
+def stated_batch(model: Layer) -> int | None:
+    """The number that the signature has for the inputs' first axis, if it has one."""
+    ports = model.signature.inputs if model.signature else ()
+    first = next((port.shape[0] for port in ports if port.shape), None)
+    return first if isinstance(first, int) else None
+
+
+def with_free_batch(model: AnyLayer) -> AnyLayer:
+    """The model with a signature that lets calls have any batch, whether or not that is safe."""
+    if model.signature is None or stated_batch(model) is None:
+        return model
+    signature = model.signature.replace(any_batch=True)
+    return model.replace(signature=signature, input_shape=model.input_shape)
