@@ -46,7 +46,7 @@ def say(text: str) -> None:
     try:
         _print(text, sys.stdout)
         sys.stdout.flush()
-    except BrokenPipeError:  # The reader has had enough, and Typer exits quietly.
+    except BrokenPipeError:  # The pipe's reader has closed it, and Typer exits quietly.
         raise
     except OSError as error:
         with suppress(OSError):

@@ -51,4 +51,4 @@ def _plain(value: object) -> object:
         return sorted(map(of_value, value))
     if isinstance(value, Op):
         return type(value).__name__, _plain(vars(value))
-    return getattr(value, "__qualname__", value)  # A function's own text has its address.
+    return getattr(value, "__qualname__", value)  # A function's repr varies with its address.

@@ -102,7 +102,7 @@ def _joined(address: str) -> Any:
             f"RAY_ADDRESS must be auto or host:port, on a machine of the cluster; got {address}"
         )
     try:
-        if address != "auto":  # Ray would go on knocking for minutes
+        if address != "auto":  # Ray would retry an unreachable address for minutes
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         return ray.init(address, log_to_driver=False)

@@ -93,7 +93,7 @@ class Predictor:
     def load_model(self) -> None:
         config = self.config
         outputs = [config.features] if config.features else None
-        model = with_free_batch(self.model)  # which `_batching` guards
+        model = with_free_batch(self.model)  # `_batching` decides whether to use that freedom
         self.compiled = model.compile(self._device, config.threads, config.precision, outputs)
         self._batching = lru_cache(256)(partial(_batching, self.model, config.features))
         self._arrays = npy.Reader()
@@ -271,7 +271,7 @@ class Predictor:
             try:
                 if file.is_array:
                     return self._split(npy.header(file.path))[0]
-                # Any white gives the shape, and an image whose own is unclear then gets its row.
+                # Only the shape is needed here, so a deep image's unclear white must not fail it.
                 kind = Kind.of(self._read([file], self.steps.replace(white=255.0))[0][0])
                 self._result(kind)
                 return kind

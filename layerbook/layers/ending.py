@@ -16,7 +16,7 @@ from layerbook.layers.shaping import FlattenLayer, ReshapeLayer
 from layerbook.layers.tree import AnyLayer, transformed
 from layerbook.ops.elementwise import Cast, multiply
 from layerbook.ops.graph import Scalar, Shape, Value
-from layerbook.ops.movement import Reshape
+from layerbook.ops.movement import View
 from layerbook.ops.probabilities import Range, range_of
 
 # Layers that leave each class in its place, so that the labels of a network before them still hold.
@@ -36,16 +36,20 @@ class Meaning(NamedTuple):
     def of(cls, trace: Trace, training: bool = False) -> Self:
         """For `training`, only what holds whatever values the trainable weights take."""
         y, layers = trace.outputs[0], trace.tree.layers
-        forms = set(_earlier_forms(y))
-        stated = {
-            path: scores
+        statements = [
+            (path, _unrounded(output), scores)
             for path, outputs in reversed(trace.results.items())
-            if (scores := own_scores(layers[path])) and not forms.isdisjoint(outputs)
-        }
+            if (scores := own_scores(layers[path]))
+            for output in outputs
+        ]
+        forms = set(_earlier_forms(y))
+        stated = {path: scores for path, output, scores in statements if output in forms}
         first = next(iter(stated.values()), None)
-        # `fit` states `scores`, and a model that it trained must be read as `fit` read it.
-        weights = {slot.value for slot in trace.slots.values() if slot.trainable}
-        found = range_of(y, weights if training or first else ())
+        if training or first:  # `fit` states `scores`, so its models are read as it read them
+            given = {slot.value: Range() for slot in trace.slots.values() if slot.trainable}
+        else:  # such as the members of an ensemble
+            given = {x: Range(0, 1, True) for _, x, says in statements if says == "Probabilities"}
+        found = range_of(y, given)
         if first is None and found.is_log:
             return cls("LogProbabilities", stated, found)
         # A final softmax or sigmoid outweighs a statement of logits, which is often older than it.
@@ -54,10 +58,14 @@ class Meaning(NamedTuple):
         return cls("Probabilities" if is_proved else first, stated, found)
 
 
+def _unrounded(y: Value) -> Value:
+    return _unrounded(y.inputs[0]) if isinstance(y.op, Cast) else y
+
+
 def _earlier_forms(y: Value) -> Iterator[Value]:
-    """A value, and those that it was made from by rounding, reshaping or an `alpha` alone."""
+    """A value, and those that it was made from by casts, views and `alpha` alone."""
     yield y
-    while isinstance(y.op, Cast | Reshape) or (
+    while isinstance(y.op, Cast | View) or (
         y.op is multiply and isinstance(y.inputs[1].op, Scalar)
     ):
         yield (y := y.inputs[0])

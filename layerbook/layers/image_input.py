@@ -51,7 +51,7 @@ class ImageInput(NamedTuple):
         if is_grey:
             fields.setdefault("bands", "Grey")
         size = lengths.get("H"), lengths.get("W")
-        if all(isinstance(n, int) for n in size) and not (
+        if all(isinstance(n, int) and n for n in size) and not (
             fields.get("resize") or fields.get("crop")
         ):
             fields["resize"] = size

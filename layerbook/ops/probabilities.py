@@ -4,7 +4,7 @@ This is interval arithmetic, with extra rules for where the operands of an op ar
 are in x / sum(x) or in a weighted mean. It takes graphs whose lengths are all numbers.
 """
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import inf, isnan, prod
 from typing import Any, TypeAlias
@@ -74,13 +74,13 @@ class Range:
 Ranges: TypeAlias = dict[Value, Range]
 
 
-def range_of(value: Value, unknown: Container[Value] = ()) -> Range:
-    """`unknown` has the constants that may change, such as weights in training."""
-    found: Ranges = {}
-    (value,) = inlined(Graph((), (value,)), Activation).outputs
-    value = _simplified(value, unknown)
+def range_of(value: Value, given: Mapping[Value, Range]) -> Range:
+    """`given` has the ranges to take on trust, such as no limits for a weight in training."""
+    stand_ins = {x: placeholder(x.shape, x.dtype) for x in given}
+    found = {stand_ins[x]: known for x, known in given.items()}
+    (value,) = inlined(Graph((), (_simplified(value, stand_ins),)), Activation).outputs
     for y in ordered([value]):
-        found[y] = _related(y, found) or _unrelated(y, found)
+        found[y] = found.get(y) or _related(y, found) or _unrelated(y, found)
     return found[value]
 
 
@@ -98,14 +98,14 @@ def logits_of(value: Value) -> Value | None:
     return None if simpler is None else logits_of(simpler)
 
 
-def _simplified(value: Value, unknown: Container[Value]) -> Value:
+def _simplified(value: Value, stand_ins: dict[Value, Value]) -> Value:
     """Without rounding and repeated work, so that values that are equal are the same node."""
     new: dict[Value, Value] = {}
     seen: dict[object, Value] = {}
-    for old in ordered([value], leaves=unknown):
+    for old in ordered([value], leaves=stand_ins):
         op, inputs = old.op, tuple(new.get(x, x) for x in old.inputs)
-        if old in unknown:
-            y = placeholder(old.shape, old.dtype)
+        if old in stand_ins:
+            y = stand_ins[old]
         elif isinstance(op, Detach) or (isinstance(op, Cast) and is_float(old.dtype)):
             y = inputs[0]
         elif isinstance(op, Reshape) and isinstance(inputs[0].op, Reshape):

@@ -19,7 +19,7 @@ _HALF, _HEIGHT = 160, 42  # of a layer's box
 _END_HEIGHT = 26
 _PADDING = 14  # inside a frame
 _BORDER = 28  # around the drawing
-_LETTER = 7.3  # the width of one in page.css's monospaced 12px
+_LETTER = 7.3  # a letter's width in page.css's monospaced 12px
 _LETTERS = 40  # that fit across a box
 
 # The colour of a layer, by the module that defines it.

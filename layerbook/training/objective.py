@@ -191,7 +191,7 @@ def _scores(mode: str, head: _Head, targets: Array) -> Scores:
 
 
 def _kept_scores(head: _Head, targets: Array) -> Scores | None:
-    """A user's loss does not tell what outputs mean, so the model's word stands if it can."""
+    """For a user's loss, which tells nothing: the model's `scores`, if the targets agree."""
     stated = head.scores
     is_column = prod(targets.shape[1:]) == 1
     are_classes = _are_yes_no(targets) or (is_column and targets.dtype.kind in "iu")

@@ -174,6 +174,16 @@ def test_stated_scores_keep_their_meaning():
     assert lb.run(model=L.SoftmaxLayer(scores="Values"), inputs="x.npy").rows[0].predictions == ()
 
 
+def test_an_inner_statement_reaches_the_output():
+    said = Formula(function=lambda x: x * x / 99, scores="Probabilities")
+    assert_scores(
+        L.PipelineNetwork(layers=[said, Formula(function=lambda p: (p + p * p) / 2)]), np.asarray
+    )
+    tags = L.ActivationLayer(mode="Square", scores="MultiLabelLogits")
+    half = L.PipelineNetwork(layers=[tags, L.SliceLayer(axis=1, start=1)], precision="Half")
+    assert_scores(half, lambda z: 1 / (1 + np.exp(-z)))
+
+
 def test_a_lone_number_is_a_class_only_after_a_sigmoid():
     clipped, squashed = (
         lb.run(model=Formula(function=function), inputs="x.npy").rows[0]
