@@ -41,7 +41,7 @@ class Call(NamedTuple):
     variable: bool = False  # weights arrive with each call, as in `fit`
 
 
-def _auto_precision(tree: Tree, inputs: Sequence[DType]) -> DType:
+def auto_precision(tree: Tree, inputs: Sequence[DType]) -> DType:
     """The widest float among the inputs, but Half only if every weight is float16 too."""
     ports = tree.root.signature.inputs if tree.root.signature else ()
     exact = {i for i, port in enumerate(ports) if port.exact_type is not None}
@@ -71,7 +71,7 @@ class Program:
         self.paths = {name: tree.path_of(name) for name in call.draws}
         supplied = frozenset(self.paths.values())
         self.trace = trace = Trace(tree, call.training, precision, supplied, call.variable)
-        auto = _auto_precision(tree, [dtype for _, dtype in call.inputs])
+        auto = auto_precision(tree, [dtype for _, dtype in call.inputs])
         top = PRECISIONS.get(tree.root.precision, auto) if precision is None else precision
         # Outside Half, a float16 input is widened first, so that its gradient cannot overflow.
         least = HALF if top == HALF else FLOAT

@@ -65,6 +65,29 @@ def test_a_signature_without_shapes_still_gives_its_names(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    ("precision", "expected"),
+    [("Auto", [16, 64, 64]), ("Double", [16, 64, 64]), ("Float", [32, 32, 32])],
+)
+def test_stated_floats_give_way_only_to_another_precision(precision, expected, tmp_path):
+    inputs = port("a", "float16", [3]), port("b", "float64", [3])
+    layer = L.SumLayer(signature={"inputs": inputs}, precision=precision)
+    run, ports = exported(layer, tmp_path)
+    assert [dtype for _, dtype, _ in ports] == [f"float{bits}" for bits in expected]
+    assert_same(layer, run, *(noise(3).astype(dtype) for _, dtype, _ in ports[:2]))
+
+
+def test_preprocessing_fixes_the_named_lengths_that_a_layer_needs(tmp_path):
+    model = L.PipelineNetwork(
+        signature={"inputs": [port("image", None, ["B", 3, "H", "W"])]},
+        preprocessing=L.Preprocessing(crop=10),
+        layers=[L.AdaptivePoolingLayer(output_size=3)],
+    )
+    run, ports = exported(model, tmp_path)
+    assert ports[0] == ("image", "float32", ["B", 3, 10, 10])
+    assert_same(model, run, noise(2, 3, 10, 10))
+
+
 @pytest.mark.parametrize("any_batch", [False, True])
 def test_a_fixed_first_axis_stays_that_number(any_batch, tmp_path):
     layer = L.FlattenLayer(

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from layerbook import dims
 from layerbook.dims.algebra import names_in
@@ -18,17 +17,16 @@ from layerbook.layers.shapes import symbolic_inputs
 from layerbook.layers.signature import BATCH, Port, Signature, with_every_length_named
 from layerbook.layers.tree import Tree, transformed
 from layerbook.ops.graph import placeholder
-from layerbook.ops.types import FLOAT, is_float
+from layerbook.ops.types import FLOAT, DType, named
+from layerbook.program import auto_precision
 from layerbook.tensor import Tensor
 
 _VAST = 2**26  # a model that takes no length from here upwards is tied to particular sizes
 
 
-@dataclass
-class Lowering:
+class Lowering(NamedTuple):
     """A trace for inputs with free lengths, and what it requires of those lengths."""
 
-    ports: tuple[Port, ...]
     trace: Trace
     facts: dims.Facts
 
@@ -60,7 +58,9 @@ def lowerings(model: Layer) -> Iterator[Lowering]:
         yield inferred
     steps = getattr(model, "preprocessing", None)
     if steps and steps.size:
-        yield _lowered(tree, _ports(model, (None, *steps.sample_shape(*steps.size))))
+        image: Any = (ports or _ports(model, (None,)))[0]
+        shape = *image.shape[:1], *steps.sample_shape(*steps.size)
+        yield _lowered(tree, (image.replace(shape=shape),))
 
 
 def _for_export(path: str, layer: Layer) -> dict[str, Any]:
@@ -73,15 +73,23 @@ def _for_export(path: str, layer: Layer) -> dict[str, Any]:
 
 def _lowered(tree: Tree, ports: tuple[Port, ...]) -> Lowering:
     """A length that the constraints leave one value for becomes that number."""
-    precision = tree.root.stated_precision() or FLOAT
-    inputs = [
-        placeholder(x.shape, precision) if is_float(x.dtype) else x for x in symbolic_inputs(ports)
-    ]
-    lowering = Lowering(ports, Trace(tree), dims.Facts())
+    types = _types(tree.root, ports)
+    precision = tree.root.stated_precision() or auto_precision(tree, types)
+    inputs = [placeholder(x.shape, dtype) for x, dtype in zip(symbolic_inputs(ports), types)]
+    lowering = Lowering(Trace(tree), dims.Facts())
     with lowering.facts.active(), suppress(ShapeError):
         lowering.trace.lower(inputs, precision)
     pinned = _pinned(lowering.facts)
     return _lowered(tree, _with_lengths(ports, pinned)) if pinned else lowering
+
+
+def _types(model: Layer, ports: Sequence[Port]) -> list[DType]:
+    """Those that are stated, unless the model has since been given a precision that none has."""
+    precision = model.stated_precision()
+    stated = [named(p.dtype) if p.dtype and p.dtype != "bfloat16" else None for p in ports]
+    if precision and not any(port.dtype == precision.name for port in ports):
+        stated = [port.exact_type for port in ports]
+    return [dtype or precision or FLOAT for dtype in stated]
 
 
 def _pinned(facts: dims.Facts) -> dict[str, int]:

@@ -1,11 +1,10 @@
 """Resizing. Runtimes work in float32, so Resize is written only where that changes nothing."""
 
-from fractions import Fraction
-
 import numpy as np
 
 from layerbook import dims, ops
 from layerbook.dims import Length
+from layerbook.dims.algebra import exact_quotient
 from layerbook.ops.graph import Value
 from layerbook.ops.resizing import Resize
 from layerbook.ops.types import FLOAT, INT64
@@ -47,16 +46,13 @@ def _is_exact(length: Length, scale: float) -> bool:
 def _may_misround(op: Resize, y: Value, x: Value) -> bool:
     """Whether a position could lie on the border between two elements, and float32 miss that."""
     for axis, (n, m) in enumerate(zip(x.shape[2:], y.shape[2:])):
-        if op.scales:  # which are exact, as is all else unless the length is rounded
-            scale = Fraction(op.scales[axis])
-            is_whole = dims.known_equal(n * scale.numerator, m * scale.denominator)
-            is_exact = is_whole or op.alignment != "HalfPixelCentred"
-        elif is_symbolic((n, m)):
-            is_exact = op.alignment == "Corners" or any(
-                dims.known_equal(n * 2**k, m) for k in range(7)
-            )
+        if op.alignment == "Corners":
+            is_exact = dims.known_at_least(2**24, n * m)
+        elif op.scales:  # which are exact, but HalfPixelCentred also uses the rounded length
+            p, q = op.scales[axis].as_integer_ratio()
+            is_exact = op.alignment != "HalfPixelCentred" or dims.known_equal(n * p, m * q)
         else:
-            is_exact = float(np.float32(m / n)) == m / n
+            is_exact = isinstance(exact_quotient(256 * m, n), int)
         if not is_exact and (is_symbolic((x.shape[2:], y.shape[2:])) or _has_ties(op, x, axis)):
             return True
     return False
