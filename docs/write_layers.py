@@ -15,7 +15,7 @@ SECTIONS = {
     "Convolution and products": ["cudnn.convolution", "linear"],
     "Activation and normalisation": ["activation", "normalization"],
     "Arithmetic and losses": ["arithmetic", "logic", "loss"],
-    "Shapes": ["shaping", "padding", "resizing"],
+    "Shapes": ["shaping", "lengths", "padding", "resizing"],
     "Networks": ["networks"],
     "For MindsEye's models": ["mindseye"],
 }

@@ -136,6 +136,15 @@ def tentatively() -> Iterator[None]:
         facts.tentative = before
 
 
+@contextmanager
+def supposing(difference: Length) -> Iterator[None]:
+    """For reasoning about the sizes at which `difference` is at least 0. Nothing is kept of it."""
+    facts = Facts(least=dict(current().least))
+    with facts.active():
+        facts.expect(difference, ">=", str)
+        yield
+
+
 def expect_equal(a: Length, b: Length) -> bool:
     """Require two lengths to be equal. False if they never are."""
     if not isinstance(a, Dim) and not isinstance(b, Dim):

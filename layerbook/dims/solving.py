@@ -1,19 +1,20 @@
 """Finding sizes that meet a model's constraints, or showing that there are none."""
 
 from collections.abc import Iterator, Sequence
-from math import inf, prod
+from math import inf, lcm, prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from layerbook.dims.algebra import lowest, named, names_in, substituted
-from layerbook.dims.facts import Constraint, Facts
+from layerbook.dims.algebra import Length, lowest, named, names_in, substituted, terms_of
+from layerbook.dims.facts import Constraint, Facts, known_equal
 
 # Constraints on one name are made of divisions by strides, so past its least value they repeat
 # with the network's total stride. This many values cover every stride up to that.
 _PERIOD = 1 << 18
 _QUICK = 1 << 9  # values of each name that are tried first, and nearly always suffice
 _MOST_COMBINATIONS = 1 << 22
+_MOST_REMAINDERS = 512
 
 
 class Solution(NamedTuple):
@@ -97,6 +98,32 @@ def _highest(name: str, constraints: list[Constraint]) -> float:
             if any(larger.proved(each.difference, each.relation) is False for each in joint):
                 return 1 << bits
     return known
+
+
+def always_equal(a: Length, b: Length) -> bool:
+    """A stronger and slower `known_equal`, which sees that H//2 + (H + 1)//2 is H.
+
+    If divisions repeat with period P, it proves the equality for each remainder of H modulo P.
+    """
+    difference = a - b
+    if known_equal(a, b) or len(names := names_in(difference)) != 1:
+        return known_equal(a, b)
+    (name,), period = names, _period(difference)
+    least, k = int(lowest(named(name))), named("k#") - 1
+    return period <= _MOST_REMAINDERS and all(
+        known_equal(substituted(difference, {name: period * k + first}), 0)
+        for first in range(least, least + period)
+    )
+
+
+def _period(length: Length) -> int:
+    periods = []
+    for atom in {atom for monomial in terms_of(length) for atom in monomial}:
+        if atom.kind == "//" and isinstance(atom.arguments[1], int):
+            periods.append(_period(atom.arguments[0]) * atom.arguments[1])
+        elif atom.kind in ("min", "max"):
+            periods += map(_period, atom.arguments)
+    return lcm(*periods)
 
 
 def holds(constraint: Constraint, values: dict[str, Any]) -> Any:

@@ -20,6 +20,7 @@ from layerbook.layers.cudnn import (
     TransposedConvolutionLayer,
 )
 from layerbook.layers.fields import Shared
+from layerbook.layers.lengths import BroadcastLayer, LengthLayer, RangeLayer
 from layerbook.layers.linear import FullyConnectedLayer, GramianLayer, MatMulLayer
 from layerbook.layers.logic import CastLayer, ComparisonLayer, LogicLayer
 from layerbook.layers.loss import LossLayer
@@ -64,6 +65,7 @@ __all__ = [
     "BatchNormalizationLayer",
     "BiasLayer",
     "BinaryLayer",
+    "BroadcastLayer",
     "CastLayer",
     "ComparisonLayer",
     "ConcatLayer",
@@ -83,6 +85,7 @@ __all__ = [
     "GramianLayer",
     "Layer",
     "LayerNormalizationLayer",
+    "LengthLayer",
     "LocalResponseNormalizationLayer",
     "LogicLayer",
     "LossLayer",
@@ -94,6 +97,7 @@ __all__ = [
     "Port",
     "Preprocessing",
     "ProductLayer",
+    "RangeLayer",
     "ReductionLayer",
     "ReshapeLayer",
     "ResizeLayer",

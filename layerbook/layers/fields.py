@@ -191,6 +191,8 @@ _SIZES = _one_or_list(1, _ANY_RANK, "a whole number from 1, or one for each axis
 _EXTENTS = _one_or_list(1, _ANY_RANK, "a whole number from 1, or one for each axis", True)
 _SPATIAL_EXTENT = _one_or_list(1, _SPATIAL, "a whole number from 1, or [height, width]", True)
 _INDEX = _one_or_list(-LARGEST, range(0), "a whole number", True)
+_INDICES = _one_or_list(-LARGEST, range(1, 257), "a whole number, or a list of them", True)
+_LENGTH = _one_or_list(0, range(0), "a whole number from 0", True)
 _SHAPE_ENTRY = _one_or_list(-1, range(0), "a whole number from -1", True)
 _AXES = _one_or_list(-32, _ANY_RANK, "an axis or a list of axes")
 _PADDING = _amounts(0, _SPATIAL, _SAME)
@@ -202,11 +204,13 @@ Axis: TypeAlias = Annotated[int, Field(ge=-32, lt=32)]
 Size: TypeAlias = Annotated[Ints, _SIZE[0], _SIZE[1]]
 Offset: TypeAlias = Annotated[Ints, _OFFSET[0], _OFFSET[1]]
 Sizes: TypeAlias = Annotated[Ints, _SIZES[0], _SIZES[1]]
-# In these four, and in Amounts, a number may be an expression: see `Scope.lengths`.
+# In these six, and in Amounts, a number may be an expression: see `Scope.lengths`.
 _Lengths: TypeAlias = int | str | tuple[int | str, ...]
 Extents: TypeAlias = Annotated[_Lengths, _EXTENTS[0], _EXTENTS[1]]
 SpatialExtent: TypeAlias = Annotated[_Lengths, _SPATIAL_EXTENT[0], _SPATIAL_EXTENT[1]]
 Index: TypeAlias = Annotated[int | str, _INDEX[0], _INDEX[1]]
+Indices: TypeAlias = Annotated[_Lengths, _INDICES[0], _INDICES[1]]
+Length: TypeAlias = Annotated[int | str, _LENGTH[0], _LENGTH[1]]
 ShapeEntry: TypeAlias = Annotated[int | str, _SHAPE_ENTRY[0], _SHAPE_ENTRY[1]]
 Axes: TypeAlias = Annotated[Ints, _AXES[0], _AXES[1]]
 Padding: TypeAlias = Annotated[_Amounts | _Same, _PADDING[0], _PADDING[1]]

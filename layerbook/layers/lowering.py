@@ -79,7 +79,9 @@ class Trace:
     uses: Counter[str] = field(default_factory=Counter)
     autocast: Autocast = field(default_factory=Autocast)
     layers_run: int = 0
-    lengths: dict[str, dims.Length] = field(default_factory=dict)  # the model's own named ones
+    lengths: dict[str, dims.Length] = field(
+        default_factory=dict
+    )  # by name; the signature adds its own
     inputs: tuple[Value, ...] = ()
     outputs: tuple[Value, ...] = ()
 
@@ -111,7 +113,7 @@ class Scope:
         choices = trace.precision, layer.stated_precision(), enclosing
         self.precision = next(dtype for dtype in choices if dtype is not None)
         self.dtype = accumulator(self.precision)  # Half works in float32
-        self._lengths: dict[str, dims.Length] = outer._lengths if outer else {}
+        self._lengths: dict[str, dims.Length] = outer._lengths if outer else trace.lengths
 
     @property
     def training(self) -> bool:

@@ -163,6 +163,15 @@ class DAGNetwork(Network):
             return super().output_names(many)
         return self.outputs
 
+    def document(self, defaults: bool = False) -> dict[str, Any]:
+        data = super().document(defaults)
+        # Left out, `inputs` would be read back as the signature's names.
+        if "inputs" not in data and self.input_names(1) != self.inputs:
+            fields = list(data.items())
+            at = list(data).index("layers")
+            return dict([*fields[:at], ("inputs", list(self.inputs)), *fields[at:]])
+        return data
+
     def sources(self) -> dict[str, tuple[str, ...]]:
         """What each layer takes, in the layers' order, whether or not `links` says so."""
         return implied_links(self.inputs, self.children()) | dict(self.links)

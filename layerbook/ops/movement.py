@@ -135,9 +135,11 @@ def section(x: Value, axis: int, start: int | None, stop: int | None, step: int 
     first, last = (0, length) if step > 0 else (length - 1, -1)
 
     def clamped(index: int) -> dims.Length:
-        if index < 0:
-            return dims.maximum(index + length, first if step > 0 else last)
-        return dims.minimum(index, last if step > 0 else first)
+        low, high = (first, last) if step > 0 else (last, first)
+        if dims.known_at_least(index, 0):
+            return dims.minimum(index, high)
+        is_negative = dims.minimum(dims.maximum(-index, 0), 1)  # 1 or 0, also for a free length
+        return dims.minimum(dims.maximum(index + is_negative * length, low), high)
 
     start, stop = (end if n is None else clamped(n) for n, end in ((start, first), (stop, last)))
     count = dims.maximum(-((start - stop) // step), 0)

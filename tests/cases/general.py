@@ -64,6 +64,16 @@ SIAMESE = L.DAGNetwork(
     outputs=["both", "again"],
 )
 
+
+def scaled_by(source):
+    """Rows of a length T, times the output of a layer that takes no input."""
+    return L.DAGNetwork(
+        signature=L.Signature(inputs=[L.Port(name="x", shape=(None, "T"))]),
+        layers=[source.replace(name="source"), L.ProductLayer(name="product")],
+        links={"product": ["x", "source"]},
+    )
+
+
 CASES = [
     *(
         Case(
@@ -132,6 +142,11 @@ CASES = [
     Case(L.SliceLayer(start=1, stop=-1), IMAGES),
     Case(L.SliceLayer(axis=-1, start=-2, step=-3), ROWS),
     Case(L.FlattenLayer(), IMAGES),
+    Case(L.BroadcastLayer(shape=(4, 1)), (2, 1, 5)),
+    Case(L.BroadcastLayer(), (2, 1, 1, 5), IMAGES),
+    Case(scaled_by(L.LengthLayer(value="2*T + 1")), ROWS),
+    Case(scaled_by(L.LengthLayer(value=("T", 3))), (3, 2)),
+    Case(scaled_by(L.RangeLayer(start="2*T", stop=0, step=-2)), ROWS),
     Case(L.ReshapeLayer(shape=(0, -1, 3)), IMAGES),
     Case(L.TransposeLayer(axes=(0, 2, 3, 1)), IMAGES),
     Case(L.TransposeLayer(axes=(1, 0)), ROWS, mixes_samples=True),

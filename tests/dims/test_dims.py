@@ -12,7 +12,8 @@ from layerbook import dims
 from layerbook.dims import Facts, UndecidedError, evaluated, named
 from layerbook.dims.algebra import lowest, substituted
 from layerbook.dims.cases import each_case
-from layerbook.dims.solving import solve
+from layerbook.dims.facts import supposing
+from layerbook.dims.solving import always_equal, solve
 from tests.helpers.strategies import pick, whole
 
 H, W = named("H"), named("W")
@@ -117,3 +118,17 @@ def test_every_branch_is_followed():
 
     assert [result for _, result in each_case(kind)] == ["large", "small", "one"]
     assert [n for _, n in itertools.islice(each_case(lambda: int(2 * H)), 3)] == [2, 4, 6]
+
+
+def test_equality_is_proved_for_each_remainder():
+    half = (dims.named("H") + 1) // 2
+    assert always_equal(half // 3 + (half + 1) // 3 + (half + 2) // 3, half)
+    assert not always_equal(half // 3 + (half + 1) // 3 + (half + 1) // 3, half)
+
+
+def test_what_is_supposed_is_not_kept():
+    length = dims.named("T")
+    with dims.Facts().active() as facts:
+        with supposing(length - 7):
+            assert dims.known_at_least(length, 7)
+        assert not dims.known_at_least(length, 7) and not facts.constraints

@@ -37,6 +37,16 @@ def runtime(path):
     return lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True)))
 
 
+def one_at_a_time(run, batch=1):
+    """For any batch, from a function that takes only this one."""
+
+    def joined(x):
+        parts = (run(x[i : i + batch]) for i in range(0, len(x), batch))
+        return [np.concatenate(each) for each in zip(*parts)]
+
+    return joined
+
+
 def assert_same(model, run, *inputs, device="reference"):
     results = outputs(model.compile(device)(*inputs))
     for actual, expected in zip(results, run(*inputs), strict=True):

@@ -8,7 +8,16 @@ import pytest
 import layerbook as lb
 from layerbook import layers as L
 from tests.helpers.checks import assert_close
-from tests.helpers.onnx_files import assert_same, graph, kinds, loaded, noise, onnx, runtime
+from tests.helpers.onnx_files import (
+    assert_same,
+    graph,
+    kinds,
+    loaded,
+    noise,
+    one_at_a_time,
+    onnx,
+    runtime,
+)
 
 
 @pytest.fixture
@@ -20,10 +29,6 @@ def load(tmp_path):
 def run(tmp_path):
     """ONNX Runtime on the file that was loaded last."""
     return lambda *inputs: runtime(tmp_path / "model.onnx")(*inputs)
-
-
-def one_at_a_time(run):
-    return lambda x: [np.concatenate(each) for each in zip(*(run(row[None]) for row in x))]
 
 
 CEIL = "kernel_shape=[3], strides=[2], pads=[1, 1], ceil_mode=1"
@@ -109,21 +114,6 @@ def test_a_chain_reads_as_a_pipeline_with_a_variable_batch(load, run):
     assert list(network.parameters()) == ["conv1.weight", "conv1.bias", "fc1.weight", "fc1.bias"]
     assert lb.from_json(network.to_json()) == network
     assert_same(network, one_at_a_time(run), noise(3, 3, 8, 8))
-
-
-@pytest.mark.parametrize(
-    "nodes",
-    [
-        "y, unused = Split(x, parts)",
-        "t = Transpose<perm=[1, 0, 2]>(x) r = Reshape(t, rows) y = Reshape(r, back)",
-    ],
-)
-def test_a_file_that_suits_only_its_own_batch_refuses_another(load, run, nodes):
-    shapes = {"parts": [1, 1], "rows": [-1, 4], "back": [3, 2, 4]}
-    network = load(f"(float[2, 3, 4] x) => (y) {{ {nodes} }}", **shapes)
-    assert_same(network, run, noise(2, 3, 4))
-    with pytest.raises(lb.ShapeError, match="fixed_batch"):
-        network.compile("reference")(noise(4, 3, 4))
 
 
 def test_transposes_of_a_channels_last_file_cancel(load, run):
@@ -218,11 +208,11 @@ def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
         ("y = Gelu(x)", 13, "opset 13 has no such operator"),
         ("y = Relu(z)", 13, "nothing before it gives 'z'"),
         ("y = Conv(x, x)", 13, "'x' must be a constant"),
-        ("y = Cast<to=7>(x)", 13, "casts data to int64"),
+        ("i = Cast<to=7>(x) y = MatMul(i, i) z = Relu(i)", 14, "for floats, not for int64"),
         (
-            "s = Size(x) f = Cast<to=1>(s) r = Sqrt(f) y = Div(x, r)",
+            "s = Shape(x) f = Cast<to=1>(s) r = Sqrt(f) i = Cast<to=7>(r) y = Reshape(x, i)",
             13,
-            "computes with the input's lengths",
+            r"node 4 \(Reshape\): its input 'i' must be a constant, or an expression",
         ),
         ("c = ConstantOfShape(huge) y = Add(x, c)", 13, "weights at most"),
         ("c = ConstantOfShape(huge) y = Add(c, c)", 13, "constant values at most"),
@@ -339,20 +329,11 @@ def test_networks_exported_from_pytorch_at_batch_1(forward, free, tmp_path):
             dynamo=False,
         )
     network = lb.load(path)
+    assert network.signature.any_batch != free
     assert network.input_shape == ((4, None, None) if free else (4, 10, 14))
     for size in [(10, 14), (7, 8), (17, 11), (16, 32)] if free else [(10, 14)]:
         x = noise(3, 4, *size)
         assert_close(network.compile("reference")(x), forward(torch, torch.tensor(x)).numpy())
-
-
-@pytest.mark.parametrize("axis", range(3))
-def test_the_probes_leave_no_remainder_untried(axis):
-    from layerbook.serialization.onnx.probes import BATCHES, SIZES
-
-    lengths = np.array([probe.lengths[axis] for probe in (*BATCHES, *SIZES)])
-    shrunk = [each for step in (2, 4, 8, 16, 32) for each in (lengths // step, -(-lengths // step))]
-    assert all(len(set(lengths % m)) == m for m in range(2, 9))
-    assert all(len(set(each % m)) == m for each in shrunk for m in range(2, 5))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Rules for free sizes hold far from the usual ones, in both directions."""
 
-import numpy as np
 import pytest
 
 import layerbook as lb
@@ -85,14 +84,18 @@ def test_rules(rule, tmp_path):
 def test_a_limit_that_only_large_inputs_meet_is_not_lost(declared, most, tmp_path):
     nodes = """length = Shape<start=2, end=3>(x) counted = Min(length, k)
         divisor = Cast<to=1>(counted) y = Div(x, divisor)"""
-    with pytest.raises(lb.FormatError, match="for a fixed input size"):
-        loaded(graph(f"({declared} x) => (y) {{ {nodes} }}", k=most), tmp_path)
+    network = loaded(graph(f"({declared} x) => (y) {{ {nodes} }}", k=most), tmp_path)
+    for length in most - 1, most + 1:
+        x = noise(1, 1, length, *[1] * (declared == IMAGE))
+        assert_same(network, runtime(tmp_path / "model.onnx"), x)
 
 
-def test_a_file_that_takes_no_size_that_was_tried_says_what_to_do(tmp_path):
+def test_a_file_whose_free_lengths_must_have_one_product(tmp_path):
     text = f"({IMAGE} x) => (y) {{ rows = Flatten(x) y = MatMul(rows, weight) }}"
-    with pytest.raises(lb.FormatError, match="for a fixed input size"):
-        loaded(graph(text, weight=np.ones((28 * 28, 2), np.float32)), tmp_path)
+    network = loaded(graph(text, weight=noise(28 * 28, 2)), tmp_path)
+    assert_same(network, runtime(tmp_path / "model.onnx"), noise(2, 1, 14, 56))
+    with pytest.raises(lb.ShapeError):
+        network.compile("reference")(noise(2, 1, 28, 27))
 
 
 def test_free_bands_are_those_of_the_first_convolution(tmp_path):

@@ -1,65 +1,69 @@
 """From an ONNX file to a network of ordinary layers."""
 
-from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from layerbook.errors import FormatError
+from layerbook import dims
+from layerbook.dims.algebra import names_in
+from layerbook.errors import FormatError, ShapeError
 from layerbook.layers.base import Layer
-from layerbook.layers.fields import SampleShape
-from layerbook.serialization.onnx.probes import (
-    BATCHES,
-    DIVISIBLE,
-    MIDDLING,
-    SIZES,
-    SMALL,
-    Probe,
-    unit_of,
-    varied,
-)
+from layerbook.layers.lowering import Trace
+from layerbook.layers.shapes import symbolic_inputs
+from layerbook.layers.signature import BATCH
+from layerbook.layers.tree import Tree
+from layerbook.ops.batching import keeps_samples_apart
+from layerbook.ops.graph import FLOAT
 from layerbook.serialization.onnx.reading import (  # noqa: F401 (they register their operators)
     arithmetic,
-    borders,
     constants,
     movement,
     normalization,
+    padding,
     resizing,
+    slicing,
     windows,
 )
 from layerbook.serialization.onnx.reading.assembly import assembled
 from layerbook.serialization.onnx.reading.file import ModelFile
-from layerbook.serialization.onnx.reading.idioms import TidyDraft
+from layerbook.serialization.onnx.reading.idioms import IdiomBuilder
 from layerbook.serialization.onnx.reading.nodes import Translation
+from layerbook.serialization.onnx.reading.ports import InputNames, signature
 
 
 def read(path: Path) -> Layer:
     """The network in an ONNX file. Raises a FormatError that lists all that is unsupported."""
     file = ModelFile(Path(path))
     weights = {tensor.name: file.array(tensor) for tensor in file.model.graph.initializer}
-    inputs, stored = file.inputs(), sum(array.size for array in weights.values())
+    stored = sum(array.size for array in weights.values())
+    names = InputNames(file.inputs(), trusted=file.model.producer_name == "layerbook")
 
-    def translated(probes: Sequence[Probe]) -> Translation:
-        return Translation(file, TidyDraft(inputs, probes, file.opset, stored), weights)
+    def translated(batch: int | None, equal: dict[str, str]) -> Translation:
+        builder = IdiomBuilder(names.ports(equal), batch, file.opset, stored)
+        return Translation(file, builder, weights)
 
-    if any(None in x.shape[1:] for x in inputs):
-        translation = _at_free_sizes(translated, [x.shape[1:] for x in inputs])
-    elif any(None in x.shape for x in inputs):
-        translation = translated((*BATCHES, SMALL[0]))
-    else:
-        translation = translated(BATCHES[:1])
-    if translation.problems:
-        raise FormatError(*translation.problems)
-    return assembled(translation.draft, translation.outputs, file.metadata())
+    def network(batch: int | None) -> Layer:
+        result = translated(batch, {})
+        if equal := names.presumed() if result.problems else names.tied(result.builder):
+            result = translated(batch, equal)
+        if result.problems:
+            raise FormatError(*result.problems)
+        stated = signature(result.builder, file.output_names, result.outputs)
+        return assembled(result.builder, result.outputs, file.metadata() | {"signature": stated})
+
+    if names.batch:
+        with suppress(FormatError, ShapeError):
+            if _suits_any_batch(model := network(names.batch)):
+                return model.check()
+    try:
+        return network(None).check()
+    except ShapeError as error:
+        raise FormatError(str(error)) from None
 
 
-def _at_free_sizes(
-    translated: Callable[[Sequence[Probe]], Translation], samples: Sequence[SampleShape]
-) -> Translation:
-    probes = *varied(samples), *MIDDLING, *SMALL
-    first = translated(probes)
-    if not first.problems and {probes[i] for i in first.draft.probes if i >= 0} >= set(SIZES):
-        return first
-    trial = translated(DIVISIBLE)
-    unit = unit_of(DIVISIBLE[i] for i in trial.draft.probes if i >= 0)
-    if trial.problems or unit == 1:
-        return first
-    return translated([*(probe.times(unit) for probe in (*MIDDLING, *SIZES, *SMALL)), *probes])
+def _suits_any_batch(model: Layer) -> bool:
+    """Whether a model requires nothing of its batch size, and computes each sample on its own."""
+    with dims.Facts().active() as facts:
+        inputs = symbolic_inputs(model.input_ports())
+        outputs = Trace(Tree(model)).lower(inputs, FLOAT)
+        is_free = not any(BATCH in names_in(each.difference) for each in facts.constraints)
+        return is_free and keeps_samples_apart(inputs, outputs)

@@ -7,42 +7,102 @@ from typing import Any, Literal
 
 import numpy as np
 
+from layerbook import dims
 from layerbook import layers as L
 from layerbook.errors import FormatError
 from layerbook.ops.graph import Array
-from layerbook.serialization.onnx.reading.constants import elementwise, whole_numbers
-from layerbook.serialization.onnx.reading.draft import Draft, Flow, Operand, Sized, axis_in, number
-from layerbook.serialization.onnx.reading.movement import squeezed, swapped, unsqueezed
+from layerbook.ops.types import BOOL
+from layerbook.serialization.onnx.reading import lengths
+from layerbook.serialization.onnx.reading.builder import Builder
+from layerbook.serialization.onnx.reading.constants import folded
+from layerbook.serialization.onnx.reading.movement import (
+    reshaped,
+    squeezed,
+    swapped,
+    unsqueezed,
+)
 from layerbook.serialization.onnx.reading.nodes import operator
+from layerbook.serialization.onnx.reading.values import (
+    Operand,
+    ShapeTensor,
+    Variable,
+    axis_in,
+    integers,
+    number,
+    static,
+)
 from layerbook.serialization.onnx.vocabulary import ACTIVATIONS, REDUCTIONS
 from layerbook.serialization.shorthand import compact
 
-_ON_SHAPES = {"Negative": np.negative, "Abs": np.abs, "Sqrt": np.sqrt, "Reciprocal": np.reciprocal}
+_FOLDED = {"Negative": np.negative, "Abs": np.abs, "Sqrt": np.sqrt, "Reciprocal": np.reciprocal}
+_UFUNCS: dict[str, np.ufunc] = {
+    "Max": np.maximum, "Min": np.minimum, "Equal": np.equal, "Less": np.less, "Greater": np.greater,
+    "LessOrEqual": np.less_equal, "GreaterOrEqual": np.greater_equal, "And": np.logical_and,
+    "Or": np.logical_or, "Xor": np.logical_xor,
+}  # fmt: skip
 
 
-def activated(draft: Draft, mode: str, x: Flow, **fields: float | None) -> Flow:
-    return draft.add(L.ActivationLayer.model_validate({"mode": mode, **fields}), x)
+def activated(builder: Builder, mode: str, x: Variable, **fields: float | None) -> Variable:
+    return builder.add(L.ActivationLayer.model_validate({"mode": mode, **fields}), x)
 
 
-def _any_data(*operands: Operand) -> bool:
-    return any(isinstance(x, Flow) for x in operands)
+def _folding(
+    function: Callable[..., Any],
+) -> Callable[[Callable[..., Operand]], Callable[..., Operand]]:
+    """Makes an operator fold its operands with a NumPy function, where that is possible."""
+
+    def decorate(on_variables: Callable[..., Operand]) -> Callable[..., Operand]:
+        @functools.wraps(on_variables)
+        def apply(builder: Builder, *operands: Operand) -> Operand:
+            if (y := folded(builder, function, *operands)) is not None:
+                return y
+            given = (builder.variable(x) if isinstance(x, ShapeTensor) else x for x in operands)
+            return on_variables(builder, *given)
+
+        return apply
+
+    return decorate
+
+
+def _elementwise(
+    function: Callable[..., Any], layer: L.Layer, builder: Builder, *operands: Operand
+) -> Operand:
+    """The operands folded by a NumPy function, or else the output of a layer that does the same."""
+    if (y := folded(builder, function, *operands)) is not None:
+        return y
+    dtype = BOOL if isinstance(layer, L.ComparisonLayer | L.LogicLayer) else None
+    return builder.add(layer, *map(builder.variable, operands), dtype=dtype)
 
 
 # Activations
 
 
 def _activation(
-    mode: str, draft: Draft, x: Operand, *, alpha: float | None = None, beta: float | None = None
+    mode: str,
+    builder: Builder,
+    x: Operand,
+    *,
+    alpha: float | None = None,
+    beta: float | None = None,
 ) -> Operand:
-    if not isinstance(x, Flow) and mode in _ON_SHAPES:
-        return elementwise(draft, _ON_SHAPES[mode], x)
+    if mode in _FOLDED and (y := folded(builder, _FOLDED[mode], x)) is not None:
+        return y
+    if x.dtype.kind != "f" and mode in ("Negative", "Abs"):
+        y = builder.add(L.SumLayer(factors=(-1,)), builder.variable(x))
+        return (
+            y
+            if mode == "Negative"
+            else x
+            if x.dtype.kind == "u"
+            else _extreme("Max", builder, x, y)
+        )
     fields, ours = {}, L.ActivationLayer.model_validate({"mode": mode}).settings()
     for field, (attribute, theirs) in ACTIVATIONS[mode][1].items():
         given = alpha if attribute == "alpha" else beta
         value = theirs if given is None else given
         if not isclose(value, ours[field], rel_tol=1e-7):
             fields[field] = value
-    return activated(draft, mode, draft.flow(x), **fields)
+    return activated(builder, mode, builder.variable(x), **fields)
 
 
 for _mode, (_name, _) in ACTIVATIONS.items():
@@ -50,25 +110,29 @@ for _mode, (_name, _) in ACTIVATIONS.items():
 
 
 @operator("Gelu")
-def gelu(draft: Draft, x: Flow, *, approximate: Literal["none", "tanh"] = "none") -> Flow:
-    return activated(draft, "GELU" if approximate == "none" else "GELUTanh", x)
+def gelu(
+    builder: Builder, x: Variable, *, approximate: Literal["none", "tanh"] = "none"
+) -> Variable:
+    return activated(builder, "GELU" if approximate == "none" else "GELUTanh", x)
 
 
 @operator("Swish")
-def swish(draft: Draft, x: Flow, *, alpha: float = 1.0) -> Operand:
-    return multiply(draft, x, activated(draft, "Sigmoid", _scaled(draft, x, alpha)))
+def swish(builder: Builder, x: Variable, *, alpha: float = 1.0) -> Operand:
+    return multiply(builder, x, activated(builder, "Sigmoid", _scaled(builder, x, alpha)))
 
 
 @operator("Selu")
-def selu(draft: Draft, x: Flow, *, alpha: float = 1.6732632, gamma: float = 1.050701) -> Flow:
+def selu(
+    builder: Builder, x: Variable, *, alpha: float = 1.6732632, gamma: float = 1.050701
+) -> Variable:
     if np.allclose([alpha, gamma], [1.6732632, 1.050701], rtol=2e-7, atol=0):
-        return activated(draft, "SELU", x)
-    return activated(draft, "ELU", x, scale=alpha, alpha=gamma)
+        return activated(builder, "SELU", x)
+    return activated(builder, "ELU", x, scale=alpha, alpha=gamma)
 
 
 @operator("Clip")
 def clip(
-    draft: Draft,
+    builder: Builder,
     x: Operand,
     low: Array | None = None,
     high: Array | None = None,
@@ -77,33 +141,44 @@ def clip(
     max: float = inf,
 ) -> Operand:
     floor, cap = min if low is None else number(low), max if high is None else number(high)
-    if not isinstance(x, Flow):
-        return elementwise(draft, lambda array: np.clip(array, floor, cap).astype(array.dtype), x)
+    if not isinstance(x, Variable) or x.dtype.kind != "f":
+        for extreme, given, bound in ("Max", low, floor), ("Min", high, cap):
+            if abs(bound) != inf:
+                x = _extreme(
+                    extreme,
+                    builder,
+                    x,
+                    np.asarray(bound if given is None else given, x.dtype).reshape(()),
+                )
+        return x
     if mode := {(0, 6): "ReLU6", (0, inf): "ReLU", (-1.0, 1.0): "HardTanh"}.get((floor, cap)):
-        return activated(draft, mode, x)
+        return activated(builder, mode, x)
     bounds = {"floor": None if floor == -inf else floor, "cap": None if cap == inf else cap}
-    return activated(draft, "Clip", x, **bounds)
+    return activated(builder, "Clip", x, **bounds)
 
 
 @operator("PRelu")
-def prelu(draft: Draft, x: Flow, slope: Operand) -> Operand:
-    if isinstance(slope, np.ndarray) and not draft.is_learnt(slope):
+def prelu(builder: Builder, x: Variable, slope: Operand) -> Operand:
+    if isinstance(slope, np.ndarray) and not builder.is_learnt(slope):
         if _is_scalar(slope, x):
-            return activated(draft, "LeakyReLU", x, slope=number(slope))
-    elif isinstance(slope, np.ndarray) and (_is_scalar(slope, x) or _is_by_band(draft, slope, x)):
-        weight = draft.parameter(slope.reshape(-1))
-        return draft.add(L.ActivationLayer(mode="PReLU", weight=weight), x)
-    positive = activated(draft, "ReLU", x)
-    return add(draft, positive, multiply(draft, activated(draft, "Clip", x, cap=0), slope))
+            return activated(builder, "LeakyReLU", x, slope=number(slope))
+    elif isinstance(slope, np.ndarray) and (_is_scalar(slope, x) or _is_per_channel(slope, x)):
+        weight = builder.parameter(slope.reshape(-1))
+        return builder.add(L.ActivationLayer(mode="PReLU", weight=weight), x)
+    positive = activated(builder, "ReLU", x)
+    return add(builder, positive, multiply(builder, activated(builder, "Clip", x, cap=0), slope))
 
 
-def _softmax(mode: Any, draft: Draft, x: Flow, *, axis: int | None = None) -> Flow:
-    if draft.opset >= 13:
+def _softmax(mode: Any, builder: Builder, x: Variable, *, axis: int | None = None) -> Variable:
+    if builder.opset >= 13:
         axes = [axis_in(x.ndim, -1 if axis is None else axis)]
     else:  # the later axes are taken together with it
         first = axis_in(x.ndim, 1 if axis is None else axis)
-        axes = [first, *(a for a in range(first + 1, x.ndim) if draft.fixed(x, a) != 1)]
-    return draft.add(L.SoftmaxLayer(mode=mode, axis=compact(axes)), x)
+        axes = [
+            first,
+            *(a for a in range(first + 1, x.ndim) if not dims.known_equal(x.shape[a], 1)),
+        ]
+    return builder.add(L.SoftmaxLayer(mode=mode, axis=compact(axes)), x)
 
 
 operator("Softmax")(functools.partial(_softmax, "Softmax"))
@@ -113,149 +188,172 @@ operator("LogSoftmax")(functools.partial(_softmax, "Log"))
 # Arithmetic. A constant operand becomes a weight, a number in a field, or a ConstantLayer.
 
 
-def _is_scalar(constant: Operand, x: Flow) -> bool:
-    if not isinstance(constant, np.ndarray):
+def _is_scalar(constant: Operand, x: Variable) -> bool:
+    """Whether a constant can be a number in a field of a layer that works on x in floats."""
+    if not isinstance(constant, np.ndarray) or x.dtype.kind != "f":
         return False
     return constant.size == 1 and constant.ndim <= x.ndim and isfinite(constant.item())
 
 
-def _is_by_band(draft: Draft, constant: Array, x: Flow) -> bool:
+def _is_per_channel(constant: Array, x: Variable) -> bool:
     if x.ndim < 2 or not 0 < constant.ndim <= x.ndim:
         return False
     shape = (1,) * (x.ndim - constant.ndim) + constant.shape
-    return shape[1] == constant.size == draft.fixed(x, 1)
+    return shape[1] == constant.size and dims.known_equal(constant.size, x.shape[1])
 
 
-def _scaled(draft: Draft, x: Flow, factor: float) -> Flow:
-    return x if factor == 1 else activated(draft, "Linear", x, slope=factor)
+def _scaled(builder: Builder, x: Variable, factor: float) -> Variable:
+    return x if factor == 1 else activated(builder, "Linear", x, slope=factor)
 
 
-def _shifted(draft: Draft, x: Flow, offset: float) -> Flow:
-    return x if offset == 0 else activated(draft, "Linear", x, offset=offset)
+def _shifted(builder: Builder, x: Variable, offset: float) -> Variable:
+    return x if offset == 0 else activated(builder, "Linear", x, offset=offset)
 
 
-def _is_neutral(draft: Draft, constant: Array, x: Flow, adding: bool) -> bool:
+def _is_neutral(constant: Array, x: Variable, adding: bool) -> bool:
     """Whether adding a constant, or multiplying by it, changes neither values nor shape."""
-    return _is_by_band(draft, constant, x) and bool((constant == (0 if adding else 1)).all())
+    return _is_per_channel(constant, x) and bool((constant == (0 if adding else 1)).all())
 
 
-def _combined(draft: Draft, a: Operand, b: Operand, adding: bool) -> Flow:
-    x, other = (a, b) if isinstance(a, Flow) else (b, a)
-    assert isinstance(x, Flow)
-    learnt = isinstance(other, np.ndarray) and draft.is_learnt(other)
+def _combined(builder: Builder, a: Operand, b: Operand, adding: bool) -> Variable:
+    x, other = (a, b) if isinstance(a, Variable) else (b, a)
+    assert isinstance(x, Variable)
+    learnt = isinstance(other, np.ndarray) and builder.is_learnt(other)
     if not learnt and _is_scalar(other, x):
-        return (_shifted if adding else _scaled)(draft, x, number(other))
-    if isinstance(other, np.ndarray) and not learnt and _is_neutral(draft, other, x, adding):
+        return (_shifted if adding else _scaled)(builder, x, number(other))
+    if isinstance(other, np.ndarray) and not learnt and _is_neutral(other, x, adding):
         return x
     if learnt and isinstance(other, np.ndarray):
-        by_band = _is_by_band(draft, other, x)
-        while other.shape[:1] == (1,) and other.ndim <= x.ndim and not by_band:
+        per_channel = _is_per_channel(other, x)
+        while other.shape[:1] == (1,) and other.ndim <= x.ndim and not per_channel:
             other = other[0, ...]
-        weight = draft.parameter(other.reshape(-1) if by_band else other)
+        weight = builder.parameter(other.reshape(-1) if per_channel else other)
         if np.isfinite(weight.array).all():  # as a weight must be
-            mode: Any = "Band" if by_band else "Element"
+            mode: Any = "Band" if per_channel else "Element"
             if adding:
-                return draft.add(L.BiasLayer(mode=mode, bias=weight), x)
-            return draft.add(L.ScaleLayer(mode=mode, weight=weight), x)
-    flows = (draft.fixed_operand(v) if isinstance(v, np.ndarray) else draft.flow(v) for v in (a, b))
-    return draft.add(L.SumLayer() if adding else L.ProductLayer(), *flows)
-
-
-def _worked_out(draft: Draft, function: Callable[..., Any], *operands: Any) -> Operand:
-    return elementwise(draft, function, *operands)
+                return builder.add(L.BiasLayer(mode=mode, bias=weight), x)
+            return builder.add(L.ScaleLayer(mode=mode, weight=weight), x)
+    variables = (
+        builder.fixed_operand(v) if isinstance(v, np.ndarray) else builder.variable(v)
+        for v in (a, b)
+    )
+    return builder.add(L.SumLayer() if adding else L.ProductLayer(), *variables)
 
 
 @operator("Add")
-def add(draft: Draft, a: Operand, b: Operand) -> Operand:
-    return _combined(draft, a, b, True) if _any_data(a, b) else _worked_out(draft, np.add, a, b)
+@_folding(np.add)
+def add(builder: Builder, a: Operand, b: Operand) -> Operand:
+    return _combined(builder, a, b, True)
 
 
 @operator("Mul")
-def multiply(draft: Draft, a: Operand, b: Operand) -> Operand:
-    if not _any_data(a, b):
-        return _worked_out(draft, np.multiply, a, b)
-    return activated(draft, "Square", draft.flow(a)) if a is b else _combined(draft, a, b, False)
+@_folding(np.multiply)
+def multiply(builder: Builder, a: Operand, b: Operand) -> Operand:
+    if a is b and a.dtype.kind == "f":
+        return activated(builder, "Square", builder.variable(a))
+    return _combined(builder, a, b, False)
 
 
 @operator("Sub")
-def subtract(draft: Draft, a: Operand, b: Operand) -> Operand:
-    if isinstance(a, Flow) and isinstance(b, Flow):
-        return draft.add(L.SumLayer(factors=(1, -1)), a, b)
-    if not _any_data(a, b):
-        return _worked_out(draft, np.subtract, a, b)
-    return add(draft, a, _activation("Negative", draft, b))
-
-
-def _quotient(a: Array, b: Array) -> Any:
-    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b  # rounds towards 0
+@_folding(np.subtract)
+def subtract(builder: Builder, a: Operand, b: Operand) -> Operand:
+    if isinstance(a, Variable) and isinstance(b, Variable):
+        return builder.add(L.SumLayer(factors=(1, -1)), a, b)
+    return add(builder, a, _activation("Negative", builder, b))
 
 
 @operator("Div")
-def divide(draft: Draft, a: Operand, b: Operand) -> Operand:
-    if not _any_data(a, b):
-        return _worked_out(draft, _quotient, a, b)
-    if isinstance(a, Flow) and _is_scalar(b, a) and 1e-30 < abs(divisor := number(b)) < 1e30:
-        return _scaled(draft, a, 1 / divisor)
-    return draft.add(L.ProductLayer(mode="Quotient"), draft.flow(a), draft.flow(b))
+@_folding(lengths.quotient)
+def divide(builder: Builder, a: Operand, b: Operand) -> Operand:
+    if isinstance(a, Variable) and _is_scalar(b, a) and 1e-30 < abs(divisor := number(b)) < 1e30:
+        return _scaled(builder, a, 1 / divisor)
+    layer = L.ProductLayer(mode="Quotient") if a.dtype.kind == "f" else L.DivisionLayer()
+    return builder.add(layer, builder.variable(a), builder.variable(b))
+
+
+@operator("Mod")
+def modulo(builder: Builder, a: Operand, b: Operand, *, fmod: int = 0) -> Operand:
+    layer = L.DivisionLayer(mode="Fmod" if fmod else "Remainder")
+    return _elementwise(np.fmod if fmod else np.mod, layer, builder, a, b)
+
+
+@operator("Floor")
+@_folding(np.floor)
+def floor(builder: Builder, x: Operand) -> Operand:
+    operands = map(builder.variable, (x, np.ones((), x.dtype)))
+    return builder.add(L.DivisionLayer(mode="Floor"), *operands)
+
+
+@operator("Ceil")
+@_folding(np.ceil)
+def ceil(builder: Builder, x: Operand) -> Operand:
+    return _activation("Negative", builder, floor(builder, _activation("Negative", builder, x)))
+
+
+@operator("Round")
+@_folding(np.rint)
+def rounded(builder: Builder, x: Operand) -> Operand:
+    raise FormatError("it is supported only for constants and lengths")
 
 
 @operator("Pow")
-def power(draft: Draft, a: Operand, b: Operand) -> Operand:
-    if not _any_data(a, b):
-        return _worked_out(draft, lambda base, exponent: (base**exponent).astype(base.dtype), a, b)
-    if isinstance(a, Flow) and _is_scalar(b, a):
-        return activated(draft, "Power", a, exponent=number(b))
-    return draft.add(L.BinaryLayer(mode="Power"), draft.flow(a), draft.flow(b), dtype=a.dtype)
+@_folding(lengths.power)
+def power(builder: Builder, a: Operand, b: Operand) -> Operand:
+    if isinstance(a, Variable) and _is_scalar(b, a):
+        return activated(builder, "Power", a, exponent=number(b))
+    operands = builder.variable(a), builder.variable(b)
+    return builder.add(L.BinaryLayer(mode="Power"), *operands, dtype=a.dtype)
 
 
 @operator("Sum")
-def total(draft: Draft, first: Operand, *rest: Operand) -> Operand:
-    if len(rest) > 1 and all(isinstance(x, Flow) for x in (first, *rest)):
-        return draft.add(L.SumLayer(), *map(draft.flow, (first, *rest)))
-    return functools.reduce(functools.partial(add, draft), rest, first)
+def total(builder: Builder, first: Operand, *rest: Operand) -> Operand:
+    if len(rest) > 1 and all(isinstance(x, Variable) for x in (first, *rest)):
+        return builder.add(L.SumLayer(), *map(builder.variable, (first, *rest)))
+    return functools.reduce(functools.partial(add, builder), rest, first)
 
 
 @operator("Mean")
-def mean(draft: Draft, first: Flow, *rest: Flow) -> Flow:
-    return draft.add(L.SumLayer(mode="Avg"), first, *rest)
+def mean(builder: Builder, first: Variable, *rest: Variable) -> Variable:
+    return builder.add(L.SumLayer(mode="Avg"), first, *rest)
 
 
-def _extreme(mode: Any, draft: Draft, first: Operand, *rest: Operand) -> Operand:
+def _extreme(mode: Any, builder: Builder, first: Operand, *rest: Operand) -> Operand:
     for other in rest:
-        if not _any_data(first, other):
-            first = _worked_out(draft, np.maximum if mode == "Max" else np.minimum, first, other)
-        elif isinstance(first, Flow) and isinstance(other, np.ndarray) and _is_scalar(other, first):
-            first = clip(draft, first, *((other, None) if mode == "Max" else (None, other)))
+        if (
+            isinstance(first, Variable)
+            and isinstance(other, np.ndarray)
+            and _is_scalar(other, first)
+        ):
+            first = clip(builder, first, *((other, None) if mode == "Max" else (None, other)))
         else:
-            first = draft.add(L.BinaryLayer(mode=mode), draft.flow(first), draft.flow(other))
+            first = _elementwise(_UFUNCS[mode], L.BinaryLayer(mode=mode), builder, first, other)
     return first
 
 
-def _comparison(function: Any, modes: Any, draft: Draft, a: Operand, b: Operand) -> Operand:
-    if not _any_data(a, b):
-        return _worked_out(draft, function, a, b)
-    flows, truth = (draft.flow(a), draft.flow(b)), np.dtype(bool)
-    parts = [draft.add(L.BinaryLayer(mode=mode), *flows, dtype=truth) for mode in modes]
-    return draft.add(L.SumLayer(), *parts, dtype=truth) if parts[1:] else parts[0]
+def _comparison(mode: Any, builder: Builder, a: Operand, b: Operand) -> Operand:
+    return _elementwise(_UFUNCS[mode], L.ComparisonLayer(mode=mode), builder, a, b)
+
+
+def _connective(mode: Any, builder: Builder, a: Operand, b: Operand) -> Operand:
+    return _elementwise(_UFUNCS[mode], L.LogicLayer(mode=mode), builder, a, b)
 
 
 for _name in "Max", "Min":
     operator(_name)(functools.partial(_extreme, _name))
-for _name, _function in {
-    "Equal": np.equal,
-    "Less": np.less,
-    "Greater": np.greater,
-    "LessOrEqual": np.less_equal,
-    "GreaterOrEqual": np.greater_equal,
-}.items():
-    operator(_name)(functools.partial(_comparison, _function, tuple(_name.split("Or"))))
+for _name in "Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual":
+    operator(_name)(functools.partial(_comparison, _name))
+for _name in "And", "Or", "Xor":
+    operator(_name)(functools.partial(_connective, _name))
 
 
-@operator("Where", any_type=True)
-def where(draft: Draft, condition: Operand, a: Operand, b: Operand) -> Operand:
-    if not _any_data(condition, a, b):
-        return _worked_out(draft, np.where, condition, a, b)
-    return draft.add(L.SelectLayer(), *map(draft.flow, (condition, a, b)))
+@operator("Not")
+def negation(builder: Builder, x: Operand) -> Operand:
+    return _elementwise(np.logical_not, L.LogicLayer(mode="Not"), builder, x)
+
+
+@operator("Where")
+def where(builder: Builder, condition: Operand, a: Operand, b: Operand) -> Operand:
+    return _elementwise(np.where, L.SelectLayer(), builder, condition, a, b)
 
 
 # Reductions
@@ -263,7 +361,7 @@ def where(draft: Draft, condition: Operand, a: Operand, b: Operand) -> Operand:
 
 def _reduction(
     mode: Any,
-    draft: Draft,
+    builder: Builder,
     x: Operand,
     chosen: Array | None = None,
     *,
@@ -271,16 +369,21 @@ def _reduction(
     keepdims: int = 1,
     noop_with_empty_axes: int = 0,
 ) -> Operand:
-    given = whole_numbers((axes or []) if chosen is None else chosen)
+    given = integers((axes or []) if chosen is None else chosen)
     if (not given and noop_with_empty_axes) or not x.ndim:
         return x
     along = sorted({axis_in(x.ndim, axis) for axis in given} or range(x.ndim))
-    if isinstance(x, Sized) or x.dtype.kind != "f":
+    if isinstance(x, np.ndarray) and x.dtype.kind != "f":
+        builder.allow(x.shape)
         function = getattr(np, {"Avg": "mean", "Product": "prod"}.get(mode, mode.lower()))
-        reduce = functools.partial(function, axis=tuple(along), keepdims=bool(keepdims))
-        return _worked_out(draft, lambda array: reduce(array).astype(array.dtype), x)
+        return np.asarray(function(x, axis=tuple(along), keepdims=bool(keepdims)), x.dtype)
+    if isinstance(x, ShapeTensor) and len(along) == x.ndim and mode != "Avg":
+        step = {"Sum": add, "Product": multiply}.get(mode, functools.partial(_extreme, mode))
+        terms: list[Any] = [static([element], (), x.dtype) for element in x.elements.flat]
+        y = functools.reduce(functools.partial(step, builder), terms)
+        return reshaped(builder, y, [1] * x.ndim if keepdims else [])
     layer = L.ReductionLayer(mode=mode, axis=compact(along), keep_axes=bool(keepdims))
-    return draft.add(layer, draft.flow(x))
+    return builder.add(layer, builder.variable(x))
 
 
 for _mode, _name in REDUCTIONS.items():
@@ -290,8 +393,8 @@ for _mode, _name in REDUCTIONS.items():
 def _composed_reduction(
     before: str | None,
     after: str | None,
-    draft: Draft,
-    x: Flow,
+    builder: Builder,
+    x: Variable,
     chosen: Array | None = None,
     *,
     axes: list[int] | None = None,
@@ -299,9 +402,9 @@ def _composed_reduction(
     noop_with_empty_axes: Literal[0] = 0,
 ) -> Operand:
     """A sum, with an activation before it, after it, or both."""
-    terms = activated(draft, before, x) if before else x
-    summed = _reduction("Sum", draft, terms, chosen, axes=axes, keepdims=keepdims)
-    return _activation(after, draft, summed) if after else summed
+    terms = activated(builder, before, x) if before else x
+    summed = _reduction("Sum", builder, terms, chosen, axes=axes, keepdims=keepdims)
+    return _activation(after, builder, summed) if after else summed
 
 
 for _name, _steps in {
@@ -315,8 +418,8 @@ for _name, _steps in {
 
 @operator("ReduceLogSumExp")
 def log_sum_exp(
-    draft: Draft,
-    x: Flow,
+    builder: Builder,
+    x: Variable,
     chosen: Array | None = None,
     *,
     axes: list[int] | None = None,
@@ -325,46 +428,48 @@ def log_sum_exp(
 ) -> Operand:
     # Subtracting the maximum keeps exp in range. It is clipped, since inf - inf would be NaN.
     limit = float(np.finfo(x.dtype).max)
-    largest = clip(draft, _reduction("Max", draft, x, chosen, axes=axes), min=-limit, max=limit)
-    shifted = draft.flow(subtract(draft, x, largest))
-    y = add(draft, _composed_reduction("Exp", "Log", draft, shifted, chosen, axes=axes), largest)
-    reduced = whole_numbers((axes or []) if chosen is None else chosen) or range(x.ndim)
-    return y if keepdims else squeezed(draft, y, reduced)
+    largest = clip(builder, _reduction("Max", builder, x, chosen, axes=axes), min=-limit, max=limit)
+    shifted = builder.variable(subtract(builder, x, largest))
+    y = add(
+        builder, _composed_reduction("Exp", "Log", builder, shifted, chosen, axes=axes), largest
+    )
+    reduced = integers((axes or []) if chosen is None else chosen) or range(x.ndim)
+    return y if keepdims else squeezed(builder, y, reduced)
 
 
 # Matrix products
 
 
 @operator("MatMul")
-def matmul(draft: Draft, a: Operand, b: Operand) -> Operand:
+def matmul(builder: Builder, a: Operand, b: Operand) -> Operand:
     if not a.ndim or not b.ndim:
         raise FormatError("cannot multiply scalars as matrices")
     if b.ndim == 1:
-        return squeezed(draft, matmul(draft, a, unsqueezed(draft, b, [1])), [-1])
+        return squeezed(builder, matmul(builder, a, unsqueezed(builder, b, [1])), [-1])
     if a.ndim == 1:
-        return squeezed(draft, matmul(draft, unsqueezed(draft, a, [0]), b), [-2])
-    x = draft.flow(a)
+        return squeezed(builder, matmul(builder, unsqueezed(builder, a, [0]), b), [-2])
+    x = builder.variable(a)
     if not isinstance(b, np.ndarray) or b.ndim > 2 or not b.size:
-        return draft.add(L.MatMulLayer(), x, draft.flow(b))
-    if not draft.is_learnt(b):
-        return draft.add(L.MatMulLayer(), x, draft.fixed_operand(b))
-    if draft.holds(b) and not draft.holds(b.T):
+        return builder.add(L.MatMulLayer(), x, builder.variable(b))
+    if not builder.is_learnt(b):
+        return builder.add(L.MatMulLayer(), x, builder.fixed_operand(b))
+    if builder.holds(b) and not builder.holds(b.T):
         # An earlier layer has this weight the other way round. A product with 1 reads it as data.
-        one = draft.flow(np.ones((), b.dtype))
-        tied = draft.append(
-            L.ScaleLayer(mode="Element", weight=draft.parameter(b)), (one,), b.dtype
+        one = builder.variable(np.ones((), b.dtype))
+        tied = builder.append(
+            L.ScaleLayer(mode="Element", weight=builder.parameter(b)), (one,), b.dtype
         )
-        return draft.add(L.MatMulLayer(), x, tied)
+        return builder.add(L.MatMulLayer(), x, tied)
     mode: Any = "Flatten" if x.ndim == 2 else "LastAxis"
-    weight = draft.parameter(b.T)
-    return draft.add(
+    weight = builder.parameter(b.T)
+    return builder.add(
         L.FullyConnectedLayer(mode=mode, outputs=len(b.T), weight=weight, bias=False), x
     )
 
 
 @operator("Gemm")
 def gemm(
-    draft: Draft,
+    builder: Builder,
     a: Operand,
     b: Operand,
     c: Operand | None = None,
@@ -374,8 +479,10 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Operand:
-    a = swapped(draft, a) if transA and a.ndim > 1 else a
-    y = _scaled(draft, draft.flow(matmul(draft, a, swapped(draft, b) if transB else b)), alpha)
+    a = swapped(builder, a) if transA and a.ndim > 1 else a
+    y = _scaled(
+        builder, builder.variable(matmul(builder, a, swapped(builder, b) if transB else b)), alpha
+    )
     if c is None or beta == 0:
         return y
-    return add(draft, y, c if beta == 1 else multiply(draft, c, np.array(beta, c.dtype)))
+    return add(builder, y, c if beta == 1 else multiply(builder, c, np.array(beta, c.dtype)))

@@ -1,11 +1,11 @@
-"""From the draft's layers to a network that reads as if it had been written by hand."""
+"""From the builder's layers to a network that reads as if it had been written by hand."""
 
 import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from layerbook.errors import FormatError, ShapeError
+from layerbook.errors import FormatError
 from layerbook.layers import (
     ActivationLayer,
     BiasLayer,
@@ -14,12 +14,12 @@ from layerbook.layers import (
     FullyConnectedLayer,
     Layer,
     PipelineNetwork,
-    ReshapeLayer,
     Shared,
     TransposedConvolutionLayer,
 )
 from layerbook.serialization import limits
-from layerbook.serialization.onnx.reading.draft import PRECISION_NAMES, Draft, Flow
+from layerbook.serialization.onnx.reading.builder import PRECISION_NAMES, Builder
+from layerbook.serialization.onnx.reading.values import Variable
 from layerbook.serialization.shorthand import needed_links
 
 _AFFINE = ConvolutionLayer, TransposedConvolutionLayer, FullyConnectedLayer
@@ -35,57 +35,37 @@ _SHORT_NAMES = {
 }
 
 
-def assembled(draft: Draft, outputs: Sequence[Flow], metadata: dict[str, Any]) -> Layer:
-    guards = {x: _batch_guard(draft, x) for x in draft.inputs if draft.needs_own_batch and x.ndim}
-    steps, outputs = _merged(draft.flows, outputs, guards)
+def assembled(builder: Builder, outputs: Sequence[Variable], own_fields: dict[str, Any]) -> Layer:
+    steps, outputs = _merged(builder.variables, outputs)
     if len(steps) > limits.MOST_LAYERS:
         raise FormatError(f"a model may have {limits.MOST_LAYERS:,} layers at most")
-    names = _names(draft.inputs, steps)
+    names = _names(builder.inputs, steps)
     layers = _sharing([_layer(step).replace(name=names[step]) for step in steps])
-    fields = metadata | {"precision": PRECISION_NAMES[draft.dtype], "layers": layers}
-    inputs = [names[x] for x in draft.inputs]
+    fields = own_fields | {"precision": PRECISION_NAMES[builder.dtype], "layers": layers}
+    inputs = [names[x] for x in builder.inputs]
     sources = {names[step]: tuple(names[x] for x in step.inputs) for step in steps}
     links = needed_links(inputs, layers, sources)
-    ends = None if outputs == (steps[-1:] or draft.inputs) else [names[y] for y in outputs]
-    if draft.inputs and not links and not ends and all(step.inputs for step in steps) and steps:
-        network: Layer = PipelineNetwork.from_document(fields)
-    else:
-        wiring = {"inputs": inputs, "links": links, "outputs": ends}
-        network = DAGNetwork.from_document(fields | wiring)
-    return _with_input_shape(network, draft)
+    ends = None if outputs == (steps[-1:] or builder.inputs) else [names[y] for y in outputs]
+    if builder.inputs and not links and not ends and all(step.inputs for step in steps) and steps:
+        return PipelineNetwork.from_document(fields)
+    return DAGNetwork.from_document(fields | {"inputs": inputs, "links": links, "outputs": ends})
 
 
-def _with_input_shape(network: Layer, draft: Draft) -> Layer:
-    shapes = [[draft.fixed(x, axis) for axis in range(1, x.ndim)] for x in draft.inputs]
-    if not shapes or not all(x.ndim for x in draft.inputs) or any(0 in shape for shape in shapes):
-        return network  # input_shape cannot describe a scalar, or an empty axis
-    declared = network.replace(input_shape=shapes if shapes[1:] else shapes[0])
-    try:
-        return declared.check()
-    except ShapeError:  # the inputs' first axes are no common batch
-        return network
-
-
-def _layer(step: Flow) -> Layer:
+def _layer(step: Variable) -> Layer:
     assert step.layer is not None
     return step.layer
 
 
-def _batch_guard(draft: Draft, x: Flow) -> Flow:
-    """A step that changes nothing, but refuses a batch for which the answer would be wrong."""
-    layer = ReshapeLayer(shape=(draft.lengths(x, 0)[0], *[0] * (x.ndim - 1)))
-    return Flow(x.shapes, x.dtype, "fixed_batch", layer, (x,))
-
-
 def _merged(
-    flows: Sequence[Flow], outputs: Sequence[Flow], guards: dict[Flow, Flow]
-) -> tuple[list[Flow], list[Flow]]:
+    variables: Sequence[Variable], outputs: Sequence[Variable]
+) -> tuple[list[Variable], list[Variable]]:
     """The steps that the outputs need, with each bias and activation in the layer before it."""
     uses = Counter(outputs)
-    for step in reversed(flows):
+    for step in reversed(variables):
         uses.update(step.inputs if uses[step] else ())
-    steps, absorbed = list(guards.values()), dict(guards)
-    for step in filter(uses.get, flows):
+    steps: list[Variable] = []
+    absorbed: dict[Variable, Variable] = {}
+    for step in filter(uses.get, variables):
         alone = len(step.inputs) == 1 and uses[step.inputs[0]] == 1
         step.inputs = tuple(absorbed.get(x, x) for x in step.inputs)
         if alone and (both := _joined(step.inputs[0], _layer(step))):
@@ -95,7 +75,7 @@ def _merged(
     return steps, [absorbed.get(y, y) for y in outputs]
 
 
-def _joined(x: Flow, then: Layer) -> Layer | None:
+def _joined(x: Variable, then: Layer) -> Layer | None:
     first = x.layer
     if not isinstance(first, _AFFINE) or first.activation or first.precision != then.precision:
         return None
@@ -113,9 +93,9 @@ def _joined(x: Flow, then: Layer) -> Layer | None:
     return None
 
 
-def _names(inputs: Sequence[Flow], steps: Sequence[Flow]) -> dict[Flow, str]:
+def _names(inputs: Sequence[Variable], steps: Sequence[Variable]) -> dict[Variable, str]:
     """A name for each: the file's where it has a telling one, or else a numbered kind."""
-    names: dict[Flow, str] = {}
+    names: dict[Variable, str] = {}
     taken: set[str] = set()
     counts: Counter[str] = Counter()
     # Keras starts every name with the model's.

@@ -1,54 +1,92 @@
-"""Constants, and the arithmetic on shapes that exporters put before a Reshape."""
+"""Constants and shapes: the operators that make them, and constant folding."""
 
-import functools
 from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, Literal
 
 import numpy as np
 
+from layerbook import dims
+from layerbook import layers as L
+from layerbook.dims import Length
 from layerbook.errors import FormatError
-from layerbook.layers import ActivationLayer
+from layerbook.ops.elementwise import broadcast_shapes
 from layerbook.ops.graph import Array, DType
+from layerbook.ops.types import INT64
 from layerbook.serialization import limits
-from layerbook.serialization.onnx.reading.draft import (
-    Draft,
-    Flow,
-    Known,
-    Operand,
-    Sized,
-    shape_at,
-    values_in,
-)
+from layerbook.serialization.onnx.reading.builder import Builder
 from layerbook.serialization.onnx.reading.file import dtype_of
-from layerbook.serialization.onnx.reading.nodes import Unusable, operator
+from layerbook.serialization.onnx.reading.lengths import Ratio, converted, symbolic
+from layerbook.serialization.onnx.reading.nodes import Unsupported, operator
+from layerbook.serialization.onnx.reading.values import (
+    FIX_SIZE,
+    MOST_SYMBOLIC,
+    Operand,
+    ShapeTensor,
+    Static,
+    Variable,
+    axis_in,
+    elements_of,
+    integers,
+    is_fixed,
+    static,
+)
 
 
-def whole_numbers(values: Array | Sequence[int]) -> list[int]:
-    """A tensor or an attribute that has a few numbers for each axis."""
-    array = np.asarray(values)
-    if array.size > 2 * limits.MOST_AXES or (array.size and array.dtype.kind not in "iu"):
-        raise FormatError(f"needs a few whole numbers, got {array.size} of type {array.dtype}")
-    return [int(n) for n in array.flat]
+def folded(builder: Builder, function: Callable[..., Any], *operands: Operand) -> Operand | None:
+    """An elementwise NumPy function, computed now. None if it takes a layer to compute it."""
+    values = [_unbroadcast(x) for x in operands]
+    known = [x for x in values if not isinstance(x, Variable)]
+    if len(known) < len(values):
+        return None
+    if any(isinstance(x, ShapeTensor) for x in known):
+        result = symbolic(function, *known)
+    else:
+        builder.allow(np.broadcast_shapes(*(x.shape for x in known)))
+        result = builder.folded(function, *known)
+    for x in operands:
+        if result is not None and isinstance(x, Variable):
+            result = broadcast(builder, result, x.shape)  # type: ignore[assignment]
+    return result
 
 
-def elementwise(draft: Draft, function: Callable[..., Any], *operands: Known) -> Known:
-    def checked(*arrays: Array) -> Any:
-        draft.allow(np.broadcast_shapes(*(array.shape for array in arrays)))
-        return function(*arrays)
-
-    return draft.worked_out(checked, *operands)
+def _unbroadcast(x: Operand) -> Operand:
+    """The constant that a variable is or repeats along free axes, if any, and else x."""
+    if not isinstance(x, Variable) or not isinstance(x.layer, L.BroadcastLayer):
+        return x
+    source = x.inputs[0].layer
+    return source.value.array if isinstance(source, L.ConstantLayer) else x
 
 
 def stretched(array: Array, shape: Sequence[int]) -> Array:
     """A view that takes no memory."""
-    values_in(shape)
+    limits.tensor_values("a constant", shape)
     return np.broadcast_to(array, tuple(shape))
+
+
+def broadcast(builder: Builder, x: Operand, lengths: Sequence[Length]) -> Operand:
+    """x and a shape broadcast together, by NumPy's rule."""
+    if is_fixed(*x.shape, *lengths):
+        shape = broadcast_shapes(x.shape, tuple(lengths))
+        limits.tensor_values("its output", shape)
+        if isinstance(x, np.ndarray) or (
+            isinstance(x, ShapeTensor) and prod(shape) <= MOST_SYMBOLIC
+        ):
+            return builder.folded(lambda array: stretched(array, shape), x)
+    own = (*[1] * len(lengths), *x.shape)[x.ndim :]
+    new = [1 if dims.known_equal(n, m) else n for n, m in zip(lengths, own)]
+    if len(new) <= x.ndim and all(dims.known_equal(n, 1) for n in new):
+        return x
+    if not all(map(builder.is_expressible, new)) and (
+        like := builder.alike(dict(enumerate(lengths)))
+    ):
+        return builder.add(L.BroadcastLayer(), builder.variable(x), like, dtype=x.dtype)
+    return builder.add(L.BroadcastLayer(shape=builder.field(new)), builder.variable(x))
 
 
 @operator("Constant")
 def constant(
-    draft: Draft,
+    builder: Builder,
     *,
     value: Array | None = None,
     value_float: float | None = None,
@@ -65,102 +103,94 @@ def constant(
 
 
 @operator("ConstantOfShape")
-def constant_of_shape(draft: Draft, shape: Known, *, value: Array | None = None) -> Known:
+def constant_of_shape(builder: Builder, shape: Static, *, value: Array | None = None) -> Operand:
     fill = np.zeros((), np.float32) if value is None else value.reshape(())
-    return draft.worked_out(lambda lengths: stretched(fill, whole_numbers(lengths)), shape)
+    return broadcast(builder, fill, integers(shape))
 
 
 @operator("Range")
-def steps(draft: Draft, start: Known, limit: Known, delta: Known, *, stash_type: int = 1) -> Known:
-    def numbers(first: Array, stop: Array, step: Array) -> Array:
-        count = max(int(np.ceil((stop.item() - first.item()) / step.item())), 0)
-        draft.allow([count])
-        return np.asarray(first.item() + np.arange(count) * step.item(), first.dtype)
-
-    return draft.worked_out(numbers, start, limit, delta)
+def steps(
+    builder: Builder, start: Static, limit: Static, delta: Array, *, stash_type: int = 1
+) -> Operand:
+    if any(prod(x.shape) != 1 for x in (start, limit, delta)):
+        raise FormatError("its inputs must be single numbers")
+    first, stop, step = (elements_of(x).item() for x in (start, limit, delta))
+    if isinstance(start, np.ndarray) and isinstance(limit, np.ndarray):
+        count = max(int(np.ceil((stop - first) / step)), 0)
+        builder.allow([count])
+        return np.asarray(first + np.arange(count) * step, start.dtype)
+    ratios = [Ratio.of(n, start.dtype) for n in (first, stop, step)]
+    if not all(each.is_exact and each.bottom == 1 for each in ratios):
+        raise FormatError(f"a range of a free length must be of whole numbers; {FIX_SIZE}")
+    first, stop, step = builder.field([each.top for each in ratios])
+    y = builder.append(L.RangeLayer(start=first, stop=stop, step=step), (), INT64)
+    return builder.cast(y, start.dtype)
 
 
 @operator("CumSum")
 def running_sum(
-    draft: Draft, x: Known, axis: Array, *, exclusive: Literal[0] = 0, reverse: Literal[0] = 0
-) -> Known:
-    return elementwise(draft, lambda array: np.cumsum(array, axis.item(), array.dtype), x)
+    builder: Builder, x: Operand, axis: Array, *, exclusive: Literal[0] = 0, reverse: Literal[0] = 0
+) -> Operand:
+    values, along = _unbroadcast(x), axis_in(x.ndim, axis.item())
+    if not isinstance(values, np.ndarray) or not is_fixed(x.shape[along]):
+        raise FormatError("it is supported only for a constant, along an axis of a fixed length")
+    builder.allow(shape := [n if is_fixed(n) else 1 for n in x.shape])
+    return broadcast(builder, np.cumsum(stretched(values, shape), along, x.dtype), x.shape)
 
 
-@operator("Shape", any_type=True)
-def shape_of(draft: Draft, x: Operand, *, start: int = 0, end: int | None = None) -> Sized:
-    return Sized({p: np.array(shape_at(x, p)[start:end], np.int64) for p in draft.probes})
+@operator("Shape")
+def shape_of(builder: Builder, x: Operand, *, start: int = 0, end: int | None = None) -> Static:
+    lengths = x.shape[start:end]
+    return static(lengths, (len(lengths),), INT64)
 
 
-@operator("Size", any_type=True)
-def size_of(draft: Draft, x: Operand) -> Sized:
-    return Sized({p: np.array(prod(shape_at(x, p)), np.int64) for p in draft.probes})
+@operator("Size")
+def size_of(builder: Builder, x: Operand) -> Static:
+    return static([prod(x.shape)], (), INT64)
 
 
-@operator("Identity", any_type=True)
-def identity(draft: Draft, x: Operand) -> Operand:
-    # This is how PyTorch stores weights that are separate but happen to be equal.
-    return x if isinstance(x, Flow) else elementwise(draft, np.copy, x)
+@operator("Identity")
+def identity(builder: Builder, x: Operand) -> Operand | None:
+    # A copy, since this is how PyTorch stores weights that are separate but happen to be equal.
+    return folded(builder, np.copy, x) if isinstance(x, np.ndarray) else x
 
 
 @operator("Dropout")
 def dropout(
-    draft: Draft,
+    builder: Builder,
     x: Operand,
-    share: Known | None = None,
+    share: Static | None = None,
     training: Array | None = None,
     *,
     ratio: float = 0.5,
     seed: int = 0,
-) -> list[Operand | Unusable]:
+) -> list[Operand | Unsupported]:
     if (
         training is not None
         and training.any()
         and not (isinstance(share, np.ndarray) and share == 0)
     ):
         raise FormatError("training mode is not supported")
-    return [x, Unusable("the mask of a Dropout")]
+    return [x, Unsupported("the mask of a Dropout")]
 
 
-def _converted(draft: Draft, x: Operand, dtype: DType) -> Operand:
+def _converted(builder: Builder, x: Operand, dtype: DType) -> Operand:
     if x.dtype == dtype:
         return x
-    if not isinstance(x, Flow):
-        return elementwise(draft, lambda array: array.astype(dtype), x)
-    if dtype.kind != "f":
-        raise FormatError(f"casts data to {dtype}, but layers give floats")
-    return draft.add(ActivationLayer(mode="Identity"), x, dtype=dtype)
+    y = folded(builder, converted, x, np.ones((), dtype))
+    return builder.cast(builder.variable(x), dtype) if y is None else y
 
 
 # `saturate` and `round_mode` are only for 8-bit floats, which `dtype_of` refuses.
-@operator("Cast", any_type=True)
-def cast(draft: Draft, x: Operand, *, to: int, saturate: int = 1, round_mode: str = "") -> Operand:
-    return _converted(draft, x, dtype_of(to, "its output"))
-
-
-@operator("CastLike", any_type=True)
-def cast_like(
-    draft: Draft, x: Operand, like: Operand, *, saturate: int = 1, round_mode: str = ""
+@operator("Cast")
+def cast(
+    builder: Builder, x: Operand, *, to: int, saturate: int = 1, round_mode: str = ""
 ) -> Operand:
-    return _converted(draft, x, like.dtype)
+    return _converted(builder, x, dtype_of(to, "its output"))
 
 
-@operator("Mod")
-def modulo(draft: Draft, a: Known, b: Known, *, fmod: int = 0) -> Known:
-    return elementwise(draft, np.fmod if fmod else np.mod, a, b)
-
-
-def _unary(function: np.ufunc, draft: Draft, x: Known) -> Known:
-    return elementwise(draft, function, x)
-
-
-def _binary(function: np.ufunc, draft: Draft, a: Known, b: Known) -> Known:
-    return elementwise(draft, function, a, b)
-
-
-operator("Floor")(functools.partial(_unary, np.floor))
-operator("Ceil")(functools.partial(_unary, np.ceil))
-operator("Round")(functools.partial(_unary, np.rint))
-operator("Not")(functools.partial(_unary, np.logical_not))
-operator("And")(functools.partial(_binary, np.logical_and))
-operator("Or")(functools.partial(_binary, np.logical_or))
+@operator("CastLike")
+def cast_like(
+    builder: Builder, x: Operand, like: Operand, *, saturate: int = 1, round_mode: str = ""
+) -> Operand:
+    return _converted(builder, x, like.dtype)

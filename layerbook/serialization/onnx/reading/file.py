@@ -26,7 +26,7 @@ _TYPES = {
 class Input(NamedTuple):
     name: str
     dtype: DType
-    shape: tuple[int | None, ...]  # with the batch
+    shape: tuple[int | str, ...]  # with the batch; a free length is its name, which may be empty
 
 
 def dtype_of(code: int, what: str) -> DType:
@@ -65,6 +65,7 @@ class ModelFile:
             )
         if len(graph.node) > limits.MOST_LAYERS:
             raise FormatError(f"a graph may have {limits.MOST_LAYERS:,} nodes at most")
+        self.output_names = [output.name for output in graph.output]
         if graph.sparse_initializer:
             raise FormatError("sparse initializers are not supported")
 
@@ -72,12 +73,12 @@ class ModelFile:
         """An input that has an initializer is a weight, as old files list them."""
         graph = self.model.graph
         weights = {tensor.name: tensor.dims for tensor in graph.initializer}
-        bands = {}  # a file may leave them free, although its first convolution does not
+        channels = {}  # a file may leave them free, although its first convolution does not
         for node in graph.node:
             if node.op_type == "Conv" and node.input[1:] and weights.get(node.input[1], ())[2:]:
                 groups = next((each.i for each in node.attribute if each.name == "group"), 1)
-                bands[node.input[0]] = max(weights[node.input[1]][1] * groups, 0)
-        return [_input(x, bands.get(x.name)) for x in graph.input if x.name not in weights]
+                channels[node.input[0]] = max(weights[node.input[1]][1] * groups, 0)
+        return [_input(x, channels.get(x.name)) for x in graph.input if x.name not in weights]
 
     def array(self, tensor: TensorProto) -> Array:
         what = f"tensor {shown(tensor.name)}"
@@ -118,15 +119,17 @@ class ModelFile:
         return fields | {"description": self.model.doc_string or None}
 
 
-def _input(declared: onnx.ValueInfoProto, bands: int | None) -> Input:
+def _input(declared: onnx.ValueInfoProto, channels: int | None) -> Input:
     what, tensor = f"input {shown(declared.name)}", declared.type.tensor_type
     if not tensor.HasField("shape"):
         raise FormatError(f"{what} must be a tensor of a declared rank")
     shape = tuple(
-        each.dim_value if each.HasField("dim_value") and each.dim_value >= 0 else None
+        each.dim_value
+        if each.HasField("dim_value") and each.dim_value >= 0
+        else str(each.dim_param)
         for each in tensor.shape.dim
     )
-    if shape[1:2] == (None,):
-        shape = (shape[0], bands, *shape[2:])
-    limits.tensor_values(what, [n or 1 for n in shape])
+    if channels is not None and shape[1:] and isinstance(shape[1], str):
+        shape = (shape[0], channels, *shape[2:])
+    limits.tensor_values(what, [n for n in shape if isinstance(n, int)])
     return Input(declared.name, dtype_of(tensor.elem_type, what), shape)

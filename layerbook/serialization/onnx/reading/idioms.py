@@ -1,14 +1,15 @@
-"""Runs of ONNX nodes that one layer says better. What they make needless is dropped later."""
+"""Patterns of nodes that become one layer. The layers that this leaves unused are dropped later."""
 
 from math import isclose, sqrt
 
 import numpy as np
 
+from layerbook import dims
 from layerbook import layers as L
 from layerbook.layers import Layer
 from layerbook.ops.graph import DType
-from layerbook.serialization.onnx.reading.draft import Draft, Flow, Sized
-from layerbook.serialization.onnx.reading.lengths import as_data
+from layerbook.serialization.onnx.reading.builder import Builder
+from layerbook.serialization.onnx.reading.values import Variable
 from layerbook.serialization.shorthand import compact
 
 _CHANNELS_LAST = 0, 2, 3, 1
@@ -38,17 +39,15 @@ _GATES = [
 ]
 
 
-class TidyDraft(Draft):
-    def add(self, layer: Layer, *inputs: Flow, dtype: DType | None = None) -> Flow:
-        better = (
-            None if dtype else self._channels_first(layer, inputs) or self._idiom(layer, inputs)
-        )
+class IdiomBuilder(Builder):
+    """A builder that looks for a pattern each time that a layer is added."""
+
+    def add(self, layer: Layer, *inputs: Variable, dtype: DType | None = None) -> Variable:
+        is_plain = not dtype and all(x.dtype.kind == "f" for x in inputs)
+        better = is_plain and (self._channels_first(layer, inputs) or self._idiom(layer, inputs))
         return better or super().add(layer, *inputs, dtype=dtype)
 
-    def _from_lengths(self, x: Sized) -> Flow:
-        return as_data(self, x)
-
-    def _idiom(self, layer: Layer, inputs: tuple[Flow, ...]) -> Flow | None:
+    def _idiom(self, layer: Layer, inputs: tuple[Variable, ...]) -> Variable | None:
         x = inputs[0]
         match layer, x.layer:
             case L.TransposeLayer(axes=axes), _ if axes == tuple(range(x.ndim)):
@@ -70,7 +69,7 @@ class TidyDraft(Draft):
                 return self.add(_activation("HardSigmoid"), source)
         return None
 
-    def _gated(self, scaled: Flow, gate: Flow) -> Flow | None:
+    def _gated(self, scaled: Variable, gate: Variable) -> Variable | None:
         gate, second = _unscaled(gate)
         for x, first in (scaled, 1.0), _unscaled(scaled):
             for chain, mode, factor in _GATES:
@@ -78,25 +77,27 @@ class TidyDraft(Draft):
                     return self.add(_activation(mode, alpha=_rounded(first * second * factor)), x)
         return None
 
-    def _channels_first(self, layer: Layer, inputs: tuple[Flow, ...]) -> Flow | None:
+    def _channels_first(self, layer: Layer, inputs: tuple[Variable, ...]) -> Variable | None:
         """Do a layer before the transposes to channels-last, so that those meet and cancel."""
         if any(x.layer != L.TransposeLayer(axes=_CHANNELS_LAST) for x in inputs):
             return None
         images = [x.inputs[0] for x in inputs]
-        if (moved := _moved(layer, self.fixed(images[0], 1))) is None:
+        if (moved := _moved(layer, images[0].shape[1])) is None:
             return None
         y = self.add(moved, *images)
         return self.add(L.TransposeLayer(axes=_CHANNELS_LAST), y) if y.ndim == 4 else y
 
 
-def _moved(layer: Layer, bands: int | None) -> Layer | None:
+def _moved(layer: Layer, channels: dims.Length) -> Layer | None:
     """The layer that does for channels-first images what this one does for channels-last."""
     match layer:
         case L.SumLayer() | L.ProductLayer() | L.ActivationLayer(weight=None):
             return layer
         case L.BiasLayer(mode="Element") | L.ScaleLayer(mode="Element"):
             (operand,) = layer.parameters().values()
-            return layer.replace(mode="Band") if operand.shape == (bands,) else None
+            return (
+                layer.replace(mode="Band") if dims.same_shape(operand.shape, [channels]) else None
+            )
         case L.ReductionLayer(axis=(1, 2)):
             return layer.replace(axis=(2, 3))
         case L.PaddingLayer(axis=(1, 2)):
@@ -113,12 +114,12 @@ def _factor(layer: Layer | None) -> float | None:
     return getattr(layer, "slope", None) if scaling and not getattr(layer, "offset", 0) else None
 
 
-def _unscaled(x: Flow) -> tuple[Flow, float]:
+def _unscaled(x: Variable) -> tuple[Variable, float]:
     factor = _factor(x.layer)
     return (x.inputs[0], factor) if factor else (x, 1.0)
 
 
-def _source(layer: Layer | None, x: Flow, chain: list[Layer]) -> Flow | None:
+def _source(layer: Layer | None, x: Variable, chain: list[Layer]) -> Variable | None:
     """What a chain, last first, starts from, if it ends with this layer on x."""
     for expected in chain:
         if not _matches(layer, expected):

@@ -1,273 +1,230 @@
 """Operators that reorder values: reshaping, transposing, joining and stretching."""
 
-from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Sequence
 from math import prod
-from operator import mul
 from typing import Literal
 
 import numpy as np
 
+from layerbook import dims
 from layerbook import layers as L
+from layerbook.dims import Length
+from layerbook.dims.algebra import exact_quotient
 from layerbook.errors import FormatError
-from layerbook.ops.elementwise import broadcast_shapes
 from layerbook.ops.graph import Array, Shape
-from layerbook.serialization import limits
-from layerbook.serialization.onnx.probes import reshape_rule
-from layerbook.serialization.onnx.reading.constants import stretched, whole_numbers
-from layerbook.serialization.onnx.reading.draft import (
-    OTHER_BATCH,
-    Draft,
-    Flow,
-    Known,
-    Operand,
-    Sized,
-    at,
-    axis_in,
-    shape_at,
-)
+from layerbook.serialization.onnx.reading.builder import Builder
+from layerbook.serialization.onnx.reading.constants import broadcast
 from layerbook.serialization.onnx.reading.nodes import operator
-
-MOST_PARTS = 1024  # that one Gather or Tile is made by joining
+from layerbook.serialization.onnx.reading.values import (
+    Operand,
+    Static,
+    Variable,
+    axis_in,
+    integers,
+    is_fixed,
+)
 
 # Reshaping
 
 
-def reshaped(draft: Draft, x: Operand, target: Callable[[Shape, int], Sequence[int]]) -> Operand:
-    """x in the shape that `target` gives for its own shape in each probe."""
-
-    def checked(probe: int) -> Shape:
-        before = shape_at(x, probe)
-        after = tuple(target(before, probe))
-        if prod(after) != prod(before) or min(after, default=0) < 0:
-            raise ValueError(f"cannot give shape {list(after)} to a tensor of shape {list(before)}")
-        return after
-
-    shapes = draft.probed(checked)
-    if isinstance(x, Flow):
-        return _reshaped_data(draft, x, list(shapes.values()))
-    if isinstance(x, Sized) or len(set(shapes.values())) > 1:
-        return Sized({p: _reshaped_array(draft, at(x, p), shape) for p, shape in shapes.items()})
-    return _reshaped_array(draft, x, shapes[draft.probes[0]])
+def reshaped(
+    builder: Builder, x: Operand, shape: Sequence[Length], inferred: int | None = None
+) -> Operand:
+    """x in another shape. `inferred` is the axis whose length the file leaves to be worked out."""
+    if isinstance(x, Variable) or not is_fixed(*shape):
+        return _reshaped_variable(builder, builder.variable(x), tuple(shape), inferred)
+    if prod(shape) != prod(x.shape) or min(shape, default=0) < 0:
+        raise ValueError(f"cannot give shape {list(shape)} to a tensor of shape {list(x.shape)}")
+    if isinstance(x, np.ndarray) and not x.flags.c_contiguous:  # then it may be copied
+        builder.allow(shape)
+    return builder.folded(lambda array: array.reshape(shape), x)
 
 
-def _reshaped_array(draft: Draft, array: Array, shape: Shape) -> Array:
-    if not array.flags.c_contiguous:  # then it may be copied
-        draft.allow(shape)
-    return array.reshape(shape)
-
-
-def _reshaped_data(draft: Draft, x: Flow, after: list[Shape]) -> Flow:
-    if isinstance(x.layer, L.ReshapeLayer | L.FlattenLayer) and draft.shapes(x.inputs[0]) == after:
-        return x.inputs[0]
-    before = draft.shapes(x)
-    if before == after:
+def _reshaped_variable(
+    builder: Builder, x: Variable, shape: Shape, inferred: int | None
+) -> Variable:
+    """Takes the first form that is proved: a flatten, 0 and -1, another tensor, expressions."""
+    if dims.same_shape(x.shape, shape):
         return x
-    axis = len(after[0]) - 1
-    if 0 < axis < x.ndim and all(a[:axis] == b[:axis] for a, b in zip(before, after)):
-        return draft.add(L.FlattenLayer(axis=axis), x)
-    rule = reshape_rule(before, after)
-    if rule.count(-1) <= 1:
-        return draft.add(L.ReshapeLayer(shape=tuple(rule)), x)
-    free = {axis: [shape[axis] for shape in after] for axis, n in enumerate(rule) if n < 1}
-    if like := draft.alike(free):
-        layer = L.ReshapeLayer(shape=tuple(max(n, 0) for n in rule))
-        return draft.add(layer, x, like, dtype=x.dtype)
-    return _reshaped_in_parts(draft, x, before, after)
+    if isinstance(x.layer, L.ReshapeLayer | L.FlattenLayer):
+        source = x.inputs[0]
+        if dims.same_shape(source.shape, shape):
+            return source
+    last = len(shape) - 1
+    if 0 < last < x.ndim and dims.same_shape(shape, (*x.shape[:last], prod(x.shape[last:]))):
+        return builder.add(L.FlattenLayer(axis=last), x)
+    free = {axis: n for axis, n in enumerate(shape) if not is_fixed(n) or n == 0}
+    new = [a for a, n in free.items() if not dims.same_shape(x.shape[a : a + 1], [n])]
+    entries: list[int | str] = [0 if axis in free else n for axis, n in enumerate(shape)]
+    if len(new) == 1 and dims.known_equal(prod(shape), prod(x.shape)):
+        inferred = new[0]
+    if set(new) - {inferred} and (like := builder.alike(free)):
+        return builder.add(L.ReshapeLayer(shape=tuple(entries)), x, like, dtype=x.dtype)
+    for axis in new:
+        entries[axis] = -1 if axis == inferred else str(builder.field(shape[axis]))
+    return builder.add(L.ReshapeLayer(shape=tuple(entries)), x)
 
 
-def _reshaped_in_parts(draft: Draft, x: Flow, before: list[Shape], after: list[Shape]) -> Flow:
-    """For free lengths that change places: each run of axes is reshaped while it comes last."""
-    old, new = _cuts(before), _cuts(after)
-    cuts = [(old[key], new[key]) for key in old if key in new]
-    cuts[-1] = len(before[0]), len(after[0])
-    for (start, first), (stop, last) in pairwise(cuts):
-        count = stop - start
-        x = draft.add(L.TransposeLayer(axes=(*range(count, x.ndim), *range(count))), x)
-        parts = [shape[first:last] for shape in after]
-        if parts != [shape[start:stop] for shape in before]:
-            rule = reshape_rule([()], parts)
-            if rule.count(-1) > 1:
-                raise FormatError("splitting an axis into two free lengths is not supported")
-            x = draft.add(L.ReshapeLayer(shape=(*[0] * (x.ndim - count), *rule)), x)
-    return x
+def _resolved(
+    before: Shape, target: Sequence[Length], allowzero: int
+) -> tuple[list[Length], int | None]:
+    """A Reshape's target with its 0s and its -1 worked out, and the axis that had the -1."""
+    after = [
+        before[axis] if is_fixed(n) and n == 0 and not allowzero else n
+        for axis, n in enumerate(target)
+    ]
+    negative = [axis for axis, n in enumerate(after) if is_fixed(n) and n < 0]
+    if not negative:
+        return after, None
+    if negative[1:] or after[negative[0]] < -1:
+        raise ValueError(f"cannot give shape {list(target)} to a tensor")
+    after[negative[0]] = prod(before) // -prod(after)
+    return after, negative[0]
 
 
-def _cuts(shapes: list[Shape]) -> dict[tuple[int, ...], int]:
-    """The first place between axes at which each count of cells, by probe, has gone before."""
-    cuts: dict[tuple[int, ...], int] = {}
-    for place, cells in enumerate(zip(*(accumulate(shape, mul, initial=1) for shape in shapes))):
-        cuts.setdefault(cells, place)
-    return cuts
-
-
-def _resolved(before: Shape, target: Array, allowzero: int) -> list[int]:
-    lengths = whole_numbers(target)
-    after = [before[axis] if n == 0 and not allowzero else n for axis, n in enumerate(lengths)]
-    if after.count(-1) == 1 and 0 not in after:
-        after[after.index(-1)] = prod(before) // -prod(after)
-    return after
-
-
-def _with_other_batch(x: Flow, target: Array, allowzero: int) -> list[int]:
-    """What a target that was written for the file's own batch means for the larger one."""
-    small, large = x.shapes[0], x.shapes[OTHER_BATCH]
-    after = _resolved(small, target, allowzero)
-    grown = [axis for axis, (m, n) in enumerate(zip(small, large)) if m != n]
-    if not grown:
-        return after
-    axis, *others = grown
+def reshaped_to(
+    builder: Builder, x: Operand, target: Sequence[Length], allowzero: int = 0
+) -> Operand:
+    """ONNX's Reshape. A target that was written for the declared batch is made to suit any."""
+    declared = tuple(map(builder.as_declared, x.shape))
+    batched = [axis for axis, n in enumerate(x.shape) if repr(n) != repr(declared[axis])]
+    if not batched or any(repr(n) != repr(builder.as_declared(n)) for n in target):
+        return reshaped(builder, x, *_resolved(x.shape, target, allowzero))
+    (axis,), (after, inferred) = batched, _resolved(declared, target, allowzero)
     # The batch must stay the outermost part of one axis, or later reshapes could not find it.
-    for place, length in enumerate(() if others else after):
-        starts_here = prod(after[:place]) == prod(small[:axis])
-        if starts_here and (not axis or length == small[axis] or target[place] == -1):
-            return [*after[:place], length * large[axis] // small[axis], *after[place + 1 :]]
+    for place, length in enumerate(after):
+        starts_here = dims.known_equal(prod(after[:place]), prod(declared[:axis]))
+        if starts_here and (
+            not axis or place == inferred or dims.known_equal(length, declared[axis])
+        ):
+            after[place] = exact_quotient(length * x.shape[axis], declared[axis])
+            if after[place] is not None:
+                return reshaped(builder, x, after, inferred)
+            break
     raise ValueError("it mixes the batch with other axes")
 
 
-def reshaped_to(draft: Draft, x: Operand, shape: Known, allowzero: int = 0) -> Operand:
-    def target(before: Shape, probe: int) -> list[int]:
-        lengths = at(shape, probe)
-        if probe == OTHER_BATCH and isinstance(x, Flow) and np.array_equal(lengths, at(shape, 0)):
-            return _with_other_batch(x, lengths, allowzero)
-        return _resolved(before, lengths, allowzero)
-
-    return reshaped(draft, x, target)
+@operator("Reshape")
+def reshape(builder: Builder, x: Operand, shape: Static, *, allowzero: int = 0) -> Operand:
+    return reshaped_to(builder, x, integers(shape), allowzero)
 
 
-@operator("Reshape", any_type=True)
-def reshape(draft: Draft, x: Operand, shape: Known, *, allowzero: int = 0) -> Operand:
-    return reshaped_to(draft, x, shape, allowzero)
-
-
-@operator("Flatten", any_type=True)
-def flatten(draft: Draft, x: Operand, *, axis: int = 1) -> Operand:
+@operator("Flatten")
+def flatten(builder: Builder, x: Operand, *, axis: int = 1) -> Operand:
     cut = axis if axis == x.ndim else axis_in(x.ndim, axis)
-    return reshaped(draft, x, lambda shape, _: (prod(shape[:cut]), prod(shape[cut:])))
+    return reshaped(builder, x, (prod(x.shape[:cut]), prod(x.shape[cut:])))
 
 
-def squeezed(draft: Draft, x: Operand, axes: Sequence[int]) -> Operand:
+def squeezed(builder: Builder, x: Operand, axes: Sequence[int]) -> Operand:
     gone = {axis_in(x.ndim, axis) for axis in axes}
-    return reshaped(draft, x, lambda shape, _: [n for a, n in enumerate(shape) if a not in gone])
+    return reshaped(builder, x, [n for a, n in enumerate(x.shape) if a not in gone])
 
 
-def unsqueezed(draft: Draft, x: Operand, axes: Sequence[int]) -> Operand:
+def unsqueezed(builder: Builder, x: Operand, axes: Sequence[int]) -> Operand:
     rank = x.ndim + len(axes)
     new = {axis_in(rank, axis) for axis in axes}
     if len(new) < len(axes):
         raise FormatError(f"axes {list(axes)} name one axis twice")
-
-    def target(shape: Shape, _: int) -> list[int]:
-        old = iter(shape)
-        return [1 if axis in new else next(old) for axis in range(rank)]
-
-    return reshaped(draft, x, target)
+    old = iter(x.shape)
+    return reshaped(builder, x, [1 if axis in new else next(old) for axis in range(rank)])
 
 
-@operator("Squeeze", any_type=True)
+@operator("Squeeze")
 def squeeze(
-    draft: Draft, x: Operand, chosen: Array | None = None, *, axes: list[int] | None = None
+    builder: Builder, x: Operand, chosen: Array | None = None, *, axes: list[int] | None = None
 ) -> Operand:
-    ones = [axis for axis, n in enumerate(draft.shapes(x)[0]) if n == 1]
-    return squeezed(draft, x, whole_numbers((axes or ones) if chosen is None else chosen))
+    ones = [axis for axis, n in enumerate(x.shape) if dims.known_equal(builder.as_declared(n), 1)]
+    return squeezed(builder, x, integers((axes or ones) if chosen is None else chosen))
 
 
-@operator("Unsqueeze", any_type=True)
+@operator("Unsqueeze")
 def unsqueeze(
-    draft: Draft, x: Operand, chosen: Array | None = None, *, axes: list[int] | None = None
+    builder: Builder, x: Operand, chosen: Array | None = None, *, axes: list[int] | None = None
 ) -> Operand:
-    return unsqueezed(draft, x, whole_numbers((axes or []) if chosen is None else chosen))
+    return unsqueezed(builder, x, integers((axes or []) if chosen is None else chosen))
 
 
 # Transposing
 
 
-@operator("Transpose", any_type=True)
-def transpose(draft: Draft, x: Operand, *, perm: Sequence[int] | None = None) -> Operand:
+@operator("Transpose")
+def transpose(builder: Builder, x: Operand, *, perm: Sequence[int] | None = None) -> Operand:
     axes = tuple(range(x.ndim)[::-1] if perm is None else perm)
     if sorted(axes) != list(range(x.ndim)):
         raise FormatError(f"perm {list(axes)!r:.80} is no order of {x.ndim} axes")
-    if isinstance(x, Flow):
-        return draft.add(L.TransposeLayer(axes=axes), x)
-    return draft.worked_out(lambda array: array.transpose(axes), x)
+    if isinstance(x, Variable):
+        return builder.add(L.TransposeLayer(axes=axes), x)
+    return builder.folded(lambda array: array.transpose(axes), x)
 
 
-def swapped(draft: Draft, x: Operand) -> Operand:
-    return transpose(draft, x, perm=[*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+def swapped(builder: Builder, x: Operand) -> Operand:
+    return transpose(builder, x, perm=[*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
 
 
 @operator("DepthToSpace")
 def depth_to_space(
-    draft: Draft, x: Flow, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR"
+    builder: Builder, x: Variable, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR"
 ) -> Operand:
-    b, bands = blocksize, draft.lengths(x, 1)[0] // blocksize**2
+    b, (batch, channels, height, width) = blocksize, x.shape
+    channels //= b**2
     parts, order = (
-        ((b, b, bands), (3, 4, 1, 5, 2)) if mode == "DCR" else ((bands, b, b), (1, 4, 2, 5, 3))
+        ((b, b, channels), (3, 4, 1, 5, 2))
+        if mode == "DCR"
+        else ((channels, b, b), (1, 4, 2, 5, 3))
     )
-    y = reshaped(draft, x, lambda shape, _: (shape[0], *parts, *shape[2:]))
-    y = transpose(draft, y, perm=(0, *order))
-    return reshaped(draft, y, lambda shape, _: (shape[0], bands, shape[2] * b, shape[4] * b))
+    y = transpose(builder, reshaped(builder, x, (batch, *parts, height, width)), perm=(0, *order))
+    return reshaped(builder, y, (batch, channels, height * b, width * b))
 
 
 # Joining and stretching
 
 
-@operator("Concat", any_type=True)
-def concat(draft: Draft, first: Operand, *rest: Operand, axis: int) -> Operand:
+@operator("Concat")
+def concat(builder: Builder, first: Operand, *rest: Operand, axis: int) -> Operand:
     parts, axis = (first, *rest), axis_in(first.ndim, axis)
 
     def joined(*arrays: Array) -> Array:
-        draft.allow([sum(array.size for array in arrays)])
+        builder.allow([sum(array.size for array in arrays)])
         return np.concatenate(arrays, axis)
 
-    data = [x for x in parts if isinstance(x, Flow)]
+    data = [x for x in parts if isinstance(x, Variable)]
     if not data:
-        return draft.worked_out(joined, *(x for x in parts if not isinstance(x, Flow)))
+        return builder.folded(joined, *(x for x in parts if not isinstance(x, Variable)))
     if not rest:
         return first
-    return draft.add(L.ConcatLayer(axis=axis), *(_beside(draft, x, data[0], axis) for x in parts))
+    return builder.add(
+        L.ConcatLayer(axis=axis), *(_beside(builder, x, data[0], axis) for x in parts)
+    )
 
 
-def _beside(draft: Draft, x: Operand, data: Flow, axis: int) -> Flow:
-    """A part to join to data. A constant, such as a class token, grows with the file's batch."""
-    if isinstance(x, np.ndarray) and axis and len(x) == 1 and OTHER_BATCH in draft.probes:
-        arrays = {p: stretched(x, (data.shapes[p][0], *x.shape[1:])) for p in draft.probes}
-        x = draft.settled(Sized(arrays))
-    return draft.flow(x)
+def _beside(builder: Builder, x: Operand, data: Variable, axis: int) -> Variable:
+    """A part to join to data. A constant that every sample has, like a class token, is repeated."""
+    if isinstance(x, np.ndarray) and axis and builder.batch and not is_fixed(data.shape[0]):
+        builder.allow(x.shape)
+        if (x == x[:1]).all():
+            batch = builder.for_any_batch(len(x), data.shape[0])
+            x = broadcast(builder, x[:1], (batch, *x.shape[1:]))
+    return builder.variable(x)
 
 
-@operator("Tile", any_type=True)
-def tile(draft: Draft, x: Operand, repeats: Known) -> Operand:
-    def repeated(array: Array, times: Array) -> Array:
-        draft.allow([n * m for n, m in zip(array.shape, whole_numbers(times), strict=True)])
-        return np.tile(array, times)
-
-    if not isinstance(x, Flow):
-        return draft.worked_out(repeated, x, repeats)
-    if isinstance(repeats, Sized) or not 1 <= repeats.min() <= repeats.max() <= MOST_PARTS:
-        raise FormatError(f"repeats of data must be constants from 1 to {MOST_PARTS}")
-    y: Operand = x
-    for axis, times in zip(range(x.ndim), whole_numbers(repeats), strict=True):
-        y = concat(draft, *[y] * times, axis=axis)
-    return y
+@operator("Tile")
+def tile(builder: Builder, x: Operand, repeats: Static) -> Operand:
+    times = integers(repeats)
+    shape = [n * m for n, m in zip(x.shape, times, strict=True)]
+    if not isinstance(x, Variable) and is_fixed(*times):
+        builder.allow(shape)
+        return builder.folded(lambda array: np.tile(array, times), x)
+    for axis, count in enumerate(times):
+        if not dims.known_equal(count, 1):
+            before, after = x.shape[:axis], x.shape[axis:]
+            copies = broadcast(builder, unsqueezed(builder, x, [axis]), (*before, count, *after))
+            x = reshaped(builder, copies, (*before, shape[axis], *after[1:]))
+    return x
 
 
 @operator("Expand")
-def expand(draft: Draft, x: Operand, shape: Known) -> Operand:
-    def full(before: Shape, lengths: Array) -> Shape:
-        return broadcast_shapes(before, tuple(whole_numbers(lengths)))
-
-    if not isinstance(x, Flow):
-        return draft.worked_out(lambda a, n: stretched(a, full(a.shape, n)), x, shape)
-    after = list(draft.probed(lambda probe: full(x.shapes[probe], at(shape, probe))).values())
-    y = draft.flow(unsqueezed(draft, x, range(len(after[0]) - x.ndim)))
-    grown = {a: list(n) for a, n in enumerate(zip(*after)) if list(n) != draft.lengths(y, a)}
-    if not grown:
-        return y
-    if all(len(set(lengths)) == 1 for lengths in grown.values()):
-        ones = [grown[axis][0] if axis in grown else 1 for axis in range(y.ndim)]
-        limits.tensor_values("its output", after[0])
-        return draft.add(L.ProductLayer(), y, draft.flow(stretched(np.ones((), x.dtype), ones)))
-    if like := draft.alike(dict(enumerate(map(list, zip(*after))))):
-        return draft.add(L.ExpandLayer(), y, like, dtype=x.dtype)
-    raise FormatError("stretching to a free size that no earlier tensor has is not supported")
+def expand(builder: Builder, x: Operand, shape: Static) -> Operand:
+    lengths = integers(shape)
+    for axis in range(-min(x.ndim, len(lengths)), 0):
+        lengths[axis] = builder.for_any_batch(lengths[axis], x.shape[axis])
+    return broadcast(builder, x, lengths)

@@ -1,8 +1,9 @@
 """The table of operators, and the walk that applies it to each node and collects the problems.
 
-An operator is a function of the draft, the node's inputs and, by keyword, its attributes. So its
+An operator is a function of the builder, the node's inputs and, by keyword, its attributes. So its
 signature says what is supported: any other attribute is reported, as is a word outside a Literal.
-An input that is annotated as an Array must be a constant, and one that is a Flow is made data.
+An input that is annotated as an Array must be a constant, one that is Static may also follow from
+free lengths, and one that is a Variable is made the output of a layer.
 """
 
 import inspect
@@ -19,48 +20,47 @@ from pydantic import ValidationError
 from layerbook.errors import FormatError, LayerbookError
 from layerbook.layers import ConstantLayer
 from layerbook.ops.graph import Array
-from layerbook.serialization.onnx.reading.draft import FIX_SIZE, Draft, Flow, Known, Sized, number
+from layerbook.serialization.onnx.reading.builder import Builder
 from layerbook.serialization.onnx.reading.file import DOMAINS, ModelFile, shown
 from layerbook.serialization.onnx.reading.provenance import TAKE_WEIGHTS, Provenance, Use
+from layerbook.serialization.onnx.reading.values import Static, Variable, number
 
 Operator = TypeVar("Operator", bound=Callable[..., Any])
 OPERATORS: dict[str, Callable[..., Any]] = {}
-_ANY_TYPE: set[str] = set()  # operators whose data need not be floats
-_CONSTANT, _KNOWN = (Array, Array | None), (Known, Known | None)
+_CONSTANT, _STATIC = (Array, Array | None), (Static, Static | None)
 
 
-def operator(*names: str, any_type: bool = False) -> Callable[[Operator], Operator]:
+def operator(*names: str) -> Callable[[Operator], Operator]:
     def register(function: Operator) -> Operator:
         OPERATORS.update(dict.fromkeys(names, function))
-        _ANY_TYPE.update(names if any_type else ())
         return function
 
     return register
 
 
 @dataclass
-class Unusable:
+class Unsupported:
     """An optional output that no layer gives. It does no harm until it is used."""
 
     what: str
 
 
 class Translation:
-    """A file's graph, added to a draft: its `outputs`, or else its `problems`."""
+    """A file's graph, added to a builder: its `outputs`, or else its `problems`."""
 
-    def __init__(self, file: ModelFile, draft: Draft, weights: dict[str, Array]) -> None:
-        self.file, self.draft, graph = file, draft, file.model.graph
+    def __init__(self, file: ModelFile, builder: Builder, weights: dict[str, Array]) -> None:
+        self.file, self.builder, graph = file, builder, file.model.graph
         # Each tensor so far, or None after a problem, so that it is reported once.
-        self.values: dict[str, Any] = {**weights, **{x.name: x for x in draft.inputs}}
+        self.values: dict[str, Any] = {**weights, **{x.name: x for x in builder.inputs}}
         self.problems: list[str] = []
         self._provenance = Provenance(file.model)
         self._first_owners: dict[Hashable, Hashable] = {}
         self._matrices: dict[Use, Array] = {}
         self._copies: dict[Hashable, Array] = {}
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), builder.facts.active():
             for position, node in enumerate(graph.node):
                 self._translate(node, position)
-            self.outputs = self._outputs([output.name for output in graph.output])
+            self.outputs = self._outputs(file.output_names)
 
     def _translate(self, node: onnx.NodeProto, position: int) -> None:
         results: Sequence[Any] = [None] * len(node.output)
@@ -77,29 +77,23 @@ class Translation:
             self._report(node, position, *(line.removeprefix(": ") for line in found))
         except (LayerbookError, ValueError, LookupError, TypeError, ArithmeticError) as error:
             # What NumPy and Python say of operands that break an operator's own rules.
-            free = any(
-                self.draft.fixed(x, a) is None for x in self.draft.inputs for a in range(1, x.ndim)
-            )
-            hint = f" (at each size that was tried; {FIX_SIZE})" if free else ""
-            self._report(node, position, f"its inputs or attributes do not fit: {error}{hint}")
+            self._report(node, position, f"its inputs or attributes do not fit: {error}")
         for i, name in enumerate(node.output):
-            extra = Unusable(f"output {i} of {node.op_type!s:.40}")
+            extra = Unsupported(f"output {i} of {node.op_type!s:.40}")
             self.values[name] = results[i] if i < len(results) else extra
         self.values.pop("", None)
         if results and isinstance(results[0], np.ndarray):
             self._provenance.derive(node)
 
-    def _outputs(self, names: Sequence[str]) -> list[Flow]:
-        flows = []
+    def _outputs(self, names: Sequence[str]) -> list[Variable]:
+        variables = []
         for name in names:
             try:
                 if self.values.get(name, True) is not None:
-                    flows.append(self.draft.flow(self._value(name)))
-                    if flows[-1].dtype.kind != "f":
-                        raise FormatError(f"has type {flows[-1].dtype}, but layers give floats")
-            except FormatError as error:
+                    variables.append(self.builder.variable(self._value(name)))
+            except (LayerbookError, ValueError) as error:
                 self.problems.append(f"output {shown(name)}: {error}")
-        return flows
+        return variables
 
     def _report(self, node: onnx.NodeProto, position: int, *problems: str) -> None:
         name = shown(node.name) if node.name else position
@@ -112,7 +106,7 @@ class Translation:
             raise FormatError(f"operators of the domain {shown(node.domain)} are not supported")
         if node.op_type not in OPERATORS:
             raise FormatError("this operator is not supported")
-        defined = _attribute_types(node.op_type, self.draft.opset)
+        defined = _attribute_types(node.op_type, self.builder.opset)
         taken = _parameters(OPERATORS[node.op_type])
         attributes, problems = {}, []
         for each in node.attribute:
@@ -146,11 +140,11 @@ class Translation:
         return value
 
     def _applied(self, node: onnx.NodeProto, attributes: dict[str, Any]) -> list[Any]:
-        function, draft = OPERATORS[node.op_type], self.draft
+        function, builder = OPERATORS[node.op_type], self.builder
         if "output_count" in _parameters(function):
             attributes["output_count"] = len(node.output)
-        draft.label = _label(node, self._provenance.weight_name(node, self.values))
-        results = draft.at_any_batch(lambda: function(draft, *self._inputs(node), **attributes))
+        builder.label = _label(node, self._provenance.weight_name(node, self.values))
+        results = function(builder, *self._inputs(node), **attributes)
         return [_unwrapped(y) for y in (results if isinstance(results, list) else [results])]
 
     def _inputs(self, node: onnx.NodeProto) -> list[Any]:
@@ -164,25 +158,25 @@ class Translation:
         if len(names) > len(slots):
             raise FormatError(f"takes {len(slots)} inputs at most, got {len(names)}")
         inputs = [self._input(node, name, slot) for name, slot in zip(names, slots)]
-        self.draft.learnt = []
-        on_data = any(isinstance(self.values.get(name), Flow) for name in names)
+        self.builder.learnt = []
+        on_data = any(isinstance(self.values.get(name), Variable) for name in names)
         return (
             self._as_weights(node, inputs) if on_data and node.op_type in TAKE_WEIGHTS else inputs
         )
 
     def _as_weights(self, node: onnx.NodeProto, inputs: list[Any]) -> list[Any]:
-        """The inputs, with an array of its own for each weight, which the draft is told of."""
+        """The inputs, with an array of its own for each weight, which the builder is told of."""
         for position, (name, x) in enumerate(zip(node.input, inputs)):
             if isinstance(x, np.ndarray) and x is self.values[name] and x.dtype.kind == "f":
                 use = self._provenance.use(node, position, self.values)
                 name = self._provenance.repeats(name, node, self.values) or name
                 inputs[position] = self._owned(name, use)
                 if use.learnt:
-                    self.draft.learnt.append(inputs[position])
+                    self.builder.learnt.append(inputs[position])
         if (bias := self._provenance.lost_bias(node)) and isinstance(inputs[1], np.ndarray):
             zeros = np.zeros(_output_channels(node, inputs[1]), inputs[1].dtype)
             inputs[2:] = [self._copies.setdefault((bias, zeros.shape), zeros)]
-            self.draft.learnt.append(inputs[2])
+            self.builder.learnt.append(inputs[2])
         return inputs
 
     def _owned(self, name: str, use: Use) -> Array:
@@ -198,7 +192,7 @@ class Translation:
         if self._first_owners.setdefault(self._provenance.sources(name) or name, use) == use:
             return array
         if (name, use) not in self._copies:
-            self.draft.allow(array.shape, "weights")
+            self.builder.allow(array.shape, "weights")
             self._copies[name, use] = array.copy(order="K")
         return self._copies[name, use]
 
@@ -207,25 +201,24 @@ class Translation:
             if slot.default is not None:
                 raise FormatError(f"its input {slot.name} is missing")
             return None
-        if type(self.values.get(name)) is slot.annotation is not Flow:
-            return self.values[name]  # a special kind of output, for the operator that it is for
+        if type(self.values.get(name)) is slot.annotation is not Variable:
+            return self.values[name]  # such as a MaxPool's indices, which MaxUnpool takes
         if (x := self._value(name)) is None:
             return None
         if slot.annotation in _CONSTANT and not isinstance(x, np.ndarray):
             raise FormatError(f"its input {shown(name)} must be a constant")
-        if slot.annotation in _KNOWN and isinstance(x, Flow):
-            raise FormatError(f"its input {shown(name)} must be a constant or follow from shapes")
-        x = self.draft.flow(x) if slot.annotation is Flow else x
-        if isinstance(x, Flow) and x.dtype.kind != "f" and node.op_type not in _ANY_TYPE:
-            raise FormatError(f"its input {shown(name)} has type {x.dtype}, but layers take floats")
-        return x
+        if slot.annotation in _STATIC and isinstance(x, Variable):
+            raise FormatError(
+                f"its input {shown(name)} must be a constant, or an expression in lengths"
+            )
+        return self.builder.variable(x) if slot.annotation is Variable else x
 
     def _value(self, name: str) -> Any:
         if name not in self.values:
             raise FormatError(f"nothing before it gives {shown(name)}")
-        if isinstance(x := self.values[name], Unusable):
+        if isinstance(x := self.values[name], Unsupported):
             raise FormatError(f"uses {x.what}, which is not supported")
-        return self.draft.settled(x) if isinstance(x, Sized) else x
+        return x
 
 
 def _output_channels(node: onnx.NodeProto, weight: Array) -> int:
@@ -236,7 +229,8 @@ def _output_channels(node: onnx.NodeProto, weight: Array) -> int:
 
 
 def _unwrapped(y: Any) -> Any:
-    if isinstance(y, Flow) and isinstance(y.layer, ConstantLayer):
+    """The output of a ConstantLayer as an array, so that later nodes can fold it."""
+    if isinstance(y, Variable) and isinstance(y.layer, ConstantLayer):
         return y.layer.value.array.astype(y.dtype, copy=False)
     return y
 

@@ -9,9 +9,10 @@ from layerbook import layers as L
 from layerbook.errors import FormatError
 from layerbook.ops.graph import Array
 from layerbook.serialization.onnx.reading.arithmetic import activated, add, multiply
-from layerbook.serialization.onnx.reading.constants import stretched, whole_numbers
-from layerbook.serialization.onnx.reading.draft import Draft, Flow, axis_in
+from layerbook.serialization.onnx.reading.builder import Builder
+from layerbook.serialization.onnx.reading.constants import stretched
 from layerbook.serialization.onnx.reading.nodes import operator
+from layerbook.serialization.onnx.reading.values import Variable, axis_in, integers, is_fixed
 from layerbook.serialization.shorthand import compact
 
 _QUOTIENT = L.ProductLayer(mode="Quotient")
@@ -19,8 +20,8 @@ _QUOTIENT = L.ProductLayer(mode="Quotient")
 
 @operator("BatchNormalization")
 def batch_normalization(
-    draft: Draft,
-    x: Flow,
+    builder: Builder,
+    x: Variable,
     weight: Array,
     bias: Array,
     mean: Array,
@@ -31,7 +32,7 @@ def batch_normalization(
     spatial: Literal[1] = 1,
     training_mode: int = 0,
     output_count: int,
-) -> Flow:
+) -> Variable:
     if training_mode or output_count > 1:  # which is how old opsets say so
         if not isinstance(x.layer, L.ConstantLayer):
             raise FormatError("training mode is not supported")
@@ -41,31 +42,32 @@ def batch_normalization(
     layer = L.BatchNormalizationLayer(
         epsilon=epsilon,
         momentum=round(1 - momentum, 7),  # ONNX's is the share that the running values keep
-        running_mean=draft.parameter(mean),
-        running_var=draft.parameter(variance),
+        running_mean=builder.parameter(mean),
+        running_var=builder.parameter(variance),
         affine=False,
     )
-    if draft.is_learnt(weight) and draft.is_learnt(bias):
-        weights = {"weight": draft.parameter(weight), "bias": draft.parameter(bias)}
-        return draft.add(layer.replace(affine=True, **weights), x)
+    if builder.is_learnt(weight) and builder.is_learnt(bias):
+        weights = {"weight": builder.parameter(weight), "bias": builder.parameter(bias)}
+        return builder.add(layer.replace(affine=True, **weights), x)
     # Fixed values other than 1 and 0 were learnt with these very statistics, which must then stay.
-    frozen = not draft.is_learnt(weight) and bool((weight != 1).any())
-    return rescaled(draft, draft.add(layer.replace(frozen=frozen), x), weight, bias)
+    frozen = not builder.is_learnt(weight) and bool((weight != 1).any())
+    return rescaled(builder, builder.add(layer.replace(frozen=frozen), x), weight, bias)
 
 
 @operator("LayerNormalization")
 def layer_normalization(
-    draft: Draft,
-    x: Flow,
+    builder: Builder,
+    x: Variable,
     weight: Array,
     bias: Array | None = None,
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-) -> Flow:
+) -> Variable:
     axes = range(axis_in(x.ndim, axis), x.ndim)
-    shape = draft.shapes(x)[0][axes.start :]
+    own = (*[1] * x.ndim, *weight.shape)[-len(axes) :]  # a free length can only be the weight's
+    shape = [n if is_fixed(n) else m for n, m in zip(x.shape[axes.start :], own)]
 
     def fitted(values: Array) -> Array:
         return stretched(values.reshape(values.shape[-len(axes) :]), shape)
@@ -73,104 +75,123 @@ def layer_normalization(
     layer = L.LayerNormalizationLayer(
         axis=-1 if len(axes) == 1 else tuple(axes), epsilon=epsilon, affine=False
     )
-    if not draft.is_learnt(weight):
-        return _affine(draft, draft.add(layer, x), weight, bias)
-    learnt_bias = bias is not None and draft.is_learnt(bias) and draft.parameter(fitted(bias))
-    layer = layer.replace(affine=True, weight=draft.parameter(fitted(weight)), bias=learnt_bias)
-    return _affine(draft, draft.add(layer, x), None, None if learnt_bias else bias)
+    if not builder.is_learnt(weight):
+        return _affine(builder, builder.add(layer, x), weight, bias)
+    learnt_bias = bias is not None and builder.is_learnt(bias) and builder.parameter(fitted(bias))
+    layer = layer.replace(affine=True, weight=builder.parameter(fitted(weight)), bias=learnt_bias)
+    return _affine(builder, builder.add(layer, x), None, None if learnt_bias else bias)
 
 
 @operator("RMSNormalization")
 def rms_normalization(
-    draft: Draft,
-    x: Flow,
+    builder: Builder,
+    x: Variable,
     weight: Array,
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-) -> Flow:
-    root = _root_mean_square(draft, x, range(axis_in(x.ndim, axis), x.ndim), epsilon)
-    return _affine(draft, draft.add(_QUOTIENT, x, root), weight, None)
+) -> Variable:
+    root = _root_mean_square(builder, x, range(axis_in(x.ndim, axis), x.ndim), epsilon)
+    return _affine(builder, builder.add(_QUOTIENT, x, root), weight, None)
 
 
 @operator("MeanVarianceNormalization")
-def mean_variance_normalization(draft: Draft, x: Flow, *, axes: list[int] | None = None) -> Flow:
-    along = sorted({axis_in(x.ndim, axis) for axis in whole_numbers(axes or [0, 2, 3])})
-    centred = _centred(draft, x, along)
-    deviation = activated(draft, "Linear", _root_mean_square(draft, centred, along, 0), offset=1e-9)
-    return draft.add(_QUOTIENT, centred, deviation)
+def mean_variance_normalization(
+    builder: Builder, x: Variable, *, axes: list[int] | None = None
+) -> Variable:
+    along = sorted({axis_in(x.ndim, axis) for axis in integers(axes or [0, 2, 3])})
+    centred = _centred(builder, x, along)
+    deviation = activated(
+        builder, "Linear", _root_mean_square(builder, centred, along, 0), offset=1e-9
+    )
+    return builder.add(_QUOTIENT, centred, deviation)
 
 
 @operator("LpNormalization")
-def lp_normalization(draft: Draft, x: Flow, *, axis: int = -1, p: Literal[1, 2] = 2) -> Flow:
-    terms = activated(draft, "Abs" if p == 1 else "Square", x)
-    total = draft.add(L.ReductionLayer(axis=axis_in(x.ndim, axis)), terms)
-    divisor = draft.add(L.SelectLayer(), total, total, draft.flow(np.ones((), x.dtype)))  # not 0
-    return draft.add(_QUOTIENT, x, divisor if p == 1 else activated(draft, "Sqrt", divisor))
+def lp_normalization(
+    builder: Builder, x: Variable, *, axis: int = -1, p: Literal[1, 2] = 2
+) -> Variable:
+    terms = activated(builder, "Abs" if p == 1 else "Square", x)
+    total = builder.add(L.ReductionLayer(axis=axis_in(x.ndim, axis)), terms)
+    divisor = builder.add(
+        L.SelectLayer(), total, total, builder.variable(np.ones((), x.dtype))
+    )  # not 0
+    return builder.add(_QUOTIENT, x, divisor if p == 1 else activated(builder, "Sqrt", divisor))
 
 
-def _centred(draft: Draft, x: Flow, axes: Sequence[int]) -> Flow:
-    mean = draft.add(L.ReductionLayer(mode="Avg", axis=compact(axes)), x)
-    return draft.add(L.SumLayer(factors=(1, -1)), x, mean)
+def _centred(builder: Builder, x: Variable, axes: Sequence[int]) -> Variable:
+    mean = builder.add(L.ReductionLayer(mode="Avg", axis=compact(axes)), x)
+    return builder.add(L.SumLayer(factors=(1, -1)), x, mean)
 
 
-def _root_mean_square(draft: Draft, x: Flow, axes: Sequence[int], epsilon: float) -> Flow:
+def _root_mean_square(
+    builder: Builder, x: Variable, axes: Sequence[int], epsilon: float
+) -> Variable:
     average = L.ReductionLayer(mode="Avg", axis=compact(axes))
-    mean = draft.add(average, activated(draft, "Square", x))
-    shifted = activated(draft, "Linear", mean, offset=epsilon) if epsilon else mean
-    return activated(draft, "Sqrt", shifted)
+    mean = builder.add(average, activated(builder, "Square", x))
+    shifted = activated(builder, "Linear", mean, offset=epsilon) if epsilon else mean
+    return activated(builder, "Sqrt", shifted)
 
 
-def _standardized(draft: Draft, x: Flow, epsilon: float) -> Flow:
-    label, draft.label = draft.label, ""  # the module's name is kept for the layer with its weight
-    centred = _centred(draft, x, axes := range(2, x.ndim))
-    y = draft.add(_QUOTIENT, centred, _root_mean_square(draft, centred, axes, epsilon))
-    draft.label = label
+def _standardized(builder: Builder, x: Variable, epsilon: float) -> Variable:
+    label, builder.label = (
+        builder.label,
+        "",
+    )  # the module's name is kept for the layer with its weight
+    centred = _centred(builder, x, axes := range(2, x.ndim))
+    y = builder.add(_QUOTIENT, centred, _root_mean_square(builder, centred, axes, epsilon))
+    builder.label = label
     return y
 
 
-def _affine(draft: Draft, x: Flow, weight: Array | None, bias: Array | None) -> Flow:
+def _affine(builder: Builder, x: Variable, weight: Array | None, bias: Array | None) -> Variable:
     """x * weight + bias. A 1 or a 0 is left out only if it is no weight."""
     for step, operand, neutral in (multiply, weight, 1), (add, bias, 0):
-        if operand is not None and (draft.is_learnt(operand) or (operand != neutral).any()):
-            x = draft.flow(step(draft, x, operand))
+        if operand is not None and (builder.is_learnt(operand) or (operand != neutral).any()):
+            x = builder.variable(step(builder, x, operand))
     return x
 
 
-def rescaled(draft: Draft, x: Flow, weight: Array | None, bias: Array | None) -> Flow:
-    """x * weight + bias, where those have a value for each band."""
+def rescaled(builder: Builder, x: Variable, weight: Array | None, bias: Array | None) -> Variable:
+    """x * weight + bias, where those have a value for each channel."""
     shape = -1, *[1] * (x.ndim - 2)
     weight, bias = (None if each is None else each.reshape(shape) for each in (weight, bias))
-    return _affine(draft, x, weight, bias)
+    return _affine(builder, x, weight, bias)
 
 
 @operator("InstanceNormalization")
 def instance_normalization(
-    draft: Draft, x: Flow, weight: Array, bias: Array, *, epsilon: float = 1e-5
-) -> Flow:
-    return rescaled(draft, _standardized(draft, x, epsilon), weight, bias)
+    builder: Builder, x: Variable, weight: Array, bias: Array, *, epsilon: float = 1e-5
+) -> Variable:
+    return rescaled(builder, _standardized(builder, x, epsilon), weight, bias)
 
 
 @operator("GroupNormalization")
 def group_normalization(
-    draft: Draft,
-    x: Flow,
+    builder: Builder,
+    x: Variable,
     weight: Array,
     bias: Array,
     *,
     num_groups: int,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-) -> Flow:
-    groups = draft.add(L.ReshapeLayer(shape=(0, num_groups, -1)), x)
-    y = draft.add(L.ReshapeLayer(shape=(0,) * x.ndim), _standardized(draft, groups, epsilon), x)
-    return rescaled(draft, y, weight, bias)
+) -> Variable:
+    groups = builder.add(L.ReshapeLayer(shape=(0, num_groups, -1)), x)
+    y = builder.add(L.ReshapeLayer(shape=(0,) * x.ndim), _standardized(builder, groups, epsilon), x)
+    return rescaled(builder, y, weight, bias)
 
 
 @operator("LRN")
 def local_response_normalization(
-    draft: Draft, x: Flow, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
-) -> Flow:
+    builder: Builder,
+    x: Variable,
+    *,
+    size: int,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    bias: float = 1.0,
+) -> Variable:
     layer = L.LocalResponseNormalizationLayer(window=size, scale=alpha, exponent=beta, offset=bias)
-    return draft.add(layer, x)
+    return builder.add(layer, x)

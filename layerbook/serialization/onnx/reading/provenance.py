@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 
 from layerbook.ops.graph import Array
-from layerbook.serialization.onnx.reading.draft import Flow
+from layerbook.serialization.onnx.reading.values import Variable
 from layerbook.serialization.onnx.vocabulary import FIXED_NOTE, WEIGHT_NOTE
 
 _PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
@@ -207,7 +207,7 @@ class Provenance:
     def _decodes(self, node: onnx.NodeProto, values: Mapping[str, Any]) -> bool:
         """Whether a node works on a sigmoid or an exponential that only constants have changed."""
         for _ in range(8):  # further back than any detector's decoding reaches
-            data = [each for each in node.input if isinstance(values.get(each), Flow)]
+            data = [each for each in node.input if isinstance(values.get(each), Variable)]
             if len(set(data)) != 1 or node.op_type not in _DECODING or data[0] not in self._makers:
                 return False
             node = self._makers[data[0]]
@@ -254,7 +254,7 @@ def _is_float(tensor: onnx.TensorProto) -> bool:
 def _is_uniform(array: Array) -> bool:
     stored = array[tuple(slice(None if step else 1) for step in array.strides)]  # of a broadcast
     first = stored.flat[:64]  # which is enough to tell for most weights
-    return bool((first == first[:1]).all() and (stored == first[:1]).all())
+    return not array.size or bool((first == first[0]).all() and (stored == first[0]).all())
 
 
 def _is_mask(array: Array) -> bool:

@@ -1,0 +1,239 @@
+"""The network under construction: its layers so far, and what they require of free lengths."""
+
+from collections.abc import Callable, Mapping, Sequence
+from math import prod
+from typing import Any, cast
+
+import numpy as np
+
+from layerbook import dims
+from layerbook import layers as L
+from layerbook.dims import Dim, Length
+from layerbook.dims.algebra import lowest, names_in, substituted
+from layerbook.dims.parsing import LONGEST
+from layerbook.errors import FormatError, ShapeError
+from layerbook.layers import Layer, Port
+from layerbook.layers.fields import PRECISIONS
+from layerbook.layers.lowering import Trace
+from layerbook.layers.signature import BATCH
+from layerbook.layers.tree import Tree
+from layerbook.ops.graph import FLOAT, HALF, Array, DType, Shape, Value, placeholder
+from layerbook.ops.types import INT64
+from layerbook.serialization import limits
+from layerbook.serialization.onnx.reading.lengths import Ratio
+from layerbook.serialization.onnx.reading.values import (
+    FIX_SIZE,
+    MOST_SYMBOLIC,
+    Operand,
+    ShapeTensor,
+    Static,
+    Variable,
+    elements_of,
+    is_fixed,
+    static,
+)
+from layerbook.tensor import Tensor
+
+# How many values a graph may compute while it is read, on top of 16 times as many as it stores.
+# Weights have their own limit, because some files fill them with ConstantOfShape.
+MOST_MADE = {"constant values": 2**25, "weights": 2**28}
+PRECISION_NAMES = {dtype: name for name, dtype in PRECISIONS.items()}
+
+
+class Builder:
+    """Adds layers and works out their shapes. Use it while its `facts` are active.
+
+    With a `batch`, the inputs that are declared with that first axis get the free length N there.
+    """
+
+    def __init__(self, ports: Sequence[Port], batch: int | None, opset: int, stored: int) -> None:
+        self.ports, self.batch, self.opset = ports, batch, opset
+        self.facts = dims.Facts()
+        self.variables: list[Variable] = []
+        self.label = ""  # the name for the layers of the current node
+        self.learnt: list[Array] = []  # the operands of the current node that are weights
+        self._allowance = {kind: most + 16 * stored for kind, most in MOST_MADE.items()}
+        self._parameters: dict[object, tuple[Array, Tensor]] = {}
+        self._lowerings: dict[object, Value] = {}
+        self._unknowns: dict[str, Length] = {}
+        self._lengths: dict[str, Length] = {}
+        self.inputs = [self._input(port) for port in ports]
+        floats = [x.dtype for x in self.inputs if x.dtype.kind == "f"]
+        self.dtype: DType = np.result_type(*floats) if floats else FLOAT
+
+    def _input(self, port: Port) -> Variable:
+        stated: Any = port.shape
+        if stated[:1] == (self.batch,):
+            stated = BATCH, *stated[1:]
+        self._lengths |= {n: dims.named(n) for n in stated if isinstance(n, str)}
+        shape = tuple(self._lengths.get(n, n) for n in stated)
+        return Variable(shape, np.dtype(port.dtype), port.name)
+
+    # Lengths
+
+    def as_declared(self, length: Length) -> Length:
+        """A length at the batch size that the file declares."""
+        return substituted(length, {BATCH: self.batch}) if self.batch else length
+
+    def for_any_batch(self, given: Length, actual: Length) -> Length:
+        """A length that the file gives as a number is `actual`, if it is at the declared batch."""
+        return actual if dims.known_equal(given, self.as_declared(actual)) else given
+
+    def is_expressible(self, length: Length) -> bool:
+        return names_in(length) <= self._lengths.keys() and len(repr(length)) <= LONGEST
+
+    def field(self, value: Any) -> Any:
+        """A length, or nested lists of them, as a layer's field has it: a number or text."""
+        if isinstance(value, list | tuple):
+            return tuple(map(self.field, value))
+        if not self.is_expressible(value):
+            raise FormatError(f"it needs a length that no expression gives; {FIX_SIZE}")
+        return repr(value) if isinstance(value, Dim) else value
+
+    def unknown_length(self) -> Dim:
+        """A new name for a length of 1 or more that has no expression. No field can refer to it."""
+        name = f"unknown#{len(self._unknowns)}"
+        self._unknowns[name] = dims.named(name)
+        return dims.named(name)
+
+    def _simplified(self, length: Length) -> Length:
+        """A number if only one is possible, and a new name in place of a very long expression."""
+        if is_fixed(length) or lowest(length) == -lowest(-length):
+            return int(length)
+        if len(text := repr(length)) > LONGEST // 2 and text not in self._unknowns:
+            self._unknowns[text] = self.unknown_length() - (lowest(length) < 1)
+        return self._unknowns.get(text, length)
+
+    def alike(self, lengths: Mapping[int, Length]) -> Variable | None:
+        """The earliest variable that has these lengths, by axis."""
+        texts = {axis: repr(n) for axis, n in lengths.items()}
+        for x in *self.inputs, *self.variables:
+            if x.ndim > max(texts) and all(repr(x.shape[a]) == n for a, n in texts.items()):
+                return x
+        return None
+
+    # Constants
+
+    def folded(self, function: Callable[..., Any], *operands: Static) -> Static:
+        """A NumPy function of constants. One that only moves elements may get shape tensors too."""
+        if not any(isinstance(x, ShapeTensor) for x in operands):
+            result = np.asarray(function(*operands))
+            if any(self.is_learnt(cast(Array, x)) for x in operands):
+                self.learnt.append(result)
+            return result
+        moved = function(*(elements_of(_small(x)) for x in operands))
+        if not isinstance(moved, np.ndarray):  # NumPy gives a single element bare
+            return static([moved], (), operands[0].dtype)
+        return static(_small(moved).flat, moved.shape, operands[0].dtype)
+
+    def allow(self, shape: Sequence[int], kind: str = "constant values") -> None:
+        """Call this before making an array: a few nodes could otherwise ask for any amount."""
+        if (count := limits.tensor_values("a constant", shape)) > self._allowance[kind]:
+            raise FormatError(f"a graph may make {MOST_MADE[kind]:,} {kind} at most")
+        self._allowance[kind] -= count
+
+    def parameter(self, array: Array) -> Tensor:
+        """The tensor for a weight: the very same one for each use of the same stored values."""
+        if not self.holds(array):
+            self.allow(array.shape, "weights")
+            whole = array.flags.c_contiguous and array.flags.aligned
+            tensor = Tensor.adopt(array.view()) if whole else Tensor(array)
+            self._parameters[_identity(array)] = array, tensor
+        return self._parameters[_identity(array)][1]
+
+    def is_learnt(self, array: Array) -> bool:
+        """Whether an operand of the current node, or a view of one, is a weight."""
+        return any(np.may_share_memory(array, each) for each in self.learnt)
+
+    def holds(self, array: Array) -> bool:
+        return _identity(array) in self._parameters
+
+    # Layers
+
+    def variable(self, x: Operand) -> Variable:
+        """Any operand as the output of a layer."""
+        if isinstance(x, Variable):
+            return x
+        if isinstance(x, ShapeTensor):
+            return self._computed(x)
+        self.allow(x.shape)
+        return self.append(L.ConstantLayer(value=Tensor(x)), (), x.dtype)
+
+    def _computed(self, x: ShapeTensor) -> Variable:
+        def of_lengths(lengths: list[Length]) -> Variable:
+            layer = L.LengthLayer(value=self.field(lengths if x.ndim else lengths[0]))
+            return self.cast(self.append(layer, (), INT64), x.dtype)
+
+        ratios = [Ratio.of(element, x.dtype) for element in x.elements.flat]
+        y = of_lengths([each.top for each in ratios])
+        if not all(dims.known_equal(each.bottom, 1) for each in ratios):
+            bottoms = of_lengths([each.bottom for each in ratios])
+            y = self.add(L.ProductLayer(mode="Quotient"), y, bottoms)
+        if any(each.scale for each in ratios):
+            scales = np.array([each.scale or 1 for each in ratios], x.dtype).reshape(y.shape)
+            y = self.add(L.ProductLayer(), y, self.variable(scales))
+        return self.add(L.ReshapeLayer(shape=x.shape), y) if x.ndim > 1 else y
+
+    def fixed_operand(self, array: Array) -> Variable:
+        """A constant that stands where a weight could, and so may be as large as one."""
+        return self.append(L.ConstantLayer(value=self.parameter(array)), (), array.dtype)
+
+    def cast(self, x: Variable, dtype: DType) -> Variable:
+        layer = L.CastLayer(dtype=cast(Any, dtype.name))
+        return x if x.dtype == dtype else self.add(layer, x, dtype=dtype)
+
+    def add(self, layer: Layer, *inputs: Variable, dtype: DType | None = None) -> Variable:
+        """The output of a layer, by default in its last input's type. Constants are folded."""
+        values = [x.layer.value.array for x in inputs if isinstance(x.layer, L.ConstantLayer)]
+        y = self.append(layer, inputs, dtype or inputs[-1].dtype)
+        if len(values) < len(inputs) or not is_fixed(*y.shape):
+            return y
+        self.allow(y.shape)
+        # The steps of one operator, such as a norm's squares, may not fit float16.
+        precision = "Float" if y.dtype == HALF else None
+        try:
+            result = layer.compile("reference", precision=precision)(*values)
+        except ShapeError:  # a field names a free length
+            return y
+        if y.dtype == HALF:
+            return self.append(L.ConstantLayer(value=Tensor(result)), (), HALF)
+        return self.variable(np.asarray(result, y.dtype))
+
+    def append(
+        self, layer: Layer, inputs: tuple[Variable, ...], dtype: DType, shape: Shape | None = None
+    ) -> Variable:
+        """The output of exactly this layer. `shape` is for one that has no symbolic shape rule."""
+        lowered = self.lowered(layer, inputs) if shape is None else placeholder(shape, dtype)
+        if dtype.kind != "f" and lowered.dtype.kind == "f":
+            raise FormatError(f"it is supported for floats, not for {dtype}")
+        # A comparison works in the type of its operands.
+        floats = (each for each in (dtype, *(x.dtype for x in inputs)) if each.kind == "f")
+        if (working := next(floats, self.dtype)) != self.dtype and type(layer) is not L.CastLayer:
+            layer = layer.replace(precision=PRECISION_NAMES[working])
+        own = dtype if dtype.kind == "f" else lowered.dtype  # a sum of integers is widened
+        y = Variable(tuple(map(self._simplified, lowered.shape)), own, self.label, layer, inputs)
+        self.variables.append(y)
+        return self.cast(y, dtype)
+
+    def lowered(self, layer: Layer, inputs: Sequence[Variable]) -> Value:
+        """A layer's output as an op. What it requires of free lengths joins the facts."""
+        # Networks repeat themselves, and shapes do not depend on the weights' values.
+        fields = ((v.shape, v.dtype) if isinstance(v, Tensor) else v for _, v in layer)
+        key = type(layer), *fields, repr([(x.shape, x.dtype.char) for x in inputs])
+        if key not in self._lowerings:
+            trace = Trace(Tree(layer), lengths=self._lengths)
+            (y,) = trace.lower([placeholder(x.shape, x.dtype) for x in inputs], FLOAT)
+            self._lowerings[key] = placeholder(y.shape, y.dtype)
+        return self._lowerings[key]
+
+
+def _small(x: Any) -> Any:
+    if prod(x.shape) > MOST_SYMBOLIC:
+        raise FormatError(f"a tensor of free lengths may have {MOST_SYMBOLIC} elements at most")
+    return x
+
+
+def _identity(array: Array) -> object:
+    """The same for two views of the same memory in the same order."""
+    strides = [stride for stride, length in zip(array.strides, array.shape) if length > 1]
+    return array.__array_interface__["data"][0], array.shape, array.dtype, *strides
