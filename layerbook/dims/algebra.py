@@ -21,6 +21,7 @@ import numpy as np
 from layerbook.errors import ShapeError
 
 _MOST_TERMS, _LONGEST_ATOM = 256, 1000  # so that no file can make an expression explode
+_LARGEST = 2**100  # of a coefficient or a divisor, so that bounds stay within a float's range
 _DEEPEST_CASES = 4  # minima and maxima that a bound looks into, each of which doubles its work
 
 
@@ -197,7 +198,7 @@ def polynomial(terms: Iterable[tuple[Monomial, int]]) -> Length:
     for monomial, coefficient in terms:
         sums[monomial] = sums.get(monomial, 0) + coefficient
     sums = {m: c for m, c in sums.items() if c}
-    if len(sums) > _MOST_TERMS:
+    if len(sums) > _MOST_TERMS or any(abs(c) > _LARGEST for c in sums.values()):
         raise UndecidedError("the lengths have become too intricate to follow")
     return Dim(sums) if any(sums) else sums.get((), 0)
 
@@ -211,7 +212,7 @@ def _atom(kind: Any, *arguments: Any) -> Dim:
         text = "//".join(t if t.isalnum() else f"({t})" for t in map(repr, arguments))
     else:
         text = arguments[0] if kind == "name" else f"{kind}({', '.join(map(repr, arguments))})"
-    if len(text) > _LONGEST_ATOM:
+    if len(text) > _LONGEST_ATOM or any(isinstance(x, int) and x > _LARGEST for x in arguments):
         raise UndecidedError("the lengths have become too intricate to follow")
     atom = Atom(text)
     atom.kind, atom.arguments = kind, arguments

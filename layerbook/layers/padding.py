@@ -152,6 +152,8 @@ class CropLayer(Layer):
                 for n, m, r in rules
             ]
         for axis, length, size in zip(axes, lengths, sizes):
+            if not dims.expect_at_least(size, 0):
+                raise ShapeError(f"cannot crop to a size of {size}")
             if not dims.expect_at_least(length, size):
                 raise ShapeError(f"cannot crop an axis of {length} to {size}; pad it first")
             x = narrow(x, axis, -sides(size - length, self.align)[0], size)

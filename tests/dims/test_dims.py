@@ -132,3 +132,9 @@ def test_what_is_supposed_is_not_kept():
         with supposing(length - 7):
             assert dims.known_at_least(length, 7)
         assert not dims.known_at_least(length, 7) and not facts.constraints
+
+
+@pytest.mark.parametrize("step", [operator.mul, operator.floordiv])
+def test_numbers_in_an_expression_cannot_grow_without_end(step):
+    with pytest.raises(UndecidedError, match="too intricate"):
+        list(itertools.accumulate([2**30] * 20, step, initial=H))

@@ -64,6 +64,8 @@ def test_shape_arithmetic_becomes_one_expression(nodes, tmp_path):
         "s = Squeeze(t) r = Range(s, one, minus_two) y = Cast<to=1>(r)",
         "a = Sub(t, i7) y = Slice(x, a, t, i2, i2)",
         "a = Sub(t, i7) y = Slice(x, i1, a, i2)",
+        "y = Slice(x, i_3, i_7, i2, i_1)",
+        "a = Sub(t, i7) b = Sub(i16, t) y = Slice(x, a, b, i2)",
         "a = Sub(i7, t) y = Slice(x, a, i0, i2, i_1)",
         "y, z = Split<axis=2, num_outputs=2>(w) ",
         "s = Concat<axis=0>(i2, t, i1) y = Expand(x, s)",

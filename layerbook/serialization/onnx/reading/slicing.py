@@ -35,10 +35,13 @@ def _sliced(
     builder: Builder, x: Operand, axis: int, start: Length, stop: Length, step: int = 1
 ) -> Operand:
     """x[start:stop:step] along an axis. Exporters write "to the end" as a very large number."""
+    length = x.shape[axis]
+    if step < 0 and not dims.known_at_least(start, -1) and builder.is_expressible(length):
+        start = dims.maximum(start, -length)  # ONNX still takes the first element; Python, none
     if not isinstance(x, Variable) and is_fixed(start, stop):
         index = *[slice(None)] * axis, slice(start, stop, step)
         return builder.folded(lambda array: array[index], x)
-    x, length = builder.variable(x), x.shape[axis]
+    x = builder.variable(x)
     if step == 1 and (crop := _crop(builder, length, start, stop)):
         return builder.add(crop.replace(axis=axis), x)
     is_from_start = dims.known_equal(start, 0 if step > 0 else -1)
@@ -69,7 +72,7 @@ def _crop(builder: Builder, length: Length, start: Length, stop: Length) -> L.Cr
     size = stop - start
     with supposing(length - size):
         align = placement(*(substituted(n, {}) for n in (-start, stop - length)))
-    if not align or dims.known_at_least(0, size):
+    if not (align and dims.known_at_least(size, 1)):
         return None
     return L.CropLayer(size=builder.field(size), align=align)
 
