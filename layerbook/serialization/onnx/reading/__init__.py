@@ -51,12 +51,12 @@ def read(path: Path) -> Layer:
         return assembled(result.builder, result.outputs, file.metadata() | {"signature": stated})
 
     if names.batch:
-        with suppress(FormatError, ShapeError):
+        with suppress(FormatError, ShapeError, ArithmeticError):
             if _suits_any_batch(model := network(names.batch)):
                 return model.check()
     try:
         return network(None).check()
-    except ShapeError as error:
+    except (ShapeError, ArithmeticError) as error:
         raise FormatError(str(error)) from None
 
 

@@ -17,6 +17,7 @@ from layerbook.serialization.onnx.vocabulary import JSON_METADATA, TEXT_METADATA
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 DOMAINS = "", "ai.onnx"
+_MOST_NAMES = 4096  # of inputs, outputs and free lengths together
 _WHOLE_TYPES = [f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)]
 _TYPES = {
     TensorProto.DataType.Value(t) for t in ("FLOAT", "DOUBLE", "FLOAT16", "BOOL", *_WHOLE_TYPES)
@@ -78,7 +79,11 @@ class ModelFile:
             if node.op_type == "Conv" and node.input[1:] and weights.get(node.input[1], ())[2:]:
                 groups = next((each.i for each in node.attribute if each.name == "group"), 1)
                 channels[node.input[0]] = max(weights[node.input[1]][1] * groups, 0)
-        return [_input(x, channels.get(x.name)) for x in graph.input if x.name not in weights]
+        inputs = [_input(x, channels.get(x.name)) for x in graph.input if x.name not in weights]
+        free = sum(isinstance(n, str) for x in inputs for n in x.shape)
+        if len(inputs) + len(graph.output) + free > _MOST_NAMES:
+            raise FormatError(f"a graph may have {_MOST_NAMES} inputs, outputs and free lengths")
+        return inputs
 
     def array(self, tensor: TensorProto) -> Array:
         what = f"tensor {shown(tensor.name)}"
