@@ -5,7 +5,7 @@ import numpy as np
 from layerbook import Layer, ops
 from layerbook import layers as L
 from layerbook.ops.graph import constant
-from layerbook.ops.indexing import gather
+from layerbook.ops.indexing import Gather
 from layerbook.ops.types import BOOL, INT64
 from layerbook.program import Call
 from tests.cases.case import Case
@@ -20,7 +20,7 @@ class Gathering(Layer):
 
     def lower(self, scope, x):
         indices = constant(np.int32([[[3, -1, 3, 5, -6, 2**31 - 1]]]))  # some are out of range
-        return gather(x, indices, 2)
+        return Gather(2, 0)(x, indices)  # unchecked, so that the kernels meet them
 
 
 class InIntegers(Layer):

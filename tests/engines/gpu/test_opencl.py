@@ -79,7 +79,7 @@ def test_fractional_regions_stay_where_the_gradient_looks_for_them(dtype):
 
 def test_the_gradient_of_fractional_pooling_has_a_thread_for_each_cell():
     run = SAMPLES["regions"].layer.compile("opencl")
-    assert step_names(run, IMAGES, training=True, gradients=True)[-1] == "unpick"
+    assert step_names(run, IMAGES, training=True, gradients=True)[-1] == "unpool"
 
 
 def test_a_product_of_several_tiles_and_parts():
