@@ -142,6 +142,7 @@ CASES = [
     Case(L.SliceLayer(start=1, stop=-1), IMAGES),
     Case(L.SliceLayer(axis=-1, start=-2, step=-3), ROWS),
     Case(L.FlattenLayer(), IMAGES),
+    Case(L.GatherLayer(axis=2), (2, 3, 4, 5), Fixed([[3, 0, -1], [1, 1, 2]]), mixes_samples=True),
     Case(L.BroadcastLayer(shape=(4, 1)), (2, 1, 5)),
     Case(L.BroadcastLayer(), (2, 1, 1, 5), IMAGES),
     Case(scaled_by(L.LengthLayer(value="2*T + 1")), ROWS),

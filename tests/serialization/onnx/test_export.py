@@ -252,6 +252,7 @@ def test_a_layer_that_branches_on_a_free_length_is_refused(path):
     [
         L.ConvolutionLayer(bands=1, window=3, stride=2, padding="SameUpper"),
         L.GramianLayer(),
+        L.PoolingLayer(mode="Avg", stride=1, padding=((1, 2),), ceil=True, count_padding=True),
         L.SliceLayer(axis=2, start=-4, step=-1),
         L.PaddingLayer(padding=((-3, 4),)),
         L.PaddingLayer(mode="Symmetric", padding=((5, 3),)),

@@ -116,8 +116,19 @@ def test_a_gather_of_all_elements_in_order_is_a_reshape(tmp_path):
         y = Gather(flat, i) }"""
     network = loaded(graph(text, stride=3, columns=[[0, 1, 2]], **NUMBERS), tmp_path)
     assert_same(network, runtime(tmp_path / "model.onnx"), noise(4, 3))
-    with pytest.raises(lb.FormatError, match="constant whole numbers"):
-        loaded(graph(text, stride=2, columns=[[0, 1, 2]], **NUMBERS), tmp_path)
+    assert "Gather" not in kinds(network)
+    network = loaded(graph(text, stride=2, columns=[[0, 1, 2]], **NUMBERS), tmp_path)
+    assert_same(network, runtime(tmp_path / "model.onnx"), noise(4, 3))
+
+
+def test_a_gather_takes_indices_that_are_an_input(tmp_path):
+    text = "(int64[n, t] ids) => (y) { y = Gather(table, ids) }"
+    network = loaded(graph(text, table=noise(5, 3)), tmp_path)
+    lb.save(network, tmp_path / "again.onnx")
+    for name in "model.onnx", "again.onnx":
+        assert_same(network, runtime(tmp_path / name), np.int64([[4, 0, -1], [2, 2, -5]]))
+    with pytest.raises(lb.LayerbookError, match="from -5 to 4"):
+        network.compile("reference")(np.int64([[5]]))
 
 
 @pytest.mark.parametrize("step", ["Mul(a{i}, a{i})", "Mul(a{i}, c{i})", "Mod(c{i}, a{i})"])

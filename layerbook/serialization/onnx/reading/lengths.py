@@ -94,8 +94,8 @@ class Ratio:
         return dims.scaled(self.top, number(self.scale / self.bottom), self.scale.itemsize == 4)
 
     def truncated(self) -> Length:
-        if self.is_exact and self.bottom == 1:
-            return self.top
+        if self.scale is None and (whole := exact_quotient(self.top, self.bottom)) is not None:
+            return whole
         above, below = (dims.maximum(top, 0) for top in (self.top, -self.top))
         return (
             Ratio(above, self.bottom, self.scale).floor()
@@ -124,6 +124,11 @@ def _remainder(a: Ratio, b: Ratio) -> Ratio:
         return rest
     # This changes no value. It states bounds that cannot be proved when the divisor is free.
     return Ratio(dims.minimum(dims.maximum(rest.top, 0), b.top - 1))
+
+
+def _minimum(a: Ratio, b: Ratio) -> Ratio:
+    _require(a.is_exact and b.is_exact)
+    return Ratio(dims.minimum(a.top * b.bottom, b.top * a.bottom), a.bottom * b.bottom)
 
 
 def _power(base: Ratio, exponent: Ratio) -> Ratio:
@@ -168,7 +173,7 @@ _RULES: dict[Callable[..., Any], Callable[..., Ratio | Length]] = {
     np.ceil: lambda x: -(-x).floor(),
     np.rint: _rounded,
     np.maximum: _maximum,
-    np.minimum: lambda a, b: -_maximum(-a, -b),
+    np.minimum: _minimum,
     np.less: _less,
     np.greater: lambda a, b: _less(b, a),
     np.less_equal: lambda a, b: 1 - _less(b, a),

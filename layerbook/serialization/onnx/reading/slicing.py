@@ -66,13 +66,15 @@ def _crop(builder: Builder, length: Length, start: Length, stop: Length) -> L.Cr
     """The crop for a slice like [(H - 224) // 2:][:224], whose start is negative in a small input.
 
     There the slice would count from the end, which nobody means, and the crop refuses the input.
+    A centred slice that is proved to fit is a crop too, which keeps later lengths simple.
     """
-    if dims.known_at_least(start, 0) or dims.known_at_least(-1, start):
-        return None
     size = stop - start
+    is_plain = is_fixed(start) or is_fixed(start - length) or not dims.known_at_least(length, size)
+    if dims.known_at_least(-1, start) or (is_plain and dims.known_at_least(start, 0)):
+        return None
     with supposing(length - size):
         align = placement(*(substituted(n, {}) for n in (-start, stop - length)))
-    if not (align and dims.known_at_least(size, 1)):
+    if not (align and dims.known_at_least(size, 0)) or dims.known_equal(size, 0):
         return None
     return L.CropLayer(size=builder.field(size), align=align)
 
@@ -135,8 +137,11 @@ def gather(builder: Builder, x: Operand, indices: Operand, *, axis: int = 0) -> 
         builder.allow(indices.shape)
     if x.ndim == 1 and _takes_all_in_order(builder, indices, length):  # as PyTorch's as_strided
         return reshaped_to(builder, x, indices.shape)
-    if not isinstance(indices, np.ndarray) or indices.dtype.kind != "i" or not indices.size:
-        raise FormatError("its indices must be one or more constant whole numbers")
+    if indices.dtype.kind != "i" or (isinstance(indices, np.ndarray) and not indices.size):
+        raise FormatError("its indices must be one or more whole numbers")
+    if not isinstance(indices, np.ndarray):
+        inputs = builder.variable(x), builder.variable(indices)
+        return builder.add(L.GatherLayer(axis=axis), *inputs, dtype=x.dtype)
     if dims.known_at_least(max(int(indices.max()), -1 - int(indices.min())), length):
         raise IndexError(f"its indices lie outside an axis of length {length}")
     parts = [_sliced(builder, x, axis, *run) for run in _runs(indices.ravel().tolist())]

@@ -5,7 +5,7 @@ from functools import partial, reduce
 
 from onnx import TensorProto, helper
 
-from layerbook.dims import Dim, Length, known_at_least
+from layerbook.dims import Dim, Facts, Length, known_at_least
 from layerbook.dims.algebra import Atom, Monomial, lowest, substituted
 from layerbook.ops.types import DOUBLE, FLOAT
 
@@ -82,6 +82,9 @@ class Lengths:
         b = self._length(second)
         if atom.kind != "//":
             return node(atom.kind.title(), a, b)
-        if not (known_at_least(first, 0) and known_at_least(second, 0)):
-            a = node("Sub", a, node("Mod", a, b))  # Div alone would round towards 0
+        # Div rounds towards 0. The sign is proved without the constraints, which a file lacks.
+        with Facts().active():
+            may_be_negative = not (known_at_least(first, 0) and known_at_least(second, 0))
+        if may_be_negative:
+            a = node("Sub", a, node("Mod", a, b))
         return node("Div", a, b)

@@ -112,7 +112,8 @@ def gather(w: Writer, op: Gather, y: Value, table: Value, indices: Value) -> Val
     before, middle, after = op.parts(indices.shape)
     table = reshape(table, _on_one_axis(op, table.shape))
     if all(known_equal(n, 1) for n in (*before, *after)):
-        return w.node("Gather", table, reshape(indices, middle), axis=op.leading)
+        source = indices.inputs[0] if isinstance(indices.op, Reshape) else indices
+        return w.node("Gather", table, reshape(source, middle), axis=op.leading)
     before, _, after = op.parts(y.shape)
     table = broadcast(table, (*before, table.shape[op.leading], *after))
     flat = reshape(broadcast(indices, y.shape), _on_one_axis(op, y.shape))

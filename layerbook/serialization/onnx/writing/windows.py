@@ -34,7 +34,7 @@ def margins(axis: Sliding) -> tuple[Length, Length]:
         fitting = (axis.length + axis.before + after - axis.span) // axis.stride + 1
         if known_equal(fitting, axis.count):
             return settled(axis.before), settled(after)
-    return settled(axis.before), settled(maximum(_overhang(axis) - axis.before, 0))
+    return settled(axis.before), settled(_overhang(axis) - axis.before)
 
 
 def is_ceil(axis: Sliding) -> bool:
