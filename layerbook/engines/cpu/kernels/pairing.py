@@ -37,6 +37,7 @@ from layerbook.ops.graph import FLOAT, INDEX
 
 _LANES = CHUNK // 3
 _COLUMNS = range(0, PAIRED_WIDTH, _LANES)
+_LAG = 2  # rows between a pair and its single, which would otherwise wait for it; 2% of a product
 _ONE = 1 << 23  # adding this to a float32's bits doubles it
 _HEADROOM = 2  # a pixel's largest value is scaled to between 2 ** this and twice that
 _TOO_LARGE = (127 + 100) * _ONE  # so that nothing overflows before the columns' scales are applied
@@ -168,19 +169,27 @@ def _operands(packed: Pointer, k: Vector, b: Pointer) -> tuple[Pointer, list[lis
     return a, [[(b + (t * PAIRED_WIDTH + c)).load(_LANES) for t in range(3)] for c in _COLUMNS]
 
 
-def _row_step(row: Any, a: Pointer, weights: Any, paired: bool) -> list[Vector]:
-    """The terms come in the same order for every row, so equal pixels get equal bits."""
-    a0, a1, a2 = (splat(third[0], FLOAT, _LANES) for third in _thirds(a))
+def _with_pair(row: Any, a: Pointer, weights: Any, paired: bool = True) -> list[Vector]:
+    a0, a1 = (splat(third[0], FLOAT, _LANES) for third in _thirds(a)[:2])
     if paired:
-        row = [_added_to(y, a0 + b1, a1 + b0) for y, (b0, b1, _) in zip(row, weights)]
-    else:
-        row = [_added_to(_added_to(y, a0, b0), a1, b1) for y, (b0, b1, _) in zip(row, weights)]
+        return [_added_to(y, a0 + b1, a1 + b0) for y, (b0, b1, _) in zip(row, weights)]
+    return [_added_to(_added_to(y, a0, b0), a1, b1) for y, (b0, b1, _) in zip(row, weights)]
+
+
+def _with_single(row: Any, a: Pointer, weights: Any) -> list[Vector]:
+    a2 = splat(_thirds(a)[2][0], FLOAT, _LANES)
     return [_added_to(y, a2, b2) for y, (_, _, b2) in zip(row, weights)]
 
 
 def step(sums: Any, packed: Pointer, k: Vector, b: Pointer) -> Any:
-    a, weights = _operands(packed, k, b)
-    return [_row_step(row, a + r * CHUNK, weights, True) for r, row in enumerate(sums)]
+    """Every row adds its pair and then its single, so that equal pixels get equal bits."""
+    (a, weights), sums = _operands(packed, k, b), list(sums)
+    for r in range(len(sums) + _LAG):
+        if r < len(sums):
+            sums[r] = _with_pair(sums[r], a + r * CHUNK, weights)
+        if r >= _LAG:
+            sums[r - _LAG] = _with_single(sums[r - _LAG], a + (r - _LAG) * CHUNK, weights)
+    return sums
 
 
 def mixed_step(sums: Any, packed: Pointer, k: Vector, b: Pointer) -> Any:
@@ -188,7 +197,8 @@ def mixed_step(sums: Any, packed: Pointer, k: Vector, b: Pointer) -> Any:
     a, weights = _operands(packed, k, b)
 
     def row_step(r: int, paired: bool) -> Vector:
-        return concatenated(_row_step(sums[r], a + r * CHUNK, weights, paired))
+        row = _with_pair(sums[r], a + r * CHUNK, weights, paired)
+        return concatenated(_with_single(row, a + r * CHUNK, weights))
 
     flags = (packed[_IS_PAIRED + r].bits_as(INDEX) > 0 for r in range(len(sums)))
     return [
