@@ -142,12 +142,12 @@ def to_tiles(dtype_name: str, size: int) -> Kernel:
         for number in range(start, stop):
             image, top, left, out = tile_at(t.tiles, number, start, size)
             elements = locate(t.x, image, top, left)
-            for channel in range(0, t.channels, lanes):  # the last vector overlaps the one before
-                transform(elements, min(channel, t.channels - lanes), out, t.tiles.element)
             suspect = may_be_flat(elements)
             for block in blocks(elements):
                 suspect |= is_sparse(block, t.channels)
             t.tiles.verdicts[number] = SUSPECT * suspect
+            for channel in range(0, t.channels, lanes):  # the last vector overlaps the one before
+                transform(elements, min(channel, t.channels - lanes), out, t.tiles.element)
 
     return run
 
