@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from layerbook.ops.activations import Activation
-from layerbook.ops.elementwise import Broadcast, Cast, Function, cast
+from layerbook.ops.elementwise import Broadcast, Cast, Function, cast, subtract
 from layerbook.ops.graph import (
     Array,
     Composite,
@@ -111,10 +111,43 @@ def _simplified(value: Value, stand_ins: dict[Value, Value]) -> Value:
         elif isinstance(op, Reshape) and isinstance(inputs[0].op, Reshape):
             y = reshape(inputs[0].inputs[0], old.shape)
         else:
-            y = Value(op, inputs, old.shape, old.dtype)
+            y = _canonical(Value(op, inputs, old.shape, old.dtype))
         key = y.op.number if isinstance(y.op, Scalar) else (y.op, y.inputs)
         new[old] = seen.setdefault(key, y)
     return new[value]
+
+
+def _canonical(y: Value) -> Value:
+    """The spelling that the rules below look for. Layers write a - b as 1 * a + -1 * b."""
+    name = _name(y.op)
+    if name == "log" and _name(y.inputs[0].op) == "exp":
+        return y.inputs[0].inputs[0]
+    for x, other in _either_order(y) if name in ("add", "multiply") else ():
+        if _number(other) == (name == "multiply") and x.shape == y.shape:  # x + 0, or x * 1
+            return x
+        if name == "add" and (negated := _negated(other)) is not None:
+            return Value(subtract, (x, negated), y.shape, y.dtype)
+    return y
+
+
+def _negated(y: Value) -> Value | None:
+    """x, if y is -x."""
+    if _name(y.op) == "multiply":
+        return next((x for x, factor in _either_order(y) if _number(factor) == -1), None)
+    return y.inputs[0] if _name(y.op) == "negative" else None
+
+
+def _number(x: Value) -> float | None:
+    """The value of a constant that has only one element."""
+    op = _unviewed(x).op
+    if isinstance(op, Constant) and op.array.size == 1:
+        return float(op.array.item())
+    return op.number if isinstance(op, Scalar) else None
+
+
+def _unviewed(x: Value) -> Value:
+    """The value whose elements x holds in another shape or order."""
+    return _unviewed(x.inputs[0]) if isinstance(x.op, Reshape | Transpose) else x
 
 
 # Ops whose operands are related
@@ -142,6 +175,13 @@ def _related(y: Value, found: Ranges) -> Range | None:
             if (total := _log_sum_exp(*y.inputs)) is not None:
                 classes = total.inputs[0].size // max(total.size, 1)
                 return Range(-inf, 0, True, classes, is_log=True)
+            x, other = y.inputs
+            if _name(other.op) == "softplus" and other.inputs[0] is x:  # log(sigmoid(x))
+                return Range(-inf, 0, True, is_log=True)
+            if _name(x.op) == _name(other.op) == "log" and (
+                share := _fraction(x.inputs[0], other.inputs[0], found)
+            ):
+                return Range(-inf, 0, True, share.classes, is_log=True)
         case "add":
             return _blend(y, found)
     return None
@@ -161,6 +201,15 @@ def _summed_axes(part: Value, total: Value, found: Ranges, depth: int) -> Axes |
         return frozenset()
     if _is_sum(total) and part in _and_magnitude(total.inputs[0]):
         return _reduced_axes(total)
+    whole = _unviewed(total)
+    if whole.size == 1 and _is_sum(whole) and _unviewed(whole.inputs[0]) is _unviewed(part):
+        return frozenset(axis for axis in range(-part.ndim, 0) if part.shape[axis] > 1)
+    if isinstance(total.op, MatMul) and total.inputs[0] is part and found[total.inputs[1]].low >= 1:
+        return frozenset({-1})
+    for mean, count in _either_order(total) if name == "multiply" else ():
+        is_mean = isinstance(mean.op, Reduce) and mean.op.mode == "Avg" and mean.inputs[0] is part
+        if is_mean and found[count].low * mean.size >= part.size:
+            return _reduced_axes(mean)
     inner: Sequence[Value] = ()
     if name == "add":
         inner = [x for x, other in _either_order(total) if found[other].low >= 0]
@@ -225,7 +274,7 @@ def _unrelated(y: Value, found: Ranges) -> Range:
     if y.dtype == BOOL:
         return Range(0, 1)
     if isinstance(op, Function):
-        return _of_function(op.name, inputs, found)
+        return _of_function(y, found)
     if _selects(op) or isinstance(op, Gather):
         sources = inputs[:1] if isinstance(op, Gather) else inputs
         outside = [(0.0, 0.0)] * isinstance(op, Gather)  # what an index out of range reads
@@ -245,7 +294,8 @@ def _of_array(array: Array) -> Range:
     return Range(low, float(array.max()), shares=frozenset(next(shares, ())))
 
 
-def _of_function(name: str, inputs: Sequence[Value], found: Ranges) -> Range:
+def _of_function(y: Value, found: Ranges) -> Range:
+    name, inputs, negated = _name(y.op), y.inputs, _negated(y)
     if name not in _INTERVAL_RULES:
         return Range()
     first = found[inputs[0]]
@@ -256,7 +306,7 @@ def _of_function(name: str, inputs: Sequence[Value], found: Ranges) -> Range:
         return Range(*bounds, True, first.classes if name == "exp" and first.is_log else 0)
     is_log = (
         (name == "log" and first.is_probability)
-        or (name == "negative" and _name(inputs[0].op) == "softplus")  # log(sigmoid(-x))
+        or (negated is not None and _name(negated.op) == "softplus")  # log(sigmoid(-x))
         or (name in ("at_least", "at_most") and first.is_log)
     )
     return replace(_combined(bounds, inputs[name == "where" :], found), is_log=is_log)

@@ -11,6 +11,7 @@ from layerbook import ops
 
 X = np.random.default_rng(0).normal(0, 2, (8, 6)).astype(np.float32)
 SIGNED = np.random.default_rng(1).normal(size=(6, 6)).astype(np.float32)
+ONES = np.ones((6, 1), np.float32)
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +49,10 @@ def flat(x):
     return ops.reshape(x, (x.shape[0], x.size // x.shape[0]))
 
 
+def flipped(x):
+    return ops.transpose(x, (1, 0))
+
+
 def gate(x):
     return ops.reshape(soft(ops.section(x, 1, 0, 2)), (x.shape[0], 2, 1))
 
@@ -64,6 +69,10 @@ ONE_CLASS = {
     "L1 normalised": lambda x: ops.softplus(x) / ops.maximum(total(abs(ops.softplus(x))), 1e-9),
     "exp of log-softmax": lambda x: ops.exp(ops.log_softmax(x, 1)),
     "exp of log-sum-exp": lambda x: ops.exp(x - ops.log(total(ops.exp(x)))),
+    "a difference as layers write it": lambda x: ops.exp(x + ops.log(total(ops.exp(x))) * -1),
+    "over a mean": lambda x: ops.exp(x) / (6 * ops.reduce("Avg", ops.exp(x), 1)),
+    "over a product": lambda x: ops.exp(x) / ops.matmul(ops.exp(x), ops.constant(ONES)),
+    "transposed": lambda x: flipped(flipped(ops.exp(x)) / flipped(total(ops.exp(x)))),
     "cast": lambda x: ops.cast(soft(x), np.dtype("f8")),
     "mean": lambda x: (soft(x) + soft(-x)) / 2,
     "weighted mean": lambda x: 0.3 * soft(x) + 0.7 * soft(-x),
@@ -81,6 +90,8 @@ ONE_CLASS = {
 YES_OR_NO = {
     "by exp": lambda x: 1 / (1 + ops.exp(-x)),
     "by exp twice": lambda x: ops.exp(x) / (1 + ops.exp(x)),
+    "scaled by 1": lambda x: ops.exp(x) / (ops.exp(x) * 1 + 1),
+    "less its softplus": lambda x: ops.exp(x - ops.softplus(x)),
     "by tanh": lambda x: 0.5 * (1 + ops.tanh(x / 2)),
     "by softplus": lambda x: ops.exp(-ops.softplus(-x)),
     "complement": lambda x: 1 - ops.sigmoid(x),
@@ -90,6 +101,7 @@ LOGARITHMS = {
     "log-softmax, sliced": lambda x: ops.section(ops.log_softmax(x, 1), 1, 1, None),
     "log of softmax": lambda x: ops.log(ops.maximum(soft(x), 1e-12)),
     "log-sum-exp": lambda x: x - (largest(x) + ops.log(total(ops.exp(x - largest(x))))),
+    "two logarithms": lambda x: ops.log(x * x) - ops.log(total(x * x)),
     "log of sigmoid": lambda x: ops.log(ops.sigmoid(x)),
     "softplus": lambda x: -ops.softplus(-x),
 }
@@ -101,6 +113,8 @@ LOGITS = {
     "capped": lambda x: 3 * ops.tanh(x),
     "signed over its sum": lambda x: x / total(x),
     "over another sum": lambda x: ops.exp(x / 4) / total(ops.exp(-x)),
+    "over a mean alone": lambda x: ops.exp(x) / (2 * ops.reduce("Avg", ops.exp(x), 1)),
+    "plus log-sum-exp": lambda x: x + ops.log(total(ops.exp(x))),
     "beside a softmax": lambda x: ops.concat([soft(x), x], 1),
 }
 
