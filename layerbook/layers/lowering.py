@@ -310,7 +310,7 @@ class Scope:
             return self.layer.lower(self, *inputs)
         except LayerbookError:
             raise
-        except (TypeError, ValueError, AttributeError, AssertionError):
+        except (TypeError, ValueError, LookupError, AttributeError, AssertionError):
             # A user's layer may take it for granted that lengths are plain integers.
             free = any(isinstance(n, dims.Dim) for x in inputs for n in x.shape)
             if not free or self.layer.is_container:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import cycle, islice
 from math import prod
 from typing import TYPE_CHECKING, Any
@@ -15,11 +16,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from layerbook import dims
-from layerbook.dims.algebra import names_in, substituted
+from layerbook.dims.algebra import substituted
 from layerbook.dims.cases import Case, each_case
 from layerbook.dims.parsing import LONGEST
 from layerbook.dims.solving import solve
-from layerbook.errors import ShapeError, WeightsError
+from layerbook.errors import LayerbookError, ShapeError, WeightsError
 from layerbook.jsontext import inline
 from layerbook.layers.fields import SampleShape
 from layerbook.layers.lowering import Slot, Trace
@@ -47,24 +48,44 @@ def symbolic_inputs(ports: Sequence[Port]) -> tuple[Value, ...]:
     return tuple(placeholder(lengths(port), port.exact_type or FLOAT) for port in ports)
 
 
-def cases(tree: Tree, ports: Sequence[Port]) -> Iterator[tuple[Case, Trace]]:
-    """The lowering in each case, up to a limit, with its errors in `shape_errors`."""
+def cases(tree: Tree, ports: Sequence[Port], sizes: Any = None) -> Iterator[tuple[Case, Trace]]:
+    """The lowering in each case, up to a limit, with its errors in `shape_errors`.
 
-    def lowered() -> Trace:
+    A user's layer that needs a free length as a number gets it from `sizes`, by name.
+    """
+    symbolic = symbolic_inputs(ports)
+
+    def lowered(as_numbers: bool = False) -> Trace:
         trace = Trace(tree)
+        numbered = (placeholder(tuple(map(int, x.shape)), x.dtype) for x in symbolic)
         with contextlib.suppress(ShapeError):
-            trace.lower(symbolic_inputs(ports), FLOAT)
+            trace.lower([*numbered] if as_numbers else symbolic, FLOAT)
         return trace
 
-    specialized = False
-    for case, trace in islice(each_case(lowered, 256), _MOST_CASES):
-        yield case, trace
-        if specialized := case.specialized:
-            break
+    sizes, run = sizes or _sizes(ports, 2, [FREE_LENGTH]), lowered
+    try:
+        for case, trace in islice(each_case(run, sizes), _MOST_CASES):
+            yield case, trace
+            if case.specialized:
+                break
+        else:
+            return
+    except LayerbookError:
+        raise
+    except Exception:  # a user's layer may refuse a case in its own way, as with an assert
+        run = partial(lowered, as_numbers=True)
+        yield next(each_case(run, sizes))
     # Code that needs a free length as a number has a case for every number, and nothing can be
     # proved of it. One more, far from the first, shows what does depend on that number.
-    if specialized:
-        yield next(each_case(lowered, 512))
+    yield next(each_case(run, _sizes(ports, 3, [2 * FREE_LENGTH])))
+
+
+def _sizes(ports: Sequence[Port], batch: int, lengths: Sequence[int]) -> Any:
+    """A number for each name: the batch on first axes, and these lengths in turn on the others."""
+    shapes = [port.shape or () for port in ports]
+    free = dict.fromkeys(n for shape in shapes for n in shape[1:] if isinstance(n, str))
+    batches = {n: batch for shape in shapes for n in shape[:1] if isinstance(n, str)}
+    return dict(zip(free, cycle(lengths))) | batches
 
 
 def check_shapes(tree: Tree, on_load: bool = False) -> None:
@@ -178,9 +199,7 @@ def example_shapes(
     """
     tree, ports = Tree(model), model.input_ports()
     shapes = [x.shape for x in symbolic_inputs(ports)]
-    batches = {name: batch for shape in shapes for n in shape[:1] for name in names_in(n)}
-    free = dict.fromkeys(name for shape in shapes for n in shape[1:] for name in names_in(n))
-    near = dict(zip(free, cycle(lengths))) | batches
+    near = _sizes(ports, batch, lengths)
 
     def nearest(case: Case) -> dict[str, int] | None:
         starts = dict(near)
@@ -190,7 +209,7 @@ def example_shapes(
             starts |= {name: starts[name] // 2 for name in too_long}
         return sizes
 
-    fitting = (nearest(case) for case, trace in cases(tree, ports) if not trace.shape_errors)
+    fitting = (nearest(case) for case, trace in cases(tree, ports, near) if not trace.shape_errors)
     found = [sizes for sizes in fitting if sizes is not None] or [near]
     best = min(found, key=lambda sizes: sum(abs(sizes[name] - near[name]) for name in near))
     return [tuple(substituted(n, best) for n in shape) for shape in shapes]

@@ -139,3 +139,24 @@ def test_the_zoo_has_output_shapes_in_terms_of_its_inputs():
 def test_lengths_that_grow_too_intricate_or_too_large_are_left_to_the_calls(block):
     model = L.PipelineNetwork(input_shape=(3, None, None), layers=block * 100)
     assert model.check() is model
+
+
+class Windowed(lb.Layer):
+    def lower(self, scope, x):
+        if x.shape[2] % 7:
+            raise ValueError("needs whole windows")
+        return x
+
+
+class Offset(lb.Layer):
+    def lower(self, scope, x):
+        assert int(x.shape[0]) <= 3, "an array for a large batch would exhaust memory"
+        return x + np.ones(x.shape, "f")
+
+
+@pytest.mark.parametrize("own", [Windowed(), Offset()])
+def test_a_users_layer_may_refuse_lengths_or_need_them_as_numbers(own):
+    model = image_model(own, L.ConvolutionLayer(bands=2, window=1)).check().initialized()
+    assert model.summary().rows[-1].outputs == ((1, 2, 224, 224),)
+    assert model.summary().multiply_adds == 6 * 224 * 224
+    assert inferred_signature(model).outputs[0].shape == (None, 2, None, None)
