@@ -9,7 +9,7 @@ from layerbook import dims
 from layerbook.errors import FormatError
 from layerbook.layers.base import Layer
 from layerbook.layers.lowering import Trace
-from layerbook.layers.networks import PipelineNetwork, stated_preprocessing
+from layerbook.layers.networks import stated_preprocessing
 from layerbook.layers.preprocessing import ImageLayout, Preprocessing
 from layerbook.layers.problems import problems
 from layerbook.layers.shapes import symbolic_inputs
@@ -42,7 +42,7 @@ class ImageInput(NamedTuple):
         fields: dict[str, Any] = {}
         for steps in filter(None, (stated_preprocessing(model), changes)):
             fields |= steps.model_dump(exclude_unset=True)
-        ports = first_ports(model)
+        ports = model.input_ports()
         port = ports[0] if len(ports) == 1 else _ANY_IMAGE
         stated = fields.pop("layout", None)
         layouts, is_grey = _layouts(model, port, stated)
@@ -83,14 +83,6 @@ class ImageInput(NamedTuple):
                 f"the model takes {self.dtype}, but its preprocessing gives values from "
                 f"{min(ends):g} to {max(ends):g}; state a divisor, mean and std that fit that type"
             )
-
-
-def first_ports(model: Layer) -> tuple[Port, ...]:
-    """The model's own inputs, or those of the layer that it begins with."""
-    ports = model.input_ports()
-    if not ports and isinstance(model, PipelineNetwork) and model.layers:
-        return first_ports(model.layers[0])
-    return ports
 
 
 def _layouts(

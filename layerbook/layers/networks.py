@@ -1,7 +1,7 @@
 """Networks: layers made of layers."""
 
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
@@ -36,6 +36,20 @@ class Network(Layer):
             raise ValueError(f"more than one layer has the name or position {listing(repeated)}")
         return self
 
+    def input_ports(self) -> tuple[Port, ...]:
+        """What the network does not state is taken from the layers that its inputs go to."""
+        own = super().input_ports()
+        inner = next(filter(None, (layer.input_ports() for layer in self._first_layers())), ())
+        if not own:
+            names = self.input_names(len(inner))
+            return tuple(port.replace(name=name) for port, name in zip(inner, names))
+        types = {i: port.dtype for i, port in enumerate(inner) if port.exact_type is not None}
+        return tuple(port.replace(dtype=port.dtype or types.get(i)) for i, port in enumerate(own))
+
+    def _first_layers(self) -> Sequence[Layer]:
+        """Those that take just the network's inputs."""
+        return self.layers[:1]
+
 
 @register
 class PipelineNetwork(Network):
@@ -51,9 +65,6 @@ class PipelineNetwork(Network):
     def output_names(self, many: int) -> tuple[str, ...]:
         is_own = not self.layers or (self.signature and self.signature.outputs)
         return super().output_names(many) if is_own else self.layers[-1].output_names(many)
-
-    def input_ports(self) -> tuple[Port, ...]:
-        return super().input_ports() or (self.layers[0].input_ports() if self.layers else ())
 
     def lower(self, scope: Scope, *inputs: Value) -> tuple[Value, ...]:
         for name, layer in self.children():
@@ -175,6 +186,10 @@ class DAGNetwork(Network):
     def sources(self) -> dict[str, tuple[str, ...]]:
         """What each layer takes, in the layers' order, whether or not `links` says so."""
         return implied_links(self.inputs, self.children()) | dict(self.links)
+
+    def _first_layers(self) -> Sequence[Layer]:
+        taken = zip(self.layers, self.sources().values())
+        return [layer for layer, sources in taken if sources == self.inputs]
 
     def output_sources(self) -> tuple[str, ...]:
         """What the network gives, whether or not `outputs` says so."""

@@ -8,7 +8,7 @@ from layerbook.errors import LayerbookError, ShapeError
 from layerbook.jsontext import MOST_LAYERS
 from layerbook.layers import Layer
 from layerbook.layers.fields import per_axis
-from layerbook.layers.image_input import ImageInput, first_ports
+from layerbook.layers.image_input import ImageInput
 from layerbook.layers.networks import Network, stated_preprocessing
 from layerbook.layers.shapes import FREE_LENGTH, example_shapes
 from layerbook.layers.signature import Signature
@@ -116,7 +116,7 @@ def summarize(model: Layer, most_runs: int = MOST_LAYERS) -> Summary:
         try:
             measures = measure(tree, shapes, most_runs)
         except ShapeError:  # the nearest size that the model accepts takes longer to find
-            if not (inputs := first_ports(model)):
+            if not (inputs := model.input_ports()):
                 raise
             signature = model.signature or Signature(inputs=inputs)
             shapes = example_shapes(model.replace(signature=signature), 1)
@@ -146,7 +146,7 @@ def at_a_glance(model: Layer) -> str | None:
 
 def _input_shapes(model: Layer) -> tuple[list[Shape], dict[str, tuple[int, int]]]:
     """The likeliest shape of each input, and the input and axis of each length left free."""
-    stated: list[tuple[Any, ...]] = [port.shape or () for port in first_ports(model)]
+    stated: list[tuple[Any, ...]] = [port.shape or () for port in model.input_ports()]
     if stated_preprocessing(model):
         with suppress(LayerbookError):
             steps = ImageInput.of(model).steps

@@ -76,3 +76,11 @@ def test_an_unclear_layout_is_reported(caplog):
 def test_pixels_that_an_integer_type_cannot_hold_are_refused(dtype, steps):
     with pytest.raises(lb.FormatError, match=f"takes {dtype}, but its preprocessing gives"):
         lb.run(model=network((3, "H", "W"), dtype=dtype, **steps), inputs="a.png")
+
+
+@pytest.mark.parametrize("shape", [None, (3, 3, 3)])
+@pytest.mark.parametrize("kind", [L.PipelineNetwork, L.DAGNetwork])
+def test_a_network_takes_the_layout_and_type_of_the_model_inside(kind, shape):
+    inner = network((3, 3, 3), TO_FIRST, POOL, dtype="uint8")
+    model = kind(input_shape=shape, layers=[inner, L.FlattenLayer()])
+    assert lb.run(model=model, inputs="a.png", raw=True).rows[0].values.tolist() == [*FIRST.flat]
