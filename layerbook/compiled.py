@@ -22,6 +22,7 @@ from layerbook.layers.shapes import FREE_LENGTH, example_shapes
 from layerbook.layers.tree import Tree
 from layerbook.naming import Arrays, in_order
 from layerbook.ops.graph import FLOAT, DType, Shape, Value, elementwise_equality
+from layerbook.ops.types import is_float
 from layerbook.program import Call, Program
 
 MOST_PLANS = 32  # kept for one compiled layer; the least recently used goes first
@@ -93,7 +94,11 @@ class Backward(NamedTuple):
     def _converted(self, given: Sequence[Any]) -> list[Any]:
         outputs = self.prepared.program.outputs
         if len(given) == 1 and isinstance(given[0], Mapping):
-            given = in_order(given[0], self.prepared.program.output_names, "output")
+            names = self.prepared.program.output_names
+            ignored = {
+                n: np.zeros(y.shape) for n, y in zip(names, outputs) if not is_float(y.dtype)
+            }
+            given = in_order({**ignored, **given[0]}, names, "output")
         elif len(outputs) > 1 and len(given) == 1 and isinstance(given[0], tuple | list):
             given = given[0]
         given = [numeric(dy, "a gradient") for dy in given]
@@ -119,7 +124,7 @@ class CompiledLayer:
             device, int(threads) if isinstance(threads, np.integer) else threads
         )
         tree, names = Tree(layer), [outputs] if isinstance(outputs, str | int) else outputs or []
-        taps = [tree.path_of(name) for name in names]
+        taps = [tree.tap(name) for name in names]
         # From a Call to its Program, which checks shapes and weights and plans nothing.
         self.program = partial(Program, tree, precision=_precision(precision), taps=taps)
         self._forget_plans()

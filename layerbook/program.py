@@ -10,7 +10,7 @@ from layerbook.arrays import numeric, to_host
 from layerbook.errors import LayerbookError, ShapeError, WeightsError, listing
 from layerbook.layers.fields import PRECISIONS
 from layerbook.layers.lowering import Trace
-from layerbook.layers.tree import Tree
+from layerbook.layers.tree import Tap, Tree
 from layerbook.ops.elementwise import cast
 from layerbook.ops.gradient import differentiate
 from layerbook.ops.graph import (
@@ -59,7 +59,7 @@ class Program:
     """
 
     def __init__(
-        self, tree: Tree, call: Call, precision: DType | None, taps: Sequence[str] = ()
+        self, tree: Tree, call: Call, precision: DType | None, taps: Sequence[Tap] = ()
     ) -> None:
         if missing := tree.missing():
             raise WeightsError(
@@ -85,17 +85,11 @@ class Program:
             if not is_float(dtype)
         }
         self.outputs = trace.lower(self.data, auto)
-        if unlowered := [path for path in taps if path not in trace.results]:
-            raise LayerbookError(f"{listing(unlowered)} is never run, so it has no output")
         self.input_names = tree.root.input_names(len(self.data))
         self.output_names = tree.root.output_names(len(self.outputs))
         if taps:
-            self.outputs = tuple(y for path in taps for y in trace.results[path])
-            self.output_names = tuple(
-                f"{path}:{i}" if i else path
-                for path in taps
-                for i in range(len(trace.results[path]))
-            )
+            chosen = (item for tap in taps for item in tap.chosen(trace.results).items())
+            self.output_names, self.outputs = zip(*chosen)
         for value in ordered(self.outputs):
             if value.size > MOST_VALUES:
                 raise ShapeError(

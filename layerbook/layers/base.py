@@ -194,8 +194,8 @@ class Layer(Record):
     ) -> CompiledLayer:
         """This layer on a device: "auto", "cpu", "cuda", "cuda:1", "opencl" or "reference".
 
-        `precision` overrides that of every layer inside. `outputs` names inner layers whose
-        outputs to give in place of the model's.
+        `precision` overrides that of every layer inside. `outputs` names what to give in place
+        of the model's outputs: inner layers, or outputs in a signature.
         """
         return conveniences.compiled(self, device, threads, precision, outputs)
 

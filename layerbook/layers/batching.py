@@ -32,7 +32,7 @@ class Batching(NamedTuple):
             trace = Trace(tree)
             try:
                 outputs = trace.lower(inputs, FLOAT)
-                return trace.results[tree.path_of(layer)] if layer else outputs
+                return [*tree.tap(layer).chosen(trace.results).values()] if layer else outputs
             except Exception:  # a user's layer may fail in any way on a length that is no number
                 return None
 

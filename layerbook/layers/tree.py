@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from layerbook.errors import FormatError, LayerbookError, WeightsError, listing, suggestion
 from layerbook.layers.fields import Shared
+from layerbook.ops.graph import Value
 from layerbook.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -17,6 +18,23 @@ AnyLayer = TypeVar("AnyLayer", bound="Layer")
 
 def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
+
+
+class Tap(NamedTuple):
+    """Outputs to take from inside a model: all those of a layer, or the one at `position`."""
+
+    path: str
+    name: str
+    position: int | None = None
+
+    def chosen(self, results: Mapping[str, tuple[Value, ...]]) -> dict[str, Value]:
+        """By name, from the outputs of every layer that was run."""
+        outputs = results.get(self.path, ())
+        if self.position is not None:
+            outputs = outputs[self.position : self.position + 1]
+        if not outputs:
+            raise LayerbookError(f"{self.name} is never run, so it has no output")
+        return {f"{self.name}:{i}" if i else self.name: y for i, y in enumerate(outputs)}
 
 
 class Tree:
@@ -56,6 +74,22 @@ class Tree:
         if not paths:
             raise LayerbookError(f"there is no layer {name}{suggestion(name, self.layers)}")
         return paths[0]
+
+    def tap(self, name: str) -> Tap:
+        """What a name gives outputs from: a layer, or else an output in a signature."""
+        ports = [
+            Tap(path, name, position)
+            for path, layer in self.layers.items()
+            for position, port in enumerate(layer.signature.outputs if layer.signature else ())
+            if port.name == name
+        ]
+        if not ports or any(name in (path, layer.name) for path, layer in self.layers.items()):
+            return Tap(path := self.path_of(name), path)
+        if ports[1:] and ports[0].path != self.root.root_path:
+            raise LayerbookError(
+                f"{name} is an output of each of {listing([p.path for p in ports])}"
+            )
+        return ports[0]
 
     def lineage(self, path: str) -> Iterator[str]:
         """A layer's path, then those of the layers around it, innermost first."""

@@ -107,3 +107,26 @@ def test_an_edited_model_keeps_only_what_is_still_true():
     with pytest.raises(lb.ShapeError):
         fixed(TOKENS[:, :2], MASK[:, :2])
     assert MODEL.with_parameters({}) == MODEL
+
+
+def test_compile_and_jobs_pick_an_output_by_its_name(tmp_path):
+    y = MODEL.compile("reference", outputs=["half", "add"])(TOKENS, MASK)
+    assert y["half"].tolist() == [[[0, 0]]] and y["add"][0, :, 0].tolist() == [0, 1, 2]
+    two = L.DAGNetwork(
+        signature={"outputs": [{"name": "same"}, {"name": "doubled"}]},
+        outputs=["a", "b"],
+        layers=[L.FlattenLayer(name="a"), L.FlattenLayer(name="b", alpha=2.0)],
+    )
+    np.save(tmp_path / "x.npy", np.float32([[1], [2]]))
+    for model in two, L.PipelineNetwork(layers=[two]):
+        job = lb.run(model=model, inputs=tmp_path / "x.npy", features="doubled", device="reference")
+        assert [row.values.tolist() for row in job.rows] == [[2], [4]] and job.batch_size == 2
+
+
+def test_a_boolean_output_needs_no_gradient():
+    layers = [L.ComparisonLayer(name="same"), L.ProductLayer(name="product")]
+    model = L.DAGNetwork(
+        inputs=["a", "b"], outputs=["same", "product"], layers=layers, links={"product": ["a", "b"]}
+    )
+    _, backward = model.compile("reference").vjp(np.float32([[2]]), np.float32([[3]]))
+    assert backward({"product": np.float32([[1]])}).inputs["a"].tolist() == [[3]]
