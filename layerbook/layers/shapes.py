@@ -96,23 +96,31 @@ def check_shapes(tree: Tree, on_load: bool = False) -> None:
     model = tree.root
     if not (model.input_shape is not None or model.signature) or not (ports := model.input_ports()):
         return
-    failures, is_complete = [], True
-    for case, trace in cases(tree, ports):
-        errors = trace.shape_errors
-        if any(isinstance(error, dims.UndecidedError) for error in errors):
-            return
-        lines = [str(error) for error in errors if error.blocks_loading or not on_load]
-        if not (lines or on_load):
-            lines = conflicts(case) or _misstated_outputs(model, trace, case)
-        if not lines:
-            return
-        failures.append(lines)
-        is_complete = not case.specialized and len(failures) < _MOST_CASES
-    certain = [line for line in failures[0] if is_complete or all(line in f for f in failures)]
+    certain = _certain_errors(tree, ports, on_load)
+    if certain and ports[1:] and not model.signature:  # `input_shape` does not tie the batches
+        apart = [p.replace(shape=(f"batch{i}", *(p.shape or ())[1:])) for i, p in enumerate(ports)]
+        certain = certain if _certain_errors(tree, apart, on_load) else []
     if certain:
         samples = model.input_shapes()
         advice = _advice(model, samples[0]) if len(samples) == 1 and not model.signature else []
         raise ShapeError("\n".join(certain + advice))
+
+
+def _certain_errors(tree: Tree, ports: Sequence[Port], on_load: bool) -> list[str]:
+    """Why inputs of these shapes fit at no size. Empty unless that is proved."""
+    failures, is_complete = [], True
+    for case, trace in cases(tree, ports):
+        errors = trace.shape_errors
+        if any(isinstance(error, dims.UndecidedError) for error in errors):
+            return []
+        lines = [str(error) for error in errors if error.blocks_loading or not on_load]
+        if not (lines or on_load):
+            lines = conflicts(case) or _misstated_outputs(tree.root, trace, case)
+        if not lines:
+            return []
+        failures.append(lines)
+        is_complete = not case.specialized and len(failures) < _MOST_CASES
+    return [line for line in failures[0] if is_complete or all(line in f for f in failures)]
 
 
 def conflicts(facts: dims.Facts) -> list[str]:

@@ -160,3 +160,17 @@ def test_a_users_layer_may_refuse_lengths_or_need_them_as_numbers(own):
     assert model.summary().rows[-1].outputs == ((1, 2, 224, 224),)
     assert model.summary().multiply_adds == 6 * 224 * 224
     assert inferred_signature(model).outputs[0].shape == (None, 2, None, None)
+
+
+def test_inputs_may_have_different_batches():
+    """As in the files that earlier versions wrote for ONNX inputs with fixed first axes."""
+    layers = [
+        L.ReshapeLayer(name="left", shape=(2, 0)),
+        L.ReshapeLayer(name="right", shape=(3, 0)),
+        L.MatMulLayer(name="product"),
+    ]
+    links = {"left": "a", "right": "b", "product": ["left", "right"]}
+    model = L.DAGNetwork(inputs=["a", "b"], input_shape=[[3], [5]], layers=layers, links=links)
+    assert model.check().output_shape((2, 3), (3, 5)) == (2, 5)
+    with pytest.raises(lb.ShapeError, match="right"):
+        model.replace(links=links | {"right": "a"}).check()
