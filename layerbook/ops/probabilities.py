@@ -306,10 +306,15 @@ def _of_function(y: Value, found: Ranges) -> Range:
         return Range(*bounds, True, first.classes if name == "exp" and first.is_log else 0)
     is_log = (
         (name == "log" and first.is_probability)
-        or (negated is not None and _name(negated.op) == "softplus")  # log(sigmoid(-x))
+        or (negated is not None and _is_surprisal(negated, found))
         or (name in ("at_least", "at_most") and first.is_log)
     )
     return replace(_combined(bounds, inputs[name == "where" :], found), is_log=is_log)
+
+
+def _is_surprisal(y: Value, found: Ranges) -> bool:
+    """Whether y is -log(p) for a probability p, as softplus(x) and log(1 + exp(x)) are."""
+    return _name(y.op) == "softplus" or (_name(y.op) == "log" and found[y.inputs[0]].low >= 1)
 
 
 def _of_reduction(y: Value, x: Range) -> Bounds | None:

@@ -102,6 +102,7 @@ LOGARITHMS = {
     "log of softmax": lambda x: ops.log(ops.maximum(soft(x), 1e-12)),
     "log-sum-exp": lambda x: x - (largest(x) + ops.log(total(ops.exp(x - largest(x))))),
     "two logarithms": lambda x: ops.log(x * x) - ops.log(total(x * x)),
+    "softplus, spelt out": lambda x: ops.log(1 + ops.exp(-x)) * -1,
     "log of sigmoid": lambda x: ops.log(ops.sigmoid(x)),
     "softplus": lambda x: -ops.softplus(-x),
 }
