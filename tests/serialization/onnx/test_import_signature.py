@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import layerbook as lb
-from tests.helpers.checks import outputs
-from tests.helpers.onnx_files import assert_same, graph, loaded, noise, one_at_a_time, runtime
+from layerbook.ops.types import named
+from tests.helpers.checks import assert_close, outputs
+from tests.helpers.onnx_files import assert_same, graph, loaded, noise, one_at_a_time, onnx, runtime
 
 
 def shapes(ports):
@@ -152,3 +153,28 @@ def test_integers_and_booleans_are_exact(nodes, kind, tmp_path):
     )
     np.testing.assert_array_equal(actual, expected, strict=True)
     assert network.signature.outputs[0].dtype == expected.dtype.name
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_bfloat16_weights_and_inputs_are_widened(external, tmp_path):
+    x, w = (noise(3, 3, seed=seed).astype(named("bfloat16")) for seed in (0, 1))
+    model = graph("(bfloat16[n, 3] x) => (y) { y = MatMul(x, w) }", w=w)
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=external, size_threshold=0)
+    assert_close(lb.load(tmp_path / "model.onnx")(x), x.astype("float32") @ w.astype("float32"))
+
+
+@pytest.mark.parametrize("node", ["Sign(x)", "Relu(x)", "Pow(x, three)", "Clip(x, three, length)"])
+def test_integers_stay_exact(node, tmp_path):
+    text = f"""(int32[n] x) => (y) {{
+        size = Size(x)
+        length = Cast<to = 6>(size)
+        y = {node}
+    }}"""
+    model = loaded(graph(text, three=np.int32(3)), tmp_path)
+    x = np.int32([-1001, -1, 0, 1, 5, 999])
+    np.testing.assert_array_equal(model(x), runtime(tmp_path / "model.onnx")(x)[0], strict=True)
+
+
+def test_floats_are_clipped_to_bounds_that_are_inputs(tmp_path):
+    model = loaded(graph("(float[n] x, float cap) => (y) { y = Clip(x, , cap) }"), tmp_path)
+    assert_same(model, runtime(tmp_path / "model.onnx"), noise(9), np.array(0.2, np.float32))

@@ -96,6 +96,10 @@ def _activation(
             if x.dtype.kind == "u"
             else _extreme("Max", builder, x, y)
         )
+    if x.dtype.kind != "f" and mode == "ReLU":
+        return clip(builder, x, min=0)
+    if x.dtype.kind != "f" and mode == "Sign":
+        return clip(builder, x, min=-1 if x.dtype.kind == "i" else -inf, max=1)
     fields, ours = {}, L.ActivationLayer.model_validate({"mode": mode}).settings()
     for field, (attribute, theirs) in ACTIVATIONS[mode][1].items():
         given = alpha if attribute == "alpha" else beta
@@ -134,23 +138,20 @@ def selu(
 def clip(
     builder: Builder,
     x: Operand,
-    low: Array | None = None,
-    high: Array | None = None,
+    low: Operand | None = None,
+    high: Operand | None = None,
     *,
     min: float = -inf,
     max: float = inf,
 ) -> Operand:
-    floor, cap = min if low is None else number(low), max if high is None else number(high)
-    if not isinstance(x, Variable) or x.dtype.kind != "f":
-        for extreme, given, bound in ("Max", low, floor), ("Min", high, cap):
-            if abs(bound) != inf:
-                x = _extreme(
-                    extreme,
-                    builder,
-                    x,
-                    np.asarray(bound if given is None else given, x.dtype).reshape(()),
-                )
+    is_constant = all(isinstance(bound, np.ndarray | None) for bound in (low, high))
+    if not (isinstance(x, Variable) and x.dtype.kind == "f" and is_constant):
+        for extreme, given, default in ("Max", low, min), ("Min", high, max):
+            if given is not None or abs(default) != inf:
+                bound = np.asarray(default, x.dtype) if given is None else given
+                x = _extreme(extreme, builder, x, reshaped(builder, bound, ()))
         return x
+    floor, cap = min if low is None else number(low), max if high is None else number(high)
     if mode := {(0, 6): "ReLU6", (0, inf): "ReLU", (-1.0, 1.0): "HardTanh"}.get((floor, cap)):
         return activated(builder, mode, x)
     bounds = {"floor": None if floor == -inf else floor, "cap": None if cap == inf else cap}
@@ -301,6 +302,8 @@ def rounded(builder: Builder, x: Operand) -> Operand:
 def power(builder: Builder, a: Operand, b: Operand) -> Operand:
     if isinstance(a, Variable) and _is_scalar(b, a):
         return activated(builder, "Power", a, exponent=number(b))
+    if a.dtype.kind != "f" and isinstance(b, np.ndarray) and not b.ndim and b in range(1, 9):
+        return functools.reduce(functools.partial(multiply, builder), [a] * int(b))
     operands = builder.variable(a), builder.variable(b)
     return builder.add(L.BinaryLayer(mode="Power"), *operands, dtype=a.dtype)
 

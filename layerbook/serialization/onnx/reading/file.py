@@ -12,6 +12,7 @@ from onnx import TensorProto, numpy_helper
 from layerbook import jsontext
 from layerbook.errors import FormatError, WeightsError
 from layerbook.ops.graph import Array, DType
+from layerbook.ops.types import FLOAT, named
 from layerbook.serialization import disk, limits
 from layerbook.serialization.onnx.vocabulary import JSON_METADATA, TEXT_METADATA
 
@@ -36,6 +37,15 @@ def dtype_of(code: int, what: str) -> DType:
         name = TensorProto.DataType.Name(code).lower() if known else code
         raise FormatError(f"{what} has type {name}, which is not supported")
     return onnx.helper.tensor_dtype_to_np_dtype(code)
+
+
+def _stored_type(code: int, what: str) -> DType:
+    """The type of an input or a tensor, which may also be bfloat16."""
+    return named("bfloat16") if code == TensorProto.BFLOAT16 else dtype_of(code, what)
+
+
+def _widened(dtype: DType) -> DType:
+    return FLOAT if dtype.name == "bfloat16" else dtype
 
 
 def shown(name: str | bytes) -> str:
@@ -87,15 +97,17 @@ class ModelFile:
 
     def array(self, tensor: TensorProto) -> Array:
         what = f"tensor {shown(tensor.name)}"
-        dtype, shape = dtype_of(tensor.data_type, what), tuple(tensor.dims)
+        dtype, shape = _stored_type(tensor.data_type, what), tuple(tensor.dims)
         size = limits.tensor_values(what, shape) * dtype.itemsize
         self.unpacked += size
         limits.check_size("all the tensors' data", self.unpacked, limits.MOST_UNPACKED_BYTES)
         try:
             if tensor.data_location != TensorProto.EXTERNAL:
-                return numpy_helper.to_array(tensor)
-            data = self._external({each.key: each.value for each in tensor.external_data}, size)
-            return np.frombuffer(data, dtype.newbyteorder("<")).reshape(shape)
+                array = numpy_helper.to_array(tensor)
+            else:
+                data = self._external({each.key: each.value for each in tensor.external_data}, size)
+                array = np.frombuffer(data, dtype.newbyteorder("<")).reshape(shape)
+            return array.astype(_widened(dtype), copy=False)
         except (ValueError, TypeError) as error:
             raise FormatError(f"{what} is damaged: {error}") from None
 
@@ -137,4 +149,4 @@ def _input(declared: onnx.ValueInfoProto, channels: int | None) -> Input:
     if channels is not None and shape[1:] and isinstance(shape[1], str):
         shape = (shape[0], channels, *shape[2:])
     limits.tensor_values(what, [n for n in shape if isinstance(n, int)])
-    return Input(declared.name, dtype_of(tensor.elem_type, what), shape)
+    return Input(declared.name, _widened(_stored_type(tensor.elem_type, what)), shape)
