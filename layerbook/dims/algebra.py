@@ -89,8 +89,12 @@ def _product(a: Length, b: Length) -> Length:
 
 def _floor_quotient(a: Length, b: Length) -> Length:
     if isinstance(b, Dim):
-        exact = exact_quotient(a, b)
-        return _atom("//", a, b) if exact is None else exact
+        if (exact := exact_quotient(a, b)) is not None:
+            return exact
+        for whole in 0, -1:  # as for a shift that is taken modulo a longer axis
+            if lowest(a - whole * b) >= 0 and lowest((whole + 1) * b - a) >= 1:
+                return whole
+        return _atom("//", a, b)
     if b <= 0:
         return -a // -b if b else 1 // b
     # Whole multiples of b come out, which leaves coefficients from 0 to b - 1.
@@ -233,7 +237,26 @@ def named(name: str) -> Dim:
 def maximum(a: Length, b: Length) -> Length:
     if lowest(a - b) >= 0:
         return a
-    return b if lowest(b - a) >= 0 else _atom("max", *sorted((a, b), key=repr))
+    if lowest(b - a) >= 0:
+        return b
+    for one, other in (a, b), (b, a):
+        if (plainer := _without_lower_case(one, other)) is not None:
+            return maximum(plainer, other)
+    return _atom("max", *sorted((a, b), key=repr))
+
+
+def _without_lower_case(length: Length, bound: Length) -> Length | None:
+    """If a length is the larger of two cases, and one of them never passes a bound, the other.
+
+    Without this, each slice such as x[1:-1] would double the expression of a length.
+    """
+    for atom, c in _linear_atoms(length) if isinstance(length, Dim) else ():
+        if atom.kind == ("max" if c > 0 else "min"):
+            cases = [length + c * (x - _dim(atom)) for x in atom.arguments]
+            for lower, other in cases, cases[::-1]:
+                if lowest(bound - lower) >= 0:
+                    return other
+    return None
 
 
 def minimum(a: Length, b: Length) -> Length:

@@ -11,7 +11,9 @@ from layerbook.dims.algebra import Length, maximum, minimum, named, scaled
 from layerbook.dims.facts import expect_at_least
 from layerbook.errors import ShapeError
 
-LONGEST = 400  # characters
+MOST_CHARACTERS = 4000  # of any expression
+LONGEST = 400  # of one that is still worth showing
+_DEEPEST = 256  # operations inside one another, since they are evaluated by recursion
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -28,12 +30,17 @@ def is_name(text: str) -> bool:
 
 @lru_cache(1024)
 def _parsed(text: str) -> ast.expr:
-    if len(text) > LONGEST or not text.isascii():
-        raise ValueError(f"a length is at most {LONGEST} ASCII characters, got {text!r:.60}")
+    if len(text) > MOST_CHARACTERS or not text.isascii():
+        raise ValueError(f"a length has up to {MOST_CHARACTERS} ASCII characters, got {text!r:.60}")
     try:
-        return ast.parse(text.strip(), mode="eval").body
-    except (SyntaxError, ValueError):
+        root = ast.parse(text.strip(), mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise ValueError(f"{_NEEDS}, got {text!r:.60}") from None
+    level: list[ast.AST] = [root]
+    for _ in range(_DEEPEST):
+        if not (level := [child for node in level for child in ast.iter_child_nodes(node)]):
+            return root
+    raise ValueError(f"a length may be nested {_DEEPEST} deep at most, got {text!r:.60}")
 
 
 def evaluated(text: str, length_named: Callable[[str], Length] = named) -> Length:

@@ -89,7 +89,9 @@ def test_a_comparison_is_proved_or_raises():
         assert H >= 9
 
 
-@pytest.mark.parametrize("text", ["H ** 2", "H / 2", "f(H)", "H.real", "1.5", "", "[H]", "H" * 500])
+@pytest.mark.parametrize(
+    "text", ["H ** 2", "H / 2", "f(H)", "H.real", "1.5", "", "[H]", "H" * 5000]
+)
 def test_other_text_is_refused(text):
     with pytest.raises(ValueError, match="got"):
         evaluated(text)
@@ -138,3 +140,22 @@ def test_what_is_supposed_is_not_kept():
 def test_numbers_in_an_expression_cannot_grow_without_end(step):
     with pytest.raises(UndecidedError, match="too intricate"):
         list(itertools.accumulate([2**30] * 20, step, initial=H))
+
+
+def test_a_shift_modulo_a_longer_axis_needs_no_division():
+    n = dims.named("n")
+    assert [repr(shift % (n + 3)) for shift in (3, -4)] == ["3", "n - 1"]
+    assert all(isinstance(shift // (n + 3), dims.Dim) for shift in (4, -5))
+
+
+@pytest.mark.parametrize("text", ["-" * 3000 + "1", "1+" * 1500 + "1", "(" * 999 + "1" + ")" * 999])
+def test_a_deeply_nested_expression_is_refused(text):
+    with pytest.raises(ValueError, match=r"nested|needs whole numbers"):
+        dims.evaluated(text)
+
+
+def test_trimming_both_ends_keeps_a_length_short():
+    length = H
+    for _ in range(9):
+        length = dims.maximum(dims.maximum(length - 1, 0) - dims.minimum(length, 1), 0)
+    assert repr(length) == "max(0, H - 18)"

@@ -8,13 +8,10 @@ import pytest
 import layerbook as lb
 from layerbook import layers as L
 from tests.helpers.checks import assert_close
-from tests.helpers.onnx_files import noise, onnx, runtime
+from tests.helpers.onnx_files import assert_same, graph, loaded, noise, onnx, runtime
 
 LENGTHS = range(1, 301)
-TOO_INTRICATE = pytest.mark.xfail(
-    raises=lb.FormatError, strict=True, reason="the reader cannot follow so long an expression"
-)
-SEEDS = [pytest.param(seed, marks=[TOO_INTRICATE] * (seed == 24)) for seed in range(32)]
+SEEDS = *range(32), 182, 193, 351  # the last three make very long expressions
 CHANNELS = 2
 PLACEMENTS = "Centre", "CentreUp", "Start", "End"
 ALIGNMENTS = "HalfPixel", "Corners", "Asymmetric", "HalfPixelCentred", "HalfPixelOrFirst"
@@ -135,16 +132,6 @@ class Maker:
             yield 1 + n % 2, CHANNELS, *lengths[:: self.one_of(1, -1)]
 
 
-def in_the_runtime(run, x):
-    """None where ONNX Runtime declines a reflection that is longer than its input."""
-    try:
-        return run(x)[0]
-    except Exception as error:
-        if "Pad reflect" not in str(error):
-            raise
-        return None
-
-
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_network_survives_at_every_length(seed, tmp_path):
     maker, path = Maker(seed), tmp_path / "model.onnx"
@@ -163,5 +150,47 @@ def test_a_random_network_survives_at_every_length(seed, tmp_path):
         except lb.ShapeError:
             continue
         assert_close(again(x), expected)
-        if (y := in_the_runtime(run, x)) is not None:
-            assert_close(y, expected)
+        assert_close(run(x)[0], expected)
+
+
+@pytest.mark.parametrize("rule", [{"padding": ((5, 2),)}, {"multiple": 8}, {"padding": ((7, -1),)}])
+def test_a_reflection_may_be_longer_than_its_free_axis(rule, tmp_path):
+    model = L.PaddingLayer(mode="Reflect", input_shape=(CHANNELS, None), **rule)
+    lb.save(model, path := tmp_path / "model.onnx")
+    run, again = runtime(path), lb.load(path)
+    for n in range(1, 12):
+        x = noise(2, CHANNELS, n)
+        assert_same(model, run, x)
+        assert_same(again, run, x)
+
+
+def test_a_reflection_that_is_proved_to_fit_is_one_pad(tmp_path):
+    layers = [
+        L.PaddingLayer(mode="Reflect", padding=2),
+        L.PoolingLayer(mode="Max", window=7, stride=1),  # which needs a length of 3 or more
+    ]
+    lb.save(L.PipelineNetwork(layers=layers, input_shape=(1, None)), path := tmp_path / "m.onnx")
+    assert [node.op_type for node in onnx.load(path).graph.node] == ["Pad", "MaxPool"]
+
+
+def test_a_length_too_long_to_write_out_is_read_off_its_tensor(tmp_path):
+    """The slices double the expression. Then the last length is used as a bound and as data."""
+    slices = " ".join(
+        f"x{i + 1} = Slice(x{i}, {'start, end' if i % 2 else 'one, back'}, one)" for i in range(12)
+    )
+    text = f"""(float[n, t] x0) => (y, data) {{ {slices}
+        length = Shape<start = 1>(x12)
+        half = Div(length, two)
+        y = Slice(x0, half, length, one)
+        data = Cast<to = 1>(half)
+    }}"""
+    model = loaded(graph(text, one=[1], two=[2], back=[-1], start=[-30], end=[25]), tmp_path)
+    assert "_L" in repr(model)
+    lb.save(model, tmp_path / "model.json")
+    lb.save(lb.load(tmp_path / "model.json"), path := tmp_path / "again.onnx")
+    original, written, again = runtime(tmp_path / "model.onnx"), runtime(path), lb.load(path)
+    for n in range(1, 40):
+        x = noise(2, n)
+        assert_same(model, original, x)
+        assert_same(model, written, x)
+        assert_same(again, original, x)

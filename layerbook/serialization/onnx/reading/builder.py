@@ -1,5 +1,6 @@
 """The network under construction: its layers so far, and what they require of free lengths."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from typing import Any, cast
@@ -10,12 +11,12 @@ from layerbook import dims
 from layerbook import layers as L
 from layerbook.dims import Dim, Length
 from layerbook.dims.algebra import lowest, names_in, substituted
-from layerbook.dims.parsing import LONGEST
+from layerbook.dims.parsing import LONGEST, MOST_CHARACTERS
 from layerbook.errors import FormatError, ShapeError
-from layerbook.layers import Layer, Port
+from layerbook.layers import Layer, Port, Signature
 from layerbook.layers.fields import PRECISIONS
 from layerbook.layers.lowering import Trace
-from layerbook.layers.signature import BATCH
+from layerbook.layers.signature import BATCH, numbered
 from layerbook.layers.tree import Tree
 from layerbook.ops.graph import FLOAT, HALF, Array, DType, Shape, Value, placeholder
 from layerbook.ops.types import INT64
@@ -38,6 +39,9 @@ from layerbook.tensor import Tensor
 # Weights have their own limit, because some files fill them with ConstantOfShape.
 MOST_MADE = {"constant values": 2**25, "weights": 2**28}
 PRECISION_NAMES = {dtype: name for name, dtype in PRECISIONS.items()}
+_NEW_NAME = re.compile(
+    r"\b_L\d+\b"
+)  # no name from a file starts with an underscore and a capital L
 
 
 class Builder:
@@ -55,7 +59,9 @@ class Builder:
         self._allowance = {kind: most + 16 * stored for kind, most in MOST_MADE.items()}
         self._parameters: dict[object, tuple[Array, Tensor]] = {}
         self._lowerings: dict[object, Value] = {}
-        self._unknowns: dict[str, Length] = {}
+        self._renamed: dict[str, Length] = {}  # by the text of a long expression
+        self._least: dict[str, int] = {}  # by new name, whether its length starts at 0 or 1
+        self._named_axes: dict[str, tuple[Variable, int]] = {}  # the first to have each name
         self._lengths: dict[str, Length] = {}
         self.inputs = [self._input(port) for port in ports]
         floats = [x.dtype for x in self.inputs if x.dtype.kind == "f"]
@@ -79,30 +85,57 @@ class Builder:
         """A length that the file gives as a number is `actual`, if it is at the declared batch."""
         return actual if dims.known_equal(given, self.as_declared(actual)) else given
 
-    def is_expressible(self, length: Length) -> bool:
+    def is_brief(self, length: Length) -> bool:
+        """Whether a length is a short expression in the inputs' own lengths."""
         return names_in(length) <= self._lengths.keys() and len(repr(length)) <= LONGEST
 
     def field(self, value: Any) -> Any:
         """A length, or nested lists of them, as a layer's field has it: a number or text."""
         if isinstance(value, list | tuple):
             return tuple(map(self.field, value))
-        if not self.is_expressible(value):
+        if not isinstance(value, Dim):
+            return value
+        # In a field, a new name is the axis's length itself, which may be 0.
+        text = _NEW_NAME.sub(lambda m: m[0] if self._least[m[0]] else f"({m[0]} + 1)", repr(value))
+        if len(text) > MOST_CHARACTERS:
             raise FormatError(f"it needs a length that no expression gives; {FIX_SIZE}")
-        return repr(value) if isinstance(value, Dim) else value
+        return text
 
-    def unknown_length(self) -> Dim:
-        """A new name for a length of 1 or more that has no expression. No field can refer to it."""
-        name = f"unknown#{len(self._unknowns)}"
-        self._unknowns[name] = dims.named(name)
-        return dims.named(name)
+    def new_length(self, least: int) -> Length:
+        """A length of at least 0 or 1 that goes by a new name. Give it to the next variable."""
+        name = f"_L{len(self._least) + 1}"
+        self._least[name] = least
+        return dims.named(name) - 1 + least  # every name is at least 1
 
     def _simplified(self, length: Length) -> Length:
         """A number if only one is possible, and a new name in place of a very long expression."""
         if is_fixed(length) or lowest(length) == -lowest(-length):
             return int(length)
-        if len(text := repr(length)) > LONGEST // 2 and text not in self._unknowns:
-            self._unknowns[text] = self.unknown_length() - (lowest(length) < 1)
-        return self._unknowns.get(text, length)
+        if len(text := repr(length)) > LONGEST // 2 and text not in self._renamed:
+            self._renamed[text] = self.new_length(int(lowest(length) >= 1))
+        return self._renamed.get(text, length)
+
+    def _with_new_names(
+        self, layer: Layer, inputs: tuple[Variable, ...]
+    ) -> tuple[Layer, tuple[Variable, ...]]:
+        """A layer whose fields use new names goes in a network whose signature defines them."""
+        names = sorted(set(_NEW_NAME.findall(repr(layer)))) if self._least else []
+        if not names:
+            return layer, inputs
+        ports = [Port(name=name) for name in numbered("input", len(inputs))]
+        links = {"layer": tuple(port.name for port in ports)}
+        for name in names:
+            x, axis = self._named_axes[name]
+            shape = tuple(name if each == axis else None for each in range(x.ndim))
+            ports.append(Port(name=f"like{name}", shape=shape))
+            inputs = *inputs, x
+        network = L.DAGNetwork(
+            inputs=tuple(port.name for port in ports),
+            layers=(layer.replace(name="layer"),),
+            links=links,
+            signature=Signature(inputs=tuple(ports)),
+        )
+        return network, inputs
 
     def alike(self, lengths: Mapping[int, Length]) -> Variable | None:
         """The earliest variable that has these lengths, by axis."""
@@ -203,16 +236,20 @@ class Builder:
         self, layer: Layer, inputs: tuple[Variable, ...], dtype: DType, shape: Shape | None = None
     ) -> Variable:
         """The output of exactly this layer. `shape` is for one that has no symbolic shape rule."""
+        floats = (each for each in (dtype, *(x.dtype for x in inputs)) if each.kind == "f")
+        working = next(floats, self.dtype)  # a comparison works in the type of its operands
+        layer, inputs = self._with_new_names(layer, inputs)
         lowered = self.lowered(layer, inputs) if shape is None else placeholder(shape, dtype)
         if dtype.kind != "f" and lowered.dtype.kind == "f":
             raise FormatError(f"it is supported for floats, not for {dtype}")
-        # A comparison works in the type of its operands.
-        floats = (each for each in (dtype, *(x.dtype for x in inputs)) if each.kind == "f")
-        if (working := next(floats, self.dtype)) != self.dtype and type(layer) is not L.CastLayer:
+        if working != self.dtype and type(layer) is not L.CastLayer:
             layer = layer.replace(precision=PRECISION_NAMES[working])
         own = dtype if dtype.kind == "f" else lowered.dtype  # a sum of integers is widened
         y = Variable(tuple(map(self._simplified, lowered.shape)), own, self.label, layer, inputs)
         self.variables.append(y)
+        for axis, length in enumerate(y.shape):
+            for name in names_in(length):
+                self._named_axes.setdefault(name, (y, axis))
         return self.cast(y, dtype)
 
     def lowered(self, layer: Layer, inputs: Sequence[Variable]) -> Value:

@@ -77,9 +77,7 @@ def broadcast(builder: Builder, x: Operand, lengths: Sequence[Length]) -> Operan
     new = [1 if dims.known_equal(n, m) else n for n, m in zip(lengths, own)]
     if len(new) <= x.ndim and all(dims.known_equal(n, 1) for n in new):
         return x
-    if not all(map(builder.is_expressible, new)) and (
-        like := builder.alike(dict(enumerate(lengths)))
-    ):
+    if not all(map(builder.is_brief, new)) and (like := builder.alike(dict(enumerate(lengths)))):
         return builder.add(L.BroadcastLayer(), builder.variable(x), like, dtype=x.dtype)
     return builder.add(L.BroadcastLayer(shape=builder.field(new)), builder.variable(x))
 

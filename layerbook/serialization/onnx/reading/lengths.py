@@ -14,7 +14,7 @@ import numpy as np
 from layerbook import dims
 from layerbook.dims import Dim, Length
 from layerbook.dims.algebra import exact_quotient
-from layerbook.dims.parsing import LONGEST
+from layerbook.dims.parsing import MOST_CHARACTERS
 from layerbook.ops.graph import Array, DType
 from layerbook.serialization.onnx.reading.values import (
     MOST_SYMBOLIC,
@@ -189,7 +189,7 @@ _RULES: dict[Callable[..., Any], Callable[..., Ratio | Length]] = {
 
 def _as_element(value: Ratio | Length, dtype: DType) -> Any:
     x = value if isinstance(value, Ratio) else Ratio(value)
-    _require(len(repr(x)) < 2 * LONGEST)
+    _require(len(repr(x)) < MOST_CHARACTERS)
     if dtype.kind != "f":
         return x.truncated() if dtype.kind == "i" else _differs(x, Ratio(0))
     if x.scale is not None:

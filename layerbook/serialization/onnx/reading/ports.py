@@ -89,7 +89,7 @@ def signature(builder: Builder, names: Sequence[str], outputs: Sequence[Variable
     def stated(axis: int, length: dims.Length) -> Any:
         length = length if axis else builder.as_declared(length)
         is_in_range = not is_fixed(length) or length < 2**31
-        return builder.field(length) if builder.is_expressible(length) and is_in_range else None
+        return builder.field(length) if builder.is_brief(length) and is_in_range else None
 
     with builder.facts.active():
         ports = [

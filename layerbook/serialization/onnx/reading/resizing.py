@@ -163,7 +163,7 @@ def _resized(
     if layer.fit == "Stretch" or is_fixed(*(n for each in inputs for n in each.shape[2:])):
         y = builder.add(layer, *inputs, dtype=x.dtype)
     else:  # the lengths that keep the aspect ratio have no expression
-        shape: Any = *inputs[0].shape[:2], *(builder.unknown_length() for _ in spatial)
+        shape: Any = *inputs[0].shape[:2], *(builder.new_length(1) for _ in spatial)
         y = builder.append(layer, inputs, x.dtype, shape)
     return transpose(builder, squeezed(builder, y, missing), perm=np.argsort(order).tolist())
 

@@ -12,9 +12,10 @@ from layerbook import layers as L
 from layerbook.dims import Length
 from layerbook.dims.algebra import substituted
 from layerbook.dims.facts import supposing
-from layerbook.errors import FormatError
+from layerbook.errors import FormatError, ShapeError
 from layerbook.layers.fields import LARGEST
 from layerbook.ops.graph import Array
+from layerbook.ops.movement import with_length
 from layerbook.serialization.onnx.reading.builder import Builder
 from layerbook.serialization.onnx.reading.movement import concat, reshaped, reshaped_to, squeezed
 from layerbook.serialization.onnx.reading.nodes import operator
@@ -36,7 +37,7 @@ def _sliced(
 ) -> Operand:
     """x[start:stop:step] along an axis. Exporters write "to the end" as a very large number."""
     length = x.shape[axis]
-    if step < 0 and not dims.known_at_least(start, -1) and builder.is_expressible(length):
+    if step < 0 and not dims.known_at_least(start, -1):
         start = dims.maximum(start, -length)  # ONNX still takes the first element; Python, none
     if not isinstance(x, Variable) and is_fixed(start, stop):
         index = *[slice(None)] * axis, slice(start, stop, step)
@@ -50,7 +51,12 @@ def _sliced(
     first, last = (_bound(builder, n, length) for n in (start, stop))
     is_to_end = last == (LARGEST if step > 0 else -LARGEST)
     ends: Any = {"start": None if is_from_start else first, "stop": None if is_to_end else last}
-    return builder.add(L.SliceLayer(axis=axis, step=step, **ends), x)
+    layer = L.SliceLayer(axis=axis, step=step, **ends)
+    try:
+        return builder.add(layer, x)
+    except ShapeError:  # clamping long bounds can give too long an expression
+        shape = with_length(x.shape, axis, builder.new_length(0))
+        return builder.append(layer, (x,), x.dtype, shape)
 
 
 def _bound(builder: Builder, index: Length, length: Length) -> Any:

@@ -66,7 +66,7 @@ def _write_graph(model: Layer, graph: onnx.GraphProto) -> None:
 
 
 def _write_lowering(model: Layer, lowering: Lowering, graph: onnx.GraphProto) -> None:
-    trace, writer = lowering.trace, Writer(lowering.trace.tree)
+    trace, writer = lowering.trace, Writer(lowering.trace.tree, lowering.renamed.values())
     if trace.shape_errors:
         raise trace.shape_errors[0]
     if needs := conflicts(lowering.facts):

@@ -1,13 +1,18 @@
 """Free lengths as Shape arithmetic, which the file works out as it runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial, reduce
+from typing import NamedTuple
 
 from onnx import TensorProto, helper
 
-from layerbook.dims import Dim, Facts, Length, known_at_least
+from layerbook.dims import Dim, Facts, Length, known_at_least, named
 from layerbook.dims.algebra import Atom, Monomial, lowest, substituted
+from layerbook.ops.graph import DType, Op, Shape, Value
 from layerbook.ops.types import DOUBLE, FLOAT
+
+_BRIEF = 60  # characters; one slice can make an expression ten times as long
 
 
 def is_symbolic(thing: object) -> bool:
@@ -25,15 +30,48 @@ def settled(length: Length) -> Length:
     return int(least) if least == -lowest(-length) else length
 
 
+@dataclass(frozen=True)
+class Renamed(Op):
+    """Its input, with other expressions for the same lengths."""
+
+    shape: Shape
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        return self.shape, inputs[0].dtype
+
+
+class Measured(NamedTuple):
+    """A new name, for 1 more than the excess of a tensor's length over the least that it can be."""
+
+    name: str
+    least: int
+    tensor: Value
+    axis: int
+
+
+def with_brief_lengths(y: Value, renamed: dict[str, Measured]) -> Value:
+    """y with a new name in place of each long expression, so that later ones stay short."""
+    shape = list(y.shape)
+    for axis, length in enumerate(y.shape):
+        if len(text := repr(length)) > _BRIEF:
+            least = int(max(lowest(length), 0))
+            new = renamed.setdefault(text, Measured(f"L#{len(renamed)}", least, y, axis))
+            shape[axis] = named(new.name) - 1 + new.least
+    return y if repr(shape) == repr(list(y.shape)) else Renamed(tuple(shape))(y)
+
+
 class Lengths:
     """Each length is an int64 vector of one element."""
 
-    def __init__(self, node: Callable[..., str], constant: Callable[..., str]) -> None:
+    def __init__(
+        self, node: Callable[..., str], constant: Callable[..., str], measured: Iterable[Measured]
+    ) -> None:
         self._node, self._constant = node, constant
+        self._measured = {each.name: each for each in measured}
         self._handles: dict[str, str] = {}  # by the text of a length
 
     def add_input(self, tensor: str, shape: Sequence[Length]) -> None:
-        """Lengths are read off the inputs alone, so that no Shape node prevents a fusion."""
+        """Lengths are read off the inputs where possible, as a Shape node can prevent a fusion."""
         for axis, length in enumerate(shape):
             node = self._node("Shape", tensor, start=axis, end=axis + 1)
             self._handles.setdefault(repr(length), node)
@@ -71,7 +109,10 @@ class Lengths:
         return reduce(partial(self._node, "Mul"), map(self._length, factors))
 
     def _atom(self, atom: Atom) -> str:
-        """Never a name, since each of those is the length of an input."""
+        if atom.kind == "name":  # a new one, since those of the inputs have their handles
+            _, least, tensor, axis = self._measured[atom]
+            length = self._node("Shape", tensor, start=axis, end=axis + 1)
+            return length if least == 1 else self._node("Add", length, self._length(1 - least))
         node, (first, second) = self._node, atom.arguments
         a = self._length(first)
         if atom.kind in ("scaled", "scaled32"):

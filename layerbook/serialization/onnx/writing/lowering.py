@@ -7,18 +7,20 @@ from typing import Any, NamedTuple
 from layerbook import dims
 from layerbook.dims.algebra import names_in
 from layerbook.dims.facts import Constraint
+from layerbook.dims.parsing import LONGEST
 from layerbook.dims.solving import solve
 from layerbook.errors import ShapeError, WeightsError, listing
 from layerbook.layers import ActivationLayer, Layer, PipelineNetwork
 from layerbook.layers.fields import PortShape
 from layerbook.layers.linear import AffineLayer
-from layerbook.layers.lowering import Trace
+from layerbook.layers.lowering import Scope, Trace
 from layerbook.layers.shapes import symbolic_inputs
 from layerbook.layers.signature import BATCH, Port, Signature, with_every_length_named
 from layerbook.layers.tree import Tree, transformed
-from layerbook.ops.graph import placeholder
+from layerbook.ops.graph import Value, placeholder
 from layerbook.ops.types import FLOAT, DType, named
 from layerbook.program import auto_precision
+from layerbook.serialization.onnx.writing.lengths import Measured, with_brief_lengths
 from layerbook.tensor import Tensor
 
 _VAST = 2**26  # a model that takes no length from here upwards is tied to particular sizes
@@ -29,6 +31,7 @@ class Lowering(NamedTuple):
 
     trace: Trace
     facts: dims.Facts
+    renamed: dict[str, Measured]  # by the text of a long expression
 
 
 def stated_signature(model: Layer, end: int) -> Signature:
@@ -41,7 +44,7 @@ def stated_signature(model: Layer, end: int) -> Signature:
 
 
 def lowerings(model: Layer) -> Iterator[Lowering]:
-    """One for the model's own inputs, then one for the size that its preprocessing gives."""
+    """For its own inputs, with and without long lengths renamed; then for its preprocessing."""
     tree = Tree(transformed(model, _for_export))
     if missing := tree.missing():
         raise WeightsError(
@@ -53,9 +56,16 @@ def lowerings(model: Layer) -> Iterator[Lowering]:
         if signature.any_batch:
             stated = next((port.shape[0] for port in signature.inputs if port.shape), None)
             ports = _with_lengths(ports, {BATCH: stated or BATCH})
-        yield _lowered(tree, ports)
-    elif inferred := _inferred(tree):
-        yield inferred
+    if plain := _lowered(tree, ports) if ports else _inferred(tree):
+        results = (y for outputs in plain.trace.results.values() for y in outputs)
+        is_long = any(len(repr(n)) > LONGEST for y in results for n in y.shape)
+        if not is_long:
+            yield plain
+        if _may_fit(plain) and not solve(plain.facts).conflict:
+            rank = plain.trace.inputs[0].ndim if plain.trace.inputs else 0
+            yield _lowered(tree, ports or _ports(model, (None,) * rank), renaming=True)
+        if is_long:
+            yield plain
     steps = getattr(model, "preprocessing", None)
     if steps and steps.size:
         image: Any = (ports or _ports(model, (None,)))[0]
@@ -71,16 +81,22 @@ def _for_export(path: str, layer: Layer) -> dict[str, Any]:
     return fields | ({"activation": ActivationLayer(mode=mode)} if named else {})
 
 
-def _lowered(tree: Tree, ports: tuple[Port, ...]) -> Lowering:
+def _lowered(tree: Tree, ports: tuple[Port, ...], renaming: bool = False) -> Lowering:
     """A length that the constraints leave one value for becomes that number."""
     types = _types(tree.root, ports)
     precision = tree.root.stated_precision() or auto_precision(tree, types)
     inputs = [placeholder(x.shape, dtype) for x, dtype in zip(symbolic_inputs(ports), types)]
-    lowering = Lowering(Trace(tree), dims.Facts())
+    lowering = Lowering(Trace(tree), dims.Facts(), {})
+
+    class Renaming(Scope):
+        def run(self, inputs: Sequence[Value]) -> tuple[Value, ...]:
+            return tuple(with_brief_lengths(y, lowering.renamed) for y in super().run(inputs))
+
     with lowering.facts.active(), suppress(ShapeError):
-        lowering.trace.lower(inputs, precision)
-    pinned = _pinned(lowering.facts)
-    return _lowered(tree, _with_lengths(ports, pinned)) if pinned else lowering
+        lowering.trace.lower(inputs, precision, Renaming if renaming else None)
+    stated = {n for port in ports for n in port.shape or ()}
+    pinned = {name: n for name, n in _pinned(lowering.facts).items() if name in stated}
+    return _lowered(tree, _with_lengths(ports, pinned), renaming) if pinned else lowering
 
 
 def _types(model: Layer, ports: Sequence[Port]) -> list[DType]:
@@ -126,12 +142,16 @@ def _inferred(tree: Tree) -> Lowering | None:
     return None
 
 
+def _may_fit(lowering: Lowering) -> bool:
+    return all(isinstance(e, dims.UndecidedError) for e in lowering.trace.shape_errors)
+
+
 def _takes_free_sizes(lowering: Lowering) -> bool:
     """Whether the inputs fit with no limit on their spatial lengths.
 
     A FullyConnectedLayer fits some tiny image, but that is not what it is meant for.
     """
-    if not all(isinstance(e, dims.UndecidedError) for e in lowering.trace.shape_errors):
+    if not _may_fit(lowering):
         return False
     spatial = [n for x in lowering.trace.inputs for n in x.shape[2:]]
     vast = dims.Facts(lowering.facts.constraints, {repr(n): _VAST for n in spatial})

@@ -20,12 +20,12 @@ from layerbook.ops.pooling import ArgPool, ArgPoolInRegions
 from layerbook.ops.reduction import Detach
 from layerbook.ops.types import INT64
 from layerbook.serialization.onnx.writing import pooling
-from layerbook.serialization.onnx.writing.lengths import settled
+from layerbook.serialization.onnx.writing.lengths import Renamed, settled
 from layerbook.serialization.onnx.writing.writer import Cut, Writer, writes
 
 
-@writes(Detach)
-def detach(w: Writer, op: Detach, y: Value, x: Value) -> Value:
+@writes(Detach, Renamed)
+def unchanged(w: Writer, op: Detach | Renamed, y: Value, x: Value) -> Value:
     return x
 
 

@@ -1,6 +1,6 @@
 """The walk over an op graph whose shapes hold free lengths. Each op has one rule."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -25,7 +25,7 @@ from layerbook.ops.graph import (
 )
 from layerbook.ops.passes import expanded
 from layerbook.ops.types import INT64
-from layerbook.serialization.onnx.writing.lengths import Lengths, is_symbolic
+from layerbook.serialization.onnx.writing.lengths import Lengths, Measured, is_symbolic
 from layerbook.serialization.onnx.writing.nodes import Node, Nodes
 
 Cut = tuple[Length | None, Length | None, int]  # a slice's start, stop and step
@@ -54,10 +54,10 @@ def computed(constant: Value) -> Array:
 class Writer:
     """Use it while the facts of the lowering are active: rules prove things of lengths."""
 
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: Tree, measured: Iterable[Measured]) -> None:
         self.tree, self.nodes = tree, Nodes()
         self.path = tree.root.root_path  # of the layer being written
-        self._lengths = Lengths(self.node, self.constant)
+        self._lengths = Lengths(self.node, self.constant, measured)
         self.booleans: dict[str, str] = {}  # for a tensor of 0s and 1s, the same as type bool
         self._handles: dict[Value, str | None] = {}  # None for what has no node of its own
         self._folded: dict[Value, Value] = {}  # for a constant, the first that is equal to it
