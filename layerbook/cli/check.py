@@ -61,8 +61,8 @@ def _check_model(file: str) -> str:
         check_labels(model.check())
     except ShapeError as error:
         mistakes.append(str(error))
-    if spoiled := [key for key, x in tree.tensors().items() if not np.isfinite(x.array).all()]:
-        mistakes.append(f"these weights hold NaN or infinity: {listing(spoiled)}")
+    if not_finite := [key for key, x in tree.tensors().items() if not np.isfinite(x.array).all()]:
+        mistakes.append(f"these weights hold NaN or infinity: {listing(not_finite)}")
     if mistakes:
         raise FormatError(*mistakes)
     layers = sum(not layer.is_container for layer in tree.layers.values())

@@ -44,6 +44,7 @@ class Oracle(Protocol):
     """What is known of the lengths, beyond that each name is at least 1: see `facts.Facts`."""
 
     least: dict[str, int]  # by the text of an expression
+    where: str  # the layer that is being lowered, if one is
     ranges: dict[str, tuple[float, float]]  # of atoms, as worked out since `least` last changed
 
     def decide(self, difference: Length, relation: Literal["==", ">="]) -> bool: ...
@@ -168,7 +169,8 @@ class Dim:
         return np.array(int(self), dtype)
 
     def __hash__(self) -> int:
-        return hash(repr(self))
+        # In a layer, `length in {8, 12}` must not come out false merely because this is a symbol.
+        return hash(int(self) if oracle.get().where else repr(self))
 
     def __format__(self, _: str) -> str:
         return repr(self)

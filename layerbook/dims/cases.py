@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from layerbook.dims.algebra import Dim, names_in, substituted
 from layerbook.dims.facts import Constraint, Facts
@@ -16,7 +16,7 @@ class Case(Facts):
     """The facts along one path. A branch follows `answers`, and adds its own past their end."""
 
     answers: list[bool] = field(default_factory=list)
-    near: int = 1  # from where the values of a free length are counted
+    near: Any = 1  # from where the values of a free length are counted: see `solve`
     specialized: bool = False  # whether code needed a free length's number, and was given one
     _asked: int = 0
 
@@ -48,7 +48,7 @@ class Case(Facts):
         return holds
 
 
-def each_case(run: Callable[[], Result], near: int = 1) -> Iterator[tuple[Case, Result]]:
+def each_case(run: Callable[[], Result], near: Any = 1) -> Iterator[tuple[Case, Result]]:
     """Runs a function once for each path through it. There may be no end to them."""
     pending: list[list[bool]] = [[]]
     while pending:

@@ -54,7 +54,7 @@ class RowFormat(Format):
         """A row's input, and whether it failed."""
         raise TypeError(f"the rows of {type(self).__name__} have no names")
 
-    def misfit(self, values: Array) -> str | None:
+    def objection(self, values: Array) -> str | None:
         """Why this file cannot hold these values, if it cannot."""
         if values.shape == self.layout.shape:
             return None
@@ -75,7 +75,7 @@ class JsonLines(RowFormat):
     def __init__(self, layout: Layout) -> None:
         super().__init__(Layout(layout.top_k, (), FLOAT))  # A line holds values of any shape.
 
-    def misfit(self, values: Array) -> None:
+    def objection(self, values: Array) -> None:
         return None
 
     def encode(self, row: Row) -> bytes:
@@ -154,10 +154,10 @@ class Npy(RowFormat):
         npy.write_array_header_1_0(text, fields)
         return text.getvalue()
 
-    def misfit(self, values: Array) -> str | None:
+    def objection(self, values: Array) -> str | None:
         if values.dtype != self.layout.dtype and not np.can_cast(values.dtype, self.layout.dtype):
             return f"the output is {values.dtype}, but the file {self.layout.dtype}; set precision"
-        return super().misfit(values)
+        return super().objection(values)
 
     def encode(self, row: Row) -> bytes:
         failed = np.nan if self.layout.dtype.kind == "f" else 0

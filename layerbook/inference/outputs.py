@@ -92,8 +92,8 @@ class Output:
 
     def fitted(self, row: Row) -> Row:
         """The row, or an error in its place if the file cannot hold its values."""
-        misfit = None if row.values is None else self.format.misfit(row.values)
-        return Row(row.input, error=misfit) if misfit else row
+        objection = None if row.values is None else self.format.objection(row.values)
+        return Row(row.input, error=objection) if objection else row
 
     def encode(self, row: Row, checksum: int) -> Encoded:
         data = self.format.encode(row)

@@ -122,6 +122,15 @@ def test_a_layer_of_ones_own_may_use_free_lengths_in_any_way(name):
         image_model(Own(name=name), L.FullyConnectedLayer(outputs=2)).initialized()
 
 
+def test_a_free_length_that_is_looked_up_in_a_set_is_not_taken_to_be_absent(tmp_path):
+    class Listed(lb.Layer):
+        def lower(self, scope, x):
+            return -x if x.shape[2] in {8, 12} else x
+
+    with pytest.raises(lb.LayerbookError, match="Listed"):
+        lb.save(image_model(Listed()), tmp_path / "model.onnx")
+
+
 def test_the_zoo_has_output_shapes_in_terms_of_its_inputs():
     stem = lb.load("resnet18")
     stem = L.PipelineNetwork(input_shape=(3, None, None), layers=stem.layers[:5])

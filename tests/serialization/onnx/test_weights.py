@@ -12,6 +12,7 @@ from tests.helpers.checks import assert_close
 from tests.helpers.onnx_files import graph, loaded, noise
 
 torch = pytest.importorskip("torch", reason="needs PyTorch to export from")
+pytest.importorskip("onnxscript", reason="needs what PyTorch's default exporter does")
 nn = torch.nn
 
 

@@ -25,7 +25,7 @@ _TYPES = {
 }
 
 
-class Input(NamedTuple):
+class GraphInput(NamedTuple):
     name: str
     dtype: DType
     shape: tuple[int | str, ...]  # with the batch; a free length is its name, which may be empty
@@ -80,7 +80,7 @@ class ModelFile:
         if graph.sparse_initializer:
             raise FormatError("sparse initializers are not supported")
 
-    def inputs(self) -> list[Input]:
+    def inputs(self) -> list[GraphInput]:
         """An input that has an initializer is a weight, as old files list them."""
         graph = self.model.graph
         weights = {tensor.name: tensor.dims for tensor in graph.initializer}
@@ -136,7 +136,7 @@ class ModelFile:
         return fields | {"description": self.model.doc_string or None}
 
 
-def _input(declared: onnx.ValueInfoProto, channels: int | None) -> Input:
+def _input(declared: onnx.ValueInfoProto, channels: int | None) -> GraphInput:
     what, tensor = f"input {shown(declared.name)}", declared.type.tensor_type
     if not tensor.HasField("shape"):
         raise FormatError(f"{what} must be a tensor of a declared rank")
@@ -149,4 +149,4 @@ def _input(declared: onnx.ValueInfoProto, channels: int | None) -> Input:
     if channels is not None and shape[1:] and isinstance(shape[1], str):
         shape = (shape[0], channels, *shape[2:])
     limits.tensor_values(what, [n for n in shape if isinstance(n, int)])
-    return Input(declared.name, _widened(_stored_type(tensor.elem_type, what)), shape)
+    return GraphInput(declared.name, _widened(_stored_type(tensor.elem_type, what)), shape)

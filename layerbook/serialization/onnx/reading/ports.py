@@ -17,14 +17,14 @@ from layerbook.dims.parsing import is_name
 from layerbook.layers import Port, Signature
 from layerbook.layers.signature import BATCH, with_every_length_named
 from layerbook.serialization.onnx.reading.builder import Builder
-from layerbook.serialization.onnx.reading.file import Input
+from layerbook.serialization.onnx.reading.file import GraphInput
 from layerbook.serialization.onnx.reading.values import Variable, is_fixed
 
 
 class InputNames:
     """A name for each free length of the inputs. With `trusted`, samples keep the file's names."""
 
-    def __init__(self, inputs: Sequence[Input], trusted: bool) -> None:
+    def __init__(self, inputs: Sequence[GraphInput], trusted: bool) -> None:
         first_axes = [x.shape[0] for x in inputs if x.shape]
         is_batch_fixed = all(isinstance(n, int) for n in first_axes)
         self.batch: Any = first_axes[0] if first_axes and is_batch_fixed else None
@@ -99,7 +99,7 @@ def signature(builder: Builder, names: Sequence[str], outputs: Sequence[Variable
     return Signature(inputs=(*builder.ports,), outputs=(*ports,), any_batch=bool(builder.batch))
 
 
-def _port(name: str, x: Input | Variable, shape: list[Any]) -> Port:
+def _port(name: str, x: GraphInput | Variable, shape: list[Any]) -> Port:
     return Port.model_validate({"name": name, "dtype": x.dtype.name, "shape": shape})
 
 
