@@ -19,6 +19,8 @@ from layerbook.serialization.onnx.reading import (  # noqa: F401 (they register 
     movement,
     normalization,
     padding,
+    products,
+    reductions,
     resizing,
     slicing,
     windows,

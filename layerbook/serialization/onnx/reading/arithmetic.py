@@ -1,4 +1,4 @@
-"""Activations, arithmetic, reductions and matrix products."""
+"""Elementwise operators: activations, arithmetic, comparisons and logic."""
 
 import functools
 from collections.abc import Callable
@@ -17,9 +17,6 @@ from layerbook.serialization.onnx.reading.builder import Builder
 from layerbook.serialization.onnx.reading.constants import folded
 from layerbook.serialization.onnx.reading.movement import (
     reshaped,
-    squeezed,
-    swapped,
-    unsqueezed,
 )
 from layerbook.serialization.onnx.reading.nodes import operator
 from layerbook.serialization.onnx.reading.values import (
@@ -27,11 +24,9 @@ from layerbook.serialization.onnx.reading.values import (
     ShapeTensor,
     Variable,
     axis_in,
-    integers,
     number,
-    static,
 )
-from layerbook.serialization.onnx.vocabulary import ACTIVATIONS, REDUCTIONS
+from layerbook.serialization.onnx.vocabulary import ACTIVATIONS
 from layerbook.serialization.shorthand import compact
 
 _FOLDED = {"Negative": np.negative, "Abs": np.abs, "Sqrt": np.sqrt, "Reciprocal": np.reciprocal}
@@ -77,7 +72,7 @@ def _elementwise(
 # Activations
 
 
-def _activation(
+def activation(
     mode: str,
     builder: Builder,
     x: Operand,
@@ -90,11 +85,7 @@ def _activation(
     if x.dtype.kind != "f" and mode in ("Negative", "Abs"):
         y = builder.add(L.SumLayer(factors=(-1,)), builder.variable(x))
         return (
-            y
-            if mode == "Negative"
-            else x
-            if x.dtype.kind == "u"
-            else _extreme("Max", builder, x, y)
+            y if mode == "Negative" else x if x.dtype.kind == "u" else extreme("Max", builder, x, y)
         )
     if x.dtype.kind != "f" and mode == "ReLU":
         return clip(builder, x, min=0)
@@ -110,7 +101,7 @@ def _activation(
 
 
 for _mode, (_name, _) in ACTIVATIONS.items():
-    operator(_name)(functools.partial(_activation, _mode))
+    operator(_name)(functools.partial(activation, _mode))
 
 
 @operator("Gelu")
@@ -122,7 +113,7 @@ def gelu(
 
 @operator("Swish")
 def swish(builder: Builder, x: Variable, *, alpha: float = 1.0) -> Operand:
-    return multiply(builder, x, activated(builder, "Sigmoid", _scaled(builder, x, alpha)))
+    return multiply(builder, x, activated(builder, "Sigmoid", scaled(builder, x, alpha)))
 
 
 @operator("Selu")
@@ -146,10 +137,10 @@ def clip(
 ) -> Operand:
     is_constant = all(isinstance(bound, np.ndarray | None) for bound in (low, high))
     if not (isinstance(x, Variable) and x.dtype.kind == "f" and is_constant):
-        for extreme, given, default in ("Max", low, min), ("Min", high, max):
+        for side, given, default in ("Max", low, min), ("Min", high, max):
             if given is not None or abs(default) != inf:
                 bound = np.asarray(default, x.dtype) if given is None else given
-                x = _extreme(extreme, builder, x, reshaped(builder, bound, ()))
+                x = extreme(side, builder, x, reshaped(builder, bound, ()))
         return x
     floor, cap = min if low is None else number(low), max if high is None else number(high)
     if mode := {(0, 6): "ReLU6", (0, inf): "ReLU", (-1.0, 1.0): "HardTanh"}.get((floor, cap)):
@@ -203,7 +194,7 @@ def _is_per_channel(constant: Array, x: Variable) -> bool:
     return shape[1] == constant.size and dims.known_equal(constant.size, x.shape[1])
 
 
-def _scaled(builder: Builder, x: Variable, factor: float) -> Variable:
+def scaled(builder: Builder, x: Variable, factor: float) -> Variable:
     return x if factor == 1 else activated(builder, "Linear", x, slope=factor)
 
 
@@ -221,7 +212,7 @@ def _combined(builder: Builder, a: Operand, b: Operand, adding: bool) -> Variabl
     assert isinstance(x, Variable)
     learnt = isinstance(other, np.ndarray) and builder.is_learnt(other)
     if not learnt and _is_scalar(other, x):
-        return (_shifted if adding else _scaled)(builder, x, number(other))
+        return (_shifted if adding else scaled)(builder, x, number(other))
     if isinstance(other, np.ndarray) and not learnt and _is_neutral(other, x, adding):
         return x
     if learnt and isinstance(other, np.ndarray):
@@ -260,14 +251,14 @@ def multiply(builder: Builder, a: Operand, b: Operand) -> Operand:
 def subtract(builder: Builder, a: Operand, b: Operand) -> Operand:
     if isinstance(a, Variable) and isinstance(b, Variable):
         return builder.add(L.SumLayer(factors=(1, -1)), a, b)
-    return add(builder, a, _activation("Negative", builder, b))
+    return add(builder, a, activation("Negative", builder, b))
 
 
 @operator("Div")
 @_folding(lengths.quotient)
 def divide(builder: Builder, a: Operand, b: Operand) -> Operand:
     if isinstance(a, Variable) and _is_scalar(b, a) and 1e-30 < abs(divisor := number(b)) < 1e30:
-        return _scaled(builder, a, 1 / divisor)
+        return scaled(builder, a, 1 / divisor)
     layer = L.ProductLayer(mode="Quotient") if a.dtype.kind == "f" else L.DivisionLayer()
     return builder.add(layer, builder.variable(a), builder.variable(b))
 
@@ -288,7 +279,7 @@ def floor(builder: Builder, x: Operand) -> Operand:
 @operator("Ceil")
 @_folding(np.ceil)
 def ceil(builder: Builder, x: Operand) -> Operand:
-    return _activation("Negative", builder, floor(builder, _activation("Negative", builder, x)))
+    return activation("Negative", builder, floor(builder, activation("Negative", builder, x)))
 
 
 @operator("Round")
@@ -320,7 +311,7 @@ def mean(builder: Builder, first: Variable, *rest: Variable) -> Variable:
     return builder.add(L.SumLayer(mode="Avg"), first, *rest)
 
 
-def _extreme(mode: Any, builder: Builder, first: Operand, *rest: Operand) -> Operand:
+def extreme(mode: Any, builder: Builder, first: Operand, *rest: Operand) -> Operand:
     for other in rest:
         if (
             isinstance(first, Variable)
@@ -342,7 +333,7 @@ def _connective(mode: Any, builder: Builder, a: Operand, b: Operand) -> Operand:
 
 
 for _name in "Max", "Min":
-    operator(_name)(functools.partial(_extreme, _name))
+    operator(_name)(functools.partial(extreme, _name))
 for _name in "Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual":
     operator(_name)(functools.partial(_comparison, _name))
 for _name in "And", "Or", "Xor":
@@ -357,135 +348,3 @@ def negation(builder: Builder, x: Operand) -> Operand:
 @operator("Where")
 def where(builder: Builder, condition: Operand, a: Operand, b: Operand) -> Operand:
     return _elementwise(np.where, L.SelectLayer(), builder, condition, a, b)
-
-
-# Reductions
-
-
-def _reduction(
-    mode: Any,
-    builder: Builder,
-    x: Operand,
-    chosen: Array | None = None,
-    *,
-    axes: list[int] | None = None,
-    keepdims: int = 1,
-    noop_with_empty_axes: int = 0,
-) -> Operand:
-    given = integers((axes or []) if chosen is None else chosen)
-    if (not given and noop_with_empty_axes) or not x.ndim:
-        return x
-    along = sorted({axis_in(x.ndim, axis) for axis in given} or range(x.ndim))
-    if isinstance(x, np.ndarray) and x.dtype.kind != "f":
-        builder.allow(x.shape)
-        function = getattr(np, {"Avg": "mean", "Product": "prod"}.get(mode, mode.lower()))
-        return np.asarray(function(x, axis=tuple(along), keepdims=bool(keepdims)), x.dtype)
-    if isinstance(x, ShapeTensor) and len(along) == x.ndim and mode != "Avg":
-        step = {"Sum": add, "Product": multiply}.get(mode, functools.partial(_extreme, mode))
-        terms: list[Any] = [static([element], (), x.dtype) for element in x.elements.flat]
-        y = functools.reduce(functools.partial(step, builder), terms)
-        return reshaped(builder, y, [1] * x.ndim if keepdims else [])
-    layer = L.ReductionLayer(mode=mode, axis=compact(along), keep_axes=bool(keepdims))
-    return builder.add(layer, builder.variable(x))
-
-
-for _mode, _name in REDUCTIONS.items():
-    operator(_name)(functools.partial(_reduction, _mode))
-
-
-def _composed_reduction(
-    before: str | None,
-    after: str | None,
-    builder: Builder,
-    x: Variable,
-    chosen: Array | None = None,
-    *,
-    axes: list[int] | None = None,
-    keepdims: int = 1,
-    noop_with_empty_axes: Literal[0] = 0,
-) -> Operand:
-    """A sum, with an activation before it, after it, or both."""
-    terms = activated(builder, before, x) if before else x
-    summed = _reduction("Sum", builder, terms, chosen, axes=axes, keepdims=keepdims)
-    return _activation(after, builder, summed) if after else summed
-
-
-for _name, _steps in {
-    "ReduceL1": ("Abs", None),
-    "ReduceL2": ("Square", "Sqrt"),
-    "ReduceSumSquare": ("Square", None),
-    "ReduceLogSum": (None, "Log"),
-}.items():
-    operator(_name)(functools.partial(_composed_reduction, *_steps))
-
-
-@operator("ReduceLogSumExp")
-def log_sum_exp(
-    builder: Builder,
-    x: Variable,
-    chosen: Array | None = None,
-    *,
-    axes: list[int] | None = None,
-    keepdims: int = 1,
-    noop_with_empty_axes: Literal[0] = 0,
-) -> Operand:
-    # Subtracting the maximum keeps exp in range. It is clipped, since inf - inf would be NaN.
-    limit = float(np.finfo(x.dtype).max)
-    largest = clip(builder, _reduction("Max", builder, x, chosen, axes=axes), min=-limit, max=limit)
-    shifted = builder.variable(subtract(builder, x, largest))
-    y = add(
-        builder, _composed_reduction("Exp", "Log", builder, shifted, chosen, axes=axes), largest
-    )
-    reduced = integers((axes or []) if chosen is None else chosen) or range(x.ndim)
-    return y if keepdims else squeezed(builder, y, reduced)
-
-
-# Matrix products
-
-
-@operator("MatMul")
-def matmul(builder: Builder, a: Operand, b: Operand) -> Operand:
-    if not a.ndim or not b.ndim:
-        raise FormatError("cannot multiply scalars as matrices")
-    if b.ndim == 1:
-        return squeezed(builder, matmul(builder, a, unsqueezed(builder, b, [1])), [-1])
-    if a.ndim == 1:
-        return squeezed(builder, matmul(builder, unsqueezed(builder, a, [0]), b), [-2])
-    x = builder.variable(a)
-    if not isinstance(b, np.ndarray) or b.ndim > 2 or not b.size:
-        return builder.add(L.MatMulLayer(), x, builder.variable(b))
-    if not builder.is_learnt(b):
-        return builder.add(L.MatMulLayer(), x, builder.fixed_operand(b))
-    if builder.holds(b) and not builder.holds(b.T):
-        # An earlier layer has this weight the other way round. A product with 1 reads it as data.
-        one = builder.variable(np.ones((), b.dtype))
-        tied = builder.append(
-            L.ScaleLayer(mode="Element", weight=builder.parameter(b)), (one,), b.dtype
-        )
-        return builder.add(L.MatMulLayer(), x, tied)
-    mode: Any = "Flatten" if x.ndim == 2 else "LastAxis"
-    weight = builder.parameter(b.T)
-    return builder.add(
-        L.FullyConnectedLayer(mode=mode, outputs=len(b.T), weight=weight, bias=False), x
-    )
-
-
-@operator("Gemm")
-def gemm(
-    builder: Builder,
-    a: Operand,
-    b: Operand,
-    c: Operand | None = None,
-    *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
-) -> Operand:
-    a = swapped(builder, a) if transA and a.ndim > 1 else a
-    y = _scaled(
-        builder, builder.variable(matmul(builder, a, swapped(builder, b) if transB else b)), alpha
-    )
-    if c is None or beta == 0:
-        return y
-    return add(builder, y, c if beta == 1 else multiply(builder, c, np.array(beta, c.dtype)))
