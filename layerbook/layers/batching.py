@@ -57,8 +57,7 @@ class Batching(NamedTuple):
 
 def stated_batch(model: Layer) -> int | None:
     """The number that the signature has for the inputs' first axis, if it has one."""
-    ports = model.signature.inputs if model.signature else ()
-    first = next((port.shape[0] for port in ports if port.shape), None)
+    first = model.signature.batch if model.signature else None
     return first if isinstance(first, int) else None
 
 

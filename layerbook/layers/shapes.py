@@ -174,28 +174,24 @@ def _advice(model: Layer, shape: SampleShape) -> list[str]:
 def inferred_signature(model: Layer) -> Signature:
     """The model's inputs, and its outputs as the graph proves them. What it cannot is null."""
     ports = model.input_ports()
-    found = (
-        [(case, trace) for case, trace in cases(Tree(model), ports) if not trace.shape_errors]
-        if ports
-        else []
-    )
-    outputs = []
-    for name, ys in zip(
-        model.output_names(len(found[0][1].outputs)) if found else (),
-        zip(*(trace.outputs for _, trace in found)),
-    ):
-        texts = [{repr(n) for n in lengths} for lengths in zip(*(y.shape for y in ys))]
-        shape = [
-            None
-            if len(text) > 1 or len(repr(n)) > LONGEST
-            else n
-            if isinstance(n, int)
-            else repr(n)
-            for n, text in zip(ys[0].shape, texts)
-        ]
-        same_rank = len({y.ndim for y in ys}) == 1
-        outputs.append(Port(name=name, dtype=ys[0].dtype.name, shape=shape if same_rank else None))  # type: ignore[arg-type]
-    return Signature(inputs=ports, outputs=tuple(outputs))
+    traces = [trace for _, trace in cases(Tree(model), ports)] if ports else []
+    found = [trace.outputs for trace in traces if not trace.shape_errors]
+    names = model.output_names(len(found[0])) if found else ()
+    return Signature(inputs=ports, outputs=tuple(map(_output_port, names, zip(*found))))
+
+
+def _output_port(name: str, ys: Sequence[Value]) -> Port:
+    """What holds of one output in every case."""
+
+    def agreed(lengths: Sequence[dims.Length]) -> int | str | None:
+        text, *others = {repr(n) for n in lengths}
+        if others or len(text) > LONGEST:
+            return None
+        return lengths[0] if isinstance(lengths[0], int) else text
+
+    shape = tuple(map(agreed, zip(*(y.shape for y in ys))))
+    same_rank = len({y.ndim for y in ys}) == 1
+    return Port(name=name, dtype=ys[0].dtype.name, shape=shape if same_rank else None)  # type: ignore[arg-type]
 
 
 def example_shapes(

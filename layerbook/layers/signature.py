@@ -54,6 +54,11 @@ class Signature(Record):
             raise ValueError(f"an input's length is a number, a name or null, got {formulas[0]}")
         return self
 
+    @property
+    def batch(self) -> int | str | None:
+        """What the first input that has an axis states for it."""
+        return next((port.shape[0] for port in self.inputs if port.shape), None)
+
     def sample_shapes(self) -> tuple[SampleShape, ...]:
         """The inputs as `input_shape` has them. Empty if it cannot describe them all."""
         shapes = [port.shape for port in self.inputs if port.shape and 0 not in port.shape]

@@ -54,8 +54,7 @@ def lowerings(model: Layer) -> Iterator[Lowering]:
     if ports := model.input_ports():
         signature = stated_signature(model, 0)
         if signature.any_batch:
-            stated = next((port.shape[0] for port in signature.inputs if port.shape), None)
-            ports = _with_lengths(ports, {BATCH: stated or BATCH})
+            ports = _with_lengths(ports, {BATCH: signature.batch or BATCH})
     if plain := _lowered(tree, ports) if ports else _inferred(tree):
         results = (y for outputs in plain.trace.results.values() for y in outputs)
         is_long = any(len(repr(n)) > LONGEST for y in results for n in y.shape)
