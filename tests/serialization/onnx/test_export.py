@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import layerbook as lb
 from layerbook import layers as L
-from layerbook.serialization.onnx.vocabulary import ACTIVATIONS
+from layerbook.serialization.building.vocabulary import ACTIVATIONS
 from tests.cases import FLOAT_CASES
 from tests.cases.general import CLASSIFIER, SIAMESE, conv
 from tests.helpers.onnx_files import assert_same, noise, onnx, runtime

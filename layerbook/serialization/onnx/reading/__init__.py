@@ -13,23 +13,11 @@ from layerbook.layers.signature import BATCH
 from layerbook.layers.tree import Tree
 from layerbook.ops.batching import keeps_samples_apart
 from layerbook.ops.graph import FLOAT
-from layerbook.serialization.onnx.reading import (  # noqa: F401 (they register their operators)
-    arithmetic,
-    constants,
-    movement,
-    normalization,
-    padding,
-    products,
-    reductions,
-    resizing,
-    slicing,
-    windows,
-)
-from layerbook.serialization.onnx.reading.assembly import assembled
+from layerbook.serialization.building.assembly import assembled
+from layerbook.serialization.building.idioms import IdiomBuilder
+from layerbook.serialization.building.ports import InputNames, signature
 from layerbook.serialization.onnx.reading.file import ModelFile
-from layerbook.serialization.onnx.reading.idioms import IdiomBuilder
 from layerbook.serialization.onnx.reading.nodes import Translation
-from layerbook.serialization.onnx.reading.ports import InputNames, signature
 
 
 def read(path: Path) -> Layer:

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
@@ -14,7 +14,8 @@ from layerbook.errors import FormatError, WeightsError
 from layerbook.ops.graph import Array, DType
 from layerbook.ops.types import FLOAT, named
 from layerbook.serialization import disk, limits
-from layerbook.serialization.onnx.vocabulary import JSON_METADATA, TEXT_METADATA
+from layerbook.serialization.building.ports import GraphInput
+from layerbook.serialization.onnx.metadata import JSON_METADATA, TEXT_METADATA
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 DOMAINS = "", "ai.onnx"
@@ -23,12 +24,6 @@ _WHOLE_TYPES = [f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32,
 _TYPES = {
     TensorProto.DataType.Value(t) for t in ("FLOAT", "DOUBLE", "FLOAT16", "BOOL", *_WHOLE_TYPES)
 }
-
-
-class GraphInput(NamedTuple):
-    name: str
-    dtype: DType
-    shape: tuple[int | str, ...]  # with the batch; a free length is its name, which may be empty
 
 
 def dtype_of(code: int, what: str) -> DType:

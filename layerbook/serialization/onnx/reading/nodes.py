@@ -1,17 +1,10 @@
-"""The table of operators, and the walk that applies it to each node and collects the problems.
-
-An operator is a function of the builder, the node's inputs and, by keyword, its attributes. So its
-signature says what is supported: any other attribute is reported, as is a word outside a Literal.
-An input that is annotated as an Array must be a constant, one that is Static may also follow from
-free lengths, and one that is a Variable is made the output of a layer.
-"""
+"""The walk that applies an operator to each of a file's nodes, and collects the problems."""
 
 import inspect
 import re
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from functools import cache
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 import numpy as np
 import onnx
@@ -19,30 +12,15 @@ from pydantic import ValidationError
 
 from layerbook.errors import FormatError, LayerbookError
 from layerbook.layers import ConstantLayer
-from layerbook.ops.graph import Array
-from layerbook.serialization.onnx.reading.builder import Builder
-from layerbook.serialization.onnx.reading.file import DOMAINS, ModelFile, shown
+from layerbook.ops.graph import Array, DType
+from layerbook.serialization.building.builder import Builder
+from layerbook.serialization.building.operators import OPERATORS
+from layerbook.serialization.building.operators.table import Unsupported
+from layerbook.serialization.building.values import Static, Variable, number
+from layerbook.serialization.onnx.reading.file import DOMAINS, ModelFile, dtype_of, shown
 from layerbook.serialization.onnx.reading.provenance import TAKE_WEIGHTS, Provenance, Use
-from layerbook.serialization.onnx.reading.values import Static, Variable, number
 
-Operator = TypeVar("Operator", bound=Callable[..., Any])
-OPERATORS: dict[str, Callable[..., Any]] = {}
 _CONSTANT, _STATIC = (Array, Array | None), (Static, Static | None)
-
-
-def operator(*names: str) -> Callable[[Operator], Operator]:
-    def register(function: Operator) -> Operator:
-        OPERATORS.update(dict.fromkeys(names, function))
-        return function
-
-    return register
-
-
-@dataclass
-class Unsupported:
-    """An optional output that no layer gives. It does no harm until it is used."""
-
-    what: str
 
 
 class Translation:
@@ -115,7 +93,9 @@ class Translation:
                 continue
             value = attributes[each.name] = self._attribute(each)
             allowed = taken[each.name].annotation
-            if get_origin(allowed) is Literal and value not in get_args(allowed):
+            if allowed in (DType, DType | None):
+                attributes[each.name] = dtype_of(value, "its output")
+            elif get_origin(allowed) is Literal and value not in get_args(allowed):
                 choices = ", ".join(map(str, get_args(allowed)))
                 problems.append(f"{each.name} {shown(value)} is not supported, only {choices}")
         weight = self.values.get(node.input[1]) if node.input[1:] else None

@@ -13,8 +13,8 @@ import numpy as np
 import onnx
 
 from layerbook.ops.graph import Array
-from layerbook.serialization.onnx.reading.values import Variable
-from layerbook.serialization.onnx.vocabulary import FIXED_NOTE, WEIGHT_NOTE
+from layerbook.serialization.building.values import Variable
+from layerbook.serialization.onnx.metadata import FIXED_NOTE, WEIGHT_NOTE
 
 _PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 _NORMALIZATIONS = {

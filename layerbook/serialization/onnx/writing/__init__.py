@@ -11,7 +11,7 @@ from layerbook.layers.ending import check_label_count, class_count, own_scores
 from layerbook.layers.networks import Network
 from layerbook.layers.shapes import conflicts
 from layerbook.serialization import limits
-from layerbook.serialization.onnx.vocabulary import JSON_METADATA, TEXT_METADATA
+from layerbook.serialization.onnx.metadata import JSON_METADATA, TEXT_METADATA
 from layerbook.serialization.onnx.writing import (  # noqa: F401 (these register their rules)
     convolution,
     movement,

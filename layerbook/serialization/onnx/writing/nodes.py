@@ -9,7 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from layerbook.ops.graph import Array
-from layerbook.serialization.onnx.vocabulary import FIXED_NOTE, WEIGHT_NOTE
+from layerbook.serialization.onnx.metadata import FIXED_NOTE, WEIGHT_NOTE
 
 
 @dataclass

@@ -9,7 +9,7 @@ from layerbook.ops.graph import Value
 from layerbook.ops.movement import concat, count, flip, section, with_length
 from layerbook.ops.padding import Pad
 from layerbook.ops.types import INT64
-from layerbook.serialization.onnx.vocabulary import PADDINGS
+from layerbook.serialization.building.vocabulary import PADDINGS
 from layerbook.serialization.onnx.writing.elementwise import in_type, working_type
 from layerbook.serialization.onnx.writing.lengths import is_symbolic, settled
 from layerbook.serialization.onnx.writing.writer import Writer, writes

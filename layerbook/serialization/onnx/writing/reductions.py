@@ -14,7 +14,7 @@ from layerbook.ops.normalization import (
 )
 from layerbook.ops.reduction import Reduce, Softmax
 from layerbook.ops.types import FLOAT
-from layerbook.serialization.onnx.vocabulary import REDUCTIONS
+from layerbook.serialization.building.vocabulary import REDUCTIONS
 from layerbook.serialization.onnx.writing.elementwise import in_type, working_type
 from layerbook.serialization.onnx.writing.lengths import is_symbolic
 from layerbook.serialization.onnx.writing.writer import Writer, writes

@@ -8,7 +8,7 @@ from layerbook.dims.algebra import exact_quotient
 from layerbook.ops.graph import Value
 from layerbook.ops.resizing import Resize
 from layerbook.ops.types import FLOAT, INT64
-from layerbook.serialization.onnx.vocabulary import ALIGNMENTS, ROUNDINGS
+from layerbook.serialization.building.vocabulary import ALIGNMENTS, ROUNDINGS
 from layerbook.serialization.onnx.writing.lengths import is_symbolic
 from layerbook.serialization.onnx.writing.writer import Writer, writes
 

@@ -7,7 +7,7 @@ from layerbook.dims import Length, known_equal, maximum, same_shape
 from layerbook.ops.graph import Value
 from layerbook.ops.unfolding import Unfold
 from layerbook.ops.windows import Sliding, split
-from layerbook.serialization.onnx.vocabulary import SAME
+from layerbook.serialization.building.vocabulary import SAME
 from layerbook.serialization.onnx.writing.lengths import is_symbolic, settled
 from layerbook.serialization.onnx.writing.padding import flat, padded
 from layerbook.serialization.onnx.writing.writer import Writer, writes

@@ -14,11 +14,10 @@ from layerbook.ops.elementwise import broadcast_shapes
 from layerbook.ops.graph import Array, DType
 from layerbook.ops.types import INT64
 from layerbook.serialization import limits
-from layerbook.serialization.onnx.reading.builder import Builder
-from layerbook.serialization.onnx.reading.file import dtype_of
-from layerbook.serialization.onnx.reading.lengths import Ratio, converted, symbolic
-from layerbook.serialization.onnx.reading.nodes import Unsupported, operator
-from layerbook.serialization.onnx.reading.values import (
+from layerbook.serialization.building.builder import Builder
+from layerbook.serialization.building.lengths import Ratio, converted, symbolic
+from layerbook.serialization.building.operators.table import Unsupported, operator
+from layerbook.serialization.building.values import (
     FIX_SIZE,
     MOST_SYMBOLIC,
     Operand,
@@ -179,12 +178,12 @@ def _converted(builder: Builder, x: Operand, dtype: DType) -> Operand:
     return builder.cast(builder.variable(x), dtype) if y is None else y
 
 
-# `saturate` and `round_mode` are only for 8-bit floats, which `dtype_of` refuses.
+# `saturate` and `round_mode` are only for 8-bit floats, which are refused.
 @operator("Cast")
 def cast(
-    builder: Builder, x: Operand, *, to: int, saturate: int = 1, round_mode: str = ""
+    builder: Builder, x: Operand, *, to: DType, saturate: int = 1, round_mode: str = ""
 ) -> Operand:
-    return _converted(builder, x, dtype_of(to, "its output"))
+    return _converted(builder, x, to)
 
 
 @operator("CastLike")

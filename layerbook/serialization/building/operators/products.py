@@ -6,15 +6,15 @@ import numpy as np
 
 from layerbook import layers as L
 from layerbook.errors import FormatError
-from layerbook.serialization.onnx.reading.arithmetic import add, multiply, scaled
-from layerbook.serialization.onnx.reading.builder import Builder
-from layerbook.serialization.onnx.reading.movement import (
+from layerbook.serialization.building.builder import Builder
+from layerbook.serialization.building.operators.arithmetic import add, multiply, scaled
+from layerbook.serialization.building.operators.movement import (
     squeezed,
     swapped,
     unsqueezed,
 )
-from layerbook.serialization.onnx.reading.nodes import operator
-from layerbook.serialization.onnx.reading.values import (
+from layerbook.serialization.building.operators.table import operator
+from layerbook.serialization.building.values import (
     Operand,
 )
 

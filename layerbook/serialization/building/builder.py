@@ -21,8 +21,8 @@ from layerbook.layers.tree import Tree
 from layerbook.ops.graph import FLOAT, HALF, Array, DType, Shape, Value, placeholder
 from layerbook.ops.types import INT64
 from layerbook.serialization import limits
-from layerbook.serialization.onnx.reading.lengths import Ratio
-from layerbook.serialization.onnx.reading.values import (
+from layerbook.serialization.building.lengths import Ratio
+from layerbook.serialization.building.values import (
     FIX_SIZE,
     MOST_SYMBOLIC,
     Operand,

@@ -1,4 +1,4 @@
-"""ONNX's words for ours, which both directions use."""
+"""ONNX's words for ours, which the operators and the ONNX writer both use."""
 
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
@@ -50,17 +50,6 @@ ROUNDINGS = {
     "HalfDown": "round_prefer_floor",
     "HalfUp": "round_prefer_ceil",
 }
-
-# A network's fields in a file's metadata. The licence has the key that ONNX suggests.
-TEXT_METADATA = {
-    "name": "layerbook.name",
-    "licence": "model_license",
-    "source": "layerbook.source",
-    "scores": "layerbook.scores",
-}
-JSON_METADATA = {"preprocessing": "layerbook.preprocessing", "labels": "layerbook.labels"}
-# The doc_string of each initializer of floats, which says whether training may change it.
-WEIGHT_NOTE, FIXED_NOTE = "layerbook: weight", "layerbook: fixed"
 
 Word = TypeVar("Word")
 

@@ -12,21 +12,21 @@ from layerbook import layers as L
 from layerbook.errors import FormatError
 from layerbook.ops.graph import Array
 from layerbook.ops.types import BOOL
-from layerbook.serialization.onnx.reading import lengths
-from layerbook.serialization.onnx.reading.builder import Builder
-from layerbook.serialization.onnx.reading.constants import folded
-from layerbook.serialization.onnx.reading.movement import (
+from layerbook.serialization.building import lengths
+from layerbook.serialization.building.builder import Builder
+from layerbook.serialization.building.operators.constants import folded
+from layerbook.serialization.building.operators.movement import (
     reshaped,
 )
-from layerbook.serialization.onnx.reading.nodes import operator
-from layerbook.serialization.onnx.reading.values import (
+from layerbook.serialization.building.operators.table import operator
+from layerbook.serialization.building.values import (
     Operand,
     ShapeTensor,
     Variable,
     axis_in,
     number,
 )
-from layerbook.serialization.onnx.vocabulary import ACTIVATIONS
+from layerbook.serialization.building.vocabulary import ACTIVATIONS
 from layerbook.serialization.shorthand import compact
 
 _FOLDED = {"Negative": np.negative, "Abs": np.abs, "Sqrt": np.sqrt, "Reciprocal": np.reciprocal}

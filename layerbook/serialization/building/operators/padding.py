@@ -13,9 +13,9 @@ from layerbook.dims.solving import always_equal
 from layerbook.errors import FormatError
 from layerbook.layers.padding import Placement, sides
 from layerbook.ops.graph import Array
-from layerbook.serialization.onnx.reading.builder import Builder
-from layerbook.serialization.onnx.reading.nodes import operator
-from layerbook.serialization.onnx.reading.values import (
+from layerbook.serialization.building.builder import Builder
+from layerbook.serialization.building.operators.table import operator
+from layerbook.serialization.building.values import (
     Static,
     Variable,
     axis_in,
@@ -23,7 +23,7 @@ from layerbook.serialization.onnx.reading.values import (
     is_fixed,
     number,
 )
-from layerbook.serialization.onnx.vocabulary import PADDINGS, ours
+from layerbook.serialization.building.vocabulary import PADDINGS, ours
 from layerbook.serialization.shorthand import amounts, compact
 
 Pair = tuple[Length, Length]

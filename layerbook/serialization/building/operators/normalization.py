@@ -8,11 +8,11 @@ import numpy as np
 from layerbook import layers as L
 from layerbook.errors import FormatError
 from layerbook.ops.graph import Array
-from layerbook.serialization.onnx.reading.arithmetic import activated, add, multiply
-from layerbook.serialization.onnx.reading.builder import Builder
-from layerbook.serialization.onnx.reading.constants import stretched
-from layerbook.serialization.onnx.reading.nodes import operator
-from layerbook.serialization.onnx.reading.values import Variable, axis_in, integers, is_fixed
+from layerbook.serialization.building.builder import Builder
+from layerbook.serialization.building.operators.arithmetic import activated, add, multiply
+from layerbook.serialization.building.operators.constants import stretched
+from layerbook.serialization.building.operators.table import operator
+from layerbook.serialization.building.values import Variable, axis_in, integers, is_fixed
 from layerbook.serialization.shorthand import compact
 
 _QUOTIENT = L.ProductLayer(mode="Quotient")

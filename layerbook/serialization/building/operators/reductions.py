@@ -7,7 +7,8 @@ import numpy as np
 
 from layerbook import layers as L
 from layerbook.ops.graph import Array
-from layerbook.serialization.onnx.reading.arithmetic import (
+from layerbook.serialization.building.builder import Builder
+from layerbook.serialization.building.operators.arithmetic import (
     activated,
     activation,
     add,
@@ -16,13 +17,12 @@ from layerbook.serialization.onnx.reading.arithmetic import (
     multiply,
     subtract,
 )
-from layerbook.serialization.onnx.reading.builder import Builder
-from layerbook.serialization.onnx.reading.movement import (
+from layerbook.serialization.building.operators.movement import (
     reshaped,
     squeezed,
 )
-from layerbook.serialization.onnx.reading.nodes import operator
-from layerbook.serialization.onnx.reading.values import (
+from layerbook.serialization.building.operators.table import operator
+from layerbook.serialization.building.values import (
     Operand,
     ShapeTensor,
     Variable,
@@ -30,7 +30,7 @@ from layerbook.serialization.onnx.reading.values import (
     integers,
     static,
 )
-from layerbook.serialization.onnx.vocabulary import REDUCTIONS
+from layerbook.serialization.building.vocabulary import REDUCTIONS
 from layerbook.serialization.shorthand import compact
 
 

@@ -12,19 +12,19 @@ from layerbook.errors import FormatError
 from layerbook.layers.fields import per_axis, per_side
 from layerbook.ops.graph import Array
 from layerbook.ops.windows import split
-from layerbook.serialization.onnx.reading.builder import Builder
-from layerbook.serialization.onnx.reading.movement import unsqueezed
-from layerbook.serialization.onnx.reading.nodes import Unsupported, operator
-from layerbook.serialization.onnx.reading.normalization import rescaled
-from layerbook.serialization.onnx.reading.padding import pairs
-from layerbook.serialization.onnx.reading.values import (
+from layerbook.serialization.building.builder import Builder
+from layerbook.serialization.building.operators.movement import unsqueezed
+from layerbook.serialization.building.operators.normalization import rescaled
+from layerbook.serialization.building.operators.padding import pairs
+from layerbook.serialization.building.operators.table import Unsupported, operator
+from layerbook.serialization.building.values import (
     Operand,
     Static,
     Variable,
     integers,
     is_fixed,
 )
-from layerbook.serialization.onnx.vocabulary import SAME, ours
+from layerbook.serialization.building.vocabulary import SAME, ours
 from layerbook.serialization.shorthand import amounts, compact
 
 AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]

@@ -12,10 +12,10 @@ from layerbook.dims import Length
 from layerbook.dims.algebra import exact_quotient
 from layerbook.errors import FormatError
 from layerbook.ops.graph import Array, Shape
-from layerbook.serialization.onnx.reading.builder import Builder
-from layerbook.serialization.onnx.reading.constants import broadcast
-from layerbook.serialization.onnx.reading.nodes import operator
-from layerbook.serialization.onnx.reading.values import (
+from layerbook.serialization.building.builder import Builder
+from layerbook.serialization.building.operators.constants import broadcast
+from layerbook.serialization.building.operators.table import operator
+from layerbook.serialization.building.values import (
     Operand,
     Static,
     Variable,

@@ -16,7 +16,7 @@ from layerbook.dims import Dim, Length
 from layerbook.dims.algebra import exact_quotient
 from layerbook.dims.parsing import MOST_CHARACTERS
 from layerbook.ops.graph import Array, DType
-from layerbook.serialization.onnx.reading.values import (
+from layerbook.serialization.building.values import (
     MOST_SYMBOLIC,
     Static,
     elements_of,

@@ -9,16 +9,22 @@ get it back unless the graph gives them different parts to play, as a matrix of 
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from layerbook import dims
 from layerbook.dims.algebra import names_in, substituted
 from layerbook.dims.parsing import is_name
 from layerbook.layers import Port, Signature
 from layerbook.layers.signature import BATCH, with_every_length_named
-from layerbook.serialization.onnx.reading.builder import Builder
-from layerbook.serialization.onnx.reading.file import GraphInput
-from layerbook.serialization.onnx.reading.values import Variable, is_fixed
+from layerbook.ops.types import DType
+from layerbook.serialization.building.builder import Builder
+from layerbook.serialization.building.values import Variable, is_fixed
+
+
+class GraphInput(NamedTuple):
+    name: str
+    dtype: DType
+    shape: tuple[int | str, ...]  # with the batch; a free length is its name, which may be empty
 
 
 class InputNames:

@@ -10,11 +10,11 @@ from layerbook.dims import Length
 from layerbook.dims.algebra import exact_quotient
 from layerbook.errors import FormatError
 from layerbook.layers import ResizeLayer
-from layerbook.serialization.onnx.reading.builder import Builder
-from layerbook.serialization.onnx.reading.lengths import Ratio
-from layerbook.serialization.onnx.reading.movement import squeezed, transpose, unsqueezed
-from layerbook.serialization.onnx.reading.nodes import operator
-from layerbook.serialization.onnx.reading.values import (
+from layerbook.serialization.building.builder import Builder
+from layerbook.serialization.building.lengths import Ratio
+from layerbook.serialization.building.operators.movement import squeezed, transpose, unsqueezed
+from layerbook.serialization.building.operators.table import operator
+from layerbook.serialization.building.values import (
     FIX_SIZE,
     Operand,
     ShapeTensor,
@@ -25,7 +25,7 @@ from layerbook.serialization.onnx.reading.values import (
     is_fixed,
     number,
 )
-from layerbook.serialization.onnx.vocabulary import ALIGNMENTS, FITS, ROUNDINGS, ours
+from layerbook.serialization.building.vocabulary import ALIGNMENTS, FITS, ROUNDINGS, ours
 from layerbook.serialization.shorthand import compact
 
 Coordinates = Literal[

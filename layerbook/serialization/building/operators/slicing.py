@@ -16,11 +16,16 @@ from layerbook.errors import FormatError, ShapeError
 from layerbook.layers.fields import LARGEST
 from layerbook.ops.graph import Array
 from layerbook.ops.movement import with_length
-from layerbook.serialization.onnx.reading.builder import Builder
-from layerbook.serialization.onnx.reading.movement import concat, reshaped, reshaped_to, squeezed
-from layerbook.serialization.onnx.reading.nodes import operator
-from layerbook.serialization.onnx.reading.padding import placement
-from layerbook.serialization.onnx.reading.values import (
+from layerbook.serialization.building.builder import Builder
+from layerbook.serialization.building.operators.movement import (
+    concat,
+    reshaped,
+    reshaped_to,
+    squeezed,
+)
+from layerbook.serialization.building.operators.padding import placement
+from layerbook.serialization.building.operators.table import operator
+from layerbook.serialization.building.values import (
     Operand,
     Static,
     Variable,

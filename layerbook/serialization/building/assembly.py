@@ -18,8 +18,8 @@ from layerbook.layers import (
     TransposedConvolutionLayer,
 )
 from layerbook.serialization import limits
-from layerbook.serialization.onnx.reading.builder import PRECISION_NAMES, Builder
-from layerbook.serialization.onnx.reading.values import Variable
+from layerbook.serialization.building.builder import PRECISION_NAMES, Builder
+from layerbook.serialization.building.values import Variable
 from layerbook.serialization.shorthand import needed_links
 
 _AFFINE = ConvolutionLayer, TransposedConvolutionLayer, FullyConnectedLayer

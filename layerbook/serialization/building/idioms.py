@@ -8,8 +8,8 @@ from layerbook import dims
 from layerbook import layers as L
 from layerbook.layers import Layer
 from layerbook.ops.graph import DType
-from layerbook.serialization.onnx.reading.builder import Builder
-from layerbook.serialization.onnx.reading.values import Variable
+from layerbook.serialization.building.builder import Builder
+from layerbook.serialization.building.values import Variable
 from layerbook.serialization.shorthand import compact
 
 _CHANNELS_LAST = 0, 2, 3, 1

@@ -1,0 +1,1 @@
+"""From another framework's graph to a readable network. The ONNX and PyTorch importers share it."""

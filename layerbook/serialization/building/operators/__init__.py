@@ -1,0 +1,20 @@
+"""The operators that importers build with: functions that add layers, or fold constants.
+
+They have ONNX's names and meanings, since it specifies them most exactly, but need no ONNX package.
+"""
+
+from layerbook.serialization.building.operators import (  # noqa: F401 (they register their operators)
+    arithmetic,
+    constants,
+    movement,
+    normalization,
+    padding,
+    products,
+    reductions,
+    resizing,
+    slicing,
+    windows,
+)
+from layerbook.serialization.building.operators.table import OPERATORS
+
+__all__ = ["OPERATORS"]
