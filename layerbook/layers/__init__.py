@@ -22,7 +22,7 @@ from layerbook.layers.cudnn import (
 from layerbook.layers.fields import Shared
 from layerbook.layers.lengths import BroadcastLayer, LengthLayer, RangeLayer
 from layerbook.layers.linear import FullyConnectedLayer, GramianLayer, MatMulLayer
-from layerbook.layers.logic import CastLayer, ComparisonLayer, LogicLayer
+from layerbook.layers.logic import CastLayer, ComparisonLayer, LogicLayer, TriangleLayer
 from layerbook.layers.loss import LossLayer
 from layerbook.layers.mindseye import (
     EachLayer,
@@ -116,5 +116,6 @@ __all__ = [
     "SwitchLayer",
     "TransposeLayer",
     "TransposedConvolutionLayer",
+    "TriangleLayer",
     "UnpoolingLayer",
 ]

@@ -18,7 +18,7 @@ ActivationMode: TypeAlias = Literal[
     "ReLU", "LeakyReLU", "PReLU", "ClippedReLU", "ReLU6", "ELU", "SELU", "Sigmoid", "Tanh",
     "Softplus", "Softsign", "SiLU", "Mish", "GELU", "GELUTanh", "HardSigmoid", "HardSwish",
     "HardTanh", "Clip", "Linear", "Identity", "Abs", "Negative", "Sign", "Square", "Sqrt", "Power",
-    "Reciprocal", "Exp", "Log", "Sin", "Cos", "Erf",
+    "Reciprocal", "Exp", "Log", "Sin", "Cos", "Erf", "Round",
 ]  # fmt: skip
 
 _INF = float("inf")
@@ -57,6 +57,7 @@ _MODES: dict[str, tuple[Callable[..., Value], dict[str, float]]] = {
     "Sin": (ops.sin, {}),
     "Cos": (ops.cos, {}),
     "Erf": (ops.erf, {}),
+    "Round": (ops.rint, {}),
 }
 _USERS = {
     field: [mode for mode, (_, fields) in _MODES.items() if field in fields]
@@ -66,7 +67,7 @@ _USERS = {
 
 @register
 class ActivationLayer(Layer):
-    """An activation or an elementary function of each value."""
+    """An activation or an elementary function of each value. Round takes ties to even."""
 
     mode: ActivationMode = "ReLU"
     slope: float | None = None

@@ -1,17 +1,20 @@
-"""Layers that give booleans or change a type."""
+"""Layers that give booleans, mask values or change a type."""
 
 import functools
 import operator
 from collections.abc import Callable
+from math import inf
 from typing import Literal
 
 import numpy as np
 
 from layerbook import ops
+from layerbook.errors import ShapeError
 from layerbook.layers.base import Layer, register
+from layerbook.layers.fields import Index
 from layerbook.layers.lowering import Scope
 from layerbook.ops import Value
-from layerbook.ops.types import BOOL, DType, TypeName, is_float
+from layerbook.ops.types import BOOL, INT64, DType, TypeName, is_float
 
 
 @register
@@ -48,19 +51,32 @@ _COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
     "Greater": operator.gt,
     "GreaterOrEqual": operator.ge,
 }
+_PREDICATES: dict[str, Callable[[Value], Value]] = {
+    "IsNaN": lambda x: x != x,
+    "IsInf": lambda x: abs(x) == inf,
+}
 
 
 @register
 class ComparisonLayer(Layer):
-    """Compares the first input with the second, and gives booleans. NaN equals nothing."""
+    """Compares the first input with the second, and gives booleans. NaN equals nothing.
 
-    mode: Literal["Equal", "NotEqual", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"] = "Equal"
+    IsNaN and IsInf take one input.
+    """
+
+    mode: Literal[
+        "Equal", "NotEqual", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf"
+    ] = "Equal"
+
+    def input_counts(self) -> range:
+        return range(1, 2) if self.mode in _PREDICATES else range(2, 3)
 
     def keeps_integers(self) -> bool:
         return True
 
-    def lower(self, scope: Scope, a: Value, b: Value) -> Value:
-        return ops.cast(_COMPARISONS[self.mode](a, b), BOOL)
+    def lower(self, scope: Scope, a: Value, b: Value | None = None) -> Value:
+        truth = _PREDICATES[self.mode](a) if b is None else _COMPARISONS[self.mode](a, b)
+        return ops.cast(truth, BOOL)
 
 
 _CONNECTIVES: dict[str, Callable[[Value, Value], Value]] = {
@@ -90,3 +106,23 @@ class LogicLayer(Layer):
         if self.mode == "Not":
             return ops.equal(truths[0], False)
         return functools.reduce(_CONNECTIVES[self.mode], truths)
+
+
+@register
+class TriangleLayer(Layer):
+    """Keeps a triangle of each matrix in the last two axes, and sets the rest to 0."""
+
+    mode: Literal["Upper", "Lower"] = "Upper"
+    diagonal: Index = 0
+    """The last one that is kept: 0 is the main diagonal, 1 the one above it and -1 that below."""
+
+    def keeps_integers(self) -> bool:
+        return True
+
+    def lower(self, scope: Scope, x: Value) -> Value:
+        if x.ndim < 2:
+            raise ShapeError(f"needs matrices, got an input of rank {x.ndim}")
+        rows, columns = ops.count((x.shape[-2], 1), INT64), ops.count((x.shape[-1],), INT64)
+        edge = rows + scope.lengths(self.diagonal)
+        kept = columns >= edge if self.mode == "Upper" else columns <= edge
+        return ops.where(kept, x, ops.full((), 0, x.dtype))

@@ -16,6 +16,7 @@ from layerbook.ops.elementwise import (
     log1p,
     maximum,
     minimum,
+    rint,
     sign,
     sin,
     sqrt,
@@ -32,7 +33,8 @@ from layerbook.ops.reduction import detach, log_softmax, reduce, softmax
 __all__ = [
     "Value", "along", "broadcast", "cast", "clip", "concat", "constant", "cos", "count", "detach",
     "equal", "erf", "exp", "expm1", "flip", "floor", "fmod", "full", "gather", "log", "log1p",
-    "log_softmax", "matmul", "maximum", "minimum", "pad", "reduce", "relu", "reshape", "scatter",
+    "log_softmax", "matmul", "maximum", "minimum", "pad", "reduce", "relu", "reshape", "rint",
+    "scatter",
     "section", "sigmoid", "sign", "sin", "softmax", "softplus", "sqrt", "tanh", "transpose",
     "truncate_divide", "where",
 ]  # fmt: skip

@@ -224,3 +224,12 @@ not_equal = CompositeFunction("not_equal", None, lambda a, b: 1 - equal(a, b))
 greater = CompositeFunction("greater", None, lambda a, b: less(b, a))
 greater_equal = CompositeFunction("greater_equal", None, lambda a, b: less_equal(b, a))
 sign: Function = CompositeFunction("sign", None, lambda x: where(x > 0, 1, where(x < 0, -1, x)))
+
+
+def _nearest_whole(x: Value) -> Value:
+    # Floats from `whole` up have no fraction, so adding it rounds one away, with ties to even.
+    whole, size = 2.0 ** np.finfo(x.dtype).nmant, abs(x)
+    return where(size < whole, sign(x) * ((size + whole) - whole), x)
+
+
+rint = CompositeFunction("rint", None, _nearest_whole)

@@ -14,12 +14,14 @@ def as_floats(*layers):
 CASES = [
     *(Case(as_floats(L.CastLayer(dtype=name)), ROWS) for name in ("int32", "bool")),
     *(
-        Case(as_floats(L.ComparisonLayer(mode=mode)), ROWS, ROWS)
+        Case(as_floats(L.ComparisonLayer(mode=mode)), *[ROWS] * (1 if "Is" in mode else 2))
         for mode in choices(L.ComparisonLayer, "mode")
     ),
     *(
         Case(as_floats(WITH_ZEROS, L.LogicLayer(mode=mode)), *[ROWS] * (1 if mode == "Not" else 2))
         for mode in choices(L.LogicLayer, "mode")
     ),
+    Case(L.TriangleLayer(mode="Upper", diagonal=1), (2, 4, 5)),
+    Case(L.TriangleLayer(mode="Lower"), (2, 4, 5)),
     *(Case(L.DivisionLayer(mode=mode), ROWS, ROWS) for mode in choices(L.DivisionLayer, "mode")),
 ]

@@ -17,6 +17,7 @@ from layerbook.ops.elementwise import (
     fmod,
     multiply,
     negative,
+    rint,
     sign,
     subtract,
 )
@@ -59,7 +60,7 @@ def _depends_on_ties(value: Value) -> bool:
         # threshold.
         varying = {x for x in value.inputs if not x.constant}
         return len(varying) == 2 or any(map(_is_difference, varying))
-    if op in (sign, floor, fmod) or (isinstance(op, Cast) and not is_float(op.dtype)):
+    if op in (sign, floor, rint, fmod) or (isinstance(op, Cast) and not is_float(op.dtype)):
         return True
     return isinstance(op, ArgPool | ArgPoolInRegions) or (
         isinstance(op, Pool) and op.mode == "MaxAbs"

@@ -9,7 +9,6 @@ import numpy as np
 
 from layerbook import dims
 from layerbook import layers as L
-from layerbook.errors import FormatError
 from layerbook.ops.graph import Array
 from layerbook.ops.types import BOOL
 from layerbook.serialization.building import lengths
@@ -285,7 +284,7 @@ def ceil(builder: Builder, x: Operand) -> Operand:
 @operator("Round")
 @_folding(np.rint)
 def rounded(builder: Builder, x: Operand) -> Operand:
-    raise FormatError("it is supported only for constants and lengths")
+    return activated(builder, "Round", builder.variable(x))
 
 
 @operator("Pow")

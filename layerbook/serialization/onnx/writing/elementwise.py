@@ -17,7 +17,7 @@ _OPERATORS = {
     "maximum": "Max", "minimum": "Min", "at_least": "Max", "at_most": "Min", "negative": "Neg",
     "absolute": "Abs", "sqrt": "Sqrt", "exp": "Exp", "log": "Log", "sin": "Sin", "cos": "Cos",
     "tanh": "Tanh", "erf": "Erf", "floor": "Floor", "sigmoid": "Sigmoid", "sign": "Sign",
-    "truncate_divide": "Div", "fmod": "Mod",
+    "truncate_divide": "Div", "fmod": "Mod", "rint": "Round",
 }  # fmt: skip
 _COMPARISONS = {
     "less": "Less", "less_equal": "LessOrEqual", "greater": "Greater",
