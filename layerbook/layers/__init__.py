@@ -19,6 +19,7 @@ from layerbook.layers.cudnn import (
     PoolingLayer,
     TransposedConvolutionLayer,
 )
+from layerbook.layers.embedding import EmbeddingLayer
 from layerbook.layers.fields import Shared
 from layerbook.layers.lengths import BroadcastLayer, LengthLayer, RangeLayer
 from layerbook.layers.linear import FullyConnectedLayer, GramianLayer, MatMulLayer
@@ -34,8 +35,11 @@ from layerbook.layers.mindseye import (
 from layerbook.layers.networks import DAGNetwork, PipelineNetwork, SharedLayer
 from layerbook.layers.normalization import (
     BatchNormalizationLayer,
+    GroupNormalizationLayer,
+    InstanceNormalizationLayer,
     LayerNormalizationLayer,
     LocalResponseNormalizationLayer,
+    RMSNormalizationLayer,
 )
 from layerbook.layers.padding import CropLayer, PaddingLayer
 from layerbook.layers.pooling import (
@@ -53,6 +57,7 @@ from layerbook.layers.shaping import (
     ExpandLayer,
     FlattenLayer,
     GatherLayer,
+    PixelShuffleLayer,
     ReshapeLayer,
     SliceLayer,
     TransposeLayer,
@@ -77,6 +82,7 @@ __all__ = [
     "DivisionLayer",
     "DropoutLayer",
     "EachLayer",
+    "EmbeddingLayer",
     "ExpandLayer",
     "FilterBankLayer",
     "FlatLayer",
@@ -85,6 +91,8 @@ __all__ = [
     "FullyConnectedLayer",
     "GatherLayer",
     "GramianLayer",
+    "GroupNormalizationLayer",
+    "InstanceNormalizationLayer",
     "Layer",
     "LayerNormalizationLayer",
     "LengthLayer",
@@ -95,10 +103,12 @@ __all__ = [
     "MeanPoolingLayer",
     "PaddingLayer",
     "PipelineNetwork",
+    "PixelShuffleLayer",
     "PoolingLayer",
     "Port",
     "Preprocessing",
     "ProductLayer",
+    "RMSNormalizationLayer",
     "RangeLayer",
     "ReductionLayer",
     "ReshapeLayer",

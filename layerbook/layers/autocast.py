@@ -29,6 +29,7 @@ _WIDENING = {
 _MATRIX_PRODUCTS = {"AffineLayer", "FilterBankLayer", "GramianLayer", "MatMulLayer"}
 _NORMALIZING = {
     "BatchNormalizationLayer", "LayerNormalizationLayer", "LocalResponseNormalizationLayer",
+    "GroupNormalizationLayer", "InstanceNormalizationLayer", "RMSNormalizationLayer",
     "SoftmaxLayer",
 }  # fmt: skip
 

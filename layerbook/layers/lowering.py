@@ -37,7 +37,7 @@ from layerbook.ops.graph import (
 from layerbook.ops.movement import Reshape
 from layerbook.ops.random import uniform
 from layerbook.ops.reduction import reduce
-from layerbook.ops.types import accumulator, float_type, is_float, limits, promoted
+from layerbook.ops.types import INT64, accumulator, float_type, is_float, limits, promoted
 from layerbook.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -69,6 +69,7 @@ class Trace:
     given: Mapping[Value, Value] = field(default_factory=dict)
 
     exact_inputs: dict[Value, Value] = field(default_factory=dict)  # those of `given` that are used
+    index_inputs: set[Value] = field(default_factory=set)  # what layers have taken as indices
     slots: dict[str, Slot] = field(default_factory=dict)
     streams: dict[str, Value] = field(default_factory=dict)
     draws: dict[str, Value] = field(default_factory=dict)
@@ -199,6 +200,23 @@ class Scope:
             message = f"{port.name} must be {dtype}, got values that this type cannot hold"
             self.require(_fits(self.widened(x) if is_float(x.dtype) else x, dtype), message)
         return cast(x, dtype)
+
+    def indices(self, x: Value, length: int, what: str, negative: bool = True) -> Value:
+        """An input that was taken as it is, as int64. Calls fail unless it indexes this length."""
+        self.trace.index_inputs.add(x)
+        if x in self.trace.given:
+            x = self.trace.exact_inputs.setdefault(x, self.trace.given[x])
+        if x.dtype == HALF and dims.known_at_least(length, 2050):
+            raise ShapeError(
+                f"float16 cannot tell {length} {what} apart; a signature can make them integers"
+            )
+        least = -length if negative else 0
+        # As floats, a fraction shows, and a large uint64 does not wrap around.
+        wide = cast(x, INT64) if np.can_cast(x.dtype, INT64) else self.widened(x)
+        fits = (wide >= least) * (wide < length)
+        fits = fits * equal(wide, floor(wide)) if is_float(wide.dtype) else fits
+        self.require(fits, f"{what} must be whole numbers from {least} to {length - 1}")
+        return cast(x, INT64)
 
     def widened(self, x: Value) -> Value:
         """An input that was taken as it is, in a type that ops work in, with nothing lost."""

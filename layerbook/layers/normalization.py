@@ -1,4 +1,4 @@
-"""Batch, layer and local response normalisation."""
+"""Batch, layer, RMS, group, instance and local response normalisation."""
 
 from typing import Annotated, Self, TypeAlias
 
@@ -21,7 +21,7 @@ class _Normalizing(Layer):
 
     @model_validator(mode="after")
     def _check_affine(self) -> Self:
-        given = [field for field in _AFFINE if getattr(self, field) not in (None, False)]
+        given = [field for field in _AFFINE if getattr(self, field, None) not in (None, False)]
         if given and not self.__dict__["affine"]:
             raise ValueError(f"{given[0]} needs affine to be true")
         return self
@@ -29,6 +29,11 @@ class _Normalizing(Layer):
     def weight_fields(self) -> list[str]:
         fields = super().weight_fields()
         return [field for field in fields if self.__dict__["affine"] or field not in _AFFINE]
+
+    def _weights(self, scope: Scope, x: Value, axes: tuple[int, ...]) -> list[Value]:
+        """The weight and the bias that this layer has, with the lengths of these axes."""
+        shape, first = tuple(x.shape[axis] for axis in axes), {"weight": 1.0, "bias": 0.0}
+        return [scope.weight(field, shape, first[field]) for field in self.weight_fields()]
 
 
 @register
@@ -82,10 +87,63 @@ class LayerNormalizationLayer(_Normalizing):
 
     def lower(self, scope: Scope, x: Value) -> Value:
         axes = tuple(sorted(axes_of(x, self.axis)))
-        shape = tuple(x.shape[axis] for axis in axes)
-        first = {"weight": 1.0, "bias": 0.0}
-        weights = [scope.weight(field, shape, first[field]) for field in self.weight_fields()]
+        weights = self._weights(scope, x, axes)
         return normalization.LayerNormalization(axes, self.epsilon)(x, *weights)
+
+
+@register
+class RMSNormalizationLayer(_Normalizing):
+    """weight * x / sqrt(mean(x ** 2) + epsilon), the mean taken along `axis`."""
+
+    axis: Axes = -1
+    """One axis or several. The weight has their lengths."""
+    epsilon: Epsilon = 1e-5
+    affine: bool = True
+    """Whether there is a weight."""
+    weight: Weight = None
+
+    def lower(self, scope: Scope, x: Value) -> Value:
+        axes = tuple(sorted(axes_of(x, self.axis)))
+        return normalization.RMSNormalization(axes, self.epsilon)(x, *self._weights(scope, x, axes))
+
+
+class _NormalizingBands(_Normalizing):
+    """A layer whose weight and bias have a value for each band."""
+
+    epsilon: Epsilon = 1e-5
+    affine: bool = True
+    """Whether there is a weight, and so may be a bias."""
+    weight: Weight = None
+    bias: OptionalWeight = None
+
+    def _in_groups(self, scope: Scope, x: Value, groups: int) -> Value:
+        weights = self._weights(scope, x, (1,))
+        return normalization.GroupNormalization(groups, self.epsilon)(x, *weights)
+
+
+@register
+class GroupNormalizationLayer(_NormalizingBands):
+    """weight * (x - mean) / sqrt(variance + epsilon) + bias, for each band.
+
+    The moments are those of one sample's group of neighbouring bands (Wu and He, 2018).
+    """
+
+    groups: Count
+
+    def lower(self, scope: Scope, x: Value) -> Value:
+        if not dims.expect_equal((bands := x.shape[axis_of(x, 1)]) % self.groups, 0):
+            raise ShapeError(f"cannot split {bands} bands into {self.groups} equal groups")
+        return self._in_groups(scope, x, self.groups)
+
+
+@register
+class InstanceNormalizationLayer(_NormalizingBands):
+    """weight * (x - mean) / sqrt(variance + epsilon) + bias, for each band of each sample."""
+
+    def lower(self, scope: Scope, x: Value) -> Value:
+        if x.ndim < 3:
+            raise ShapeError(f"needs an axis after the batch and the bands, got shape {x.shape}")
+        return self._in_groups(scope, x, x.shape[1])
 
 
 @register

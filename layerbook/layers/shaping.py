@@ -1,18 +1,19 @@
 """Layers that rearrange values: joining, slicing, reshaping and transposing."""
 
 from math import prod
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from layerbook import dims, ops
 from layerbook.errors import ShapeError
 from layerbook.layers.base import Layer, register
-from layerbook.layers.fields import Axis, Index, ShapeEntry, Whole
+from layerbook.layers.fields import Axis, Count, Index, ShapeEntry, Whole
 from layerbook.layers.lowering import Scope
 from layerbook.ops import Value
-from layerbook.ops.indexing import Gather
+from layerbook.ops.indexing import take
 from layerbook.ops.movement import axis_of
+from layerbook.ops.shuffling import PixelShuffle
 from layerbook.ops.types import INT64
 
 
@@ -68,10 +69,7 @@ class GatherLayer(Layer):
         return True
 
     def lower(self, scope: Scope, x: Value, indices: Value) -> Value:
-        before = axis_of(x, self.axis)
-        after = x.ndim - 1 - before
-        spread = ops.reshape(ops.cast(indices, INT64), (1,) * before + indices.shape + (1,) * after)
-        return Gather(before, after, checked=True)(x, spread)
+        return take(x, ops.cast(indices, INT64), axis_of(x, self.axis), checked=True)
 
 
 @register
@@ -179,3 +177,20 @@ class ExpandLayer(Layer):
         if not all(dims.expect_equal((n - 1) * (n - m), 0) for n, m in zip(y.shape, shape)):
             raise ShapeError(f"cannot stretch an input of shape {x.shape} to {shape}")
         return ops.broadcast(y, shape)
+
+
+@register
+class PixelShuffleLayer(Layer):
+    """(N, C * factor * factor, H, W) to (N, C, H * factor, W * factor). Unshuffle undoes it."""
+
+    mode: Literal["Shuffle", "Unshuffle"] = "Shuffle"
+    factor: Count
+    order: Literal["BandsFirst", "PixelsFirst"] = "BandsFirst"
+    """The many bands are (C, factor, factor) merged, as in PyTorch, or else (factor, factor, C),
+    as in TensorFlow. ONNX calls these CRD and DCR."""
+
+    def keeps_integers(self) -> bool:
+        return True
+
+    def lower(self, scope: Scope, x: Value) -> Value:
+        return PixelShuffle(self.factor, self.mode == "Unshuffle", self.order == "PixelsFirst")(x)

@@ -11,18 +11,21 @@ from typing import NamedTuple
 from layerbook.dims.algebra import Dim, Length, exact_quotient, names_in
 from layerbook.ops.elementwise import Broadcast, Elementwise
 from layerbook.ops.graph import Op, Value, ordered
-from layerbook.ops.indexing import Gather, Indexing
+from layerbook.ops.indexing import Gather, Indexing, Lookup
 from layerbook.ops.linear import Convolution, MatMul, TransposedConvolution
 from layerbook.ops.movement import Concat, Reshape, Slice, Transpose
 from layerbook.ops.normalization import (
     BatchNormalization,
+    GroupNormalization,
     LayerNormalization,
     LocalResponseNormalization,
+    RMSNormalization,
 )
 from layerbook.ops.padding import Pad
 from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool
 from layerbook.ops.reduction import Detach, Reduce, Softmax
 from layerbook.ops.resizing import Resize
+from layerbook.ops.shuffling import PixelShuffle
 from layerbook.ops.unfolding import Unfold
 
 
@@ -147,16 +150,20 @@ def _result_axes(op: Op, y: Value, index: int) -> dict[int, int]:
             return {0: 0, 1: 1}
         case Gather() if index == 1:
             return from_end
+        case Lookup() if index == 1:
+            return {axis: axis for axis in range(rank)}
         case Indexing():
             leading = {axis: axis for axis in range(op.leading)}
             return leading | all_but(*range(rank - op.trailing))
         case _ if index > 0:  # the other inputs of the ops below are weights
             return {}
-        case Reduce() | Softmax() | LayerNormalization() | Pad():
+        case Reduce() | Softmax() | LayerNormalization() | RMSNormalization() | Pad():
             return all_but(*op.axes)
         case BatchNormalization():
             return all_but(1)
         case Convolution() | TransposedConvolution() | LocalResponseNormalization():
+            return {0: 0}
+        case GroupNormalization() | PixelShuffle():
             return {0: 0}
         case Unfold():
             return {axis: axis + (axis > op.axis) for axis in range(rank) if axis != op.axis}

@@ -5,10 +5,10 @@ from math import prod
 
 from layerbook import dims
 from layerbook.errors import LayerbookError, ShapeError
-from layerbook.ops.elementwise import broadcast, broadcast_shapes, cast, equal, full, where
-from layerbook.ops.graph import DOUBLE, FLOAT, INDEX, DType, Gradients, Op, Shape, Value
-from layerbook.ops.movement import axis_of, count
-from layerbook.ops.reduction import reduce
+from layerbook.ops.elementwise import Cast, broadcast, broadcast_shapes, cast, equal, full, where
+from layerbook.ops.graph import DOUBLE, FLOAT, INDEX, Composite, DType, Gradients, Op, Shape, Value
+from layerbook.ops.movement import axis_of, count, reshape
+from layerbook.ops.reduction import detach, reduce
 from layerbook.ops.types import BOOL, INT64
 
 
@@ -84,6 +84,39 @@ class Scatter(Indexing):
             order = broadcast(count(tuple(colliding), DOUBLE), updates.shape)
             dx = where(equal(gather(self(order, indices), indices), order), dx, 0)
         return [dx, None]
+
+
+@dataclass(frozen=True)
+class Lookup(Composite):
+    """Rows of a matrix. Inputs: the matrix, and ids of any shape that are known to be in range."""
+
+    padding: int | None  # the row that gets no gradient
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        table, ids = inputs
+        return (*ids.shape, table.shape[1]), table.dtype
+
+    def definition(self, *inputs: Value) -> Value:
+        """Where the table is cast, only the selected rows are. No engine reads bfloat16."""
+        table, ids = inputs
+        if isinstance(table.op, Cast) and table.inputs[0].dtype.kind == "f":
+            return cast(self.definition(table.inputs[0], ids), table.dtype)
+        return take(table, ids, 0)
+
+    def differentiable(self, *inputs: Value) -> Value:
+        table, ids = inputs
+        rows, ids = take(table, ids, 0), reshape(ids, (*ids.shape, 1))
+        if self.padding is None:
+            return rows
+        is_padding = equal(ids, self.padding) + equal(ids, self.padding - table.shape[0])
+        return where(is_padding, detach(rows), rows)
+
+
+def take(x: Value, indices: Value, axis: int, checked: bool = False) -> Value:
+    """y[i, ..., k] = x[i, indices[...], k] for axis 1, as in `np.take`."""
+    after = x.ndim - 1 - axis
+    spread = reshape(indices, (1,) * axis + indices.shape + (1,) * after)
+    return Gather(axis, after, checked=checked)(x, spread)
 
 
 def gather(x: Value, indices: Value, axis: int) -> Value:

@@ -1,9 +1,10 @@
-"""Batch, layer and local response normalisation."""
+"""Batch, layer, RMS, group and local response normalisation."""
 
 from dataclasses import dataclass
 from math import prod
 
-from layerbook.ops.elementwise import sqrt
+from layerbook.dims import known_equal
+from layerbook.ops.elementwise import broadcast, sqrt
 from layerbook.ops.graph import Composite, Value
 from layerbook.ops.movement import along, reshape
 from layerbook.ops.pooling import Pool
@@ -40,12 +41,51 @@ class LayerNormalization(Composite):
 
     def definition(self, *inputs: Value) -> Value:
         x = inputs[0]
-        shape = [n if axis in self.axes else 1 for axis, n in enumerate(x.shape)]
         mean, variance = moments(x, self.axes)
-        y = (x - mean) * (1 / sqrt(variance + self.epsilon))
-        if len(inputs) > 1:
-            y = y * reshape(inputs[1], shape)
-        return y + reshape(inputs[2], shape) if len(inputs) > 2 else y
+        return _affine((x - mean) * (1 / sqrt(variance + self.epsilon)), self.axes, inputs[1:])
+
+
+@dataclass(frozen=True)
+class RMSNormalization(Composite):
+    """Inputs: x, then perhaps a weight with the lengths of `axes`."""
+
+    axes: tuple[int, ...]
+    epsilon: float
+
+    def definition(self, *inputs: Value) -> Value:
+        x = inputs[0]
+        scale = 1 / sqrt(reduce("Avg", x * x, self.axes) + self.epsilon)
+        return _affine(x * scale, self.axes, inputs[1:])
+
+
+@dataclass(frozen=True)
+class GroupNormalization(Composite):
+    """Inputs: x, then perhaps a weight, and then perhaps a bias, for each channel."""
+
+    groups: int
+    epsilon: float
+
+    def definition(self, *inputs: Value) -> Value:
+        x = inputs[0]
+        centred = x - (mean := self._mean(x))
+        variance = self._mean((x - detach(mean)) ** 2)  # detached as in `moments`
+        return _affine(centred * (1 / sqrt(variance + self.epsilon)), (1,), inputs[1:])
+
+    def _mean(self, x: Value) -> Value:
+        """For each channel, that of its group. x is never reshaped, and so keeps its layout."""
+        means = reduce("Avg", x, range(2, x.ndim))
+        if known_equal(self.groups, x.shape[1]):
+            return means
+        grouped = reshape(means, (x.shape[0], self.groups, x.shape[1] // self.groups))
+        return reshape(broadcast(reduce("Avg", grouped, 2), grouped.shape), means.shape)
+
+
+def _affine(y: Value, axes: tuple[int, ...], weights: tuple[Value, ...]) -> Value:
+    """y * weight + bias, for as many of those two as are given. They run along these axes."""
+    shape = [n if axis in axes else 1 for axis, n in enumerate(y.shape)]
+    if weights:
+        y = y * reshape(weights[0], shape)
+    return y + reshape(weights[1], shape) if weights[1:] else y
 
 
 @dataclass(frozen=True)

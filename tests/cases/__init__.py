@@ -1,6 +1,12 @@
 """The one table of layer cases. Every check in test_layers.py runs on every row."""
 
-from tests.cases import general, padding, pooling, resizing, types
+from tests.cases import general, indexing, normalization, padding, pooling, resizing, types
 
-FLOAT_CASES = [*pooling.CASES, *general.CASES, *padding.CASES, *resizing.CASES]
-CASES = [*types.CASES, *FLOAT_CASES]
+FLOAT_CASES = [
+    *pooling.CASES,
+    *general.CASES,
+    *padding.CASES,
+    *resizing.CASES,
+    *normalization.CASES,
+]
+CASES = [*types.CASES, *indexing.INTEGER_CASES, *FLOAT_CASES]

@@ -74,7 +74,8 @@ def test_precision_decides_the_type(case, precision):
     layer = case.layer.with_parameters(weights) if precision == "Half" else case.layer
     own = reference(layer.replace(precision=precision), case, case.inputs())
     forced = layer.compile("reference", precision=precision)(*case.inputs(), **case.options)
-    inferred = reference(layer, case, case.inputs(dtype)) if case.shapes else own
+    takes_floats = any(x.dtype.kind == "f" for x in case.inputs())
+    inferred = reference(layer, case, case.inputs(dtype)) if takes_floats else own
     for y, *others in zip(own, outputs(forced), inferred, strict=True):
         assert y.dtype == dtype
         for other in others:

@@ -307,14 +307,18 @@ class _Planner(BasePlanner):
             start += x.shape[axis]
         return out
 
+    def indexable(self, value: Value) -> Buffer:
+        """An operand of a gather or a scatter. A stored table is read where it lies."""
+        flags = value.op.array.flags if isinstance(value.op, Constant) else None
+        if flags is not None and flags.c_contiguous and flags.aligned:
+            return self.in_place(value)
+        return self.buffer(value) if isinstance(value.op, Broadcast) else self.dense(value)
+
     def indexing(self, value: Value, op: Indexing) -> Buffer:
         source, indices = value.inputs
         if isinstance(op, Gather) and indices in self.picked and indices.inputs[0] is source:
             return self.picked[indices]
-        x, positions = (
-            self.buffer(each) if isinstance(each.op, Broadcast) else self.dense(each)
-            for each in value.inputs
-        )
+        x, positions = map(self.indexable, value.inputs)
         y = Buffer.new(value.shape, value.dtype)
         table, selection = (x, y) if isinstance(op, Gather) else (y, x)
         indexed = self.indexed(op, table, selection.shape)

@@ -18,6 +18,7 @@ OPERATORS = """
     Squeeze Unsqueeze Resize Dropout Identity InstanceNormalization GroupNormalization Selu Softsign
     Swish Reciprocal Sign Sin Cos Max Min Mean ReduceMin ReduceProd DepthToSpace Expand Tile Gather
     RMSNormalization LpNormalization MeanVarianceNormalization ReduceL1 ReduceSumSquare ReduceLogSum
+    SpaceToDepth
 """.split()  # noqa: SIM905
 LIGHT = sorted((Path(onnx.__file__).parent / "backend/test/data/light").glob("*.onnx"))
 
@@ -53,9 +54,6 @@ def test_node_tests(operator, node_tests, tmp_path):
         for declared, values in zip(model.graph.input[1:], rest, strict=True):
             tensor = onnx.numpy_helper.from_array(np.asarray(values), declared.name)
             model.graph.initializer.append(tensor)
-        if operator == "LayerNormalization":  # without the statistics that training would keep
-            del model.graph.output[1:]
-            expected = expected[:1]
         network = loaded(model, tmp_path)
         sampled = test is tests[0] and operator in ("Conv", "Gemm", "MaxPool", "Resize", "Pad")
         for device in (

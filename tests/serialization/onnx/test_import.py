@@ -180,7 +180,7 @@ def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
             [seventh] g, mask = Dropout(x)
             [eighth] h = Where(mask, g, g)
             [ninth] i = BatchNormalization<training_mode=1>(f, w, w, w, w)
-            [tenth] y = LayerNormalization(i, x)
+            [tenth] y = ReduceSum(i, x)
         }""",
         w=noise(1, 1, 2, 2, 2),
         pads=[0] * 10,
@@ -196,7 +196,7 @@ def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
         "node 5 (Relu): operators of the domain 'com.example' are not supported",
         "node 'eighth' (Where): uses the mask of a Dropout, which is not supported",
         "node 'ninth' (BatchNormalization): training mode is not supported",
-        "node 'tenth' (LayerNormalization): its input 'x' must be a constant",
+        "node 'tenth' (ReduceSum): its input 'x' must be a constant",
     ]
 
 

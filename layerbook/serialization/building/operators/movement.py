@@ -1,8 +1,9 @@
 """Operators that reorder values: reshaping, transposing, joining and stretching."""
 
+import functools
 from collections.abc import Sequence
 from math import prod
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -161,19 +162,20 @@ def swapped(builder: Builder, x: Operand) -> Operand:
     return transpose(builder, x, perm=[*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
 
 
-@operator("DepthToSpace")
-def depth_to_space(
-    builder: Builder, x: Variable, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR"
-) -> Operand:
-    b, (batch, channels, height, width) = blocksize, x.shape
-    channels //= b**2
-    parts, order = (
-        ((b, b, channels), (3, 4, 1, 5, 2))
-        if mode == "DCR"
-        else ((channels, b, b), (1, 4, 2, 5, 3))
-    )
-    y = transpose(builder, reshaped(builder, x, (batch, *parts, height, width)), perm=(0, *order))
-    return reshaped(builder, y, (batch, channels, height * b, width * b))
+def _pixel_shuffle(
+    direction: Any,
+    builder: Builder,
+    x: Variable,
+    *,
+    blocksize: int,
+    mode: Literal["DCR", "CRD"] = "DCR",
+) -> Variable:
+    order: Any = "PixelsFirst" if mode == "DCR" else "BandsFirst"
+    return builder.add(L.PixelShuffleLayer(mode=direction, factor=blocksize, order=order), x)
+
+
+operator("DepthToSpace")(functools.partial(_pixel_shuffle, "Shuffle"))
+operator("SpaceToDepth")(functools.partial(_pixel_shuffle, "Unshuffle"))
 
 
 # Joining and stretching

@@ -1,19 +1,23 @@
 """Normalisation: batch, layer, RMS, instance, group, local response, and by a norm."""
 
 from collections.abc import Sequence
-from typing import Literal
+from math import prod
+from typing import Any, Literal
 
 import numpy as np
 
 from layerbook import layers as L
 from layerbook.errors import FormatError
 from layerbook.ops.graph import Array
+from layerbook.ops.types import FLOAT, accumulator, promoted
 from layerbook.serialization.building.builder import Builder
 from layerbook.serialization.building.operators.arithmetic import activated, add, multiply
-from layerbook.serialization.building.operators.constants import stretched
+from layerbook.serialization.building.operators.constants import broadcast, stretched
+from layerbook.serialization.building.operators.movement import reshaped
 from layerbook.serialization.building.operators.table import operator
-from layerbook.serialization.building.values import Variable, axis_in, integers, is_fixed
+from layerbook.serialization.building.values import Operand, Variable, axis_in, integers, is_fixed
 from layerbook.serialization.shorthand import compact
+from layerbook.tensor import Tensor
 
 _QUOTIENT = L.ProductLayer(mode="Quotient")
 
@@ -58,42 +62,79 @@ def batch_normalization(
 def layer_normalization(
     builder: Builder,
     x: Variable,
-    weight: Array,
-    bias: Array | None = None,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-) -> Variable:
+    output_count: int = 1,
+) -> Any:
+    """The result; or with a larger `output_count`, a list of it, the mean and 1 / the deviation."""
     axes = range(axis_in(x.ndim, axis), x.ndim)
-    own = (*[1] * x.ndim, *weight.shape)[-len(axes) :]  # a free length can only be the weight's
-    shape = [n if is_fixed(n) else m for n, m in zip(x.shape[axes.start :], own)]
-
-    def fitted(values: Array) -> Array:
-        return stretched(values.reshape(values.shape[-len(axes) :]), shape)
-
-    layer = L.LayerNormalizationLayer(
-        axis=-1 if len(axes) == 1 else tuple(axes), epsilon=epsilon, affine=False
-    )
-    if not builder.is_learnt(weight):
-        return _affine(builder, builder.add(layer, x), weight, bias)
-    learnt_bias = bias is not None and builder.is_learnt(bias) and builder.parameter(fitted(bias))
-    layer = layer.replace(affine=True, weight=builder.parameter(fitted(weight)), bias=learnt_bias)
-    return _affine(builder, builder.add(layer, x), None, None if learnt_bias else bias)
+    layer = L.LayerNormalizationLayer(axis=_from_end(axes), epsilon=epsilon, affine=False)
+    y = _normalized(builder, layer, x, axes, weight, bias)
+    if output_count == 1:
+        return y
+    x = builder.cast(x, accumulator(x.dtype))
+    mean = builder.add(L.ReductionLayer(mode="Avg", axis=compact(axes)), x)
+    deviation = _root_mean_square(builder, _centred(builder, x, axes), axes, epsilon)
+    statistics = mean, activated(builder, "Reciprocal", deviation)
+    return [y, *(builder.cast(each, FLOAT) for each in statistics)]
 
 
 @operator("RMSNormalization")
 def rms_normalization(
     builder: Builder,
     x: Variable,
-    weight: Array,
+    weight: Operand | None = None,
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Variable:
-    root = _root_mean_square(builder, x, range(axis_in(x.ndim, axis), x.ndim), epsilon)
-    return _affine(builder, builder.add(_QUOTIENT, x, root), weight, None)
+    axes = range(axis_in(x.ndim, axis), x.ndim)
+    layer = L.RMSNormalizationLayer(axis=_from_end(axes), epsilon=epsilon, affine=False)
+    x = x if weight is None else builder.cast(x, promoted(x.dtype, weight.dtype))
+    y = _normalized(builder, layer, x, axes, weight, None)
+    return y if weight is None else builder.cast(y, weight.dtype)
+
+
+def _from_end(axes: range) -> int | tuple[int, ...]:
+    return -1 if len(axes) == 1 else tuple(axes)
+
+
+def _normalized(
+    builder: Builder,
+    layer: L.Layer,
+    x: Variable,
+    axes: range,
+    weight: Operand | None,
+    bias: Operand | None,
+) -> Variable:
+    """layer(x) * weight + bias, where those two end with `axes`. Learnt ones join the layer."""
+
+    def as_parameter(values: Operand | None) -> Tensor | None:
+        if not (isinstance(values, np.ndarray) and builder.is_learnt(values)):
+            return None
+        own = (*[1] * x.ndim, *values.shape)[-len(axes) :]
+        # A free length can only be the weight's.
+        shape = [x.shape[a] if is_fixed(x.shape[a]) else n for a, n in zip(axes, own)]
+        fits = prod(own) == values.size and all(
+            n > 1 or is_fixed(x.shape[a]) for a, n in zip(axes, own)
+        )
+        return builder.parameter(stretched(values.reshape(own), shape)) if fits else None
+
+    if (scale := as_parameter(weight)) is not None:
+        layer, weight = layer.replace(affine=True, weight=scale), None
+        if (shift := as_parameter(bias)) is not None:
+            layer, bias = layer.replace(bias=shift), None
+    y = builder.add(layer, x)
+    return (
+        rescaled(builder, y, weight, bias)
+        if axes.stop < x.ndim
+        else _affine(builder, y, weight, bias)
+    )
 
 
 @operator("MeanVarianceNormalization")
@@ -134,53 +175,63 @@ def _root_mean_square(
     return activated(builder, "Sqrt", shifted)
 
 
-def _standardized(builder: Builder, x: Variable, epsilon: float) -> Variable:
-    label, builder.label = (
-        builder.label,
-        "",
-    )  # the module's name is kept for the layer with its weight
-    centred = _centred(builder, x, axes := range(2, x.ndim))
-    y = builder.add(_QUOTIENT, centred, _root_mean_square(builder, centred, axes, epsilon))
-    builder.label = label
-    return y
-
-
-def _affine(builder: Builder, x: Variable, weight: Array | None, bias: Array | None) -> Variable:
+def _affine(
+    builder: Builder, x: Variable, weight: Operand | None, bias: Operand | None
+) -> Variable:
     """x * weight + bias. A 1 or a 0 is left out only if it is no weight."""
     for step, operand, neutral in (multiply, weight, 1), (add, bias, 0):
-        if operand is not None and (builder.is_learnt(operand) or (operand != neutral).any()):
+        is_constant = isinstance(operand, np.ndarray) and not builder.is_learnt(operand)
+        if operand is not None and not (is_constant and np.all(operand == neutral)):
             x = builder.variable(step(builder, x, operand))
     return x
 
 
-def rescaled(builder: Builder, x: Variable, weight: Array | None, bias: Array | None) -> Variable:
+def rescaled(
+    builder: Builder, x: Variable, weight: Operand | None, bias: Operand | None
+) -> Variable:
     """x * weight + bias, where those have a value for each channel."""
-    shape = -1, *[1] * (x.ndim - 2)
-    weight, bias = (None if each is None else each.reshape(shape) for each in (weight, bias))
+    ones = [1] * (x.ndim - 2)
+    weight, bias = (
+        None if each is None else reshaped(builder, each, (prod(each.shape), *ones))
+        for each in (weight, bias)
+    )
     return _affine(builder, x, weight, bias)
 
 
 @operator("InstanceNormalization")
 def instance_normalization(
-    builder: Builder, x: Variable, weight: Array, bias: Array, *, epsilon: float = 1e-5
+    builder: Builder,
+    x: Variable,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    *,
+    epsilon: float = 1e-5,
 ) -> Variable:
-    return rescaled(builder, _standardized(builder, x, epsilon), weight, bias)
+    layer = L.InstanceNormalizationLayer(epsilon=epsilon, affine=False)
+    return _normalized(builder, layer, x, range(1, 2), weight, bias)
 
 
 @operator("GroupNormalization")
 def group_normalization(
     builder: Builder,
     x: Variable,
-    weight: Array,
-    bias: Array,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
     *,
     num_groups: int,
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Variable:
-    groups = builder.add(L.ReshapeLayer(shape=(0, num_groups, -1)), x)
-    y = builder.add(L.ReshapeLayer(shape=(0,) * x.ndim), _standardized(builder, groups, epsilon), x)
-    return rescaled(builder, y, weight, bias)
+    def per_channel(values: Operand | None) -> Operand | None:
+        """Before opset 21, there is one value for each group."""
+        if values is None or values.shape != (num_groups,) or x.shape[1] == num_groups:
+            return values
+        column = reshaped(builder, values, (num_groups, 1))
+        spread = broadcast(builder, column, (num_groups, x.shape[1] // num_groups))
+        return reshaped(builder, spread, x.shape[1:2])
+
+    layer = L.GroupNormalizationLayer(groups=num_groups, epsilon=epsilon, affine=False)
+    return _normalized(builder, layer, x, range(1, 2), per_channel(weight), per_channel(bias))
 
 
 @operator("LRN")

@@ -17,6 +17,7 @@ from layerbook.layers.fields import LARGEST
 from layerbook.ops.graph import Array
 from layerbook.ops.movement import with_length
 from layerbook.serialization.building.builder import Builder
+from layerbook.serialization.building.operators.indexing import embedding
 from layerbook.serialization.building.operators.movement import (
     concat,
     reshaped,
@@ -151,6 +152,8 @@ def gather(builder: Builder, x: Operand, indices: Operand, *, axis: int = 0) -> 
     if indices.dtype.kind != "i" or (isinstance(indices, np.ndarray) and not indices.size):
         raise FormatError("its indices must be one or more whole numbers")
     if not isinstance(indices, np.ndarray):
+        if isinstance(x, np.ndarray) and (axis, x.ndim) == (0, 2) and builder.is_learnt(x):
+            return embedding(builder, x, builder.variable(indices), negative_ids=True)
         inputs = builder.variable(x), builder.variable(indices)
         return builder.add(L.GatherLayer(axis=axis), *inputs, dtype=x.dtype)
     if dims.known_at_least(max(int(indices.max()), -1 - int(indices.min())), length):

@@ -22,7 +22,7 @@ _NORMALIZATIONS = {
     "RMSNormalization",
 }  # fmt: skip
 _ARITHMETIC = {"Add", "Sub", "Mul", "Sum"}
-TAKE_WEIGHTS = _PRODUCTS | _NORMALIZATIONS | _ARITHMETIC | {"PRelu"}
+TAKE_WEIGHTS = _PRODUCTS | _NORMALIZATIONS | _ARITHMETIC | {"Gather", "PRelu"}
 
 _WEIGHT_NAME = re.compile(r"(^|[._/])(weight|bias|gamma|beta)$")
 _FILTER_NAME = re.compile(r"(^|[._/])(blur|sobel|gaussian|laplacian|dct|filt)(_[^./]+)?$")
@@ -107,11 +107,12 @@ class Provenance:
         return Use(True, self._owner(node, position, values))
 
     def weight_name(self, node: onnx.NodeProto, values: Mapping[str, Any]) -> str:
-        """The name of a node's second input, if that is a constant, from before any merging."""
-        if not node.input[1:] or not isinstance(values.get(node.input[1]), np.ndarray):
+        """The name of a node's main weight, if that is a constant, from before any merging."""
+        position = 0 if node.op_type == "Gather" else 1
+        name = str(node.input[position]) if node.input[position:] else ""
+        if not isinstance(values.get(name), np.ndarray):
             return ""
-        name = str(node.input[1])
-        if self._is_parameter.get(name) and (argument := self._argument(node, 1)):
+        if self._is_parameter.get(name) and (argument := self._argument(node, position)):
             return str(self._targets.get(argument, ""))
         return name
 

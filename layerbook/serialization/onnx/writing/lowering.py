@@ -93,6 +93,13 @@ def _lowered(tree: Tree, ports: tuple[Port, ...], renaming: bool = False) -> Low
 
     with lowering.facts.active(), suppress(ShapeError):
         lowering.trace.lower(inputs, precision, Renaming if renaming else None)
+    indexing = lowering.trace.index_inputs
+    typed = tuple(
+        port.replace(dtype="int64") if port.dtype is None and x in indexing else port
+        for port, x in zip(ports, inputs)
+    )
+    if typed != ports:
+        return _lowered(tree, typed, renaming)
     stated = {n for port in ports for n in port.shape or ()}
     pinned = {name: n for name, n in _pinned(lowering.facts).items() if name in stated}
     return _lowered(tree, _with_lengths(ports, pinned), renaming) if pinned else lowering
@@ -136,7 +143,8 @@ def _inferred(tree: Tree) -> Lowering | None:
         return None
     for rank in 4, 3, 2:
         lowering = _lowered(tree, _ports(tree.root, (None,) * rank))
-        if _takes_free_sizes(lowering):
+        only_ids = lowering.trace.index_inputs.issuperset(lowering.trace.inputs[:1])
+        if _takes_free_sizes(lowering) and (rank == 2 or not only_ids):  # ids come in rows
             return lowering
     return None
 

@@ -5,7 +5,7 @@ from math import prod
 from layerbook.dims import Dim, Length, known_at_least, known_equal, same_shape
 from layerbook.ops.elementwise import Broadcast, broadcast, full
 from layerbook.ops.graph import Scalar, Shape, Value
-from layerbook.ops.indexing import Gather, Indexing, Scatter
+from layerbook.ops.indexing import Gather, Indexing, Lookup, Scatter
 from layerbook.ops.movement import (
     Concat,
     Iota,
@@ -18,7 +18,8 @@ from layerbook.ops.movement import (
 )
 from layerbook.ops.pooling import ArgPool, ArgPoolInRegions
 from layerbook.ops.reduction import Detach
-from layerbook.ops.types import INT64
+from layerbook.ops.shuffling import PixelShuffle
+from layerbook.ops.types import INT64, is_float
 from layerbook.serialization.onnx.writing import pooling
 from layerbook.serialization.onnx.writing.lengths import Renamed, settled
 from layerbook.serialization.onnx.writing.writer import Cut, Writer, writes
@@ -103,6 +104,21 @@ def _plainest(index: Length | None, length: Length) -> Length | None:
         from_end = settled(index - length)
         return from_end if isinstance(from_end, int) and from_end < 0 else index
     return index
+
+
+@writes(PixelShuffle)
+def pixel_shuffle(w: Writer, op: PixelShuffle, y: Value, x: Value) -> str | None:
+    """ONNX Runtime has both operators only for floats, and SpaceToDepth has one order."""
+    if not is_float(x.dtype) or (op.inverse and not op.pixels_first):
+        return None
+    if op.inverse:
+        return w.node("SpaceToDepth", x, blocksize=op.factor)
+    return w.node("DepthToSpace", x, blocksize=op.factor, mode="DCR" if op.pixels_first else "CRD")
+
+
+@writes(Lookup)
+def lookup(w: Writer, op: Lookup, y: Value, table: Value, ids: Value) -> str:
+    return w.node("Gather", table, ids)
 
 
 @writes(Gather)

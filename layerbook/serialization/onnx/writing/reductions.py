@@ -1,14 +1,18 @@
 """Matrix products, reductions, softmax and the normalisations."""
 
+from math import prod
+
 import numpy as np
 
+from layerbook.dims import known_equal
 from layerbook.layers import BatchNormalizationLayer
 from layerbook.ops.elementwise import full
 from layerbook.ops.graph import Value
 from layerbook.ops.linear import MatMul
-from layerbook.ops.movement import Transpose, transpose
+from layerbook.ops.movement import Transpose, reshape, transpose
 from layerbook.ops.normalization import (
     BatchNormalization,
+    GroupNormalization,
     LayerNormalization,
     LocalResponseNormalization,
 )
@@ -68,6 +72,25 @@ def layer_normalization(
     if order == sorted(order):
         return handle
     return w.node("Transpose", handle, perm=np.argsort(order).tolist())
+
+
+@writes(GroupNormalization)
+def group_normalization(
+    w: Writer, op: GroupNormalization, y: Value, x: Value, *weights: Value
+) -> str | None:
+    """Its own operator came after our opset, so groups are instances, as PyTorch writes them."""
+    if y.dtype != FLOAT or is_symbolic(op.groups):
+        return None
+    neutral = [full((op.groups,), number, x.dtype) for number in (1, 0)]
+    if x.ndim > 2 and known_equal(op.groups, x.shape[1]):
+        affine = *weights, *neutral[len(weights) :]
+        return w.node("InstanceNormalization", x, *affine, epsilon=op.epsilon)
+    grouped = reshape(x, (x.shape[0], op.groups, x.shape[1] // op.groups * prod(x.shape[2:])))
+    handle = w.node("InstanceNormalization", grouped, *neutral, epsilon=op.epsilon)
+    handle = w.node("Reshape", handle, w.node("Shape", x))
+    for kind, weight in zip(("Mul", "Add"), weights):
+        handle = w.node(kind, handle, reshape(weight, (x.shape[1], *[1] * (x.ndim - 2))))
+    return handle
 
 
 @writes(LocalResponseNormalization)
