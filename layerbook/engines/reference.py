@@ -146,13 +146,12 @@ def _elements(windows: Sequence[Windows]) -> tuple[Array, Array, Array]:
         return np.reshape(both, (*both.shape[:-2], -1))
 
     for axis in windows:
-        first, elements, step, weights = axis.runs()
-        t = np.arange(max(elements.max(), 1))
-        inside = t < elements[:, None]
-        element = np.where(inside, first[:, None] + t * step, 0)
+        runs = axis.runs()
+        element, inside = runs.elements()
+        weights = inside if runs.weights is None else runs.weights[:, : inside.shape[1]]
         position = join(np.add, position * axis.length, element)
         real = join(np.logical_and, real, inside)
-        weight = join(np.multiply, weight, inside if weights is None else weights[:, t])
+        weight = join(np.multiply, weight, weights)
     return position, real, weight
 
 
@@ -210,10 +209,9 @@ def _arg_pool(op: ArgPool, x: Array, draws: Array | None = None) -> Any:
 
 
 @_compute.register
-def _arg_pool_in_regions(op: ArgPoolInRegions, x: Array, rows: Array, columns: Array) -> Any:
-    corner = rows[..., :, None] * x.shape[3] + columns[..., None, :]
+def _arg_pool_in_regions(op: ArgPoolInRegions, x: Array, *starts: Array) -> Any:
+    corner, offsets = op.places(x.shape[2:], starts)
     corner = np.broadcast_to(corner, x.shape[:2] + corner.shape[2:])
-    offsets = np.array([u * x.shape[3] + v for u, v in np.ndindex(op.size)])
     return corner + offsets[_gather(gather_spatial, x, corner[..., None] + offsets).argmax(-1)]
 
 

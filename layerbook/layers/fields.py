@@ -147,7 +147,7 @@ def _one_or_list(least: int, lengths: range, needs: str, or_text: bool = False) 
     return _custom(read, whole, *([_list_schema(whole, lengths)] if lengths else []))
 
 
-_PAIR, _SPATIAL, _ANY_RANK = range(2, 3), range(1, 3), range(1, 33)
+_PAIR, _SPATIAL, _ANY_RANK = range(2, 3), range(1, 4), range(1, 33)
 _SAME = {"sameupper": "SameUpper", "samelower": "SameLower"}
 
 
@@ -185,11 +185,13 @@ Ints: TypeAlias = int | tuple[int, ...]
 _Amounts: TypeAlias = int | tuple[int | tuple[int, int], ...]
 _Same: TypeAlias = Literal["SameUpper", "SameLower"]
 
-_SIZE = _one_or_list(1, _SPATIAL, "a whole number from 1, or [height, width]")
-_OFFSET = _one_or_list(0, _SPATIAL, "a whole number from 0, or [height, width]")
+_EACH = "[height, width], or [depth, height, width]"
+_SIZE = _one_or_list(1, _SPATIAL, f"a whole number from 1, or {_EACH}")
+_IMAGE_SIZE = _one_or_list(1, range(1, 3), "a whole number from 1, or [height, width]")
+_OFFSET = _one_or_list(0, _SPATIAL, f"a whole number from 0, or {_EACH}")
 _SIZES = _one_or_list(1, _ANY_RANK, "a whole number from 1, or one for each axis")
 _EXTENTS = _one_or_list(1, _ANY_RANK, "a whole number from 1, or one for each axis", True)
-_SPATIAL_EXTENT = _one_or_list(1, _SPATIAL, "a whole number from 1, or [height, width]", True)
+_SPATIAL_EXTENT = _one_or_list(1, _SPATIAL, f"a whole number from 1, or {_EACH}", True)
 _INDEX = _one_or_list(-LARGEST, range(0), "a whole number", True)
 _INDICES = _one_or_list(-LARGEST, range(1, 257), "a whole number, or a list of them", True)
 _LENGTH = _one_or_list(0, range(0), "a whole number from 0", True)
@@ -202,6 +204,7 @@ Count: TypeAlias = Annotated[int, Field(ge=1, le=LARGEST)]
 Whole: TypeAlias = Annotated[int, Field(ge=-LARGEST, le=LARGEST)]
 Axis: TypeAlias = Annotated[int, Field(ge=-32, lt=32)]
 Size: TypeAlias = Annotated[Ints, _SIZE[0], _SIZE[1]]
+ImageSize: TypeAlias = Annotated[Ints, _IMAGE_SIZE[0], _IMAGE_SIZE[1]]
 Offset: TypeAlias = Annotated[Ints, _OFFSET[0], _OFFSET[1]]
 Sizes: TypeAlias = Annotated[Ints, _SIZES[0], _SIZES[1]]
 # In these six, and in Amounts, a number may be an expression: see `Scope.lengths`.
@@ -226,7 +229,7 @@ Bound: TypeAlias = Annotated[
 def _read_factors(value: Any) -> Any:
     parts = value if isinstance(value, tuple) and len(value) in _SPATIAL else (value,)
     if not all(type(part) in (int, float) and 0 < part <= LARGEST for part in parts):
-        raise ValueError(f"needs a number above 0, or [height, width], got {_shown(value)}")
+        raise ValueError(f"needs a number above 0, or {_EACH}, got {_shown(value)}")
     return tuple(map(float, value)) if isinstance(value, tuple) else float(value)
 
 

@@ -3,6 +3,7 @@
 from math import prod
 from typing import Annotated, Literal, Self
 
+import numpy as np
 from pydantic import Field, model_validator
 
 from layerbook import dims, ops
@@ -65,7 +66,7 @@ class StochasticPoolingLayer(Layer):
 
     @model_validator(mode="after")
     def _check_depool(self) -> Self:
-        sizes = [(s, s) if isinstance(s, int) else s for s in (self.window, self.stride or ())]
+        sizes = [(s, s, s) if isinstance(s, int) else s for s in (self.window, self.stride or ())]
         if self.depool and any(window != stride for window, stride in zip(*sizes)):
             raise ValueError("depool needs a stride equal to the window")
         return self
@@ -96,6 +97,8 @@ class FractionalMaxPoolingLayer(Layer):
 
     Takes (N, C, H, W) or (C, H, W). Training draws regions for each sample and band; draws have
     shape (N, C, 2), in [0, 1), the first for the width and the second for the height.
+    It also takes (N, C, D, H, W), and (C, D, H, W) if a field has three numbers. There are then
+    three draws, for depth, height and width. Both orders are PyTorch's.
     An axis may have 1,048,576 cells at most.
     """
 
@@ -113,38 +116,46 @@ class FractionalMaxPoolingLayer(Layer):
     def _check_size(self) -> Self:
         if (self.output_size is None) == (self.output_ratio is None):
             raise ValueError("needs either output_size or output_ratio")
-        for field in "window", "output_size", "output_ratio":
-            if isinstance(value := getattr(self, field), tuple) and len(value) != 2:
-                raise ValueError(f"{field} needs one number or [height, width]")
-        if self.output_ratio and max(per_axis(self.output_ratio, 2, "output_ratio")) >= 1:
+        if self._stated_ranks() not in (set(), {2}, {3}):
+            raise ValueError(
+                "window, output_size and output_ratio each need one number, or else all of them "
+                "[height, width] or all [depth, height, width]"
+            )
+        if self.output_ratio and np.max(self.output_ratio) >= 1:
             raise ValueError(f"output_ratio must be below 1, got {self.output_ratio}")
         return self
 
+    def _stated_ranks(self) -> set[int]:
+        fields = self.window, self.output_size, self.output_ratio
+        return {len(value) for value in fields if isinstance(value, tuple)}
+
     def lower(self, scope: Scope, x: Value) -> Value:
-        if x.ndim not in (3, 4):
-            raise ShapeError(f"needs an (N, C, H, W) or (C, H, W) input, got {x.shape}")
-        images = ops.reshape(x, (1, *x.shape)[-4:])
-        plane, window = plane_of(images), per_axis(self.window, 2, "window")
+        (rank,) = self._stated_ranks() or {3 if x.ndim == 5 else 2}
+        if x.ndim not in (rank + 1, rank + 2):
+            axes = "C, D, H, W" if rank == 3 else "C, H, W"
+            raise ShapeError(f"needs an (N, {axes}) or ({axes}) input, got {x.shape}")
+        images = ops.reshape(x, (1, *x.shape)[-rank - 2 :])
+        plane, window = plane_of(images), per_axis(self.window, rank, "window")
         if dims.known_at_least(prod(plane), LARGEST + 1):
             raise ShapeError(f"a band may have {LARGEST} cells at most, got {prod(plane)}")
         if self.output_size:
-            sizes = per_axis(self.output_size, 2, "output_size")
+            sizes = per_axis(self.output_size, rank, "output_size")
         else:
-            ratios = per_axis(self.output_ratio, 2, "output_ratio")
+            ratios = per_axis(self.output_ratio, rank, "output_ratio")
             sizes = tuple(dims.scaled(n, ratio) for n, ratio in zip(plane, ratios))
-        samples = ops.cast(self._samples(scope, *images.shape[:2]), x.dtype)
-        for_axis = [ops.section(samples, 2, i, i + 1) for i in (1, 0)]
+        samples = ops.cast(self._samples(scope, rank, *images.shape[:2]), x.dtype)
+        for_axis = [ops.section(samples, 2, i, i + 1) for i in ((1, 0) if rank == 2 else range(3))]
         starts = map(_region_starts, for_axis, plane, window, sizes)
         y = gather_spatial(images, ArgPoolInRegions(window)(images, *starts))
         return ops.reshape(y, y.shape[-x.ndim :])
 
-    def _samples(self, scope: Scope, batch: int, bands: int) -> Value:
-        given = scope.given_draws((batch, bands, 2), 1)
+    def _samples(self, scope: Scope, rank: int, batch: int, bands: int) -> Value:
+        given = scope.given_draws((batch, bands, rank), 1)
         if given is not None:
             return given
         if scope.training and not self.fixed_regions:
-            return scope.uniform((batch, bands, 2))
-        return uniform(ops.constant(random_key(self.seed, "regions")), (1, bands, 2))
+            return scope.uniform((batch, bands, rank))
+        return uniform(ops.constant(random_key(self.seed, "regions")), (1, bands, rank))
 
 
 def _region_starts(u: Value, length: int, size: int, count: int) -> Value:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self, TypeAlias, TypeVar
 
 from pydantic import Field, model_validator
 
-from layerbook.layers.fields import Record, Size, per_axis
+from layerbook.layers.fields import ImageSize, Record, per_axis
 
 ImageLayout: TypeAlias = Literal["NCHW", "NHWC", "NHW"]
 Length = TypeVar("Length")
@@ -13,11 +13,11 @@ Length = TypeVar("Length")
 class Preprocessing(Record):
     """Resize, crop the centre, divide by `divisor`, subtract `mean`, and divide by `std`."""
 
-    resize: Size | None = None
+    resize: ImageSize | None = None
     """The new length of the shorter side, or an exact [height, width]."""
     filter: Literal["Bilinear", "Bicubic", "Nearest", "Box", "Lanczos"] = "Bilinear"
     """Pillow's filter of that name, which antialiases when it shrinks (Nearest aside)."""
-    crop: Size | None = None
+    crop: ImageSize | None = None
     """The side of a square, or [height, width]."""
     transparency: Literal["White", "Black", "Drop"] = "White"
     """The background that shows through. Drop ignores alpha, and so shows any hidden colour."""

@@ -10,10 +10,10 @@ from layerbook.ops.windows import Sliding
 
 def plane_of(x: Value) -> Shape:
     """The lengths of the axes after batch and band."""
-    if x.ndim not in (3, 4):
+    if x.ndim not in (3, 4, 5):
         raise ShapeError(
-            "needs an input of shape (batch, bands, height, width) or (batch, bands, length), "
-            f"got {x.shape}"
+            "needs an input of shape (batch, bands, height, width), (batch, bands, length) or "
+            f"(batch, bands, depth, height, width), got {x.shape}"
         )
     if not all(dims.expect_at_least(n, 1) for n in x.shape[2:]):
         raise ShapeError(f"needs at least one cell in each band, got an input of shape {x.shape}")

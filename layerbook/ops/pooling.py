@@ -3,6 +3,7 @@
 A plane is the spatial extent of one channel of one sample.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import inf, prod
@@ -14,7 +15,18 @@ from layerbook.dims import known_at_least
 from layerbook.errors import ShapeError
 from layerbook.ops.activations import relu
 from layerbook.ops.elementwise import cast, equal, sign, where
-from layerbook.ops.graph import DOUBLE, FLOAT, INDEX, Composite, DType, Gradients, Op, Shape, Value
+from layerbook.ops.graph import (
+    DOUBLE,
+    FLOAT,
+    INDEX,
+    Array,
+    Composite,
+    DType,
+    Gradients,
+    Op,
+    Shape,
+    Value,
+)
 from layerbook.ops.indexing import Gather, Scatter
 from layerbook.ops.movement import along, reshape
 from layerbook.ops.reduction import detach, first_position, is_first, reduce
@@ -193,7 +205,7 @@ def divisors(windows: tuple[Windows, ...], dtype: DType) -> Value:
     first, *rest = (
         along(Divisors(axis, dtype)(), i, len(windows)) for i, axis in enumerate(windows)
     )
-    return first * rest[0] if rest else first
+    return prod(rest, start=first)
 
 
 @dataclass(frozen=True)
@@ -227,7 +239,7 @@ class ArgPool(Composite):
 class ArgPoolInRegions(Op):
     """Argmax for fractional max pooling: windows of one size, placed anew in each plane.
 
-    Inputs: x, then the rows' and the columns' starts, each (batch or 1, channels, windows). Kernels
+    Inputs: x, then the starts on each spatial axis, each (batch or 1, channels, windows). Kernels
     rely on the starts being evenly spaced, to within one element, from the first possible position
     to the last.
     """
@@ -235,8 +247,15 @@ class ArgPoolInRegions(Op):
     size: tuple[int, ...]
 
     def result(self, *inputs: Value) -> tuple[Shape, DType]:
-        x, rows, columns = inputs
-        return (*x.shape[:2], rows.shape[2], columns.shape[2]), INDEX
+        x, *starts = inputs
+        return (*x.shape[:2], *(each.shape[2] for each in starts)), INDEX
+
+    def places(self, spatial: Shape, starts: Sequence[Array]) -> tuple[Array, Array]:
+        """Flat spatial indices: of each window's first element, and of its others from there."""
+        corners = np.zeros(starts[0].shape[:2], np.int64)
+        for axis, (length, each) in enumerate(zip(spatial, starts)):
+            corners = corners[..., None] * length + np.expand_dims(each, tuple(range(2, 2 + axis)))
+        return corners, np.ravel_multi_index(tuple(np.indices(self.size)), spatial).ravel()
 
 
 # Between (N, C, *spatial) and the flattened spatial indices that pooling gives for each channel.

@@ -31,6 +31,12 @@ class Runs(NamedTuple):
     step: int = 1
     weights: Array | None = None
 
+    def elements(self) -> tuple[Array, Array]:
+        """Two tables of shape (windows, longest size): each element, and whether there is one."""
+        t = np.arange(max(self.sizes.max(), 1))
+        exists = t < self.sizes[:, None]
+        return np.where(exists, self.first[:, None] + t * self.step, 0), exists
+
 
 @dataclass(frozen=True)
 class Windows(ABC):
@@ -148,9 +154,27 @@ class Sliding(Windows):
         found = np.where(element % common == 0, np.maximum((high - first) // step + 1, 0), 0)
         return Runs(np.minimum(first, self.count - 1), found, step)
 
+    def phases(self) -> list[tuple[range, "Sliding", range]]:
+        """The transposed convolution, by output position modulo the stride.
+
+        Each phase has its taps, the windows that meet them in reverse, and its output positions.
+        """
+        size, stride, dilation = self.size, self.stride, self.dilation
+        common, phases = gcd(stride, dilation), []
+        for residue in range(min(stride, self.length)):
+            element, positions = residue + self.before, range(residue, self.length, stride)
+            reaching = (t for t in range(size) if (element - t * dilation) % stride == 0)
+            taps = range(next(reaching, size), size, stride // common)
+            before = (taps[-1] * dilation - element) // stride if taps else 0
+            window = Sliding(self.count, len(positions), len(taps), 1, dilation // common, before)
+            phases.append((taps, window, positions))
+        return phases
+
 
 def down_and_across(windows: Sequence[AnyWindows]) -> tuple[AnyWindows | Sliding, AnyWindows]:
     """The windows of the rows and of the columns. Engines take a 1-D plane as one row."""
+    if len(windows) > 2:
+        raise TypeError(f"kernels take 1-D and 2-D windows, not {len(windows)}-D: see volumes.py")
     return windows[0] if len(windows) == 2 else Sliding(1, 1, 1), windows[-1]
 
 

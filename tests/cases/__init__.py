@@ -1,8 +1,9 @@
 """The one table of layer cases. Every check in test_layers.py runs on every row."""
 
-from tests.cases import general, indexing, normalization, padding, pooling, resizing, types
+from tests.cases import general, indexing, normalization, padding, pooling, resizing, types, volumes
 
 FLOAT_CASES = [
+    *volumes.CASES,
     *pooling.CASES,
     *general.CASES,
     *padding.CASES,

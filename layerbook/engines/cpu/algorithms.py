@@ -1,7 +1,7 @@
 """Algorithm selection: rewrites each op, by shape, into the CPU engine's own ops."""
 
 from itertools import product
-from math import gcd, prod
+from math import prod
 
 from layerbook.engines.buffers import channels_last, round_up
 from layerbook.engines.constants import derived
@@ -215,7 +215,7 @@ def _transposed(value: Value, forward: Convolution, fast_paths: bool) -> Value:
     weight = transpose(weight, (0, 2, 1, *range(3, weight.ndim)))
     weight = reshape(weight, (groups * channels, inputs // groups, *sizes))
     parts = []
-    for phases in product(*map(_phases, forward.windows)):
+    for phases in product(*map(Sliding.phases, forward.windows)):
         taps, windows, positions = zip(*phases)
         part = weight
         for axis, used in enumerate(taps, 2):
@@ -224,19 +224,6 @@ def _transposed(value: Value, forward: Convolution, fast_paths: bool) -> Value:
             )
         parts.append((part, windows, positions))
     return _convolve(value, groups, parts, fast_paths)
-
-
-def _phases(axis: Sliding) -> list[tuple[range, Sliding, range]]:
-    """For each output position modulo the stride: its taps, windows and output positions."""
-    common, phases = gcd(axis.stride, axis.dilation), []
-    for residue in range(min(axis.stride, axis.length)):
-        element, positions = residue + axis.before, range(residue, axis.length, axis.stride)
-        reaching = (t for t in range(axis.size) if (element - t * axis.dilation) % axis.stride == 0)
-        taps = range(next(reaching, axis.size), axis.size, axis.stride // common)
-        before = (taps[-1] * axis.dilation - element) // axis.stride if taps else 0
-        window = Sliding(axis.count, len(positions), len(taps), 1, axis.dilation // common, before)
-        phases.append((taps, window, positions))
-    return phases
 
 
 def _weight_gradient(value: Value, forward: Convolution) -> Value:

@@ -28,6 +28,7 @@ from layerbook.ops.passes import deduplicated, expanded
 from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool
 from layerbook.ops.reduction import Reduce
 from layerbook.ops.verifier import verified
+from layerbook.ops.volumes import without_volumes
 
 _LONGEST_ROW = 2048  # the longest row summed in one run, to bound rounding error
 # Functions that are not expanded into primitives, because `kernels.mathematics` has faster code.
@@ -44,7 +45,7 @@ def plan_graph(
     if whole:
         graph = deduplicated(expanded(graph, _NATIVE))
         graph = verified("batch slicing", graph, sliced(graph, threads))
-    chosen = graph.rewritten(partial(choose, fast_paths=fast_paths))
+    chosen = without_volumes(graph).rewritten(partial(choose, fast_paths=fast_paths))
     graph = deduplicated(expanded(verified("algorithm selection", graph, chosen), _NATIVE))
     graph = verified("fusion", graph, fused(graph, _takes_epilogue), removes=is_fusible)
     planner = _Planner(graph, Schedule(threads), fast_paths)

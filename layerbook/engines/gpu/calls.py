@@ -53,6 +53,8 @@ class CudnnCall:
 
 def _regular(windows: Sequence[Windows]) -> list[Sliding] | None:
     """The row and column windows if cuDNN can express them (symmetric padding), else None."""
+    if len(windows) not in (1, 2):
+        return None
     axes = []
     for axis in down_and_across(windows):
         if isinstance(axis, Bins) and axis.length and axis.length % axis.count == 0:
@@ -63,7 +65,7 @@ def _regular(windows: Sequence[Windows]) -> list[Sliding] | None:
         if (axis.length + 2 * axis.before - axis.span) // axis.stride + 1 != axis.count:
             return None
         axes.append(axis)
-    return axes if len(windows) in (1, 2) else None
+    return axes
 
 
 class Pooling(NamedTuple):

@@ -31,6 +31,7 @@ from layerbook.ops.passes import deduplicated, expanded, substituted
 from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool
 from layerbook.ops.reduction import Reduce
 from layerbook.ops.verifier import verified
+from layerbook.ops.volumes import without_volumes
 from layerbook.ops.windows import Bins, Windows, transposed
 
 Accepts: TypeAlias = Callable[[Op, Value], bool]  # whether cuDNN can run an op on this input
@@ -71,6 +72,7 @@ def kernels_only(
     graph = deduplicated(expanded(graph))
     adapted = _reading_maxima(_saving_maxima(graph, accepts), accepts, saved)
     graph = verified("cuDNN's max gradients", graph, adapted, keeps=["outputs"])
+    graph = without_volumes(graph)
     chosen = graph.rewritten(partial(_choose, accepts, dict(zip(graph.inputs, saved))))
     graph = deduplicated(expanded(verified("kernel selection", graph, chosen)))
     checked = partial(verified, reads_half=True)
@@ -109,7 +111,7 @@ def _choose(accepts: Accepts, sources: Mapping[Value, Value], value: Value) -> V
             pool = Pool("Sum", tuple(transposed(Bins(length, 1)) for length in value.shape[2:]))
             if accepts(pool, x):
                 return pool(x)
-        case Scatter():
+        case Scatter() if value.ndim < 5:
             arg_pool = sources.get(inputs[1], inputs[1]).op
             if isinstance(arg_pool, ArgPool):
                 windows = arg_pool.windows

@@ -12,6 +12,8 @@ from layerbook.ops.graph import Shape
 class BandReducerLayer(Layer):
     """(N, C, H, W) to (N, C, 1, 1): the PoolingLayer whose window is the whole input.
 
+    It takes (N, C, L) and (N, C, D, H, W) too.
+
     >>> BandReducerLayer(mode="Avg", alpha=2.0)([[[[1.0, 2.0], [3.0, 6.0]]]]).tolist()
     [[[[6.0]]]]
     """

@@ -1,4 +1,4 @@
-"""Convolution and transposed convolution, in one or two dimensions."""
+"""Convolution and transposed convolution, in one, two or three dimensions."""
 
 from math import prod
 from typing import Literal, Self

@@ -47,7 +47,7 @@ class WindowedLayer(Layer):
 
 @register
 class PoolingLayer(WindowedLayer):
-    """One value for each window of each band of an (N, C, H, W) or (N, C, L) input.
+    """One value for each window of each band of (N, C, H, W), (N, C, L) or (N, C, D, H, W).
 
     Max and MaxAbs (which keeps the sign) take the first of equal values, and NaN if there is one.
     Lp is sum(abs(x) ** p) ** (1 / p). Its powers neither overflow nor underflow, for any p.

@@ -20,20 +20,20 @@ OPERATORS = """
     RMSNormalization LpNormalization MeanVarianceNormalization ReduceL1 ReduceSumSquare ReduceLogSum
     SpaceToDepth
 """.split()  # noqa: SIM905
+# This test's data divides by what ceil_mode adds past the padding. ONNX Runtime and PyTorch do not.
+COUNTS_THE_OVERHANG = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 LIGHT = sorted((Path(onnx.__file__).parent / "backend/test/data/light").glob("*.onnx"))
 
 
 def in_scope(test):
-    """One node, with float32 data that is neither empty nor scalar, and no 3-D window."""
+    """One node, with float32 data that is neither empty nor scalar."""
     nodes, (inputs, expected) = test.model.graph.node, test.data_sets[0]
     if len(nodes) != 1 or nodes[0].op_type not in OPERATORS or "training" in test.name:
         return False
     arrays = [inputs[0], *expected]
     if not all(isinstance(x, np.ndarray) and x.dtype == np.float32 for x in arrays):
         return False
-    kind = nodes[0].op_type
-    windowed = kind.startswith("Conv") or (kind.endswith("Pool") and "Global" not in kind)
-    return inputs[0].ndim and all(x.size for x in arrays) and not (windowed and inputs[0].ndim > 4)
+    return inputs[0].ndim and all(x.size for x in arrays)
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +54,10 @@ def test_node_tests(operator, node_tests, tmp_path):
         for declared, values in zip(model.graph.input[1:], rest, strict=True):
             tensor = onnx.numpy_helper.from_array(np.asarray(values), declared.name)
             model.graph.initializer.append(tensor)
+        model.ir_version = 10  # which ONNX Runtime reads
         network = loaded(model, tmp_path)
+        if test.name == COUNTS_THE_OVERHANG:
+            expected = runtime(tmp_path / "model.onnx")(x)
         sampled = test is tests[0] and operator in ("Conv", "Gemm", "MaxPool", "Resize", "Pad")
         for device in (
             ["reference", "cpu"] if sampled or "antialias" in test.name else ["reference"]

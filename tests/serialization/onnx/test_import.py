@@ -189,8 +189,6 @@ def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
         loaded(model, tmp_path)
     assert [problem.split(": ", 1)[1] for problem in caught.value.problems] == [
         "node 'first' (Hardmax): this operator is not supported",
-        "node 'second' (MaxPool): 3-D windows are not supported, only 1-D and 2-D",
-        "node 'third' (Conv): 3-D windows are not supported, only 1-D and 2-D",
         "node 'fifth' (Pad): mode 'spiral' is not supported, only constant, reflect, edge, wrap",
         "node 'fifth' (Pad): attribute 'colour' is not supported",
         "node 5 (Relu): operators of the domain 'com.example' are not supported",

@@ -142,9 +142,9 @@ def _resized(
     moving = sorted({*wanted, *(axis for axis, ends in regions.items() if ends != (0, 1))})
     if not moving:
         return x
-    if len(moving) > 2:
-        raise FormatError(f"resizing {len(moving)} axes at once is not supported, only 1 or 2")
-    spatial = list(range(2, x.ndim)) if moving[0] >= 2 and x.ndim <= 4 else moving
+    if len(moving) > 3:
+        raise FormatError(f"resizing {len(moving)} axes at once is not supported, only 1 to 3")
+    spatial = list(range(2, x.ndim)) if moving[0] >= 2 and x.ndim <= 5 else moving
     others = [axis for axis in range(x.ndim) if axis not in spatial]
     if len(others) > 2:
         raise FormatError(f"resizing axes {moving} of a tensor of rank {x.ndim} is not supported")

@@ -32,8 +32,8 @@ Ints: TypeAlias = list[int] | None
 
 
 def _each_axis(x: Variable, name: str, given: Ints, default: int = 1) -> list[int]:
-    if x.ndim not in (3, 4):
-        raise FormatError(f"needs an input of rank 3 or 4, got one of rank {x.ndim}")
+    if x.ndim not in (3, 4, 5):
+        raise FormatError(f"needs an input of rank 3, 4 or 5, got one of rank {x.ndim}")
     if given and len(given) != x.ndim - 2:
         raise FormatError(f"{name} has {len(given)} numbers for {x.ndim - 2} axes")
     return given or [default] * (x.ndim - 2)
@@ -177,7 +177,7 @@ def _pooling(
 
 def _global_pooling(mode: Any, builder: Builder, x: Variable, *, p: int = 2) -> Operand:
     layer = L.BandReducerLayer(mode=mode, p=p)
-    if x.ndim <= 4:
+    if x.ndim <= 5:
         return builder.add(layer, x)
     pooled = builder.add(layer, builder.add(L.FlattenLayer(axis=2), x))
     return unsqueezed(builder, pooled, range(3, x.ndim))

@@ -98,10 +98,6 @@ class Translation:
             elif get_origin(allowed) is Literal and value not in get_args(allowed):
                 choices = ", ".join(map(str, get_args(allowed)))
                 problems.append(f"{each.name} {shown(value)} is not supported, only {choices}")
-        weight = self.values.get(node.input[1]) if node.input[1:] else None
-        rank = getattr(weight, "ndim", 2) - 2 if node.op_type.startswith("Conv") else 0
-        if (rank := max(rank, len(attributes.get("kernel_shape", ())))) > 2:
-            problems.append(f"{rank}-D windows are not supported, only 1-D and 2-D")
         data = self.values.get(node.input[0]) if node.input else None
         if attributes.get("training_mode") and not isinstance(data, np.ndarray):
             problems.append("training mode is not supported")

@@ -11,7 +11,7 @@ import numpy as np
 from layerbook.dims import UndecidedError, known_equal
 from layerbook.ops.graph import Array, Value
 from layerbook.ops.pooling import SCALED_MODES, ArgPool, ArgPoolInRegions, Pool
-from layerbook.ops.types import BOOL, DOUBLE, FLOAT, INT64, DType
+from layerbook.ops.types import BOOL, DOUBLE, FLOAT, DType
 from layerbook.ops.windows import Sliding, Windows
 from layerbook.serialization.onnx.writing.elementwise import require_float
 from layerbook.serialization.onnx.writing.lengths import is_symbolic
@@ -144,9 +144,9 @@ def max_unpool(w: Writer, op: ArgPool, source: Value, values: Value, overwrite: 
 
 
 def fractional(w: Writer, op: ArgPoolInRegions, x: Value, *starts: Value) -> str:
-    channels, height, width = map(int, x.shape[1:])
-    rows, columns = (computed(each)[0].astype(INT64) for each in starts)
-    corners = (np.arange(channels)[:, None] * height + rows)[..., None] * width + columns[:, None]
-    flattened, offsets = w.node("Flatten", x), (i * width + j for i, j in np.ndindex(op.size))
+    channels, *spatial = map(int, x.shape[1:])
+    corners, offsets = op.places(tuple(spatial), [computed(each) for each in starts])
+    corners = (corners[0].T + np.arange(channels) * prod(spatial)).T
+    flattened = w.node("Flatten", x)
     parts = [w.node("Gather", flattened, w.constant(corners + n), axis=1) for n in offsets]
     return w.node("Max", *parts)
