@@ -18,6 +18,7 @@ INFINITIES = {"Infinity": math.inf, "-Infinity": -math.inf}
 MOST_LAYERS = 200_000  # in a file, and as run: sharing lets a small file describe a vast network
 DEEPEST = 64  # layers inside layers
 _DEEPEST_JSON = 4 * DEEPEST  # lists and objects inside each other
+_FEW_LINKS = 4
 _TOO_DEEP = f"the JSON is nested more than {_DEEPEST_JSON} deep"
 _HALF_PAIR = re.compile("[\ud800-\udfff]")  # JSON can spell one, but it is not text
 
@@ -134,27 +135,35 @@ def json_path(place: Sequence[int | str]) -> str:
 
 
 def render(document: dict[str, Any]) -> str:
-    """Strict JSON. A network has a line for each top-level field, layer and link."""
-    if not any(_spreads(key, value) for key, value in document.items()):
-        return inline(document) + "\n"
-    fields = [_field(key, value, "  ") for key, value in document.items()]
+    """Strict JSON. A network has a line for each top-level field, layer and link.
+
+    A model with a signature, as every imported one has, may have hundreds of layers. It is written
+    densely: a few links or ports share a line, and an inner network ends on its last layer's.
+    """
+    dense = "signature" in document
+    if not any(_spreads(key, value, dense) for key, value in document.items()):
+        return inline(document, "", dense) + "\n"
+    fields = [_field(key, value, "  ", dense) for key, value in document.items()]
     return _block("{}", fields, "") + "\n"
 
 
-def _spreads(key: str, value: Any) -> bool:
+def _spreads(key: str, value: Any, dense: bool) -> bool:
+    """Whether each item in a field gets a line."""
     if isinstance(value, list | tuple):
-        return any(isinstance(item, dict) for item in value)
-    return key == "links" and isinstance(value, dict) and bool(value)
+        records = [item for item in value if isinstance(item, dict)]
+        return len(records) > dense or any("class" in item for item in records)
+    return key == "links" and isinstance(value, dict) and len(value) > dense * _FEW_LINKS
 
 
-def _field(key: str, value: Any, indent: str) -> str:
+def _field(key: str, value: Any, indent: str, dense: bool) -> str:
     deeper = indent + "  "
-    if not _spreads(key, value):
-        text = inline(value, indent)
+    if not _spreads(key, value, dense):
+        text = inline(value, indent, dense)
     elif isinstance(value, dict):
-        text = _block("{}", [_field(name, item, deeper) for name, item in value.items()], indent)
+        lines = [_field(name, item, deeper, dense) for name, item in value.items()]
+        text = _block("{}", lines, indent)
     else:
-        text = _block("[]", [inline(item, deeper) for item in value], indent)
+        text = _block("[]", [inline(item, deeper, dense) for item in value], indent)
     return f"{inline(key)}: {text}"
 
 
@@ -163,12 +172,17 @@ def _block(brackets: str, lines: list[str], indent: str) -> str:
     return f"{brackets[0]}\n{body}\n{indent}{brackets[1]}"
 
 
-def inline(value: Any, indent: str = "") -> str:
+def inline(value: Any, indent: str = "", dense: bool = False) -> str:
     """A value on one line, but for any layers and links in it."""
     if isinstance(value, dict):
-        return "{" + ", ".join(_field(key, item, indent) for key, item in value.items()) + "}"
+        fields = [_field(key, item, indent, dense) for key, item in value.items()]
+        if dense and "class" in value:  # what takes one line goes on the first
+            fields.sort(key=lambda text: "\n" in text)
+            if fields[-1].endswith(closing := f"\n{indent}]"):
+                fields[-1] = fields[-1].removesuffix(closing) + "]"
+        return "{" + ", ".join(fields) + "}"
     if isinstance(value, list | tuple):
-        return "[" + ", ".join(inline(item, indent) for item in value) + "]"
+        return "[" + ", ".join(inline(item, indent, dense) for item in value) + "]"
     if isinstance(value, float) and math.isinf(value):
         value = "Infinity" if value > 0 else "-Infinity"
     try:

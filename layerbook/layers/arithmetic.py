@@ -3,12 +3,14 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from layerbook import dims, ops
 from layerbook.errors import ShapeError
 from layerbook.layers.base import Layer, register
-from layerbook.layers.fields import Axes, Values, Weight
+from layerbook.layers.fields import Axes, Count, Values, Weight
 from layerbook.layers.lowering import Scope
 from layerbook.ops import Value
 from layerbook.ops.graph import INDEX
@@ -165,6 +167,20 @@ class ConstantLayer(Layer):
     def lower(self, scope: Scope) -> Value:
         value = ops.constant(self.value.array)
         return ops.cast(value, scope.dtype) if is_float(value.dtype) else value
+
+
+@register
+class ParameterLayer(Layer):
+    """Takes no input, and gives a weight, such as a class token. Its key is the layer's path."""
+
+    shape: Annotated[tuple[Count, ...], Field(max_length=32)]
+    weight: Weight = None
+
+    def weight_key(self, name: str, field: str) -> str:
+        return name if name and not self.weight_keys else super().weight_key(name, field)
+
+    def lower(self, scope: Scope) -> Value:
+        return scope.weight("weight", self.shape)
 
 
 def _order_reversed(x: Value) -> Value:

@@ -19,7 +19,15 @@ from layerbook.errors import (
     suggestion,
 )
 from layerbook.layers import lowering, records
-from layerbook.layers.fields import PRECISIONS, InputShape, Precision, Record, SampleShape, Scores
+from layerbook.layers.fields import (
+    PRECISIONS,
+    InputShape,
+    Keys,
+    Precision,
+    Record,
+    SampleShape,
+    Scores,
+)
 from layerbook.layers.problems import problems
 from layerbook.layers.signature import (
     Port,
@@ -28,7 +36,7 @@ from layerbook.layers.signature import (
     stated_shapes,
     with_every_length_named,
 )
-from layerbook.layers.tree import Tree, with_weights
+from layerbook.layers.tree import Tree, join, with_weights
 from layerbook.ops.graph import Shape, Value
 from layerbook.ops.types import DType
 from layerbook.tensor import Tensor
@@ -95,6 +103,8 @@ class Layer(Record):
     scores: Scores | None = None
     """What a model's output is: logits for one softmax, logits for a sigmoid each, probabilities,
     or a regression's values. `fit` records it, and `run` and `predict` go by it."""
+    weight_keys: Keys = None
+    """For a weight's field, the key that it has in place of this layer's name and that field."""
 
     # Whether the layer only hands values to other layers, each of which has its own precision.
     is_container: ClassVar[bool] = False
@@ -267,6 +277,10 @@ class Layer(Record):
         fields = records.weight_fields(type(self))
         return [field for field in fields if self.__dict__[field] is not False]
 
+    def weight_key(self, name: str, field: str) -> str:
+        """A weight's key within the enclosing layer, in which this one goes by `name`."""
+        return (self.weight_keys or {}).get(field) or join(name, field)
+
     @classmethod
     def optional_fields(cls) -> list[str]:
         return [field for field, optional in records.weight_fields(cls).items() if optional]
@@ -359,6 +373,13 @@ class Layer(Record):
             self.__dict__.update(
                 {f: False for f in self.optional_fields() if getattr(self, f) is None}
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_weight_keys(self) -> Self:
+        fields = records.weight_fields(type(self))
+        if others := [field for field in self.weight_keys or () if field not in fields]:
+            raise ValueError(f"weight_keys: this layer has no weight {listing(others)}")
         return self
 
     @model_validator(mode="after")

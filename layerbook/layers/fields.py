@@ -1,11 +1,11 @@
 """The types of layers' fields, each with its check, its message and its JSON Schema."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from types import UnionType
-from typing import Annotated, Any, Literal, Self, TypeAlias, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar, Union, get_args, get_origin
 
 import numpy as np
 from pydantic import (
@@ -271,6 +271,44 @@ _PORT_SHAPE = _custom(
     _read_port_shape, _list_schema({"anyOf": [_whole_schema(0, True), {"type": "null"}]}, range(33))
 )
 PortShape: TypeAlias = Annotated[tuple[int | str | None, ...], _PORT_SHAPE[0], _PORT_SHAPE[1]]
+
+
+Item = TypeVar("Item")
+
+
+class FrozenMap(Mapping[str, Item]):
+    """A JSON object as the field of a frozen record."""
+
+    def __init__(self, items: Mapping[str, Item]) -> None:
+        self._items = dict(items)
+
+    def __getitem__(self, name: str) -> Item:
+        return self._items[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self._items))  # equal mappings are written alike
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._items)
+
+
+def _read_keys(value: Any) -> Mapping[str, str] | None:
+    if value is None:
+        return None
+    if not isinstance(value, Mapping) or not all(type(k) is str and k for k in value.values()):
+        raise ValueError(f'needs a key for a field, as in {{"weight": "gamma"}}, got {value!r:.60}')
+    return FrozenMap(value) or None
+
+
+_KEY_SCHEMA = {"type": "string", "minLength": 1}
+_KEYS = _custom(_read_keys, {"type": ["object", "null"], "additionalProperties": _KEY_SCHEMA})
+Keys: TypeAlias = Annotated[Mapping[str, str] | None, _KEYS[0], _KEYS[1]]
 
 
 @dataclass(frozen=True)

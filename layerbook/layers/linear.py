@@ -45,6 +45,8 @@ class FullyConnectedLayer(AffineLayer):
     weight: Weight = None
     """Of shape (outputs, inputs)."""
     bias: OptionalWeight = None
+    transposed: bool = False
+    """Whether the weight is stored as (inputs, outputs), as GPT-2's are."""
 
     def lower(self, scope: Scope, x: Value) -> Value:
         if x.ndim < 2:
@@ -52,8 +54,10 @@ class FullyConnectedLayer(AffineLayer):
         if self.mode == "Flatten":
             x = ops.reshape(x, (x.shape[0], prod(x.shape[1:])))
         inputs = x.shape[-1]
-        weight = scope.weight("weight", (self.outputs, inputs), he_normal(inputs))
-        return self.finish(scope, ops.matmul(x, swap_last(weight)), x.ndim - 1, self.activation)
+        shape = (inputs, self.outputs) if self.transposed else (self.outputs, inputs)
+        weight = scope.weight("weight", shape, he_normal(inputs))
+        y = ops.matmul(x, weight if self.transposed else swap_last(weight))
+        return self.finish(scope, y, x.ndim - 1, self.activation)
 
 
 @register

@@ -231,7 +231,7 @@ class Scope:
             raise LayerbookError(
                 f"{self.where}: a layer with weights must be a field of the layer that uses it"
             )
-        if join(self.path, field) not in tree.weights:
+        if tree.key(self.path, field) not in tree.weights:
             raise LayerbookError(f"{self.where}: there is no field {field} of type Weight in use")
         key = tree.owner(self.path, field)
         held = tree.weights[key]
@@ -242,7 +242,7 @@ class Scope:
             if isinstance(held, Tensor) and is_float(held.dtype):
                 wide = promoted(float_type(held.dtype), self.dtype)
                 value = placeholder(held.shape, wide) if trace.variable else cast(value, wide)
-            frozen = self._frozen(key.rpartition(".")[0])
+            frozen = self._frozen(tree.holders[key])
             trace.slots[key] = Slot(
                 value, initial, trainable and not frozen and is_float(value.dtype)
             )
@@ -260,7 +260,7 @@ class Scope:
     def held_shape(self, field: str) -> Shape | None:
         """The shape of a weight that is present, for a layer that takes more than one shape."""
         tree = self.trace.tree
-        key = join(self.path, field)
+        key = tree.key(self.path, field)
         held = tree.weights[tree.owner(self.path, field)] if key in tree.weights else None
         return held.shape if isinstance(held, Tensor) else None
 

@@ -1,13 +1,14 @@
 """Networks: layers made of layers."""
 
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
 
 from layerbook.errors import FormatError, ShapeError, listing, suggestion
 from layerbook.layers.base import Layer, register
+from layerbook.layers.fields import FrozenMap
 from layerbook.layers.lowering import Scope
 from layerbook.layers.preprocessing import Preprocessing
 from layerbook.layers.signature import Port
@@ -79,33 +80,14 @@ def stated_preprocessing(model: Layer) -> Preprocessing | None:
     return model.preprocessing if isinstance(model, Network) else None
 
 
-class Links(Mapping[str, tuple[str, ...]]):
-    """A read-only mapping from a layer's name to the names of its inputs."""
-
-    def __init__(self, links: Any = None) -> None:
-        if not isinstance(links, Mapping | None):
-            raise ValueError("needs an object that gives layers' names the names of their inputs")
-        self._links: dict[str, tuple[str, ...]] = {}
-        for name, sources in (links or {}).items():
-            sources = [sources] if isinstance(sources, str) else sources
-            if not isinstance(sources, list | tuple) or any(type(s) is not str for s in sources):
-                raise ValueError(f"{name} needs a list of names, got {sources!r:.60}")
-            self._links[name] = tuple(sources)
-
-    def __getitem__(self, name: str) -> tuple[str, ...]:
-        return self._links[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(sorted(self._links))  # equal links are written alike
-
-    def __len__(self) -> int:
-        return len(self._links)
-
-    def __hash__(self) -> int:
-        return hash(tuple(self.items()))
-
-    def __repr__(self) -> str:
-        return repr(self._links)
+def _read_links(links: Any) -> Mapping[str, tuple[str, ...]]:
+    if not isinstance(links, Mapping | None):
+        raise ValueError("needs an object that gives layers' names the names of their inputs")
+    listed = {name: [s] if isinstance(s, str) else s for name, s in (links or {}).items()}
+    for name, sources in listed.items():
+        if not isinstance(sources, list | tuple) or any(type(s) is not str for s in sources):
+            raise ValueError(f"{name} needs a list of names, got {sources!r:.60}")
+    return FrozenMap({name: tuple(sources) for name, sources in listed.items()})
 
 
 _NAMES = {"type": ["array", "string"], "items": {"type": "string"}}
@@ -127,9 +109,9 @@ class DAGNetwork(Network):
     """The names of the network's outputs. The last layer by default."""
     links: Annotated[
         Mapping[str, tuple[str, ...]],
-        PlainValidator(Links),
+        PlainValidator(_read_links),
         WithJsonSchema({"type": "object", "additionalProperties": _NAMES}),
-    ] = Links()
+    ] = FrozenMap({})
 
     @model_validator(mode="after")
     def _check_links(self) -> Self:

@@ -44,19 +44,26 @@ class Tree:
         self.root, self._misses = root, 0
         self.layers: dict[str, Layer] = {}
         self.parents: dict[str, str | None] = {}
+        self.weights: dict[str, Any] = {}
+        self.holders: dict[str, str] = {}  # by key, the path of the layer that has the weight
+        self._keys: dict[tuple[str, str], str] = {}
         self._add(root, root.root_path, None)
-        self.weights: dict[str, Any] = {
-            join(path, field): getattr(layer, field)
-            for path, layer in self.layers.items()
-            for field in layer.weight_fields()
-        }
 
-    def _add(self, layer: Layer, path: str, parent: str | None) -> None:
-        if path in self.layers:
+    def _add(self, layer: Layer, name: str, parent: str | None) -> None:
+        if (path := join(parent or "", name)) in self.layers:
             raise FormatError(f"two layers have the path {path}; rename one")
         self.layers[path], self.parents[path] = layer, parent
-        for name, child in layer.children():
-            self._add(child, join(path, name), path)
+        for field in layer.weight_fields():
+            key = self._keys[path, field] = join(parent or "", layer.weight_key(name, field))
+            if key in self.weights:
+                raise FormatError(f"two weights have the key {key}; rename one, or share it")
+            self.weights[key], self.holders[key] = getattr(layer, field), path
+        for step, child in layer.children():
+            self._add(child, step, path)
+
+    def key(self, path: str, field: str) -> str:
+        """The key of what a layer holds in a field."""
+        return self._keys.get((path, field)) or join(path, field)
 
     def tensors(self) -> dict[str, Tensor]:
         return {key: held for key, held in self.weights.items() if isinstance(held, Tensor)}
@@ -109,7 +116,7 @@ class Tree:
 
     def owner(self, path: str, field: str) -> str:
         """The key under which a layer's weight is stored: its own, unless it is shared."""
-        key = join(path, field)
+        key = self.key(path, field)
         held = self.weights[key]
         if not isinstance(held, Shared):
             return key
@@ -141,13 +148,14 @@ def transformed(root: AnyLayer, changes: Callable[[str, Layer], dict[str, Any]])
 
 
 def with_weights(root: AnyLayer, weights: Mapping[str, Any]) -> AnyLayer:
-    known = Tree(root).weights
+    tree = Tree(root)
+    known = tree.weights
     if unused := [key for key in weights if key not in known or isinstance(known[key], Shared)]:
         hint = suggestion(unused[0], known) if len(unused) == 1 and unused[0] not in known else ""
         raise WeightsError(f"the model has no place for these weights: {listing(unused)}{hint}")
 
     def changes(path: str, layer: Layer) -> dict[str, Any]:
-        keys = {field: join(path, field) for field in layer.weight_fields()}
+        keys = {field: tree.key(path, field) for field in layer.weight_fields()}
         given = {field: weights[key] for field, key in keys.items() if key in weights}
         # An optional weight that is still awaited must not lapse when `weight` arrives.
         awaited = {f: True for f in layer.optional_fields() if f in keys and known[keys[f]] is None}

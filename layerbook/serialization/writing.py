@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from layerbook import jsontext
 from layerbook.errors import FormatError, LayerbookError, listing
 from layerbook.layers.base import FORMAT, Layer, require_finite
-from layerbook.layers.tree import Tree, join, transformed
+from layerbook.layers.tree import Tree, transformed
 from layerbook.serialization import disk, weights
 from layerbook.serialization.limits import (
     MOST_FILE_BYTES,
@@ -71,7 +71,7 @@ def _large_tensors(tree: Tree) -> dict[str, Tensor]:
         for path, layer in tree.layers.items()
         for field, value in layer.__dict__.items()
         if isinstance(value, Tensor) and value.array.size > MOST_INLINE
-        if (key := join(path, field)) not in parameters
+        if (key := tree.key(path, field)) not in parameters
     }
     if tensors or sum(tensor.array.size for tensor in parameters.values()) > MOST_INLINE:
         tensors |= parameters
@@ -94,11 +94,12 @@ class _Stored(Tensor):
 
 def _emptied(model: Layer, tensors: Mapping[str, Tensor]) -> Layer:
     """The model without these tensors, but still saying which optional weights it has."""
+    tree = Tree(model)
 
     def changes(path: str, layer: Layer) -> dict[str, Any]:
         fields: dict[str, Any] = {}
         for field, value in layer.__dict__.items():
-            if isinstance(value, Tensor) and (key := join(path, field)) in tensors:
+            if isinstance(value, Tensor) and (key := tree.key(path, field)) in tensors:
                 if field in layer.weight_fields():
                     fields[field] = True if field in layer.optional_fields() else None
                 else:

@@ -122,6 +122,16 @@ CASES = [
         for mode in ("Band", "Element")
     ),
     Case(L.ConstantLayer(value=np.float32([[0.1, 2.0]])), mixes_samples=True),
+    Case(
+        L.DAGNetwork(
+            layers=[L.ParameterLayer(name="token", shape=(1, 4)), L.ProductLayer()],
+            links={"1": ["input", "token"]},
+        ),
+        (3, 4),
+    ),
+    Case(
+        L.FullyConnectedLayer(outputs=3, transposed=True, weight_keys={"weight": "kernel"}), (2, 5)
+    ),
     Case(L.ReductionLayer(), IMAGES),
     Case(L.ReductionLayer(mode="Avg", axis=(0, 2)), IMAGES, mixes_samples=True),
     Case(L.ReductionLayer(mode="Max", axis=(1, 3), keep_axes=False), IMAGES),

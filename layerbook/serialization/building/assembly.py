@@ -1,8 +1,7 @@
 """From the builder's layers to a network that reads as if it had been written by hand."""
 
-import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from layerbook.errors import FormatError
@@ -10,55 +9,33 @@ from layerbook.layers import (
     ActivationLayer,
     BiasLayer,
     ConvolutionLayer,
-    DAGNetwork,
     FullyConnectedLayer,
     Layer,
-    PipelineNetwork,
     Shared,
     TransposedConvolutionLayer,
 )
+from layerbook.layers.tree import join
 from layerbook.serialization import limits
 from layerbook.serialization.building.builder import PRECISION_NAMES, Builder
-from layerbook.serialization.building.values import Variable
-from layerbook.serialization.shorthand import needed_links
+from layerbook.serialization.building.nesting import Block, Wiring, grouped
+from layerbook.serialization.building.paths import KeyOf, enclosing, named_weights, paths_of, tidied
+from layerbook.serialization.building.values import Variable, layer_of
 
 _AFFINE = ConvolutionLayer, TransposedConvolutionLayer, FullyConnectedLayer
-_SHORT_NAMES = {
-    "Convolution": "conv",
-    "TransposedConvolution": "deconv",
-    "FullyConnected": "fc",
-    "BatchNormalization": "bn",
-    "LayerNormalization": "norm",
-    "RMSNormalization": "norm",
-    "GroupNormalization": "norm",
-    "InstanceNormalization": "norm",
-    "Embedding": "embedding",
-    "PixelShuffle": "shuffle",
-    "LocalResponseNormalization": "lrn",
-    "Pooling": "pool",
-    "BandReducer": "global_pool",
-}
 
 
 def assembled(builder: Builder, outputs: Sequence[Variable], own_fields: dict[str, Any]) -> Layer:
     steps, outputs = _merged(builder.variables, outputs)
     if len(steps) > limits.MOST_LAYERS:
         raise FormatError(f"a model may have {limits.MOST_LAYERS:,} layers at most")
-    names = _names(builder.inputs, steps)
-    layers = _sharing([_layer(step).replace(name=names[step]) for step in steps])
-    fields = own_fields | {"precision": PRECISION_NAMES[builder.dtype], "layers": layers}
-    inputs = [names[x] for x in builder.inputs]
-    sources = {names[step]: tuple(names[x] for x in step.inputs) for step in steps}
-    links = needed_links(inputs, layers, sources)
-    ends = None if outputs == (steps[-1:] or builder.inputs) else [names[y] for y in outputs]
-    if builder.inputs and not links and not ends and all(step.inputs for step in steps) and steps:
-        return PipelineNetwork.from_document(fields)
-    return DAGNetwork.from_document(fields | {"inputs": inputs, "links": links, "outputs": ends})
-
-
-def _layer(step: Variable) -> Layer:
-    assert step.layer is not None
-    return step.layer
+    inputs = _input_names(builder.inputs)
+    taken = set(inputs.values())
+    found = paths_of(steps, taken, builder.key_of)
+    paths = {step: found[step] for step in steps}
+    root = grouped(paths, taken)
+    layers = _Keys(paths, builder.key_of).settled(root)
+    fields = own_fields | {"precision": PRECISION_NAMES[builder.dtype]}
+    return Wiring(paths, layers, outputs).network(root, inputs, outputs, fields)
 
 
 def _merged(
@@ -73,7 +50,9 @@ def _merged(
     for step in filter(uses.get, variables):
         alone = len(step.inputs) == 1 and uses[step.inputs[0]] == 1
         step.inputs = tuple(absorbed.get(x, x) for x in step.inputs)
-        if alone and (both := _joined(step.inputs[0], _layer(step))):
+        if step.layer is None:  # one of several outputs
+            continue
+        if alone and (both := _joined(step.inputs[0], step.layer)):
             step.inputs[0].layer, absorbed[step] = both, step.inputs[0]
         else:
             steps.append(step)
@@ -98,63 +77,57 @@ def _joined(x: Variable, then: Layer) -> Layer | None:
     return None
 
 
-def _names(inputs: Sequence[Variable], steps: Sequence[Variable]) -> dict[Variable, str]:
-    """A name for each: the file's where it has a telling one, or else a numbered kind."""
-    names: dict[Variable, str] = {}
-    taken: set[str] = set()
-    counts: Counter[str] = Counter()
-    # Keras starts every name with the model's.
-    scopes = {step.name.partition("/")[0] for step in steps if "/" in step.name}
-    model = f"{scopes.pop()}/" if len(scopes) == 1 else "/"
-    for x in *inputs, *steps:
-        given = re.sub(f"^{re.escape(model)}", "/", str(x.name))
-        stem = "input" if x.layer is None and len(inputs) == 1 else _tidied(given, x.layer)
-        name = stem
-        while not name or name in taken:
-            counts[prefix := f"{stem}_" if stem else _kind(x.layer)] += 1
-            name = f"{prefix}{counts[prefix]}"
-        taken.add(name)
-        names[x] = name
-    return names
+def _input_names(inputs: Sequence[Variable]) -> dict[Variable, str]:
+    names: dict[str, Variable] = {}
+    for position, x in enumerate(inputs):
+        name = (tidied(x.name) if inputs[1:] else "") or "input"
+        while name in names:
+            name = f"{name}_{position}"
+        names[name] = x
+    return {x: name for name, x in names.items()}
 
 
-def _kind(layer: Layer | None) -> str:
-    if layer is None or isinstance(layer, ActivationLayer):
-        return "input" if layer is None else layer.mode.lower().replace("relu6", "relu")
-    kind = type(layer).__name__.removesuffix("Layer")
-    return _SHORT_NAMES.get(kind, kind.lower())
+class _Keys:
+    """Gives weights the keys that were asked for, and makes each further use a reference."""
 
+    def __init__(self, paths: Mapping[Variable, str], key_of: KeyOf) -> None:
+        self._paths, self._key_of = paths, key_of
+        self._owners: dict[tuple[int, bool], str] = {}
 
-def _tidied(name: str, layer: Layer | None) -> str:
-    """The node /layer1/layer1.0/conv1/Conv becomes layer1.0.conv1, as in PyTorch."""
-    parts = name[-200:].strip("/").split("/")
-    parts = [
-        part for part, after in zip(parts, [*parts[1:], ""]) if not after.startswith(f"{part}.")
-    ]
-    if name.startswith("/") and layer is not None:  # the last part is the operator's name
-        parts = parts[:-1] if _is_module(layer) or len(parts) == 1 else [*parts[:-1], _kind(layer)]
-    name = re.sub(r"[^\w.-]+", "_", ".".join(parts)).strip("._")
-    return re.sub(r"\.activation$", "_activation", name)  # that path is a layer's own activation's
+    def settled(self, root: Block) -> dict[Variable, Layer]:
+        parents = _parents(root)
+        layers = {step: layer_of(step) for step in parents}
+        # A weight goes first to a layer whose own path gives it its key, then to one that can
+        # state that key, and last to any.
+        for claim in range(3):
+            for step, parent in parents.items():
+                layers[step] = self._claimed(layers[step], parent, self._paths[step], claim)
+        return layers
 
-
-def _is_module(layer: Layer) -> bool:
-    """Whether a layer is likely to be all that a module does, and not one step of it."""
-    if isinstance(layer, ActivationLayer):
-        return layer.mode not in ("Linear", "Negative", "Power", "Square", "Sqrt")
-    return type(layer).__name__.removesuffix("Layer") in _SHORT_NAMES
-
-
-def _sharing(layers: Sequence[Layer]) -> list[Layer]:
-    """The layers, with each use of a tensor but the first as a reference to that."""
-    owners: dict[tuple[int, bool], str] = {}
-    result = []
-    for layer in layers:
-        shared = {}
+    def _claimed(self, layer: Layer, parent: str, path: str, claim: int) -> Layer:
+        name = path[len(parent) + 1 :] if parent else path
+        wanted, stated = named_weights(layer, self._key_of), dict(layer.weight_keys or {})
+        changes = layer.mapped_children(
+            lambda step, child: self._claimed(child, path, join(path, step), claim)
+        )
         for field in layer.weight_fields():
-            key = f"{layer.name}.{field}"
             # A running statistic is never one with a weight that is trained.
-            owner = owners.setdefault((id(getattr(layer, field)), field.startswith("running")), key)
-            if owner != key:
-                shared[field] = Shared(owner)
-        result.append(layer.replace(**shared) if shared else layer)
-    return result
+            tensor = id(getattr(layer, field)), field.startswith("running")
+            key, goal = join(parent, layer.weight_key(name, field)), wanted.get(field)
+            if tensor not in self._owners:
+                if claim and goal and enclosing(parent, goal) == parent != goal:
+                    key, stated[field] = goal, goal[len(parent) + 1 :] if parent else goal
+                    changes["weight_keys"] = stated
+                if key == goal or claim == 2:
+                    self._owners[tensor] = key
+            elif claim == 2 and self._owners[tensor] != key:
+                changes[field] = Shared(self._owners[tensor])
+        return layer.replace(**changes) if changes else layer
+
+
+def _parents(block: Block) -> dict[Variable, str]:
+    """The path of the network that each step is in."""
+    found: dict[Variable, str] = {}
+    for item in block.items:
+        found |= _parents(item) if isinstance(item, Block) else {item: block.path}
+    return found

@@ -1,7 +1,8 @@
 """The network under construction: its layers so far, and what they require of free lengths."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any, cast
 
@@ -54,11 +55,14 @@ class Builder:
         self.ports, self.batch, self.opset = ports, batch, opset
         self.facts = dims.Facts()
         self.variables: list[Variable] = []
-        self.label = ""  # the name for the layers of the current node
+        self.module: str | None = None  # the path of the module that ran the current node
+        self.label = ""  # a path for the node's layers, if the file has a better one than that
         self.learnt: list[Array] = []  # the operands of the current node that are weights
         self._allowance = {kind: most + 16 * stored for kind, most in MOST_MADE.items()}
         self._parameters: dict[object, tuple[Array, Tensor]] = {}
-        self._lowerings: dict[object, Value] = {}
+        self._keys: dict[object, tuple[Array, str]] = {}
+        self._as_data: dict[object, Variable] = {}
+        self._lowerings: dict[object, tuple[Value, ...]] = {}
         self._renamed: dict[str, Length] = {}  # by the text of a long expression
         self._least: dict[str, int] = {}  # by new name, whether its length starts at 0 or 1
         self._named_axes: dict[str, tuple[Variable, int]] = {}  # the first to have each name
@@ -174,6 +178,17 @@ class Builder:
             self._parameters[_identity(array)] = array, tensor
         return self._parameters[_identity(array)][1]
 
+    def name_weight(self, array: Array, key: str) -> None:
+        """Have the weight that is made from just this array get a key, as in a state_dict."""
+        self._keys.setdefault(_identity(array), (array, key))
+
+    def key_of(self, array: Array) -> str | None:
+        return self._keys.get(_identity(array), (array, None))[1]
+
+    def _has_named_weight(self, layer: Layer) -> bool:
+        """Such a layer is kept even on constants, as is a lookup of positions in a learnt table."""
+        return bool(self._keys) and any(self.key_of(t.array) for t in layer.parameters().values())
+
     def is_learnt(self, array: Array) -> bool:
         """Whether an operand of the current node, or a view of one, is a weight."""
         return any(np.may_share_memory(array, each) for each in self.learnt)
@@ -211,6 +226,13 @@ class Builder:
         """A constant that stands where a weight could, and so may be as large as one."""
         return self.append(L.ConstantLayer(value=self.parameter(array)), (), array.dtype)
 
+    def weight_as_data(self, array: Array) -> Variable:
+        """A weight that no layer has a field for, such as a class token."""
+        if _identity(array) not in self._as_data:
+            layer = L.ParameterLayer(shape=array.shape, weight=self.parameter(array))
+            self._as_data[_identity(array)] = self.append(layer, (), array.dtype)
+        return self._as_data[_identity(array)]
+
     def cast(self, x: Variable, dtype: DType) -> Variable:
         layer = L.CastLayer(dtype=cast(Any, dtype.name))
         return x if x.dtype == dtype else self.add(layer, x, dtype=dtype)
@@ -219,7 +241,7 @@ class Builder:
         """The output of a layer, by default in its last input's type. Constants are folded."""
         values = [x.layer.value.array for x in inputs if isinstance(x.layer, L.ConstantLayer)]
         y = self.append(layer, inputs, dtype or inputs[-1].dtype)
-        if len(values) < len(inputs) or not is_fixed(*y.shape):
+        if len(values) < len(inputs) or not is_fixed(*y.shape) or self._has_named_weight(layer):
             return y
         self.allow(y.shape)
         # The steps of one operator, such as a norm's squares, may not fit float16.
@@ -236,32 +258,66 @@ class Builder:
         self, layer: Layer, inputs: tuple[Variable, ...], dtype: DType, shape: Shape | None = None
     ) -> Variable:
         """The output of exactly this layer. `shape` is for one that has no symbolic shape rule."""
-        floats = (each for each in (dtype, *(x.dtype for x in inputs)) if each.kind == "f")
+        return self._appended(layer, inputs, [dtype], shape)[0]
+
+    def add_several(
+        self, layer: Layer, *inputs: Variable, dtypes: Sequence[DType]
+    ) -> list[Variable]:
+        """The outputs of a layer that has one for each of these types."""
+        return self._appended(layer, inputs, dtypes)
+
+    def _appended(
+        self,
+        layer: Layer,
+        inputs: tuple[Variable, ...],
+        dtypes: Sequence[DType],
+        shape: Shape | None = None,
+    ) -> list[Variable]:
+        floats = (each for each in (*dtypes, *(x.dtype for x in inputs)) if each.kind == "f")
         working = next(floats, self.dtype)  # a comparison works in the type of its operands
         layer, inputs = self._with_new_names(layer, inputs)
-        lowered = self.lowered(layer, inputs) if shape is None else placeholder(shape, dtype)
-        if dtype.kind != "f" and lowered.dtype.kind == "f":
-            raise FormatError(f"it is supported for floats, not for {dtype}")
+        lowered = self._outputs(layer, inputs) if shape is None else [placeholder(shape, *dtypes)]
         if working != self.dtype and type(layer) is not L.CastLayer:
             layer = layer.replace(precision=PRECISION_NAMES[working])
-        own = dtype if dtype.kind == "f" else lowered.dtype  # a sum of integers is widened
-        y = Variable(tuple(map(self._simplified, lowered.shape)), own, self.label, layer, inputs)
-        self.variables.append(y)
-        for axis, length in enumerate(y.shape):
-            for name in names_in(length):
-                self._named_axes.setdefault(name, (y, axis))
-        return self.cast(y, dtype)
+        outputs = []
+        for value, dtype in zip(lowered, dtypes, strict=True):
+            if dtype.kind != "f" and value.dtype.kind == "f":
+                raise FormatError(f"it is supported for floats, not for {dtype}")
+            own = dtype if dtype.kind == "f" else value.dtype  # a sum of integers is widened
+            lengths = tuple(map(self._simplified, value.shape))
+            outputs.append(Variable(lengths, own, self.label, layer, inputs, self.module))
+        if outputs[1:]:
+            self.variables.append(step := replace(outputs[0], shape=()))
+            outputs = [
+                Variable(y.shape, y.dtype, "", None, (step,), self.module, position)
+                for position, y in enumerate(outputs)
+            ]
+        self.variables += outputs
+        for y in outputs:
+            for axis, length in enumerate(y.shape):
+                for name in names_in(length):
+                    self._named_axes.setdefault(name, (y, axis))
+        return [*map(self.cast, outputs, dtypes)]
 
     def lowered(self, layer: Layer, inputs: Sequence[Variable]) -> Value:
         """A layer's output as an op. What it requires of free lengths joins the facts."""
+        return self._outputs(layer, inputs)[0]
+
+    def _outputs(self, layer: Layer, inputs: Sequence[Variable]) -> tuple[Value, ...]:
         # Networks repeat themselves, and shapes do not depend on the weights' values.
-        fields = ((v.shape, v.dtype) if isinstance(v, Tensor) else v for _, v in layer)
-        key = type(layer), *fields, repr([(x.shape, x.dtype.char) for x in inputs])
+        key = _structure(layer), repr([(x.shape, x.dtype.char) for x in inputs])
         if key not in self._lowerings:
             trace = Trace(Tree(layer), lengths=self._lengths)
-            (y,) = trace.lower([placeholder(x.shape, x.dtype) for x in inputs], FLOAT)
-            self._lowerings[key] = placeholder(y.shape, y.dtype)
+            outputs = trace.lower([placeholder(x.shape, x.dtype) for x in inputs], FLOAT)
+            self._lowerings[key] = tuple(placeholder(y.shape, y.dtype) for y in outputs)
         return self._lowerings[key]
+
+
+def _structure(value: Any) -> Hashable:
+    """All about a layer but the values in its tensors."""
+    if isinstance(value, Layer):
+        return type(value), *map(_structure, vars(value).values())
+    return (value.shape, value.dtype) if isinstance(value, Tensor) else value
 
 
 def _small(x: Any) -> Any:

@@ -25,10 +25,22 @@ class Variable:
     name: str
     layer: Layer | None = None
     inputs: tuple["Variable", ...] = ()
+    module: str | None = None  # the path of the module that it was made in, if that is known
+    position: int | None = None  # among several outputs. Its one input then stands for them all.
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+
+def layer_of(step: Variable) -> Layer:
+    assert step.layer is not None
+    return step.layer
+
+
+def maker(x: Variable) -> Variable:
+    """The variable that has the layer which gives x: x itself, unless it is one of several."""
+    return x if x.position is None else x.inputs[0]
 
 
 @dataclass(eq=False)

@@ -1,7 +1,6 @@
 """The walk that applies an operator to each of a file's nodes, and collects the problems."""
 
 import inspect
-import re
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Any, Literal, get_args, get_origin
@@ -18,6 +17,7 @@ from layerbook.serialization.building.operators import OPERATORS
 from layerbook.serialization.building.operators.table import Unsupported
 from layerbook.serialization.building.values import Static, Variable, number
 from layerbook.serialization.onnx.reading.file import DOMAINS, ModelFile, dtype_of, shown
+from layerbook.serialization.onnx.reading.modules import Modules, label
 from layerbook.serialization.onnx.reading.provenance import TAKE_WEIGHTS, Provenance, Use
 
 _CONSTANT, _STATIC = (Array, Array | None), (Static, Static | None)
@@ -32,6 +32,7 @@ class Translation:
         self.values: dict[str, Any] = {**weights, **{x.name: x for x in builder.inputs}}
         self.problems: list[str] = []
         self._provenance = Provenance(file.model)
+        self._modules = Modules(graph)
         self._first_owners: dict[Hashable, Hashable] = {}
         self._matrices: dict[Use, Array] = {}
         self._copies: dict[Hashable, Array] = {}
@@ -119,7 +120,8 @@ class Translation:
         function, builder = OPERATORS[node.op_type], self.builder
         if "output_count" in _parameters(function):
             attributes["output_count"] = len(node.output)
-        builder.label = _label(node, self._provenance.weight_name(node, self.values))
+        builder.module = self._modules.of(node)
+        builder.label = label(node, self._provenance.weight_name(node, self.values))
         results = function(builder, *self._inputs(node), **attributes)
         return [_unwrapped(y) for y in (results if isinstance(results, list) else [results])]
 
@@ -222,13 +224,3 @@ def _attribute_types(name: str, opset: int) -> dict[str, Any]:
         raise FormatError(f"opset {opset} has no such operator")
     attributes = onnx.defs.get_schema(name, opset).attributes
     return {name: attribute.type for name, attribute in attributes.items()}
-
-
-def _label(node: onnx.NodeProto, weight: str) -> str:
-    """The name of the module that a node came from, if the file tells."""
-    owner, _, field = weight.rpartition(".")
-    if owner and field == "weight":
-        return owner
-    # Exporters number the nodes that they have no name for: Conv_12, node_relu_3, n7.
-    name = str(node.name)
-    return "" if re.fullmatch(rf"node_.*|(n|{node.op_type})?_*\d*", name) else name
