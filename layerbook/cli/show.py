@@ -37,8 +37,9 @@ def show(
     if path is None:
         say(summary.text(shutil.get_terminal_size(_PIPE_SIZE).columns))
         return
+    page = summary.page(summary.root.layer.name or locate(model).stem)
     with naming(path):
-        disk.replace(disk.followed(path), summary.page().encode())
+        disk.replace(disk.followed(path), page.encode())
     if summary.note:
         report(printable(summary.note))
     say(f"wrote {output}")

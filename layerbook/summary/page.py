@@ -1,4 +1,4 @@
-"""One self-contained page: the drawing, each layer's details, and the script that shows them."""
+"""One self-contained page: a model's layers as data, and the script in web/ that draws them."""
 
 import base64
 import hashlib
@@ -11,41 +11,36 @@ from typing import Any
 import orjson
 
 from layerbook import jsontext
-from layerbook.layers import DAGNetwork, Layer
+from layerbook.layers import Layer
 from layerbook.layers.fields import Record, Shared
+from layerbook.layers.networks import Network
 from layerbook.layers.records import written
 from layerbook.ops.graph import Shape
-from layerbook.summary.drawing import TIMES, draw, family
+from layerbook.summary import drawing
+from layerbook.summary.drawing import TIMES
+from layerbook.summary.origins import Origin, origins
 from layerbook.summary.rows import Row, shape_text
-from layerbook.summary.wiring import wiring
+from layerbook.summary.wiring import in_a_row, wiring
 from layerbook.tensor import Tensor
 from layerbook.text import printable, rounded
 
 SIGNATURE = '<!doctype html>\n<html lang="en" data-generator="layerbook">'  # how a page begins
+_SCRIPTS = "model", "layout", "drawing", "view", "panels", "page"  # each uses those before it
 _MOST_ITEMS = 12  # shown of a list, such as the labels
 
 
-def render(root: Row, totals: Sequence[str]) -> str:
-    numbers = {row: i for i, row in enumerate(root.walk())}
-    details = [_details(row, numbers) for row in numbers]
-    for row in numbers:
-        if wires := wiring(row):
-            names = [*wires.inputs, *(inner.name for inner in row.inside)]
-            links = row.layer.links if isinstance(row.layer, DAGNetwork) else {}
-            for inner, sources in zip(row.inside, wires.sources):
-                takes = ", ".join(links.get(inner.name) or [names[i] for i in sources])
-                details[numbers[inner]]["facts"].insert(0, ("takes", printable(takes) or "nothing"))
-    template, style, script = (
-        resources.files(__package__).joinpath(f"page.{kind}").read_text("utf-8")
-        for kind in ("html", "css", "js")
-    )
-    return Template(template).substitute(
+def render(root: Row, name: str, totals: Sequence[str]) -> str:
+    style = _read("page.css")
+    script = "\n".join(_read(f"{part}.js") for part in _SCRIPTS)
+    figures = {"layer": root.layers, "parameter": root.parameters}
+    figures["multiply-add"] = root.multiply_adds
+    return Template(_read("page.html")).substitute(
         signature=SIGNATURE,
-        title=html.escape(printable(root.name)),
+        title=html.escape(printable(name)),
+        figures="".join(_figure(n, thing) for thing, n in figures.items() if n),
         totals="".join(f"<p>{html.escape(printable(line))}</p>" for line in totals),
-        graph=draw(root, numbers),
         # With no "<" in it, nothing in the data can end its element.
-        details=orjson.dumps(details).decode().replace("<", "\\u003c"),
+        model=orjson.dumps(_model(root, name)).decode().replace("<", "\\u003c"),
         style=style,
         script=script,
         style_hash=_hash(style),
@@ -53,12 +48,55 @@ def render(root: Row, totals: Sequence[str]) -> str:
     )
 
 
+def _read(name: str) -> str:
+    return resources.files(__package__).joinpath("web", name).read_text("utf-8")
+
+
+def _figure(number: int, thing: str) -> str:
+    text = f"{number:,}" if number < 10_000 else rounded(number)
+    return f"<li><b>{text}</b> {thing}{'s' * (number != 1)}</li>"
+
+
+def _model(root: Row, name: str) -> dict[str, Any]:
+    """The data that the script reads. Layers are numbered in reading order, from the model's 0."""
+    numbers = {row: i for i, row in enumerate(root.walk())}
+    takes, gives = origins(root)
+
+    def named(origin: Origin) -> int | str:
+        return printable(origin) if isinstance(origin, str) else numbers[origin]
+
+    is_boxed = not isinstance(root.layer, Network)  # a network that is the model needs no frame
+    top = (root,) if is_boxed else root.inside
+    layers = []
+    for row in numbers:
+        wires = wiring(row) if row.inside else None
+        is_framed = wires and (is_boxed or row is not root)
+        layers.append(
+            _details(row)
+            | {
+                "inside": [numbers[inner] for inner in row.inside],
+                "isNetwork": bool(row.inside) and isinstance(row.layer, Network),
+                "grid": drawing.grid(row, wires, True) if wires and is_framed else None,
+                "takes": [named(origin) for origin in takes.get(row, ())],
+            }
+        )
+    layers[0]["name"] = printable(name)
+    return {
+        "path": printable(root.path),  # the others follow from it and the names
+        "layers": layers,
+        "top": [numbers[row] for row in top],
+        "grid": drawing.grid(root, (None if is_boxed else wiring(root)) or in_a_row(1), False),
+        "gives": [(printable(output), named(origin)) for output, origin in gives],
+        "unfolded": [numbers[row] for row in drawing.unfolded_at_first(top)],
+    }
+
+
 def _hash(text: str) -> str:
     """How a Content-Security-Policy names the one style sheet or script that it allows."""
     return f"sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}"
 
 
-def _details(row: Row, numbers: dict[Row, int]) -> dict[str, Any]:
+def _details(row: Row) -> dict[str, Any]:
     facts = {
         "input": _shapes(row.inputs),
         "output": _shapes(row.outputs),
@@ -78,17 +116,22 @@ def _details(row: Row, numbers: dict[Row, int]) -> dict[str, Any]:
     }
     return {
         "name": printable(row.name),
-        "path": printable(row.path),
         "class": type(row.layer).__name__,
-        "family": family(row),
-        "inside": [numbers[inner] for inner in row.inside],
-        "work": float(row.multiply_adds or 0),
-        "roughWork": rounded(row.multiply_adds) if row.multiply_adds else "",
+        "kind": printable(row.kind),
+        "family": drawing.family(row),
+        "label": drawing.label(row),
+        "work": _cost(row.multiply_adds),
+        "parameters": _cost(row.parameters),
         "facts": [fact for fact in facts.items() if fact[1]],
         "weights": list(weights.items()),
         "fields": [field for field in fields.items() if field[0] in given],
         "defaults": [field for field in fields.items() if field[0] not in given],
     }
+
+
+def _cost(count: int | None) -> tuple[float, str]:
+    """A float to sort by, since JSON's integers are limited, and the text to show."""
+    return (float(count), rounded(count)) if count else (0, "")
 
 
 def _shapes(shapes: Sequence[Shape] | None) -> str:

@@ -52,6 +52,12 @@ class Row:
             yield from row.walk()
 
     @property
+    def layers(self) -> int:
+        """How many layers this row stands for, however deep they lie. Networks do not count."""
+        is_network = self.inside and self.layer.is_container
+        return sum(row.layers for row in self.inside) if is_network else 1
+
+    @property
     def kind(self) -> str:
         """The class, and the little that most sets this layer apart from others of it."""
         layer, kind = self.layer, type(self.layer)

@@ -61,9 +61,9 @@ class Summary:
         """The table, which fits this many columns if it can do so with nothing cut."""
         return tables.as_text(self._heading(), self.rows, self._totals(), width)
 
-    def page(self) -> str:
-        """A self-contained HTML page that draws the graph."""
-        return page.render(self.root, self._totals())
+    def page(self, name: str | None = None) -> str:
+        """A self-contained HTML page that draws the graph, under this name or else the model's."""
+        return page.render(self.root, name or self.root.name, self._totals())
 
     def __repr__(self) -> str:
         return self.text()

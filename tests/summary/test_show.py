@@ -1,12 +1,6 @@
 """`layerbook show`, `summary()`, the page, and what a notebook shows."""
 
-import base64
-import hashlib
-import json
-import random
 import re
-from html.parser import HTMLParser
-from itertools import combinations, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -16,73 +10,16 @@ import layerbook as lb
 from layerbook import layers as L
 from layerbook.program import Call
 from layerbook.serialization.weights import WeightsFile
-from layerbook.summary.layout import Box, arrange
 from layerbook.text import printable, rounded
+from tests.helpers.pages import NAMES, Page, conv, twins
 
 FIXTURES = sorted((Path(__file__).parents[1] / "fixtures/format1").glob("*.json"))
-NAMES = [
-    "<script>alert(1)</script>",
-    "</script><!--<img src=x>",
-    "\"' onload='x",
-    "[bold red]a[/]",
-    "\x1b[2J\x9b\x07",
-    "a\nb\r",
-    "\u202egnp\u2066",
-    "$title ${graph} &amp;",
-]
 
 
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "80")
-
-
-class Page(HTMLParser):
-    """Each element's tag, attributes and first text."""
-
-    def __init__(self, text):
-        super().__init__()
-        self.elements = []
-        self.feed(text)
-
-    def handle_starttag(self, tag, attributes):
-        self.elements.append({"tag": tag, **dict(attributes)})
-
-    def handle_data(self, data):
-        if self.elements:
-            self.elements[-1].setdefault("text", data)
-
-    def having(self, key, value):
-        return [element for element in self.elements if element.get(key) == value]
-
-    def details(self):
-        return json.loads(self.having("id", "details")[0]["text"])
-
-    def edges(self):
-        names = [layer["name"] for layer in self.details()]
-        ends = (edge["data-ends"].split() for edge in self.having("class", "edge"))
-        return sorted(f"{names[int(a)]}>{names[int(b)]}" for a, b in ends)
-
-
-def conv(name=None, **fields):
-    return L.ConvolutionLayer(**{"name": name, "bands": 4, "window": 3, "padding": 1} | fields)
-
-
-def twins(**fields):
-    block = L.DAGNetwork(
-        name="block",
-        layers=[conv("conv"), L.BatchNormalizationLayer(name="norm"), L.SumLayer(name="add")],
-        links={"add": ["norm", "input"]},
-    )
-    return L.DAGNetwork(
-        name="twins",
-        inputs=["left", "right"],
-        layers=[block, L.SharedLayer(name="again", layer="block"), L.ConcatLayer(name="both")],
-        links={"block": "left", "again": "right", "both": ["block:0", "again"]},
-        outputs=["both", "again"],
-        **{"input_shape": [(4, 8, 8)] * 2} | fields,
-    )
 
 
 def counts(summary):
@@ -144,14 +81,14 @@ def test_a_users_layer_has_its_own_work_and_that_of_its_layers():
     summary = Mixer(inner=conv(window=1, padding=0)).summary((3, 5))
     rows = [(row.name, row.parameters, row.multiply_adds) for row in summary.rows]
     assert rows == [("Mixer", 26, 30 + 24 + 32), ("inner", 16, 24)]
-    assert len(Page(summary.page()).having("role", "button")) == 2
+    assert len(Page(summary.page()).drawn()) == 2
 
 
 @pytest.mark.parametrize("file", FIXTURES, ids=lambda file: file.stem)
 def test_every_kind_of_layer_is_listed_and_drawn(command, file):
     assert command("show", file)[0] == command("show", file, "-o", "m.html")[0] == 0
     summary, page = lb.load(file).summary(), Page(Path("m.html").read_text("utf-8"))
-    assert len(page.having("role", "button")) == len(summary.rows) > 0
+    assert len(page.drawn()) == len(summary.rows) > 0
     held = sum(tensor.array.size for tensor in lb.load(file).parameters().values())
     assert summary.parameters + summary.statistics == held
 
@@ -212,8 +149,12 @@ def test_names_stay_text(command, name):
         )
         assert [e["tag"] for e in found] == [e["tag"] for e in expected]
         assert {*(key for e in found for key in e)} == {*(key for e in expected for key in e)}
-        assert f"{printable(name)}1" in [e.get("text") for e in Page(text).elements]
-    assert dict(Page(text).details()[0]["fields"])["description"] == printable(name)
+    table = Page(named(name)._repr_html_())
+    assert f"{printable(name)}1" in [e.get("text") for e in table.elements]
+    assert Page(text).having("tag", "title")[0]["text"] == printable(name)
+    whole, first, _ = Page(text).model()["layers"]
+    assert dict(whole["fields"])["description"] == printable(name)
+    assert first["name"] == f"{printable(name)}1"
 
 
 FAMILY = "\N{MAN}\u200d\N{WOMAN}\u200d\N{GIRL}"
@@ -235,12 +176,12 @@ def test_ordinary_writing_is_shown_as_it_is_in_aligned_columns(command):
     for name, width in WRITING.items():
         assert f"\n{name}{' ' * (10 - width)}ConvolutionLayer" in output
         assert name in model._repr_html_()
-        assert name in [e.get("text") for e in Page(model.summary().page()).elements]
+        assert name in [layer["label"][0] for layer in Page(model.summary().page()).drawn()]
 
 
 def test_a_long_name_is_shortened_between_its_emoji():
     page = conv(FAMILY * 40).summary().page()
-    (shown,) = re.findall(r'<text class="name"[^>]*>([^<]*)', page)
+    shown = Page(page).drawn()[0]["label"][0]
     assert re.fullmatch(f"({FAMILY})+ ?\N{HORIZONTAL ELLIPSIS} ?({FAMILY})+", shown)
 
 
@@ -248,59 +189,6 @@ def test_controls_separators_overrides_and_surrogates_are_escaped():
     assert printable("\0\t\x7f\x85\u2028\u2029\u202a\u202d\u2069\udc80") == (
         r"\x00\t\x7f\x85\u2028\u2029\u202a\u202d\u2069\udc80"
     )
-
-
-def test_the_page_has_the_real_edges_with_or_without_shapes():
-    outer = "twins>block twins>again block>both again>both both>twins again>twins"
-    inner = "block>conv conv>norm norm>add block>add add>block"
-    for model in twins(), twins(input_shape=None):
-        assert Page(model.summary().page()).edges() == sorted(f"{outer} {inner}".split())
-
-
-def test_the_page_stands_alone_and_holds_no_values():
-    constant = L.ConstantLayer(value=np.full(4, 0.8125))
-    text = L.PipelineNetwork(layers=[constant]).summary().page()
-    assert "float64 4" in text and "8125" not in text
-    assert twins().initialized(1).summary().page() == twins().initialized(2).summary().page()
-    page = Page(text)
-    policy = page.having("http-equiv", "Content-Security-Policy")[0]["content"]
-    assert policy.startswith("default-src 'none';") and "unsafe" not in policy
-    for element in page.having("tag", "style")[0], page.having("tag", "script")[-1]:
-        assert (
-            base64.b64encode(hashlib.sha256(element["text"].encode()).digest()).decode() in policy
-        )
-    assert not any({"src", "href", "style"} & set(element) for element in page.elements)
-
-
-def test_the_page_grows_as_the_model_does():
-    def size(count):
-        names = [f"layer{i:04}" for i in range(count)]
-        layers = [*(L.ActivationLayer(name=name) for name in names), L.SumLayer(name="all")]
-        return len(L.DAGNetwork(layers=layers, links={"all": names}).summary((4,)).page())
-
-    assert size(1000) < 4.2 * size(250)
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_no_box_meets_another_or_an_edge(seed):
-    rng, boxes = random.Random(seed), [Box(30, 30, 20)] * 2
-    for i in range(2, 32):
-        sources = rng.choices(range(min(i, 30))[-rng.choice([3, 30]) :], k=rng.randrange(4))
-        boxes.append(Box(*(rng.randrange(20, 200) for _ in range(3)), sources))
-    layout = arrange(boxes, 2, 2)
-    areas = [(x - b.left, y, x + b.right, y + b.height) for b, (x, y) in zip(boxes, layout.places)]
-
-    def meet(a, b):
-        return a[0] < b[2] and b[0] < a[2] and a[1] < b[3] and b[1] < a[3]
-
-    assert not any(meet(a, b) for a, b in combinations(areas, 2))
-    assert len(layout.edges) == sum(len(box.sources) for box in boxes)
-    for source, target, points in layout.edges:
-        assert (points[0][1], points[-1][1]) == (areas[source][3], areas[target][1])
-        assert areas[target][0] < points[-1][0] < areas[target][2]
-        for (x0, y0), (x1, y1) in pairwise(points):
-            assert y0 < y1 and -layout.left <= x1 <= layout.right
-            assert not any(meet((min(x0, x1), y0, max(x0, x1), y1), area) for area in areas)
 
 
 def test_only_an_earlier_page_is_replaced_unasked(command):
