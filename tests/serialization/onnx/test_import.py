@@ -170,8 +170,8 @@ def test_precision_follows_the_file(load, run):
 
 def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
     model = graph(
-        """(float[1, 1, 4, 4, 4] x) => (y) {
-            [first] a = Hardmax(x)
+        """(float[1, 1, 4, 4, 4] x) => (y, h) {
+            [first] a = NonZero(x)
             [second] b = MaxPool<kernel_shape=[2, 2, 2]>(a)
             [third] c = Conv(b, w)
             [fine] d = Relu(c)
@@ -187,11 +187,11 @@ def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
     )
     with pytest.raises(lb.FormatError) as caught:
         loaded(model, tmp_path)
-    assert [problem.split(": ", 1)[1] for problem in caught.value.problems] == [
-        "node 'first' (Hardmax): this operator is not supported",
+    assert [": ".join(problem.split(": ")[1:3]) for problem in caught.value.problems] == [
+        "node 'first' (NonZero): this operator is not supported",
         "node 'fifth' (Pad): mode 'spiral' is not supported, only constant, reflect, edge, wrap",
         "node 'fifth' (Pad): attribute 'colour' is not supported",
-        "node 5 (Relu): operators of the domain 'com.example' are not supported",
+        "node 5 (Relu): this operator of the domain 'com.example' is not supported",
         "node 'eighth' (Where): uses the mask of a Dropout, which is not supported",
         "node 'ninth' (BatchNormalization): training mode is not supported",
         "node 'tenth' (ReduceSum): its input 'x' must be a constant",
@@ -201,7 +201,7 @@ def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
 @pytest.mark.parametrize(
     ("nodes", "opset", "message"),
     [
-        ("y = Relu(x)", 6, "opset 6"),
+        ("y = Relu(x)", 0, "opset 0"),
         ("y = Relu(x)", 99, "opset 99"),
         ("y = Gelu(x)", 13, "opset 13 has no such operator"),
         ("y = Relu(z)", 13, "nothing before it gives 'z'"),

@@ -86,13 +86,15 @@ def constant(
     builder: Builder,
     *,
     value: Array | None = None,
+    sparse_value: Array | None = None,
     value_float: float | None = None,
     value_floats: list[float] | None = None,
     value_int: int | None = None,
     value_ints: list[int] | None = None,
 ) -> Array:
-    if value is not None:
-        return value
+    for tensor in value, sparse_value:
+        if tensor is not None:
+            return tensor
     for given in value_float, value_floats:
         if given is not None:
             return np.array(given, np.float32)

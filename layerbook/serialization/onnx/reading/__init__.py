@@ -16,29 +16,28 @@ from layerbook.ops.graph import FLOAT
 from layerbook.serialization.building.assembly import assembled
 from layerbook.serialization.building.idioms import IdiomBuilder
 from layerbook.serialization.building.ports import InputNames, signature
+from layerbook.serialization.building.values import Variable
 from layerbook.serialization.onnx.reading.file import ModelFile
-from layerbook.serialization.onnx.reading.nodes import Translation
+from layerbook.serialization.onnx.reading.walk import Walk
 
 
 def read(path: Path) -> Layer:
     """The network in an ONNX file. Raises a FormatError that lists all that is unsupported."""
     file = ModelFile(Path(path))
-    weights = {tensor.name: file.array(tensor) for tensor in file.model.graph.initializer}
-    stored = sum(array.size for array in weights.values())
     names = InputNames(file.inputs(), trusted=file.model.producer_name == "layerbook")
 
-    def translated(batch: int | None, equal: dict[str, str]) -> Translation:
-        builder = IdiomBuilder(names.ports(equal), batch, file.opset, stored)
-        return Translation(file, builder, weights)
+    def walked(batch: int | None, equal: dict[str, str]) -> tuple[Walk, list[Variable]]:
+        walk = Walk(file, IdiomBuilder(names.ports(equal), batch, file.opset, file.stored))
+        return walk, walk.outputs()
 
     def network(batch: int | None) -> Layer:
-        result = translated(batch, {})
-        if equal := names.presumed() if result.problems else names.tied(result.builder):
-            result = translated(batch, equal)
-        if result.problems:
-            raise FormatError(*result.problems)
-        stated = signature(result.builder, file.output_names, result.outputs)
-        return assembled(result.builder, result.outputs, file.metadata() | {"signature": stated})
+        walk, outputs = walked(batch, {})
+        if equal := names.presumed() if walk.problems else names.tied(walk.builder):
+            walk, outputs = walked(batch, equal)
+        if walk.problems:
+            raise FormatError(*walk.problems.lines())
+        stated = signature(walk.builder, file.graph.outputs, outputs)
+        return assembled(walk.builder, outputs, file.metadata() | {"signature": stated})
 
     if names.batch:
         with suppress(FormatError, ShapeError, ArithmeticError):

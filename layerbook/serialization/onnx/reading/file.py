@@ -14,11 +14,14 @@ from layerbook.errors import FormatError, WeightsError
 from layerbook.ops.graph import Array, DType
 from layerbook.ops.types import FLOAT, named
 from layerbook.serialization import disk, limits
+from layerbook.serialization.building.builder import MOST_MADE
 from layerbook.serialization.building.ports import GraphInput
 from layerbook.serialization.onnx.metadata import JSON_METADATA, TEXT_METADATA
+from layerbook.serialization.onnx.reading import functions
+from layerbook.serialization.onnx.reading.graphs import Names, ordered, shown, subgraphs
+from layerbook.serialization.onnx.reading.ranks import proved_channels, proved_ranks
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
-DOMAINS = "", "ai.onnx"
 _MOST_NAMES = 4096  # of inputs, outputs and free lengths together
 _WHOLE_TYPES = [f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)]
 _TYPES = {
@@ -43,14 +46,9 @@ def _widened(dtype: DType) -> DType:
     return FLOAT if dtype.name == "bfloat16" else dtype
 
 
-def shown(name: str | bytes) -> str:
-    """A name from the file, fit for a message. Protobuf gives bytes where it is not UTF-8."""
-    return f"{name!r:.100}"
-
-
 class ModelFile:
     def __init__(self, path: Path) -> None:
-        self.folder, self.unpacked = path.parent, 0
+        self.folder, self.unpacked, self._filled = path.parent, 0, 0
         with disk.opened(path, "the file", limits.MOST_FILE_BYTES) as file:
             try:
                 self.model = onnx.ModelProto.FromString(file.read())
@@ -58,39 +56,64 @@ class ModelFile:
                 raise FormatError(
                     "this is not an ONNX file, or it is cut short or damaged"
                 ) from None
+        self.opset = self._rewritten_opset()
         graph = self.model.graph
-        versions = [each.version for each in self.model.opset_import if each.domain in DOMAINS]
-        if not graph.output or not versions:
+        self.names, self.graph = Names(graph), ordered(graph)
+        self._initializers = {
+            name: tensor
+            for each in (graph, *subgraphs(graph.node))
+            for name, tensor in _initializers(each).items()
+        }
+        needed = (name for name in self.graph.takes if name in self._initializers)
+        self.weights = {name: self.array(self._initializers[name]) for name in needed}
+        self.stored = max(sum(array.size for array in self.weights.values()) - self._filled, 0)
+
+    def _rewritten_opset(self) -> int:
+        """The opset, once the file's functions are inlined and an old opset is converted."""
+        model, newest = self.model, min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
+        if not model.graph.output or not model.opset_import:
             raise FormatError("an ONNX file needs a graph with an output, and an opset")
-        self.opset: int = versions[0]
-        newest = min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
-        if not OLDEST_OPSET <= self.opset <= newest:
+        stated = (functions.opset_of(each) for each in (model, *model.functions))
+        opset = next((each for each in stated if each is not None), newest)
+        if not 1 <= opset <= newest:
             raise FormatError(
-                f"this is opset {self.opset}, and opsets {OLDEST_OPSET} to {newest} can be read; "
+                f"this is opset {opset}, and opsets 1 to {newest} can be read; "
                 "export the model again with one of those"
             )
-        if len(graph.node) > limits.MOST_LAYERS:
+        if (
+            sum(len(x.node) for x in (model.graph, *subgraphs(model.graph.node)))
+            > limits.MOST_LAYERS
+        ):
             raise FormatError(f"a graph may have {limits.MOST_LAYERS:,} nodes at most")
-        self.output_names = [output.name for output in graph.output]
-        if graph.sparse_initializer:
-            raise FormatError("sparse initializers are not supported")
+        if model.functions:
+            functions.inline_functions(model)
+        if opset < OLDEST_OPSET:
+            functions.convert_opset(model, OLDEST_OPSET)
+        return max(opset, OLDEST_OPSET)
 
     def inputs(self) -> list[GraphInput]:
         """An input that has an initializer is a weight, as old files list them."""
         graph = self.model.graph
-        weights = {tensor.name: tensor.dims for tensor in graph.initializer}
-        channels = {}  # a file may leave them free, although its first convolution does not
-        for node in graph.node:
-            if node.op_type == "Conv" and node.input[1:] and weights.get(node.input[1], ())[2:]:
-                groups = next((each.i for each in node.attribute if each.name == "group"), 1)
-                channels[node.input[0]] = max(weights[node.input[1]][1] * groups, 0)
-        inputs = [_input(x, channels.get(x.name)) for x in graph.input if x.name not in weights]
+        declared = {
+            x.name: len(x.type.tensor_type.shape.dim)
+            for x in (*graph.value_info, *graph.output)
+            if x.type.tensor_type.HasField("shape")
+        }
+        ranks = proved_ranks(self.graph, self.weights, declared)
+        channels = proved_channels(self.graph, self.weights)
+        inputs = [
+            _input(x, ranks.get(x.name), channels.get(x.name))
+            for x in graph.input
+            if x.name not in self._initializers
+        ]
         free = sum(isinstance(n, str) for x in inputs for n in x.shape)
         if len(inputs) + len(graph.output) + free > _MOST_NAMES:
             raise FormatError(f"a graph may have {_MOST_NAMES} inputs, outputs and free lengths")
         return inputs
 
-    def array(self, tensor: TensorProto) -> Array:
+    def array(self, tensor: TensorProto | onnx.SparseTensorProto) -> Array:
+        if isinstance(tensor, onnx.SparseTensorProto):
+            return self._dense(tensor)
         what = f"tensor {shown(tensor.name)}"
         dtype, shape = _stored_type(tensor.data_type, what), tuple(tensor.dims)
         size = limits.tensor_values(what, shape) * dtype.itemsize
@@ -105,6 +128,22 @@ class ModelFile:
             return array.astype(_widened(dtype), copy=False)
         except (ValueError, TypeError) as error:
             raise FormatError(f"{what} is damaged: {error}") from None
+
+    def _dense(self, tensor: onnx.SparseTensorProto) -> Array:
+        what = f"sparse tensor {shown(tensor.values.name)}"
+        values, indices = self.array(tensor.values), self.array(tensor.indices)
+        self._filled += (size := limits.tensor_values(what, shape := tuple(tensor.dims)))
+        if self._filled > MOST_MADE["weights"]:
+            raise FormatError(f"sparse tensors may have {MOST_MADE['weights']:,} values at most")
+        dense = np.zeros(size, values.dtype)
+        try:  # an index is a row of coordinates, or a position in the flattened tensor
+            rows, lengths = (indices.T, shape) if indices.ndim == 2 else ([indices], (size,))
+            if values.shape != indices.shape[:1]:
+                raise ValueError("it needs one index for each value")
+            dense[np.ravel_multi_index(tuple(rows), lengths)] = values
+        except (ValueError, TypeError) as error:
+            raise FormatError(f"{what} is damaged: {error}") from None
+        return dense.reshape(shape)
 
     def _external(self, place: dict[str, str], size: int) -> bytes:
         name, offset = place.get("location", ""), int(place.get("offset", 0))
@@ -131,16 +170,28 @@ class ModelFile:
         return fields | {"description": self.model.doc_string or None}
 
 
-def _input(declared: onnx.ValueInfoProto, channels: int | None) -> GraphInput:
+def _initializers(graph: onnx.GraphProto) -> dict[str, TensorProto | onnx.SparseTensorProto]:
+    dense = {each.name: each for each in graph.initializer}
+    return {**dense, **{each.values.name: each for each in graph.sparse_initializer}}
+
+
+def _input(declared: onnx.ValueInfoProto, rank: int | None, channels: int | None) -> GraphInput:
     what, tensor = f"input {shown(declared.name)}", declared.type.tensor_type
-    if not tensor.HasField("shape"):
-        raise FormatError(f"{what} must be a tensor of a declared rank")
+    if not declared.type.HasField("tensor_type"):
+        raise FormatError(f"{what} must be a tensor, and not a sequence, a map or an optional")
     shape = tuple(
         each.dim_value
         if each.HasField("dim_value") and each.dim_value >= 0
         else str(each.dim_param)
         for each in tensor.shape.dim
     )
+    if not tensor.HasField("shape"):
+        if rank is None or rank > limits.MOST_AXES:
+            raise FormatError(
+                f"{what} has no declared rank, and the graph does not prove one; "
+                "give it a shape in the file, whose lengths may all be free"
+            )
+        shape = ("",) * rank
     if channels is not None and shape[1:] and isinstance(shape[1], str):
         shape = (shape[0], channels, *shape[2:])
     limits.tensor_values(what, [n for n in shape if isinstance(n, int)])

@@ -1,90 +1,65 @@
-"""The walk that applies an operator to each of a file's nodes, and collects the problems."""
+"""Applying one of the builder's operators to a node: its attributes, inputs and weights."""
 
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from functools import cache
 from typing import Any, Literal, get_args, get_origin
 
 import numpy as np
 import onnx
-from pydantic import ValidationError
 
-from layerbook.errors import FormatError, LayerbookError
+from layerbook.errors import FormatError
 from layerbook.layers import ConstantLayer
 from layerbook.ops.graph import Array, DType
 from layerbook.serialization.building.builder import Builder
 from layerbook.serialization.building.operators import OPERATORS
 from layerbook.serialization.building.operators.table import Unsupported
 from layerbook.serialization.building.values import Static, Variable, number
-from layerbook.serialization.onnx.reading.file import DOMAINS, ModelFile, dtype_of, shown
+from layerbook.serialization.onnx.reading.file import ModelFile, dtype_of
+from layerbook.serialization.onnx.reading.graphs import Node, shown
 from layerbook.serialization.onnx.reading.modules import Modules, label
 from layerbook.serialization.onnx.reading.provenance import TAKE_WEIGHTS, Provenance, Use
 
 _CONSTANT, _STATIC = (Array, Array | None), (Static, Static | None)
 
 
-class Translation:
-    """A file's graph, added to a builder: its `outputs`, or else its `problems`."""
-
-    def __init__(self, file: ModelFile, builder: Builder, weights: dict[str, Array]) -> None:
-        self.file, self.builder, graph = file, builder, file.model.graph
+class NodeReader:
+    def __init__(self, file: ModelFile, builder: Builder) -> None:
+        self.file, self.builder = file, builder
         # Each tensor so far, or None after a problem, so that it is reported once.
-        self.values: dict[str, Any] = {**weights, **{x.name: x for x in builder.inputs}}
-        self.problems: list[str] = []
-        self._provenance = Provenance(file.model)
-        self._modules = Modules(graph)
+        self.values: dict[str, Any] = {**file.weights, **{x.name: x for x in builder.inputs}}
+        self.provenance = Provenance(file.model)
+        self._modules = Modules(file.model.graph)
         self._first_owners: dict[Hashable, Hashable] = {}
         self._matrices: dict[Use, Array] = {}
         self._copies: dict[Hashable, Array] = {}
-        with np.errstate(all="ignore"), builder.facts.active():
-            for position, node in enumerate(graph.node):
-                self._translate(node, position)
-            self.outputs = self._outputs(file.output_names)
 
-    def _translate(self, node: onnx.NodeProto, position: int) -> None:
-        results: Sequence[Any] = [None] * len(node.output)
-        try:
-            attributes = self._attributes(node)
-            if all(self.values.get(name, True) is not None for name in node.input):
-                results = self._applied(node, attributes)
-            else:
-                self._inputs(node)  # those that did arrive may have problems of their own
-        except FormatError as error:
-            self._report(node, position, *error.problems)
-        except ValidationError as error:
-            found = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-            self._report(node, position, *(line.removeprefix(": ") for line in found))
-        except (LayerbookError, ValueError, LookupError, TypeError, ArithmeticError) as error:
-            # What NumPy and Python say of operands that break an operator's own rules.
-            self._report(node, position, f"its inputs or attributes do not fit: {error}")
-        for i, name in enumerate(node.output):
-            extra = Unsupported(f"output {i} of {node.op_type!s:.40}")
-            self.values[name] = results[i] if i < len(results) else extra
-        self.values.pop("", None)
-        if results and isinstance(results[0], np.ndarray):
-            self._provenance.derive(node)
+    def applied(self, node: Node) -> list[Any] | None:
+        """One result for each output, or None if an earlier problem keeps an input back."""
+        attributes = self._attributes(node.proto, node.tensors)
+        if self.has_inputs(node.proto):
+            return self.padded(node.proto, self._applied(node.proto, attributes))
+        self._inputs(node.proto)  # those that did arrive may have problems of their own
+        return None
 
-    def _outputs(self, names: Sequence[str]) -> list[Variable]:
-        variables = []
-        for name in names:
-            try:
-                if self.values.get(name, True) is not None:
-                    variables.append(self.builder.variable(self._value(name)))
-            except (LayerbookError, ValueError) as error:
-                self.problems.append(f"output {shown(name)}: {error}")
-        return variables
+    def has_inputs(self, node: onnx.NodeProto) -> bool:
+        return all(self.values.get(name, True) is not None for name in node.input)
 
-    def _report(self, node: onnx.NodeProto, position: int, *problems: str) -> None:
-        name = shown(node.name) if node.name else position
-        where = f"node {name} ({shown(node.op_type)[1:-1]})"
-        self.problems += [f"{where}: {problem}" for problem in problems]
+    def padded(self, node: onnx.NodeProto, results: list[Any]) -> list[Any]:
+        missing = range(len(results), len(node.output))
+        return [*results, *(Unsupported(f"output {i} of {node.op_type!s:.40}") for i in missing)]
 
-    def _attributes(self, node: onnx.NodeProto) -> dict[str, Any]:
+    def has_unknown_word(self, node: onnx.NodeProto) -> bool:
+        """Whether a text attribute is not among the words that the operator's function lists."""
+        taken = _parameters(OPERATORS[node.op_type])
+        return any(
+            each.s.decode(errors="replace") not in get_args(taken[each.name].annotation)
+            for each in node.attribute
+            if each.type == each.STRING and each.name in taken
+        )
+
+    def _attributes(self, node: onnx.NodeProto, tensors: dict[str, Array]) -> dict[str, Any]:
         """Raises all that can be seen to be unsupported without knowing the node's inputs."""
-        if node.domain not in DOMAINS:
-            raise FormatError(f"operators of the domain {shown(node.domain)} are not supported")
-        if node.op_type not in OPERATORS:
-            raise FormatError("this operator is not supported")
         defined = _attribute_types(node.op_type, self.builder.opset)
         taken = _parameters(OPERATORS[node.op_type])
         attributes, problems = {}, []
@@ -92,7 +67,7 @@ class Translation:
             if each.name not in taken or int(defined.get(each.name, -1)) != each.type:
                 problems.append(f"attribute {shown(each.name)} is not supported")
                 continue
-            value = attributes[each.name] = self._attribute(each)
+            value = attributes[each.name] = self._attribute(each, tensors)
             allowed = taken[each.name].annotation
             if allowed in (DType, DType | None):
                 attributes[each.name] = dtype_of(value, "its output")
@@ -106,10 +81,12 @@ class Translation:
             raise FormatError(*problems)
         return attributes
 
-    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
+    def _attribute(self, attribute: onnx.AttributeProto, tensors: dict[str, Array]) -> Any:
         match value := onnx.helper.get_attribute_value(attribute):
-            case onnx.TensorProto():
-                return self.file.array(value)
+            case onnx.TensorProto() | onnx.SparseTensorProto():
+                if attribute.name not in tensors:  # a graph may be walked several times
+                    tensors[attribute.name] = self.file.array(value)
+                return tensors[attribute.name]
             case bytes():
                 return value.decode(errors="replace")
             case float():
@@ -121,7 +98,7 @@ class Translation:
         if "output_count" in _parameters(function):
             attributes["output_count"] = len(node.output)
         builder.module = self._modules.of(node)
-        builder.label = label(node, self._provenance.weight_name(node, self.values))
+        builder.label = label(node, self.provenance.weight_name(node, self.values))
         results = function(builder, *self._inputs(node), **attributes)
         return [_unwrapped(y) for y in (results if isinstance(results, list) else [results])]
 
@@ -146,12 +123,12 @@ class Translation:
         """The inputs, with an array of its own for each weight, which the builder is told of."""
         for position, (name, x) in enumerate(zip(node.input, inputs)):
             if isinstance(x, np.ndarray) and x is self.values[name] and x.dtype.kind == "f":
-                use = self._provenance.use(node, position, self.values)
-                name = self._provenance.repeats(name, node, self.values) or name
+                use = self.provenance.use(node, position, self.values)
+                name = self.provenance.repeats(name, node, self.values) or name
                 inputs[position] = self._owned(name, use)
                 if use.learnt:
                     self.builder.learnt.append(inputs[position])
-        if (bias := self._provenance.lost_bias(node)) and isinstance(inputs[1], np.ndarray):
+        if (bias := self.provenance.lost_bias(node)) and isinstance(inputs[1], np.ndarray):
             zeros = np.zeros(_output_channels(node, inputs[1]), inputs[1].dtype)
             inputs[2:] = [self._copies.setdefault((bias, zeros.shape), zeros)]
             self.builder.learnt.append(inputs[2])
@@ -167,7 +144,7 @@ class Translation:
 
     def _separate(self, name: str, array: Array, use: Use) -> Array:
         """A constant itself for its first owner, and a copy for each other."""
-        if self._first_owners.setdefault(self._provenance.sources(name) or name, use) == use:
+        if self._first_owners.setdefault(self.provenance.sources(name) or name, use) == use:
             return array
         if (name, use) not in self._copies:
             self.builder.allow(array.shape, "weights")
@@ -181,7 +158,7 @@ class Translation:
             return None
         if type(self.values.get(name)) is slot.annotation is not Variable:
             return self.values[name]  # such as a MaxPool's indices, which MaxUnpool takes
-        if (x := self._value(name)) is None:
+        if (x := self.tensor(name)) is None:
             return None
         if slot.annotation in _CONSTANT and not isinstance(x, np.ndarray):
             raise FormatError(f"its input {shown(name)} must be a constant")
@@ -191,7 +168,10 @@ class Translation:
             )
         return self.builder.variable(x) if slot.annotation is Variable else x
 
-    def _value(self, name: str) -> Any:
+    def tensor(self, name: str) -> Any:
+        return self.value(name)
+
+    def value(self, name: str) -> Any:
         if name not in self.values:
             raise FormatError(f"nothing before it gives {shown(name)}")
         if isinstance(x := self.values[name], Unsupported):
@@ -218,9 +198,21 @@ def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return dict(inspect.signature(function).parameters)
 
 
+def schema_of(node: onnx.NodeProto, opset: int) -> Any:
+    """ONNX's description of a node's operator. None if it has no such operator."""
+    if not isinstance(node.op_type, str) or not onnx.defs.has(node.op_type):
+        return None
+    return _schema(node.op_type, opset)
+
+
 @cache
-def _attribute_types(name: str, opset: int) -> dict[str, Any]:
+def _schema(name: str, opset: int) -> Any:
     if not onnx.defs.has(name, opset):
         raise FormatError(f"opset {opset} has no such operator")
-    attributes = onnx.defs.get_schema(name, opset).attributes
+    return onnx.defs.get_schema(name, opset)
+
+
+@cache
+def _attribute_types(name: str, opset: int) -> dict[str, Any]:
+    attributes = _schema(name, opset).attributes
     return {name: attribute.type for name, attribute in attributes.items()}

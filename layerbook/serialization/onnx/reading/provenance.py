@@ -15,6 +15,7 @@ import onnx
 from layerbook.ops.graph import Array
 from layerbook.serialization.building.values import Variable
 from layerbook.serialization.onnx.metadata import FIXED_NOTE, WEIGHT_NOTE
+from layerbook.serialization.onnx.reading.graphs import subgraphs
 
 _PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 _NORMALIZATIONS = {
@@ -52,10 +53,11 @@ FIXED = Use(False, "fixed")
 class Provenance:
     def __init__(self, model: onnx.ModelProto) -> None:
         graph = model.graph
-        self._makers = {name: node for node in graph.node for name in node.output}
-        self._notes = {tensor.name: tensor.doc_string for tensor in graph.initializer}
-        self._stores_floats = any(_is_float(tensor) for tensor in graph.initializer)
-        self._sources: dict[str, frozenset[str]] = {name: frozenset([name]) for name in self._notes}
+        self._makers: dict[str, onnx.NodeProto] = {}
+        self._notes: dict[str, str] = {}
+        self._sources: dict[str, frozenset[str]] = {}
+        self._stores_floats = False
+        self.add(graph)
         self._folded = {
             info.name: set(re.findall(r"'([^']*)'", text))
             for info in graph.value_info
@@ -72,6 +74,15 @@ class Provenance:
             and any(str(node.name).startswith("/") for node in graph.node)
         )
         self._scopes = {_scope(node) for node in graph.node}
+
+    def add(self, outer: onnx.GraphProto) -> None:
+        """Note the nodes and initializers of a graph, and of the graphs inside it."""
+        for graph in outer, *subgraphs(outer.node):
+            tensors = [*graph.initializer, *(each.values for each in graph.sparse_initializer)]
+            self._makers |= {name: node for node in graph.node for name in node.output}
+            self._notes |= {tensor.name: tensor.doc_string for tensor in tensors}
+            self._sources |= {tensor.name: frozenset([tensor.name]) for tensor in tensors}
+            self._stores_floats |= any(map(_is_float, tensors))
 
     def derive(self, node: onnx.NodeProto) -> None:
         """Note a node that was worked out from constants, so that its outputs can be traced."""

@@ -1,0 +1,72 @@
+"""Our own definitions, in standard nodes, of operators that today's ONNX does not have."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from layerbook.errors import FormatError
+from layerbook.serialization.building.values import Operand
+from layerbook.serialization.onnx.reading.graphs import Names, shown
+
+OPSET = 23  # of the nodes that stand for them
+_DEFINITIONS: dict[tuple[str, str], Callable[..., str | list[str]]] = {}
+
+
+class Body:
+    """Makes nodes. Tensors are names, an absent one is "", and anything else is a constant."""
+
+    def __init__(self, inputs: Mapping[str, Operand], names: Names) -> None:
+        self.inputs, self._names = inputs, names
+        self.graph = onnx.GraphProto()
+
+    def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> str:
+        given: list[Any] = [
+            x if isinstance(x, str | bytes) else self("Constant", value=_tensor(x)) for x in inputs
+        ]
+        output = self._names.new(operator)
+        self.graph.node.append(helper.make_node(operator, given, [output], **attributes))
+        return output
+
+    def plus(self, x: str, *terms: str) -> str:
+        """x and the terms that are not absent."""
+        for term in filter(None, terms):
+            x = self("Add", x, term)
+        return x
+
+    def like(self, x: str, value: float) -> np.ndarray:
+        """A number in the type of one of the node's inputs."""
+        return np.array(value, self.inputs[x].dtype)
+
+
+def _tensor(values: Any) -> onnx.TensorProto:
+    return numpy_helper.from_array(np.asarray(values))
+
+
+def definition(name: str, domain: str) -> Callable[[Any], Any]:
+    """Registers a function of a Body, the names of the inputs and, by keyword, the attributes."""
+    return lambda function: _DEFINITIONS.setdefault((domain, name), function)
+
+
+def defines(node: onnx.NodeProto) -> bool:
+    return (node.domain, node.op_type) in _DEFINITIONS
+
+
+def in_standard_operators(
+    node: onnx.NodeProto, inputs: Mapping[str, Operand], names: Names
+) -> onnx.GraphProto:
+    function, body = _DEFINITIONS[node.domain, node.op_type], Body(inputs, names)
+    parameters = list(inspect.signature(function).parameters.values())[1:]
+    slots = [each for each in parameters if each.kind != each.KEYWORD_ONLY]
+    attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+    if unknown := attributes.keys() - {each.name for each in parameters[len(slots) :]}:
+        raise FormatError(*(f"attribute {shown(name)} is not supported" for name in unknown))
+    if extra := [name for name in node.input[len(slots) :] if name]:
+        raise FormatError(f"its input {shown(extra[0])} is not supported")
+    results = function(body, *node.input[: len(slots)], **attributes)
+    for name in results if isinstance(results, list) else [results]:
+        body.graph.output.add(name=name)
+    return body.graph
