@@ -15,6 +15,7 @@ SECTIONS = {
     "Convolution and products": ["cudnn.convolution", "linear"],
     "Activation and normalisation": ["activation", "normalization"],
     "Arithmetic and losses": ["arithmetic", "logic", "loss"],
+    "Recurrence": ["recurrent"],
     "Lookups and indices": ["embedding"],
     "Shapes": ["shaping", "lengths", "padding", "resizing"],
     "Networks": ["networks"],

@@ -96,6 +96,13 @@ class Buffer:
         start = self.start + self.strides[axis] * positions.start
         return Buffer(self.block, self.dtype, shape, strides, start)
 
+    def at(self, axis: int, position: int) -> Buffer:
+        """One position of an axis, without that axis."""
+        shape, strides = ((*each[:axis], *each[axis + 1 :]) for each in (self.shape, self.strides))
+        return Buffer(
+            self.block, self.dtype, shape, strides, self.start + self.strides[axis] * position
+        )
+
     def broadcast(self, shape: Shape) -> Buffer:
         own = (0 if n == 1 else stride for n, stride in zip(self.shape, self.strides))
         return replace(self, shape=shape, strides=(*[0] * (len(shape) - len(self.shape)), *own))

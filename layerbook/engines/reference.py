@@ -11,7 +11,17 @@ from layerbook.arrays import to_host
 from layerbook.engines import Plan
 from layerbook.errors import out_of_memory
 from layerbook.ops.elementwise import Broadcast, Cast, Function
-from layerbook.ops.graph import Array, Constant, Graph, Op, Scalar, Shape, Value, ordered
+from layerbook.ops.graph import (
+    Array,
+    Constant,
+    Graph,
+    Op,
+    Scalar,
+    Shape,
+    Value,
+    ordered,
+    placeholder,
+)
 from layerbook.ops.indexing import Gather, Indexing, Scatter
 from layerbook.ops.linear import (
     Convolution,
@@ -30,6 +40,7 @@ from layerbook.ops.pooling import (
     gather_spatial,
 )
 from layerbook.ops.reduction import Reduce
+from layerbook.ops.scan import Scan
 from layerbook.ops.types import BOOL, DType, is_float, limits
 from layerbook.ops.windows import Windows
 
@@ -127,6 +138,17 @@ def _reduce(op: Reduce, x: Array) -> Any:
         return x.prod(op.axes, keepdims=True)
     total = x.sum(op.axes, np.float64 if is_float(x.dtype) else x.dtype, keepdims=True)
     return total if op.mode == "Sum" else total / math.prod(x.shape[axis] for axis in op.axes)
+
+
+@_compute.register
+def _scan(op: Scan, *arrays: Array) -> Any:
+    body = expanded(op.body([placeholder(x.shape, x.dtype) for x in arrays], *arrays[0].shape[:2]))
+    first, sequences, weights = op.split(arrays)
+    states = [first]
+    for t in range(sequences[0].shape[1]):
+        known = states[-1], *(x[:, t] for x in sequences), *weights
+        states += evaluate(body.outputs, dict(zip(body.inputs, known)))
+    return np.stack(states, 1)
 
 
 def _planes(x: Array) -> Array:

@@ -52,6 +52,7 @@ from layerbook.layers.pooling import (
     UnpoolingLayer,
 )
 from layerbook.layers.preprocessing import Preprocessing
+from layerbook.layers.recurrent import RecurrentLayer
 from layerbook.layers.resizing import ResizeLayer
 from layerbook.layers.shaping import (
     ConcatLayer,
@@ -112,6 +113,7 @@ __all__ = [
     "ProductLayer",
     "RMSNormalizationLayer",
     "RangeLayer",
+    "RecurrentLayer",
     "ReductionLayer",
     "ReshapeLayer",
     "ResizeLayer",

@@ -97,13 +97,18 @@ class ActivationLayer(Layer):
         defaults = {} if self.mode == "PReLU" else _MODES[self.mode][1]
         return defaults | {f: given for f in defaults if (given := getattr(self, f)) is not None}
 
+    @property
+    def function(self) -> Callable[..., Value]:
+        """Of a value and then the `settings`, in any mode but PReLU."""
+        return _MODES[self.mode][0]
+
     def lower(self, scope: Scope, x: Value) -> Value:
         if self.mode == "PReLU":
             if scope.held_shape("weight") == (1,):
                 return functions.prelu(x, ops.reshape(scope.weight("weight", (1,)), ()))
             slopes = scope.weight("weight", (x.shape[axis_of(x, 1)],), 0.25)
             return functions.prelu(x, ops.along(slopes, 1, x.ndim))
-        return _MODES[self.mode][0](x, *self.settings().values())
+        return self.function(x, *self.settings().values())
 
 
 def _read_activation(value: Any) -> str | Layer | None:

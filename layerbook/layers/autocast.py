@@ -26,7 +26,13 @@ _WIDENING = {
     "BandReducerLayer", "ConstantLayer", "GramianLayer", "LossLayer", "MatMulLayer",
     "MeanPoolingLayer", "ProductLayer", "ReductionLayer",
 }  # fmt: skip
-_MATRIX_PRODUCTS = {"AffineLayer", "FilterBankLayer", "GramianLayer", "MatMulLayer"}
+_MATRIX_PRODUCTS = {
+    "AffineLayer",
+    "FilterBankLayer",
+    "GramianLayer",
+    "MatMulLayer",
+    "RecurrentLayer",
+}
 _NORMALIZING = {
     "BatchNormalizationLayer", "LayerNormalizationLayer", "LocalResponseNormalizationLayer",
     "GroupNormalizationLayer", "InstanceNormalizationLayer", "RMSNormalizationLayer",

@@ -23,6 +23,7 @@ from layerbook.ops.normalization import (
 )
 from layerbook.ops.padding import Pad
 from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool
+from layerbook.ops.recurrence import Outcome, Recurrence
 from layerbook.ops.reduction import Detach, Reduce, Softmax
 from layerbook.ops.resizing import Resize
 from layerbook.ops.shuffling import PixelShuffle
@@ -155,6 +156,11 @@ def _result_axes(op: Op, y: Value, index: int) -> dict[int, int]:
         case Indexing():
             leading = {axis: axis for axis in range(op.leading)}
             return leading | all_but(*range(rank - op.trailing))
+        case Recurrence():
+            batch = {"x": 1, "hidden": 1, "cell": 1, "lengths": 0}.get(op.names[index])
+            return {} if batch is None else {batch: 2}
+        case Outcome():
+            return {0 if index else 2: 1}
         case _ if index > 0:  # the other inputs of the ops below are weights
             return {}
         case Reduce() | Softmax() | LayerNormalization() | RMSNormalization() | Pad():

@@ -1,6 +1,6 @@
 """Reverse-mode differentiation: from a graph to a forward graph and a backward graph."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from layerbook.ops.elementwise import Elementwise, cast, full
 from layerbook.ops.graph import (
@@ -11,6 +11,7 @@ from layerbook.ops.graph import (
     placeholder,
     readers,
     rebuilt,
+    replayed,
 )
 from layerbook.ops.movement import View
 from layerbook.ops.passes import substituted
@@ -42,6 +43,16 @@ def differentiate(graph: Graph, outputs: int, variables: Sequence[Value]) -> tup
     # Each gradient must have its variable's shape and type.
     verified("differentiation", Graph(backward.inputs, tuple(variables)), backward)
     return Graph(graph.inputs, graph.outputs, saved), backward
+
+
+def pulled_back(
+    function: Callable[..., Value], inputs: Sequence[Value], dy: Value
+) -> Sequence[Value]:
+    """The gradients of a function's inputs from that of its result, which is worked out anew."""
+    stand_ins = [placeholder(x.shape, x.dtype) for x in (*inputs, dy)]
+    *variables, seed = stand_ins
+    y = substituted(function(*variables), variables, _differentiable)
+    return replayed(_gradients([y], [seed], variables), dict(zip(stand_ins, (*inputs, dy))))
 
 
 def _differentiable(value: Value) -> Value | None:

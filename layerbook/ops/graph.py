@@ -291,6 +291,15 @@ def rebuilt(value: Value, new: dict[Value, Value]) -> Value:
     return value if inputs == value.inputs else Value(value.op, inputs, value.shape, value.dtype)
 
 
+def replayed(results: Sequence[Value], given: dict[Value, Value]) -> tuple[Value, ...]:
+    """`results`, computed from other values in the place of some that they depend on."""
+    new = dict(given)
+    for value in ordered(results, leaves=given):
+        if value not in given:
+            new[value] = rebuilt(value, new)
+    return tuple(new[x] for x in results)
+
+
 def ordered(results: Iterable[Value], leaves: Container[Value] = ()) -> list[Value]:
     """The values that `results` depend on, in topological order, stopping at `leaves`."""
     done: dict[Value, None] = {}

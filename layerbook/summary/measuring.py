@@ -9,6 +9,7 @@ from layerbook.layers.lowering import Initial, Scope, Trace
 from layerbook.layers.tree import Tree
 from layerbook.ops.graph import FLOAT, Shape, Value, ordered, placeholder
 from layerbook.ops.linear import Convolution, MatMul, TransposedConvolution
+from layerbook.ops.recurrence import Recurrence
 
 
 def multiply_adds(y: Value) -> int:
@@ -20,6 +21,8 @@ def multiply_adds(y: Value) -> int:
             return y.size * prod(y.inputs[1].shape[1:])
         case TransposedConvolution():
             return y.inputs[0].size * prod(y.inputs[1].shape[1:])
+        case Recurrence():
+            return y.op.multiply_adds(y.inputs)
     return 0
 
 

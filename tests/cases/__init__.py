@@ -1,6 +1,16 @@
 """The one table of layer cases. Every check in test_layers.py runs on every row."""
 
-from tests.cases import general, indexing, normalization, padding, pooling, resizing, types, volumes
+from tests.cases import (
+    general,
+    indexing,
+    normalization,
+    padding,
+    pooling,
+    recurrent,
+    resizing,
+    types,
+    volumes,
+)
 
 FLOAT_CASES = [
     *volumes.CASES,
@@ -9,5 +19,6 @@ FLOAT_CASES = [
     *padding.CASES,
     *resizing.CASES,
     *normalization.CASES,
+    *recurrent.CASES,
 ]
 CASES = [*types.CASES, *indexing.INTEGER_CASES, *FLOAT_CASES]

@@ -346,6 +346,25 @@ class Repeat(NamedTuple):
     ticks: WordPointer
 
 
+class Scan(NamedTuple):
+    """Loops that each run an inner plan `steps` times: one for each of the `parts` of each group.
+
+    A loop has one work item for each of the inner plan's threads, which make its team.
+    """
+
+    plan: WordPointer
+    steps: int
+    parts: int
+    arrays: WordPointer  # for each: its address, and the bytes to the next group, part and step
+    memory: WordPointer  # the inner plan's working memory, `memory_bytes` for each loop
+    memory_bytes: int
+    # Zeros, `counter_words` for each loop. Each inner step has a LINE that counts its finished work
+    # items, and then one for each work item, with the number of times that it has been claimed.
+    counters: WordPointer
+    counter_words: int
+    pool: WordPointer
+
+
 # The rest are word offsets into the arrays that threads share. A word that one thread writes and
 # another polls gets LINE words to itself, to avoid false sharing.
 LINE = 16

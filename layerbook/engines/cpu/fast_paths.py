@@ -25,6 +25,7 @@ from layerbook.ops.graph import Array, Graph, Scalar, Value, ordered
 from layerbook.ops.linear import Convolution, MatMul, TransposedConvolution
 from layerbook.ops.passes import inlined
 from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool
+from layerbook.ops.recurrence import Recurrence
 from layerbook.ops.types import is_float
 
 _COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
@@ -48,7 +49,7 @@ def allows_fast_paths(graph: Graph) -> bool:
             if _depends_on_ties(value):
                 return False
             inexact.add(value)
-        elif isinstance(value.op, MatMul | Convolution | TransposedConvolution):
+        elif isinstance(value.op, MatMul | Convolution | TransposedConvolution | Recurrence):
             inexact.add(value)
     return True
 

@@ -10,7 +10,16 @@ import numpy as np
 from layerbook.engines.buffers import Buffer, channels_last
 from layerbook.engines.constants import constant_array
 from layerbook.engines.cpu import arguments as at
-from layerbook.engines.cpu import convolutions, gemm, indexing, library, loops, pooling, target
+from layerbook.engines.cpu import (
+    convolutions,
+    gemm,
+    indexing,
+    library,
+    loops,
+    pooling,
+    scan,
+    target,
+)
 from layerbook.engines.cpu.algorithms import choose
 from layerbook.engines.cpu.arguments import WORD
 from layerbook.engines.cpu.ops import Convolve, Patches, Product, Reorder, multiply_add
@@ -40,11 +49,13 @@ def plan_graph(
 ) -> tuple[Schedule, list[Buffer]]:
     """Return the schedule and result buffers. `layouts` has the leading inputs' strides.
 
-    `whole` is False for the inner graph that runs on one slice of a batch.
+    `whole` is False for the inner graph that runs on one slice of a batch, or one step of a Scan.
     """
     if whole:
         graph = deduplicated(expanded(graph, _NATIVE))
         graph = verified("batch slicing", graph, sliced(graph, threads))
+        looped = graph.rewritten(partial(scan.as_loop, threads=threads))
+        graph = verified("loop selection", graph, looped)
     chosen = without_volumes(graph).rewritten(partial(choose, fast_paths=fast_paths))
     graph = deduplicated(expanded(verified("algorithm selection", graph, chosen), _NATIVE))
     graph = verified("fusion", graph, fused(graph, _takes_epilogue), removes=is_fusible)
@@ -188,6 +199,8 @@ class _Planner(BasePlanner):
                 return self.product(value, Fused(gemm.plain(value.dtype), op, len(inputs)))
             case EachSlice():
                 return self.each_slice(value, op)
+            case scan.Loop():
+                return self.loop(value, op)
             case Result():
                 return self.slices[inputs[0]][op.position]
             case Concat():
@@ -233,6 +246,14 @@ class _Planner(BasePlanner):
         self.schedule.add(f"{len(steps)} steps on each slice", op.count, call)
         self.schedule.amend(flops=sum(step.flops for step in steps), inner=steps, ticks=ticks)
         return table
+
+    def loop(self, value: Value, op: scan.Loop) -> Buffer:
+        first, sequences, weights = op.scan.split(value.inputs)
+        inputs = [self.buffer(first), *map(self.buffer, sequences), *map(self.dense, weights)]
+        body, _ = plan_graph(op.body, op.team, scan.layouts(op, inputs), False, whole=False)
+        states = Buffer.new(value.shape, value.dtype)
+        scan.repeat(self.schedule, op, body, inputs, states)
+        return states
 
     def expression(self, value: Value, op: Fused) -> Buffer:
         operands = [self.operand(x) for x in value.inputs]

@@ -53,20 +53,20 @@ def _immortal(words: int) -> Array:
 
 class ThreadPool:
     def __init__(self) -> None:
-        self._words = _immortal(at.WORKERS + MOST_THREADS * at.LINE)
-        self.run_plan = _builtin(library.address("thread_pool.run_plan"), self._words)
+        self.words = _immortal(at.WORKERS + MOST_THREADS * at.LINE)
+        self.run_plan = _builtin(library.address("thread_pool.run_plan"), self.words)
         self._worker_loop = _KERNEL(library.address("thread_pool.worker_loop"))
         self.reset()
 
     def reset(self) -> None:
         """Start with no workers. Also called after a fork, whose child has no threads."""
-        self._words[:] = 0
+        self.words[:] = 0
         if sys.platform == "win32":
-            self._words[at.YIELD] = _address_of(ctypes.windll.kernel32.SwitchToThread)
+            self.words[at.YIELD] = _address_of(ctypes.windll.kernel32.SwitchToThread)
         else:
-            self._words[at.YIELD] = _address_of(ctypes.CDLL(None).sched_yield)
+            self.words[at.YIELD] = _address_of(ctypes.CDLL(None).sched_yield)
         for place, name in _PYTHON_FUNCTIONS.items():
-            self._words[place] = _address_of(ctypes.pythonapi[name])
+            self.words[place] = _address_of(ctypes.pythonapi[name])
         self.threads, self._growing = 1, threading.Lock()
 
     def grow(self, threads: int) -> None:
@@ -74,8 +74,8 @@ class ThreadPool:
             for worker in range(self.threads, threads):
                 sleep_lock = _python("PyThread_allocate_lock")()
                 _python("PyThread_acquire_lock", ctypes.c_void_p, ctypes.c_int)(sleep_lock, 1)
-                self._words[at.WORKERS + worker * at.LINE + at.SLEEP_LOCK] = sleep_lock
-                arguments, name = (self._words.ctypes.data, worker, 0), f"layerbook-{worker}"
+                self.words[at.WORKERS + worker * at.LINE + at.SLEEP_LOCK] = sleep_lock
+                arguments, name = (self.words.ctypes.data, worker, 0), f"layerbook-{worker}"
                 with contextlib.suppress(RuntimeError):  # if it cannot start, others steal its work
                     threading.Thread(None, self._worker_loop, name, arguments, daemon=True).start()
             self.threads = max(self.threads, threads)

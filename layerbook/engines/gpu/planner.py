@@ -7,8 +7,9 @@ from layerbook.engines.constants import constant_array
 from layerbook.engines.gpu import gemm, indexing, loops, windows
 from layerbook.engines.gpu.library import Library
 from layerbook.engines.gpu.loops import GpuEpilogue
-from layerbook.engines.gpu.rewrites import MaxGradient, Unpool
+from layerbook.engines.gpu.rewrites import MaxGradient, Unpool, kernels_only
 from layerbook.engines.gpu.runtime import Command
+from layerbook.engines.gpu.scan import Repeat
 from layerbook.engines.gpu.source import Operand
 from layerbook.engines.planning import BasePlanner
 from layerbook.errors import DeviceError
@@ -19,6 +20,7 @@ from layerbook.ops.indexing import Gather, Scatter
 from layerbook.ops.linear import Convolution, MatMul, TransposedConvolution
 from layerbook.ops.movement import Concat
 from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool, gather_spatial
+from layerbook.ops.scan import Scan
 
 PER_CALL = ARENA + 1  # bases from this one on are inputs and results, which differ on each call
 
@@ -50,6 +52,8 @@ class Planner(BasePlanner):
         match op:
             case Concat():
                 return self._concat(value, op.axis)
+            case Scan():
+                return self._scan(value, op)
             case Fused(first=None):
                 return self._expression(value, op)
             case Fused():
@@ -65,6 +69,20 @@ class Planner(BasePlanner):
             self.steps += loops.copy(x, out.sliced(axis, range(start, start + x.shape[axis])))
             start += x.shape[axis]
         return out
+
+    def _scan(self, value: Value, op: Scan) -> Buffer:
+        first, sequences, weights = op.split([self.buffer(x) for x in value.inputs])
+        # With the steps outermost each state is dense, as the body's result must be.
+        states, steps = Buffer.new(value.shape, value.dtype, (1, 0, 2, 3)), value.shape[1] - 1
+        self.steps += loops.copy(first, states.at(1, 0))
+        graph = kernels_only(op.body(value.inputs, *first.shape[:2]), lambda *_: False, (), ())
+        layouts = [x.at(1, 0).strides for x in (states, *sequences)] + [x.strides for x in weights]
+        body = Planner(graph, layouts, None)
+        state, slices, own = op.split(body.inputs)
+        after = body.results[0], states.sliced(1, range(1, steps + 1))
+        windows = [(state, states), *zip(slices, sequences), after]
+        self.steps.append(Repeat(body.steps, steps, windows, [*zip(own, weights)]))
+        return states
 
     def _expression(self, value: Value, op: Fused) -> Buffer:
         operands = [self._operand(x) for x in value.inputs]

@@ -11,6 +11,7 @@ from layerbook.layers import (
     ConvolutionLayer,
     FullyConnectedLayer,
     Layer,
+    RecurrentLayer,
     Shared,
     TransposedConvolutionLayer,
 )
@@ -19,7 +20,7 @@ from layerbook.serialization import limits
 from layerbook.serialization.building.builder import PRECISION_NAMES, Builder
 from layerbook.serialization.building.nesting import Block, Wiring, grouped
 from layerbook.serialization.building.paths import KeyOf, enclosing, named_weights, paths_of, tidied
-from layerbook.serialization.building.values import Variable, layer_of
+from layerbook.serialization.building.values import Variable, layer_of, maker
 
 _AFFINE = ConvolutionLayer, TransposedConvolutionLayer, FullyConnectedLayer
 
@@ -45,6 +46,7 @@ def _merged(
     uses = Counter(outputs)
     for step in reversed(variables):
         uses.update(step.inputs if uses[step] else ())
+    _drop_unused_states(variables, uses)
     steps: list[Variable] = []
     absorbed: dict[Variable, Variable] = {}
     for step in filter(uses.get, variables):
@@ -57,6 +59,15 @@ def _merged(
         else:
             steps.append(step)
     return steps, [absorbed.get(y, y) for y in outputs]
+
+
+def _drop_unused_states(variables: Sequence[Variable], uses: Counter[Variable]) -> None:
+    """A recurrent layer of which only the sequence or the last state is used gives only that."""
+    for y in filter(uses.get, variables):
+        step = maker(y)
+        if y.position in (0, 1) and uses[step] == 1 and isinstance(step.layer, RecurrentLayer):
+            y.layer = step.layer.replace(returns="Last" if y.position else "Sequence")
+            y.name, y.inputs, y.position, uses[step] = step.name, step.inputs, None, 0
 
 
 def _joined(x: Variable, then: Layer) -> Layer | None:

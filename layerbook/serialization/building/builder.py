@@ -60,6 +60,7 @@ class Builder:
         self.learnt: list[Array] = []  # the operands of the current node that are weights
         self._allowance = {kind: most + 16 * stored for kind, most in MOST_MADE.items()}
         self._parameters: dict[object, tuple[Array, Tensor]] = {}
+        self._reordered: dict[object, tuple[Array, Array]] = {}
         self._keys: dict[object, tuple[Array, str]] = {}
         self._as_data: dict[object, Variable] = {}
         self._lowerings: dict[object, tuple[Value, ...]] = {}
@@ -177,6 +178,14 @@ class Builder:
             tensor = Tensor.adopt(array.view()) if whole else Tensor(array)
             self._parameters[_identity(array)] = array, tensor
         return self._parameters[_identity(array)][1]
+
+    def reordered(self, array: Array, order: Sequence[int]) -> Array:
+        """Equal parts of a weight in another order. Each use of one weight gets the same array."""
+        if (key := (_identity(array), *order)) not in self._reordered:
+            self.allow(array.shape, "weights")
+            parts = np.split(array, len(order))
+            self._reordered[key] = array, np.concatenate([parts[i] for i in order])
+        return self._reordered[key][1]
 
     def name_weight(self, array: Array, key: str) -> None:
         """Have the weight that is made from just this array get a key, as in a state_dict."""

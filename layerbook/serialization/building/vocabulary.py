@@ -27,6 +27,23 @@ ACTIVATIONS: dict[str, tuple[str, dict[str, Setting]]] = {
         )
     },
 }  # fmt: skip
+# Those that a recurrent operator can name.
+CELL_ACTIVATIONS = {
+    mode: ACTIVATIONS[mode]
+    for mode in (
+        "ReLU",
+        "LeakyReLU",
+        "ELU",
+        "HardSigmoid",
+        "Sigmoid",
+        "Tanh",
+        "Softplus",
+        "Softsign",
+    )
+} | {"Linear": ("Affine", {"slope": Setting("alpha", 1.0), "offset": Setting("beta", 0.0)})}
+DIRECTIONS = {"Forward": "forward", "Reverse": "reverse", "Both": "bidirectional"}
+# For each of ONNX's gates in turn, its place among ours.
+GATE_ORDERS, PEEPHOLE_ORDER = {"LSTM": (0, 3, 1, 2), "GRU": (1, 0, 2), "RNN": (0,)}, (0, 2, 1)
 REDUCTIONS = {
     "Sum": "ReduceSum",
     "Avg": "ReduceMean",

@@ -18,7 +18,7 @@ OPERATORS = """
     Squeeze Unsqueeze Resize Dropout Identity InstanceNormalization GroupNormalization Selu Softsign
     Swish Reciprocal Sign Sin Cos Max Min Mean ReduceMin ReduceProd DepthToSpace Expand Tile Gather
     RMSNormalization LpNormalization MeanVarianceNormalization ReduceL1 ReduceSumSquare ReduceLogSum
-    SpaceToDepth
+    SpaceToDepth LSTM GRU RNN
 """.split()  # noqa: SIM905
 # This test's data divides by what ceil_mode adds past the padding. ONNX Runtime and PyTorch do not.
 COUNTS_THE_OVERHANG = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"

@@ -34,6 +34,7 @@ def refusal(case, precision):
         return "size of the batch"
     lacking = isinstance(layer, L.TransposedConvolutionLayer) or layer.mode in ("GELU", "Erf")
     lacking |= isinstance(layer, L.UnpoolingLayer) and layer.mode == "Max"
+    lacking |= isinstance(layer, L.RecurrentLayer)
     return "in Double" if lacking and precision == "Double" else None
 
 

@@ -28,6 +28,7 @@ from layerbook.engines.cpu.kernels.vectors import Vector, builder, call
 
 _SPINS_PER_YIELD = 256  # a few microseconds; then a thread that shares this core gets a turn
 _SPINS_AWAKE = 64 * _SPINS_PER_YIELD  # under a millisecond, which spans the gap between calls
+_PATIENCE = 64  # spins before a thread of a team does the work that another has not begun
 
 _words = traced(lambda address: Pointer.at(address, WORD))
 
@@ -44,7 +45,7 @@ def _atomic(operation: str) -> Any:
     return traced(apply)
 
 
-_fetch_add, _exchange = _atomic("add"), _atomic("xchg")
+_fetch_add, _fetch_max, _exchange = _atomic("add"), _atomic("max"), _atomic("xchg")
 
 
 @traced
@@ -137,6 +138,60 @@ def repeat() -> Kernel:
                 _do(step, bases, part)
         if work_item == 0:
             r.ticks[plan[at.STEPS]] = _ticks()
+
+    return run
+
+
+@inline
+def _claim(step: Any, bases: Any, counters: Any, turn: int, start: int, stop: int) -> int:
+    """Do those of these work items that nobody has claimed in this turn, and say how many."""
+    done = 0
+    for work_item in range(start, stop):
+        claims = counters + (work_item + 1) * at.LINE
+        if _read(claims) < turn and _fetch_max(claims, turn) < turn:
+            _do(step, bases, work_item)
+            done += 1
+    if done:
+        _fetch_add(counters, done)
+    return done
+
+
+def scan() -> Kernel:
+    """Run one loop of a Scan, alone or in a team. Any one of a team can do all of the work."""
+    read, resolve = reader(at.Scan), traced(resolved)
+
+    @kernel
+    def run(words: Any, outer: int, work_item: int) -> None:
+        s = read(words, outer)
+        plan, team, patience = s.plan, s.plan[at.THREADS], _PATIENCE
+        loop, member = work_item // team, work_item % team
+        memory = address_of(s.memory) + loop * s.memory_bytes
+        bases = _words(memory + plan[at.THREADS_START] + member * plan[at.THREAD_BYTES])
+        bases[at.ABSOLUTE], bases[at.ARENA] = 0, memory + plan[at.ARENA_START]
+        bases[at.SCRATCH] = address_of(bases) + plan[at.SCRATCH_START]
+        for i in range(plan[at.ARRAYS]):
+            array = s.arrays + 4 * i
+            offset = loop // s.parts * array[1] + loop % s.parts * array[2]
+            bases[at.FIRST_ARRAY + i] = resolve(array[0], outer) + offset
+        for turn in range(1, s.steps + 1):
+            counters = s.counters + loop * s.counter_words
+            for number in range(plan[at.STEPS]):
+                step = plan + (at.PLAN_HEAD + number * at.STEP_WORDS)
+                count, spins = step[0], 0
+                if team == 1:
+                    for part in range(count):
+                        _do(step, bases, part)
+                    continue
+                # Keeping to its own share leaves a thread's part of the weights in its cache.
+                start, stop = -(-count * member // team), -(-count * (member + 1) // team)
+                _claim(step, bases, counters, turn, start, stop)
+                while _read(counters) < turn * count:
+                    if spins == patience:
+                        patience = 0 if _claim(step, bases, counters, turn, 0, count) else _PATIENCE
+                    spins = _wait(s.pool, spins)
+                counters = counters + (count + 1) * at.LINE
+            for i in range(plan[at.ARRAYS]):
+                bases[at.FIRST_ARRAY + i] += s.arrays[4 * i + 3]
 
     return run
 

@@ -11,6 +11,7 @@ from layerbook.serialization.building.operators import (  # noqa: F401 (they reg
     normalization,
     padding,
     products,
+    recurrent,
     reductions,
     resizing,
     slicing,

@@ -47,8 +47,9 @@ def _reshaped_variable(
     """Takes the first form that is proved: a flatten, 0 and -1, another tensor, expressions."""
     if dims.same_shape(x.shape, shape):
         return x
-    if isinstance(x.layer, L.ReshapeLayer | L.FlattenLayer):
-        source = x.inputs[0]
+    source = x
+    while _only_reshapes(source):
+        source = source.inputs[0]
         if dims.same_shape(source.shape, shape):
             return source
     last = len(shape) - 1
@@ -64,6 +65,13 @@ def _reshaped_variable(
     for axis in new:
         entries[axis] = -1 if axis == inferred else str(builder.field(shape[axis]))
     return builder.add(L.ReshapeLayer(shape=tuple(entries)), x)
+
+
+def _only_reshapes(y: Variable) -> bool:
+    if isinstance(y.layer, L.TransposeLayer):  # which it does if it moves only axes of length 1
+        moved = [axis for axis, n in zip(y.layer.axes, y.shape) if not dims.known_equal(n, 1)]
+        return moved == sorted(moved)
+    return isinstance(y.layer, L.ReshapeLayer | L.FlattenLayer)
 
 
 def _resolved(

@@ -23,7 +23,8 @@ _NORMALIZATIONS = {
     "RMSNormalization",
 }  # fmt: skip
 _ARITHMETIC = {"Add", "Sub", "Mul", "Sum"}
-TAKE_WEIGHTS = _PRODUCTS | _NORMALIZATIONS | _ARITHMETIC | {"Gather", "PRelu"}
+_RECURRENT = {"LSTM", "GRU", "RNN"}
+TAKE_WEIGHTS = _PRODUCTS | _RECURRENT | _NORMALIZATIONS | _ARITHMETIC | {"Gather", "PRelu"}
 
 _WEIGHT_NAME = re.compile(r"(^|[._/])(weight|bias|gamma|beta)$")
 _FILTER_NAME = re.compile(r"(^|[._/])(blur|sobel|gaussian|laplacian|dct|filt)(_[^./]+)?$")
@@ -111,6 +112,8 @@ class Provenance:
             return Use(True, ("statistic", position, owner))
         if notes & {WEIGHT_NOTE, FIXED_NOTE}:
             return Use(True) if WEIGHT_NOTE in notes else FIXED
+        if node.op_type in _RECURRENT:  # exporters rearrange these past recognition
+            return FIXED if position in (5, 6) else Use(True, self._owner(node, position, values))
         if self._exported:
             return self._from_export(node, position, floats, values)
         if not self._seems_learnt(node, name, floats, values):

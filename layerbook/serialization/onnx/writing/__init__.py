@@ -15,6 +15,7 @@ from layerbook.serialization.onnx.metadata import JSON_METADATA, TEXT_METADATA
 from layerbook.serialization.onnx.writing import (  # noqa: F401 (these register their rules)
     convolution,
     movement,
+    recurrence,
     reductions,
     resizing,
 )

@@ -41,9 +41,11 @@ class Nodes:
         self._nodes[handle] = node
         return handle
 
-    def second_output(self, handle: str) -> str:
-        self._nodes[handle].outputs.append(f"{handle}:1")
-        return f"{handle}:1"
+    def output(self, handle: str, position: int) -> str:
+        """One of the outputs of the node whose first output has this handle."""
+        outputs = self._nodes[handle].outputs
+        outputs += [f"{handle}:{i}" for i in range(len(outputs), position + 1)]
+        return outputs[position]
 
     def maker(self, handle: str | None) -> Node | None:
         return self._nodes.get(handle or "")
@@ -81,7 +83,7 @@ class Nodes:
                     if array.dtype.kind == "f":
                         graph.initializer[-1].doc_string = WEIGHT_NOTE if learnt else FIXED_NOTE
             for i, handle in enumerate(node.outputs):
-                names.setdefault(handle, self._fresh(f"{name}/indices") if i else name)
+                names.setdefault(handle, self._fresh(f"{name}/output{i}") if i else name)
             taken, given = ([names[each] for each in part] for part in (node.inputs, node.outputs))
             graph.node.append(helper.make_node(node.kind, taken, given, name, **node.attributes))
         return endings

@@ -139,7 +139,7 @@ def max_unpool(w: Writer, op: ArgPool, source: Value, values: Value, overwrite: 
     pooled = _operator(w, "Max", windows, source) if op.mode == "Max" else None
     if pooled is None or any(axis.stride < axis.span for axis in windows) > overwrite:
         raise w.refusal("it has no operator that puts values back from such windows")
-    inputs = values, w.nodes.second_output(pooled), w.node("Shape", source)
+    inputs = values, w.nodes.output(pooled, 1), w.node("Shape", source)
     return w.node("MaxUnpool", *inputs, **geometry(windows) | {"dilations": None})
 
 
