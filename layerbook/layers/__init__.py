@@ -24,7 +24,13 @@ from layerbook.layers.embedding import EmbeddingLayer
 from layerbook.layers.fields import Shared
 from layerbook.layers.lengths import BroadcastLayer, LengthLayer, RangeLayer
 from layerbook.layers.linear import FullyConnectedLayer, GramianLayer, MatMulLayer
-from layerbook.layers.logic import CastLayer, ComparisonLayer, LogicLayer, TriangleLayer
+from layerbook.layers.logic import (
+    BitwiseLayer,
+    CastLayer,
+    ComparisonLayer,
+    LogicLayer,
+    TriangleLayer,
+)
 from layerbook.layers.loss import LossLayer
 from layerbook.layers.mindseye import (
     EachLayer,
@@ -73,6 +79,7 @@ __all__ = [
     "BatchNormalizationLayer",
     "BiasLayer",
     "BinaryLayer",
+    "BitwiseLayer",
     "BroadcastLayer",
     "CastLayer",
     "ComparisonLayer",

@@ -10,7 +10,7 @@ from layerbook.errors import suggestion
 from layerbook.layers.base import Layer, register
 from layerbook.layers.fields import Axes, Bound, Weight
 from layerbook.layers.lowering import Scope
-from layerbook.ops import Value
+from layerbook.ops import Value, trigonometry
 from layerbook.ops import activations as functions
 from layerbook.ops.movement import axis_of
 
@@ -18,7 +18,8 @@ ActivationMode: TypeAlias = Literal[
     "ReLU", "LeakyReLU", "PReLU", "ClippedReLU", "ReLU6", "ELU", "SELU", "Sigmoid", "Tanh",
     "Softplus", "Softsign", "SiLU", "Mish", "GELU", "GELUTanh", "HardSigmoid", "HardSwish",
     "HardTanh", "Clip", "Linear", "Identity", "Abs", "Negative", "Sign", "Square", "Sqrt", "Power",
-    "Reciprocal", "Exp", "Log", "Sin", "Cos", "Erf", "Round",
+    "Reciprocal", "Exp", "Log", "Sin", "Cos", "Erf", "Round", "Floor", "Ceil", "Tan", "Asin",
+    "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh",
 ]  # fmt: skip
 
 _INF = float("inf")
@@ -58,6 +59,17 @@ _MODES: dict[str, tuple[Callable[..., Value], dict[str, float]]] = {
     "Cos": (ops.cos, {}),
     "Erf": (ops.erf, {}),
     "Round": (ops.rint, {}),
+    "Floor": (ops.floor, {}),
+    "Ceil": (lambda x: -ops.floor(-x), {}),
+    "Tan": (trigonometry.tan, {}),
+    "Asin": (trigonometry.arcsin, {}),
+    "Acos": (trigonometry.arccos, {}),
+    "Atan": (trigonometry.arctan, {}),
+    "Sinh": (trigonometry.sinh, {}),
+    "Cosh": (trigonometry.cosh, {}),
+    "Asinh": (trigonometry.arcsinh, {}),
+    "Acosh": (trigonometry.arccosh, {}),
+    "Atanh": (trigonometry.arctanh, {}),
 }
 _USERS = {
     field: [mode for mode, (_, fields) in _MODES.items() if field in fields]

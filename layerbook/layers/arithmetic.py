@@ -14,8 +14,10 @@ from layerbook.layers.fields import Axes, Count, Values, Weight
 from layerbook.layers.lowering import Scope
 from layerbook.ops import Value
 from layerbook.ops.graph import INDEX
+from layerbook.ops.integers import inverted, require_integers, whole_power
 from layerbook.ops.movement import axes_of, axis_of
-from layerbook.ops.types import BOOL, accumulator, holds, is_float, limits
+from layerbook.ops.trigonometry import arctan2
+from layerbook.ops.types import BOOL, accumulator, holds, is_float
 
 
 def _term(x: Value, factor: float) -> Value:
@@ -91,19 +93,26 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "Greater": operator.gt,
     "Less": operator.lt,
     "Equal": ops.equal,
+    "Atan2": arctan2,
+    "WholePower": whole_power,
 }
 
 
 @register
 class BinaryLayer(Layer):
-    """A function of two inputs. Comparisons give 1 or 0; on a tie, Max and Min take the first."""
+    """A function of two inputs. Comparisons give 1 or 0; on a tie, Max and Min take the first.
 
-    mode: Literal["Max", "Min", "Power", "Greater", "Less", "Equal"] = "Max"
+    Atan2 is the angle of the point (second, first). WholePower is for integers, and is exact.
+    """
+
+    mode: Literal["Max", "Min", "Power", "Greater", "Less", "Equal", "Atan2", "WholePower"] = "Max"
 
     def keeps_integers(self) -> bool:
-        return self.mode != "Power"
+        return self.mode not in ("Power", "Atan2")
 
     def lower(self, scope: Scope, a: Value, b: Value) -> Value:
+        if self.mode == "WholePower":
+            require_integers(a)
         return _BINARY[self.mode](a, b)
 
 
@@ -185,7 +194,7 @@ class ParameterLayer(Layer):
 
 def _order_reversed(x: Value) -> Value:
     """For integers this flips every bit, since the least of them has no negative."""
-    return -x if is_float(x.dtype) else ops.cast(sum(limits(x.dtype)) - x, x.dtype)
+    return -x if is_float(x.dtype) else inverted(x)
 
 
 @register

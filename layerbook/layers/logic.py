@@ -1,4 +1,4 @@
-"""Layers that give booleans, mask values or change a type."""
+"""Layers that give booleans, work on bits, mask values or change a type."""
 
 import functools
 import operator
@@ -13,7 +13,7 @@ from layerbook.errors import ShapeError
 from layerbook.layers.base import Layer, register
 from layerbook.layers.fields import Index
 from layerbook.layers.lowering import Scope
-from layerbook.ops import Value
+from layerbook.ops import Value, integers
 from layerbook.ops.types import BOOL, INT64, DType, TypeName, is_float
 
 
@@ -106,6 +106,37 @@ class LogicLayer(Layer):
         if self.mode == "Not":
             return ops.equal(truths[0], False)
         return functools.reduce(_CONNECTIVES[self.mode], truths)
+
+
+_BITWISE: dict[str, Callable[..., Value]] = {
+    "And": integers.bitwise_and,
+    "Or": integers.bitwise_or,
+    "Xor": operator.xor,
+    "Not": integers.inverted,
+    "ShiftLeft": integers.shifted_left,
+    "ShiftRight": integers.shifted_right,
+}
+
+
+@register
+class BitwiseLayer(Layer):
+    """A function of the bits of two integers, or for Not of one.
+
+    A shift by a negative count, or by the type's width or more, shifts every bit out. ShiftRight
+    keeps the sign.
+    """
+
+    mode: Literal["And", "Or", "Xor", "Not", "ShiftLeft", "ShiftRight"] = "And"
+
+    def input_counts(self) -> range:
+        return range(1, 2) if self.mode == "Not" else range(2, 3)
+
+    def keeps_integers(self) -> bool:
+        return True
+
+    def lower(self, scope: Scope, *inputs: Value) -> Value:
+        integers.require_integers(inputs[0])
+        return _BITWISE[self.mode](*inputs)
 
 
 @register

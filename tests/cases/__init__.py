@@ -1,6 +1,7 @@
 """The one table of layer cases. Every check in test_layers.py runs on every row."""
 
 from tests.cases import (
+    functions,
     general,
     indexing,
     normalization,
@@ -13,6 +14,7 @@ from tests.cases import (
 )
 
 FLOAT_CASES = [
+    *functions.CASES,
     *volumes.CASES,
     *pooling.CASES,
     *general.CASES,
@@ -21,4 +23,4 @@ FLOAT_CASES = [
     *normalization.CASES,
     *recurrent.CASES,
 ]
-CASES = [*types.CASES, *indexing.INTEGER_CASES, *FLOAT_CASES]
+CASES = [*types.CASES, *indexing.INTEGER_CASES, *functions.INTEGER_CASES, *FLOAT_CASES]

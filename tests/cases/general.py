@@ -2,6 +2,7 @@ import numpy as np
 
 from layerbook import layers as L
 from layerbook.layers.fields import choices
+from tests.cases import functions
 from tests.cases.case import Case, Fixed
 
 IMAGES, ROWS = (2, 4, 6, 5), (3, 21)
@@ -82,6 +83,7 @@ CASES = [
             positive=mode in NEED_POSITIVE,
         )
         for mode in choices(L.ActivationLayer, "mode")
+        if mode not in functions.MODES
     ),
     Case(L.SoftmaxLayer(), ROWS),
     Case(L.SoftmaxLayer(mode="Log", axis=(1, 3)), IMAGES),
@@ -114,6 +116,7 @@ CASES = [
     *(
         Case(L.BinaryLayer(mode=mode), ROWS, ROWS, positive=mode == "Power")
         for mode in choices(L.BinaryLayer, "mode")
+        if mode not in functions.MODES
     ),
     Case(L.SelectLayer(), Fixed([[1], [0], [2]]), ROWS, ROWS),
     *(

@@ -23,7 +23,8 @@ ACTIVATIONS: dict[str, tuple[str, dict[str, Setting]]] = {
         name: (name, {})
         for name in (
             "Sigmoid", "Tanh", "Softplus", "Softsign", "Mish", "HardSwish", "Abs", "Sign", "Sqrt",
-            "Reciprocal", "Exp", "Log", "Sin", "Cos", "Erf",
+            "Reciprocal", "Exp", "Log", "Sin", "Cos", "Erf", "Tan", "Asin", "Acos", "Atan", "Sinh",
+            "Cosh", "Asinh", "Acosh", "Atanh",
         )
     },
 }  # fmt: skip

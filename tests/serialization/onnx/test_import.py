@@ -177,8 +177,6 @@ def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
             [fine] d = Relu(c)
             [fifth] e = Pad<mode="spiral", colour=3>(d, pads)
             f = com.example.Relu(e)
-            [seventh] g, mask = Dropout(x)
-            [eighth] h = Where(mask, g, g)
             [ninth] i = BatchNormalization<training_mode=1>(f, w, w, w, w)
             [tenth] y = ReduceSum(i, x)
         }""",
@@ -192,7 +190,6 @@ def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
         "node 'fifth' (Pad): mode 'spiral' is not supported, only constant, reflect, edge, wrap",
         "node 'fifth' (Pad): attribute 'colour' is not supported",
         "node 5 (Relu): this operator of the domain 'com.example' is not supported",
-        "node 'eighth' (Where): uses the mask of a Dropout, which is not supported",
         "node 'ninth' (BatchNormalization): training mode is not supported",
         "node 'tenth' (ReduceSum): its input 'x' must be a constant",
     ]

@@ -9,8 +9,9 @@ import numpy as np
 
 from layerbook import dims
 from layerbook import layers as L
+from layerbook.errors import FormatError
 from layerbook.ops.graph import Array
-from layerbook.ops.types import BOOL
+from layerbook.ops.types import BOOL, INT64
 from layerbook.serialization.building import lengths
 from layerbook.serialization.building.builder import Builder
 from layerbook.serialization.building.operators.constants import folded
@@ -271,14 +272,13 @@ def modulo(builder: Builder, a: Operand, b: Operand, *, fmod: int = 0) -> Operan
 @operator("Floor")
 @_folding(np.floor)
 def floor(builder: Builder, x: Operand) -> Operand:
-    operands = map(builder.variable, (x, np.ones((), x.dtype)))
-    return builder.add(L.DivisionLayer(mode="Floor"), *operands)
+    return activated(builder, "Floor", builder.variable(x)) if x.dtype.kind == "f" else x
 
 
 @operator("Ceil")
 @_folding(np.ceil)
 def ceil(builder: Builder, x: Operand) -> Operand:
-    return activation("Negative", builder, floor(builder, activation("Negative", builder, x)))
+    return activated(builder, "Ceil", builder.variable(x)) if x.dtype.kind == "f" else x
 
 
 @operator("Round")
@@ -292,10 +292,26 @@ def rounded(builder: Builder, x: Operand) -> Operand:
 def power(builder: Builder, a: Operand, b: Operand) -> Operand:
     if isinstance(a, Variable) and _is_scalar(b, a):
         return activated(builder, "Power", a, exponent=number(b))
-    if a.dtype.kind != "f" and isinstance(b, np.ndarray) and not b.ndim and b in range(1, 9):
-        return functools.reduce(functools.partial(multiply, builder), [a] * int(b))
+    if a.dtype.kind != "f":
+        return _whole_power(builder, a, b)
     operands = builder.variable(a), builder.variable(b)
     return builder.add(L.BinaryLayer(mode="Power"), *operands, dtype=a.dtype)
+
+
+def _whole_power(builder: Builder, base: Operand, exponent: Operand) -> Operand:
+    if isinstance(exponent, np.ndarray) and (exponent % 1 == 0).all():
+        if not exponent.ndim and exponent in range(1, 4):
+            return functools.reduce(functools.partial(multiply, builder), [base] * int(exponent))
+        exponent = exponent.astype(INT64)
+    if exponent.dtype.kind == "f":
+        raise FormatError("a power of integers is supported only for a whole exponent")
+    operands = (builder.cast(builder.variable(x), INT64) for x in (base, exponent))
+    return builder.cast(builder.add(L.BinaryLayer(mode="WholePower"), *operands), base.dtype)
+
+
+def atan2(builder: Builder, y: Operand, x: Operand) -> Operand:
+    """ONNX has no such operator, but PyTorch does."""
+    return _elementwise(np.arctan2, L.BinaryLayer(mode="Atan2"), builder, y, x)
 
 
 @operator("Sum")
@@ -323,7 +339,7 @@ def extreme(mode: Any, builder: Builder, first: Operand, *rest: Operand) -> Oper
     return first
 
 
-def _comparison(mode: Any, builder: Builder, a: Operand, b: Operand) -> Operand:
+def comparison(mode: Any, builder: Builder, a: Operand, b: Operand) -> Operand:
     return _elementwise(_UFUNCS[mode], L.ComparisonLayer(mode=mode), builder, a, b)
 
 
@@ -334,7 +350,7 @@ def _connective(mode: Any, builder: Builder, a: Operand, b: Operand) -> Operand:
 for _name in "Max", "Min":
     operator(_name)(functools.partial(extreme, _name))
 for _name in "Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual":
-    operator(_name)(functools.partial(_comparison, _name))
+    operator(_name)(functools.partial(comparison, _name))
 for _name in "And", "Or", "Xor":
     operator(_name)(functools.partial(_connective, _name))
 

@@ -12,11 +12,11 @@ from layerbook.dims import Length
 from layerbook.errors import FormatError
 from layerbook.ops.elementwise import broadcast_shapes
 from layerbook.ops.graph import Array, DType
-from layerbook.ops.types import INT64
+from layerbook.ops.types import BOOL, INT64
 from layerbook.serialization import limits
 from layerbook.serialization.building.builder import Builder
 from layerbook.serialization.building.lengths import Ratio, converted, symbolic
-from layerbook.serialization.building.operators.table import Unsupported, operator
+from layerbook.serialization.building.operators.table import operator
 from layerbook.serialization.building.values import (
     FIX_SIZE,
     MOST_SYMBOLIC,
@@ -163,14 +163,16 @@ def dropout(
     *,
     ratio: float = 0.5,
     seed: int = 0,
-) -> list[Operand | Unsupported]:
+    output_count: int = 1,
+) -> list[Operand]:
     if (
         training is not None
         and training.any()
         and not (isinstance(share, np.ndarray) and share == 0)
     ):
         raise FormatError("training mode is not supported")
-    return [x, Unsupported("the mask of a Dropout")]
+    has_mask = output_count > 1 and builder.opset >= 12  # before that, inference leaves it unfilled
+    return [x, broadcast(builder, np.ones((), BOOL), x.shape)] if has_mask else [x]
 
 
 def _converted(builder: Builder, x: Operand, dtype: DType) -> Operand:

@@ -6,6 +6,7 @@ import numpy as np
 
 from layerbook import layers as L
 from layerbook.dims import Dim
+from layerbook.errors import FormatError
 from layerbook.layers.fields import LARGEST
 from layerbook.ops.graph import DType
 from layerbook.ops.types import BOOL
@@ -43,6 +44,8 @@ def triangle(builder: Builder, x: Variable, k: Static | None = None, *, upper: i
 
 @operator("EyeLike")
 def eye_like(builder: Builder, x: Operand, *, dtype: DType | None = None, k: int = 0) -> Variable:
+    if x.ndim != 2:
+        raise FormatError(f"needs a matrix, got an input of rank {x.ndim}")
     ones = broadcast(builder, np.ones((), dtype or x.dtype), x.shape)
     upper = triangle(builder, builder.variable(ones), np.array(k))
     return triangle(builder, upper, np.array(k), upper=0)

@@ -17,7 +17,13 @@ _OPERATORS = {
     "maximum": "Max", "minimum": "Min", "at_least": "Max", "at_most": "Min", "negative": "Neg",
     "absolute": "Abs", "sqrt": "Sqrt", "exp": "Exp", "log": "Log", "sin": "Sin", "cos": "Cos",
     "tanh": "Tanh", "erf": "Erf", "floor": "Floor", "sigmoid": "Sigmoid", "sign": "Sign",
-    "truncate_divide": "Div", "fmod": "Mod", "rint": "Round",
+    "truncate_divide": "Div", "fmod": "Mod", "rint": "Round", "bitwise_and": "BitwiseAnd",
+    "bitwise_or": "BitwiseOr", "bitwise_xor": "BitwiseXor",
+}  # fmt: skip
+# ONNX Runtime has these for float32 alone, so in Double they are written as their definitions.
+_FLOAT_OPERATORS = {
+    "tan": "Tan", "arcsin": "Asin", "arccos": "Acos", "arctan": "Atan", "sinh": "Sinh",
+    "cosh": "Cosh", "arcsinh": "Asinh", "arccosh": "Acosh", "arctanh": "Atanh",
 }  # fmt: skip
 _COMPARISONS = {
     "less": "Less", "less_equal": "LessOrEqual", "greater": "Greater",
@@ -64,6 +70,9 @@ def function(w: Writer, op: Function, y: Value, *inputs: Value) -> Value | str |
     dtype = working_type(y.dtype, _OPERATORS.get(op.name, ""))
     if op.name == "where":
         handle = _where(w, dtype, *inputs)
+    elif op.name == "right_shift" and y.dtype.kind == "u":
+        dtype = np.dtype("uint64")
+        handle = w.node("BitShift", *(in_type(w, x, dtype) for x in inputs), direction="RIGHT")
     elif op.name in _OPERATORS:
         operands = [in_type(w, x, dtype) for x in inputs]
         handle = w.node(_OPERATORS[op.name], *operands, fmod=1 if op.name == "fmod" else None)
@@ -122,6 +131,8 @@ def _float_idiom(w: Writer, name: str, y: Value, x: Value, *rest: Value) -> Valu
             return w.node("Clip", *x.inputs, high)
         case "softplus", [] if y.dtype == FLOAT:
             return w.node("Softplus", x)
+        case _, [] if name in _FLOAT_OPERATORS and y.dtype == FLOAT:
+            return w.node(_FLOAT_OPERATORS[name], x)
         case "expm1", []:
             return w.node("Sub", w.node("Exp", x), w.constant(1, x.dtype))
         case "log1p", []:
