@@ -170,7 +170,7 @@ def test_precision_follows_the_file(load, run):
 
 def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
     model = graph(
-        """(float[1, 1, 4, 4, 4] x) => (y, h) {
+        """(float[1, 1, 4, 4, 4] x) => (y) {
             [first] a = NonZero(x)
             [second] b = MaxPool<kernel_shape=[2, 2, 2]>(a)
             [third] c = Conv(b, w)
