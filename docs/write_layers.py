@@ -16,7 +16,7 @@ SECTIONS = {
     "Activation and normalisation": ["activation", "normalization"],
     "Arithmetic and losses": ["arithmetic", "logic", "loss"],
     "Recurrence": ["recurrent"],
-    "Lookups and indices": ["embedding"],
+    "Lookups and indices": ["embedding", "indexing", "ordering"],
     "Shapes": ["shaping", "lengths", "padding", "resizing"],
     "Networks": ["networks"],
     "For MindsEye's models": ["mindseye"],

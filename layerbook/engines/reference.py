@@ -30,6 +30,7 @@ from layerbook.ops.linear import (
     TransposedConvolution,
 )
 from layerbook.ops.movement import Concat, Iota, Reshape, Slice, Transpose
+from layerbook.ops.ordering import ArgSort
 from layerbook.ops.passes import expanded
 from layerbook.ops.pooling import (
     DRAW_RANGE,
@@ -265,6 +266,14 @@ def _scatter(op: Scatter, updates: Array, indices: Array) -> Any:
     else:
         np.add.at(table, places, updates[valid])
     return table.reshape(op.shape)
+
+
+@_compute.register
+def _argsort(op: ArgSort, x: Array) -> Any:
+    if not op.descending:
+        return x.argsort(stable=True)[..., : op.count]
+    # Reversed twice, so that equal values keep their order.
+    return (x.shape[-1] - 1 - x[..., ::-1].argsort(stable=True))[..., ::-1][..., : op.count]
 
 
 def _padding(op: Convolution) -> list[tuple[int, int]]:

@@ -22,6 +22,7 @@ from layerbook.layers.cudnn import (
 )
 from layerbook.layers.embedding import EmbeddingLayer
 from layerbook.layers.fields import Shared
+from layerbook.layers.indexing import GatherLayer, ScatterLayer
 from layerbook.layers.lengths import BroadcastLayer, LengthLayer, RangeLayer
 from layerbook.layers.linear import FullyConnectedLayer, GramianLayer, MatMulLayer
 from layerbook.layers.logic import (
@@ -48,6 +49,7 @@ from layerbook.layers.normalization import (
     LocalResponseNormalizationLayer,
     RMSNormalizationLayer,
 )
+from layerbook.layers.ordering import ArgMaxLayer, CumulativeSumLayer, TopKLayer
 from layerbook.layers.padding import CropLayer, PaddingLayer
 from layerbook.layers.pooling import (
     AdaptivePoolingLayer,
@@ -64,7 +66,6 @@ from layerbook.layers.shaping import (
     ConcatLayer,
     ExpandLayer,
     FlattenLayer,
-    GatherLayer,
     PixelShuffleLayer,
     ReshapeLayer,
     SliceLayer,
@@ -75,6 +76,7 @@ from layerbook.layers.signature import Port, Signature
 __all__ = [
     "ActivationLayer",
     "AdaptivePoolingLayer",
+    "ArgMaxLayer",
     "BandReducerLayer",
     "BatchNormalizationLayer",
     "BiasLayer",
@@ -87,6 +89,7 @@ __all__ = [
     "ConstantLayer",
     "ConvolutionLayer",
     "CropLayer",
+    "CumulativeSumLayer",
     "DAGNetwork",
     "DivisionLayer",
     "DropoutLayer",
@@ -125,6 +128,7 @@ __all__ = [
     "ReshapeLayer",
     "ResizeLayer",
     "ScaleLayer",
+    "ScatterLayer",
     "SelectLayer",
     "Shared",
     "SharedLayer",
@@ -135,6 +139,7 @@ __all__ = [
     "StraightThroughLayer",
     "SumLayer",
     "SwitchLayer",
+    "TopKLayer",
     "TransposeLayer",
     "TransposedConvolutionLayer",
     "TriangleLayer",

@@ -14,8 +14,9 @@ from layerbook.layers.fields import Axes, Count, Values, Weight
 from layerbook.layers.lowering import Scope
 from layerbook.ops import Value
 from layerbook.ops.graph import INDEX
-from layerbook.ops.integers import inverted, require_integers, whole_power
+from layerbook.ops.integers import require_integers, whole_power
 from layerbook.ops.movement import axes_of, axis_of
+from layerbook.ops.ordering import order_reversed
 from layerbook.ops.trigonometry import arctan2
 from layerbook.ops.types import BOOL, accumulator, holds, is_float
 
@@ -192,11 +193,6 @@ class ParameterLayer(Layer):
         return scope.weight("weight", self.shape)
 
 
-def _order_reversed(x: Value) -> Value:
-    """For integers this flips every bit, since the least of them has no negative."""
-    return -x if is_float(x.dtype) else inverted(x)
-
-
 @register
 class ReductionLayer(Layer):
     """Reduces along any axes. The gradient of Max and Min goes to the first of equal values."""
@@ -216,7 +212,7 @@ class ReductionLayer(Layer):
         if not all(dims.expect_at_least(x.shape[axis], 1) for axis in needs_values):
             raise ShapeError(f"there is no {self.mode} of an empty axis, as in shape {x.shape}")
         if self.mode == "Min":
-            y = _order_reversed(ops.reduce("Max", _order_reversed(x), axes))
+            y = order_reversed(ops.reduce("Max", order_reversed(x), axes))
         else:
             y = ops.reduce(self.mode, x, axes)
         kept = [n for axis, n in enumerate(y.shape) if self.keep_axes or axis not in axes]

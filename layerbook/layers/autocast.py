@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 
 _POWERS = {"Square", "Power", "Exp", "Reciprocal"}
 _WIDENING = {
-    "BandReducerLayer", "ConstantLayer", "GramianLayer", "LossLayer", "MatMulLayer",
+    "BandReducerLayer", "ConstantLayer", "CumulativeSumLayer",
+    "GramianLayer", "LossLayer", "MatMulLayer",
     "MeanPoolingLayer", "ProductLayer", "ReductionLayer",
 }  # fmt: skip
 _MATRIX_PRODUCTS = {

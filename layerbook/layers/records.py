@@ -31,7 +31,9 @@ def written(record: Record, defaults: bool = False) -> Iterator[tuple[str, Any]]
     kind = type(record)
     for name in sorted(kind.model_fields, key=lambda name: _WRITTEN_LAST.get(name, 0)):
         value = getattr(record, name)
-        always = defaults or (name == "mode" and len(choices(kind, name)) > 1)
+        always = defaults or (
+            name == "mode" and value != "Standard" and len(choices(kind, name)) > 1
+        )
         if always or value != default_values(kind)[name]:
             yield name, value
 

@@ -11,10 +11,8 @@ from layerbook.layers.base import Layer, register
 from layerbook.layers.fields import Axis, Count, Index, ShapeEntry, Whole
 from layerbook.layers.lowering import Scope
 from layerbook.ops import Value
-from layerbook.ops.indexing import take
 from layerbook.ops.movement import axis_of
 from layerbook.ops.shuffling import PixelShuffle
-from layerbook.ops.types import INT64
 
 
 @register
@@ -51,25 +49,6 @@ class SliceLayer(Layer):
     def lower(self, scope: Scope, x: Value) -> Value:
         start, stop = scope.lengths((self.start, self.stop))
         return ops.section(x, self.axis, start, stop, self.step)
-
-
-@register
-class GatherLayer(Layer):
-    """The first input's entries along one axis, at the second's indices, as NumPy's `take`.
-
-    A negative index counts from the end, and one that is out of range fails the call.
-    """
-
-    axis: Axis = 1
-
-    def takes_as_is(self, position: int) -> bool:
-        return position == 1
-
-    def keeps_integers(self) -> bool:
-        return True
-
-    def lower(self, scope: Scope, x: Value, indices: Value) -> Value:
-        return take(x, ops.cast(indices, INT64), axis_of(x, self.axis), checked=True)
 
 
 @register

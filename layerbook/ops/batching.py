@@ -9,6 +9,7 @@ from math import prod
 from typing import NamedTuple
 
 from layerbook.dims.algebra import Dim, Length, exact_quotient, names_in
+from layerbook.ops.cumulative import CumulativeSum
 from layerbook.ops.elementwise import Broadcast, Elementwise
 from layerbook.ops.graph import Op, Value, ordered
 from layerbook.ops.indexing import Gather, Indexing, Lookup
@@ -21,6 +22,7 @@ from layerbook.ops.normalization import (
     LocalResponseNormalization,
     RMSNormalization,
 )
+from layerbook.ops.ordering import ArgMax, ArgSort
 from layerbook.ops.padding import Pad
 from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool
 from layerbook.ops.recurrence import Outcome, Recurrence
@@ -28,6 +30,7 @@ from layerbook.ops.reduction import Detach, Reduce, Softmax
 from layerbook.ops.resizing import Resize
 from layerbook.ops.shuffling import PixelShuffle
 from layerbook.ops.unfolding import Unfold
+from layerbook.ops.updating import GatherPoints, ScatterElements
 
 
 class _Place(NamedTuple):
@@ -143,7 +146,7 @@ def _result_axes(op: Op, y: Value, index: int) -> dict[int, int]:
             return from_end
         case Transpose():
             return {old: new for new, old in enumerate(op.axes)}
-        case Slice() | Concat():
+        case Slice() | Concat() | ArgMax() | CumulativeSum() | ScatterElements():
             return all_but(op.axis)
         case MatMul():
             return all_but(rank - 1 - index)
@@ -153,6 +156,13 @@ def _result_axes(op: Op, y: Value, index: int) -> dict[int, int]:
             return from_end
         case Lookup() if index == 1:
             return {axis: axis for axis in range(rank)}
+        case ArgSort():
+            return all_but(rank - 1)
+        case GatherPoints() if index == 1:
+            return {axis: axis for axis in range(rank - 1)}
+        case GatherPoints():
+            leading = {axis: axis for axis in range(op.batch_axes)}
+            return leading | all_but(*range(op.batch_axes + y.inputs[1].shape[-1]))
         case Indexing():
             leading = {axis: axis for axis in range(op.leading)}
             return leading | all_but(*range(rank - op.trailing))

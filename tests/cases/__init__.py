@@ -22,5 +22,6 @@ FLOAT_CASES = [
     *resizing.CASES,
     *normalization.CASES,
     *recurrent.CASES,
+    *indexing.CASES,
 ]
 CASES = [*types.CASES, *indexing.INTEGER_CASES, *functions.INTEGER_CASES, *FLOAT_CASES]

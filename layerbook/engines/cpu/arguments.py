@@ -336,6 +336,19 @@ class Move(NamedTuple):
     column: MoveOffsets
 
 
+class Sort(NamedTuple):
+    """The positions of the first `kept` values of each row, in order."""
+
+    x: RealPointer
+    positions: WordPointer
+    rows: Partition
+    length: int
+    kept: int
+    capacity: int  # entries that each of the two scratch buffers holds
+    entries: WordPointer
+    spare: WordPointer
+
+
 class Repeat(NamedTuple):
     """Runs a single-threaded inner plan on one slice of the batch per work item."""
 

@@ -23,6 +23,7 @@ from layerbook.ops.elementwise import (
 )
 from layerbook.ops.graph import Array, Graph, Scalar, Value, ordered
 from layerbook.ops.linear import Convolution, MatMul, TransposedConvolution
+from layerbook.ops.ordering import ArgMax, ArgSort
 from layerbook.ops.passes import inlined
 from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool
 from layerbook.ops.recurrence import Recurrence
@@ -63,7 +64,7 @@ def _depends_on_ties(value: Value) -> bool:
         return len(varying) == 2 or any(map(_is_difference, varying))
     if op in (sign, floor, rint, fmod) or (isinstance(op, Cast) and not is_float(op.dtype)):
         return True
-    return isinstance(op, ArgPool | ArgPoolInRegions) or (
+    return isinstance(op, ArgMax | ArgSort | ArgPool | ArgPoolInRegions) or (
         isinstance(op, Pool) and op.mode == "MaxAbs"
     )
 

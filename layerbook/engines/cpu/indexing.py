@@ -1,4 +1,4 @@
-"""Plans gather and scatter, as a loop nest over the selected elements."""
+"""Plans gather and scatter, as a loop nest over the selected elements, and sorting."""
 
 from math import prod
 
@@ -7,6 +7,7 @@ from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu.schedule import KernelCall, Schedule
 from layerbook.engines.planning import IndexedTable
 from layerbook.ops.indexing import Indexing, Scatter
+from layerbook.ops.ordering import ArgSort
 
 
 def move(
@@ -43,3 +44,15 @@ def move(
     kernel = "indexing.move", selection.dtype.name, indices.dtype.name, mode
     name = mode if mode == "gather" else f"scatter {mode}"
     schedule.add(name, share.work_items, KernelCall(kernel, arguments))
+
+
+def argsort(schedule: Schedule, op: ArgSort, x: Buffer, positions: Buffer) -> None:
+    """Add the step that fills `positions`. Both arrays are in C order."""
+    length, rows = x.shape[-1], prod(x.shape[:-1])
+    # Each sort frees as many entries as it keeps, so a row takes n log(count) at worst.
+    capacity = min(length, 2 * op.count + 8)
+    share = schedule.share(rows, rows * (2 * length + 16 * capacity * capacity.bit_length()))
+    scratch = schedule.scratch(2 * capacity), schedule.scratch(2 * capacity)
+    arguments = at.Sort(x, positions, share, length, op.count, capacity, *scratch)
+    kernel = "sorting.argsort", x.dtype.name, op.descending
+    schedule.add("argsort", share.work_items, KernelCall(kernel, arguments))

@@ -33,6 +33,7 @@ from layerbook.ops.fusion import Fused, fused, is_fusible
 from layerbook.ops.graph import HALF, Constant, Graph, Shape, Value, ordered
 from layerbook.ops.indexing import Gather, Indexing
 from layerbook.ops.movement import Concat
+from layerbook.ops.ordering import ArgSort
 from layerbook.ops.passes import deduplicated, expanded
 from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool
 from layerbook.ops.reduction import Reduce
@@ -209,6 +210,10 @@ class _Planner(BasePlanner):
                 return self.pooling(value)
             case Indexing():
                 return self.indexing(value, op)
+            case ArgSort():
+                positions = Buffer.new(value.shape, value.dtype)
+                indexing.argsort(self.schedule, op, self.dense(inputs[0]), positions)
+                return positions
         x = self.buffer(inputs[0])
         match op:
             case Reorder(order):

@@ -19,6 +19,7 @@ from layerbook.ops.graph import INDEX, Graph, Op, Shape, Value
 from layerbook.ops.indexing import Gather, Scatter
 from layerbook.ops.linear import Convolution, MatMul, TransposedConvolution
 from layerbook.ops.movement import Concat
+from layerbook.ops.ordering import ArgSort
 from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool, gather_spatial
 from layerbook.ops.scan import Scan
 
@@ -131,6 +132,9 @@ class Planner(BasePlanner):
             case Scatter():
                 table, zeros = self.indexed(op, out, x.shape), loops.copy(out.dtype.type(0), out)
                 return zeros + indexing.scatter(op.overwrite, table, x, arrays[1])
+            case ArgSort():
+                x = x if x.is_dense() else self.copied(x, Buffer.new(x.shape, x.dtype))
+                return indexing.argsort(op, x, out)
             case Unpool():
                 return windows.unpool(op.windows, op.overwrite, x, arrays[1], epilogue)
             case MaxGradient():

@@ -248,20 +248,7 @@ class Builder:
 
     def add(self, layer: Layer, *inputs: Variable, dtype: DType | None = None) -> Variable:
         """The output of a layer, by default in its last input's type. Constants are folded."""
-        values = [x.layer.value.array for x in inputs if isinstance(x.layer, L.ConstantLayer)]
-        y = self.append(layer, inputs, dtype or inputs[-1].dtype)
-        if len(values) < len(inputs) or not is_fixed(*y.shape) or self._has_named_weight(layer):
-            return y
-        self.allow(y.shape)
-        # The steps of one operator, such as a norm's squares, may not fit float16.
-        precision = "Float" if y.dtype == HALF else None
-        try:
-            result = layer.compile("reference", precision=precision)(*values)
-        except ShapeError:  # a field names a free length
-            return y
-        if y.dtype == HALF:
-            return self.append(L.ConstantLayer(value=Tensor(result)), (), HALF)
-        return self.variable(np.asarray(result, y.dtype))
+        return self.add_several(layer, *inputs, dtypes=[dtype or inputs[-1].dtype])[0]
 
     def append(
         self, layer: Layer, inputs: tuple[Variable, ...], dtype: DType, shape: Shape | None = None
@@ -273,7 +260,28 @@ class Builder:
         self, layer: Layer, *inputs: Variable, dtypes: Sequence[DType]
     ) -> list[Variable]:
         """The outputs of a layer that has one for each of these types."""
-        return self._appended(layer, inputs, dtypes)
+        values = [x.layer.value.array for x in inputs if isinstance(x.layer, L.ConstantLayer)]
+        outputs = self._appended(layer, inputs, dtypes)
+        is_constant = len(values) == len(inputs) and not self._has_named_weight(layer)
+        if not (is_constant and all(is_fixed(*y.shape) for y in outputs)):
+            return outputs
+        for y in outputs:
+            self.allow(y.shape)
+        # The signature keeps integers exact.
+        ports = [Port(name=str(i), dtype=cast(Any, x.dtype.name)) for i, x in enumerate(inputs)]
+        model = L.PipelineNetwork(layers=(layer,), signature=Signature(inputs=tuple(ports)))
+        # The steps of one operator, such as a norm's squares, may not fit float16.
+        precision = "Float" if HALF in dtypes else None
+        try:
+            results = model.compile("reference", precision=precision)(*values)
+        except ShapeError:  # a field names a free length
+            return outputs
+        return [
+            self.append(L.ConstantLayer(value=Tensor(result)), (), HALF)
+            if dtype == HALF
+            else self.variable(np.asarray(result, dtype))
+            for result, dtype in zip(results if dtypes[1:] else [results], dtypes)
+        ]
 
     def _appended(
         self,

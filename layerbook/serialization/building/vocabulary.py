@@ -52,6 +52,14 @@ REDUCTIONS = {
     "Min": "ReduceMin",
     "Product": "ReduceProd",
 }
+UPDATES = {
+    "Replace": "none",
+    "Sum": "add",
+    "Avg": "mean",
+    "Product": "mul",
+    "Max": "max",
+    "Min": "min",
+}
 SAME = {"SameUpper": "SAME_UPPER", "SameLower": "SAME_LOWER"}
 PADDINGS = {"Constant": "constant", "Reflect": "reflect", "Edge": "edge", "Wrap": "wrap"}
 FITS = {"Stretch": "stretch", "Inside": "not_larger", "Cover": "not_smaller"}

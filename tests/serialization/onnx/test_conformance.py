@@ -20,18 +20,24 @@ OPERATORS = """
     RMSNormalization LpNormalization MeanVarianceNormalization ReduceL1 ReduceSumSquare ReduceLogSum
     SpaceToDepth LSTM GRU RNN
 """.split()  # noqa: SIM905
+ON_INDICES = """
+    GatherElements GatherND Scatter ScatterElements ScatterND ArgMax ArgMin TopK CumSum Hardmax
+    OneHot
+""".split()  # noqa: SIM905
+OPERATORS += ON_INDICES
 # This test's data divides by what ceil_mode adds past the padding. ONNX Runtime and PyTorch do not.
 COUNTS_THE_OVERHANG = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 LIGHT = sorted((Path(onnx.__file__).parent / "backend/test/data/light").glob("*.onnx"))
 
 
 def in_scope(test):
-    """One node, with float32 data that is neither empty nor scalar."""
+    """One node, with data that is neither empty nor scalar, and float32 unless it has indices."""
     nodes, (inputs, expected) = test.model.graph.node, test.data_sets[0]
     if len(nodes) != 1 or nodes[0].op_type not in OPERATORS or "training" in test.name:
         return False
     arrays = [inputs[0], *expected]
-    if not all(isinstance(x, np.ndarray) and x.dtype == np.float32 for x in arrays):
+    types = np.typecodes["AllInteger"] + "fd" if nodes[0].op_type in ON_INDICES else "f"
+    if not all(isinstance(x, np.ndarray) and x.dtype.char in types for x in arrays):
         return False
     return inputs[0].ndim and all(x.size for x in arrays)
 

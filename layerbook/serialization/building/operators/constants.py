@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +24,6 @@ from layerbook.serialization.building.values import (
     ShapeTensor,
     Static,
     Variable,
-    axis_in,
     elements_of,
     integers,
     is_fixed,
@@ -34,7 +33,7 @@ from layerbook.serialization.building.values import (
 
 def folded(builder: Builder, function: Callable[..., Any], *operands: Operand) -> Operand | None:
     """An elementwise NumPy function, computed now. None if it takes a layer to compute it."""
-    values = [_unbroadcast(x) for x in operands]
+    values = [unbroadcast(x) for x in operands]
     known = [x for x in values if not isinstance(x, Variable)]
     if len(known) < len(values):
         return None
@@ -49,7 +48,7 @@ def folded(builder: Builder, function: Callable[..., Any], *operands: Operand) -
     return result
 
 
-def _unbroadcast(x: Operand) -> Operand:
+def unbroadcast(x: Operand) -> Operand:
     """The constant that a variable is or repeats along free axes, if any, and else x."""
     if not isinstance(x, Variable) or not isinstance(x.layer, L.BroadcastLayer):
         return x
@@ -124,17 +123,6 @@ def steps(
     first, stop, step = builder.field([each.top for each in ratios])
     y = builder.append(L.RangeLayer(start=first, stop=stop, step=step), (), INT64)
     return builder.cast(y, start.dtype)
-
-
-@operator("CumSum")
-def running_sum(
-    builder: Builder, x: Operand, axis: Array, *, exclusive: Literal[0] = 0, reverse: Literal[0] = 0
-) -> Operand:
-    values, along = _unbroadcast(x), axis_in(x.ndim, axis.item())
-    if not isinstance(values, np.ndarray) or not is_fixed(x.shape[along]):
-        raise FormatError("it is supported only for a constant, along an axis of a fixed length")
-    builder.allow(shape := [n if is_fixed(n) else 1 for n in x.shape])
-    return broadcast(builder, np.cumsum(stretched(values, shape), along, x.dtype), x.shape)
 
 
 @operator("Shape")

@@ -17,9 +17,8 @@ from layerbook.layers.fields import LARGEST
 from layerbook.ops.graph import Array
 from layerbook.ops.movement import with_length
 from layerbook.serialization.building.builder import Builder
-from layerbook.serialization.building.operators.indexing import embedding
+from layerbook.serialization.building.operators.indexing import embedding, gathered
 from layerbook.serialization.building.operators.movement import (
-    concat,
     reshaped,
     reshaped_to,
     squeezed,
@@ -34,8 +33,6 @@ from layerbook.serialization.building.values import (
     integers,
     is_fixed,
 )
-
-_MOST_RUNS = 1024  # slices that one Gather is made by joining
 
 
 def _sliced(
@@ -149,19 +146,16 @@ def gather(builder: Builder, x: Operand, indices: Operand, *, axis: int = 0) -> 
         builder.allow(indices.shape)
     if x.ndim == 1 and _takes_all_in_order(builder, indices, length):  # as PyTorch's as_strided
         return reshaped_to(builder, x, indices.shape)
-    if indices.dtype.kind != "i" or (isinstance(indices, np.ndarray) and not indices.size):
-        raise FormatError("its indices must be one or more whole numbers")
-    if not isinstance(indices, np.ndarray):
-        if isinstance(x, np.ndarray) and (axis, x.ndim) == (0, 2) and builder.is_learnt(x):
-            return embedding(builder, x, builder.variable(indices), negative_ids=True)
-        inputs = builder.variable(x), builder.variable(indices)
-        return builder.add(L.GatherLayer(axis=axis), *inputs, dtype=x.dtype)
-    if dims.known_at_least(max(int(indices.max()), -1 - int(indices.min())), length):
-        raise IndexError(f"its indices lie outside an axis of length {length}")
-    parts = [_sliced(builder, x, axis, *run) for run in _runs(indices.ravel().tolist())]
-    y = concat(builder, *parts, axis=axis)
-    # The new shape also refuses a free length that is too short for the indices.
-    return reshaped(builder, y, shape) if indices.ndim else squeezed(builder, y, [axis])
+    if isinstance(indices, np.ndarray) and (cut := _as_slice(indices)):
+        if dims.known_at_least(max(int(indices.max()), -1 - int(indices.min())), length):
+            raise IndexError(f"its indices lie outside an axis of length {length}")
+        y = _sliced(builder, x, axis, *cut)
+        # The new shape also refuses a free length that is too short for the indices.
+        return reshaped(builder, y, shape) if indices.ndim else squeezed(builder, y, [axis])
+    takes_rows = (axis, x.ndim, indices.dtype.kind) == (0, 2, "i")
+    if takes_rows and isinstance(x, np.ndarray) and builder.is_learnt(x):
+        return embedding(builder, x, builder.variable(indices), negative_ids=True)
+    return gathered(builder, L.GatherLayer(axis=axis), x, indices)
 
 
 def _takes_all_in_order(builder: Builder, indices: Operand, length: Length) -> bool:
@@ -206,21 +200,13 @@ def _strides(x: Operand, depth: int = 12) -> list[int] | None:
     return None
 
 
-def _runs(indices: list[int]) -> list[tuple[int, int, int]]:
-    """Indices as slices: (start, stop, step). Those counted from the end stay so."""
-    runs: list[list[int]] = []
-    for index in indices:
-        run = runs[-1] if runs else []
-        step = run and (index < 0) == (run[-1] < 0) and index - run[-1]
-        if step and (len(run) == 1 or step == run[1] - run[0]):
-            run.append(index)
-        elif len(runs) == _MOST_RUNS:
-            raise FormatError(f"its indices must fall into {_MOST_RUNS} evenly spaced runs at most")
-        else:
-            runs.append([index])
-    slices = []
-    for run in runs:
-        step = run[1] - run[0] if run[1:] else 1
-        stop = run[-1] + (1 if step > 0 else -1)
-        slices.append((run[0], stop if (stop < 0) == (run[-1] < 0) else step * LARGEST, step))
-    return slices
+def _as_slice(indices: Array) -> tuple[int, int, int] | None:
+    """Evenly spaced indices as (start, stop, step). Those counted from the end stay so."""
+    if not indices.size or indices.dtype.kind != "i":
+        return None
+    first, last = int(indices.flat[0]), int(indices.flat[-1])
+    step = int(indices.flat[1]) - first if indices.size > 1 else 1
+    if not step or (first < 0) != (last < 0) or (np.diff(indices.ravel()) != step).any():
+        return None
+    stop = last + (1 if step > 0 else -1)
+    return first, stop if (stop < 0) == (last < 0) else step * LARGEST, step

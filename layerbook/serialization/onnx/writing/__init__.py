@@ -14,6 +14,7 @@ from layerbook.serialization import limits
 from layerbook.serialization.onnx.metadata import JSON_METADATA, TEXT_METADATA
 from layerbook.serialization.onnx.writing import (  # noqa: F401 (these register their rules)
     convolution,
+    indexing,
     movement,
     recurrence,
     reductions,
