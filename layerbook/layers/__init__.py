@@ -13,6 +13,7 @@ from layerbook.layers.arithmetic import (
     SelectLayer,
     SumLayer,
 )
+from layerbook.layers.attention import AttentionLayer, RotaryLayer
 from layerbook.layers.base import Layer
 from layerbook.layers.cudnn import (
     BandReducerLayer,
@@ -77,6 +78,7 @@ __all__ = [
     "ActivationLayer",
     "AdaptivePoolingLayer",
     "ArgMaxLayer",
+    "AttentionLayer",
     "BandReducerLayer",
     "BatchNormalizationLayer",
     "BiasLayer",
@@ -127,6 +129,7 @@ __all__ = [
     "ReductionLayer",
     "ReshapeLayer",
     "ResizeLayer",
+    "RotaryLayer",
     "ScaleLayer",
     "ScatterLayer",
     "SelectLayer",

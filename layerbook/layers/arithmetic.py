@@ -186,8 +186,8 @@ class ParameterLayer(Layer):
     shape: Annotated[tuple[Count, ...], Field(max_length=32)]
     weight: Weight = None
 
-    def weight_key(self, name: str, field: str) -> str:
-        return name if name and not self.weight_keys else super().weight_key(name, field)
+    def weight_key(self, network: str, path: str, field: str) -> str:
+        return path if path and not self.weight_keys else super().weight_key(network, path, field)
 
     def lower(self, scope: Scope) -> Value:
         return scope.weight("weight", self.shape)

@@ -28,12 +28,9 @@ _WIDENING = {
     "MeanPoolingLayer", "ProductLayer", "ReductionLayer",
 }  # fmt: skip
 _MATRIX_PRODUCTS = {
-    "AffineLayer",
-    "FilterBankLayer",
-    "GramianLayer",
-    "MatMulLayer",
+    "AffineLayer", "AttentionLayer", "FilterBankLayer", "GramianLayer", "MatMulLayer",
     "RecurrentLayer",
-}
+}  # fmt: skip
 _NORMALIZING = {
     "BatchNormalizationLayer", "LayerNormalizationLayer", "LocalResponseNormalizationLayer",
     "GroupNormalizationLayer", "InstanceNormalizationLayer", "RMSNormalizationLayer",

@@ -104,7 +104,7 @@ class Layer(Record):
     """What a model's output is: logits for one softmax, logits for a sigmoid each, probabilities,
     or a regression's values. `fit` records it, and `run` and `predict` go by it."""
     weight_keys: Keys = None
-    """For a weight's field, the key that it has in place of this layer's name and that field."""
+    """For a weight's field, another key than the usual, within the network around this layer."""
 
     # Whether the layer only hands values to other layers, each of which has its own precision.
     is_container: ClassVar[bool] = False
@@ -277,9 +277,10 @@ class Layer(Record):
         fields = records.weight_fields(type(self))
         return [field for field in fields if self.__dict__[field] is not False]
 
-    def weight_key(self, name: str, field: str) -> str:
-        """A weight's key within the enclosing layer, in which this one goes by `name`."""
-        return (self.weight_keys or {}).get(field) or join(name, field)
+    def weight_key(self, network: str, path: str, field: str) -> str:
+        """The key of a weight, given this layer's path and that of the network around it."""
+        stated = (self.weight_keys or {}).get(field)
+        return join(network, stated) if stated else join(path, field)
 
     @classmethod
     def optional_fields(cls) -> list[str]:

@@ -47,19 +47,19 @@ class Tree:
         self.weights: dict[str, Any] = {}
         self.holders: dict[str, str] = {}  # by key, the path of the layer that has the weight
         self._keys: dict[tuple[str, str], str] = {}
-        self._add(root, root.root_path, None)
+        self._add(root, root.root_path, None, "")
 
-    def _add(self, layer: Layer, name: str, parent: str | None) -> None:
+    def _add(self, layer: Layer, name: str, parent: str | None, network: str) -> None:
         if (path := join(parent or "", name)) in self.layers:
             raise FormatError(f"two layers have the path {path}; rename one")
         self.layers[path], self.parents[path] = layer, parent
         for field in layer.weight_fields():
-            key = self._keys[path, field] = join(parent or "", layer.weight_key(name, field))
+            key = self._keys[path, field] = layer.weight_key(network, path, field)
             if key in self.weights:
                 raise FormatError(f"two weights have the key {key}; rename one, or share it")
             self.weights[key], self.holders[key] = getattr(layer, field), path
         for step, child in layer.children():
-            self._add(child, step, path)
+            self._add(child, step, path, path if layer.is_container else network)
 
     def key(self, path: str, field: str) -> str:
         """The key of what a layer holds in a field."""

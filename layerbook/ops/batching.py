@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from layerbook.dims.algebra import Dim, Length, exact_quotient, names_in
 from layerbook.ops.cumulative import CumulativeSum
+from layerbook.ops.attention import Attention
 from layerbook.ops.elementwise import Broadcast, Elementwise
 from layerbook.ops.graph import Op, Value, ordered
 from layerbook.ops.indexing import Gather, Indexing, Lookup
@@ -148,6 +149,9 @@ def _result_axes(op: Op, y: Value, index: int) -> dict[int, int]:
             return {old: new for new, old in enumerate(op.axes)}
         case Slice() | Concat() | ArgMax() | CumulativeSum() | ScatterElements():
             return all_but(op.axis)
+        case Attention():
+            is_by_query = index not in (1, 2) and not op.causal
+            return all_but(rank - 1) if is_by_query else all_but(rank - 2, rank - 1)
         case MatMul():
             return all_but(rank - 1 - index)
         case Pool() | ArgPool() | ArgPoolInRegions() | Resize():

@@ -8,6 +8,7 @@ The kernels check the data as they run, and fall back to the direct sum per pixe
 import numpy as np
 
 from layerbook.ops.activations import Activation
+from layerbook.ops.attention import Attention
 from layerbook.ops.elementwise import (
     Cast,
     Function,
@@ -29,6 +30,7 @@ from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool
 from layerbook.ops.recurrence import Recurrence
 from layerbook.ops.types import is_float
 
+_PRODUCTS = MatMul, Convolution, TransposedConvolution, Attention, Recurrence
 _COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 _NEGLIGIBLE = 2.0**-10  # relative to nearby weights; one in 1,500 trained weights is smaller
 _MOST_NEGLIGIBLE = 1 / 32  # the share of negligible weights above which a filter counts as pruned
@@ -50,7 +52,7 @@ def allows_fast_paths(graph: Graph) -> bool:
             if _depends_on_ties(value):
                 return False
             inexact.add(value)
-        elif isinstance(value.op, MatMul | Convolution | TransposedConvolution | Recurrence):
+        elif isinstance(value.op, _PRODUCTS):
             inexact.add(value)
     return True
 

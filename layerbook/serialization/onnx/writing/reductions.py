@@ -6,6 +6,7 @@ import numpy as np
 
 from layerbook.dims import known_equal
 from layerbook.layers import BatchNormalizationLayer
+from layerbook.ops.attention import Attention, Span
 from layerbook.ops.elementwise import full
 from layerbook.ops.graph import Value
 from layerbook.ops.linear import MatMul
@@ -29,6 +30,17 @@ def matmul(w: Writer, op: MatMul, y: Value, a: Value, b: Value) -> str:
     if a.ndim == b.ndim == 2 and w.is_folded(b) and isinstance(b.op, Transpose):
         return w.node("Gemm", a, b.inputs[0], transB=1)
     return w.node("MatMul", a, b)
+
+
+@writes(Attention)
+def attention(w: Writer, op: Attention, y: Value, *inputs: Value) -> str:
+    """Its own operator came after our opset. This is how PyTorch spells it out."""
+    given = op.operands(*inputs)
+    scores = op.scores(given, *(Span(0, x.shape[-2]) for x in inputs[:2]))
+    shares = w.node("Softmax", scores, axis=-1)
+    if op.masked or op.biased:  # a query with no key to attend to
+        shares = w.node("Where", w.node("IsNaN", shares), w.constant(0, y.dtype), shares)
+    return w.node("MatMul", shares, given.value)
 
 
 @writes(Reduce)
