@@ -12,7 +12,7 @@ from layerbook.serialization.schema import model_schema
 
 SECTIONS = {
     "Pooling": ["cudnn.pooling", "cudnn.band_reducer", "pooling"],
-    "Convolution and products": ["cudnn.convolution", "linear"],
+    "Convolution and products": ["cudnn.convolution", "linear", "attention"],
     "Activation and normalisation": ["activation", "normalization"],
     "Arithmetic and losses": ["arithmetic", "logic", "loss"],
     "Recurrence": ["recurrent"],

@@ -1,5 +1,6 @@
 """Multi-head attention."""
 
+from itertools import pairwise
 from math import inf
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
@@ -14,7 +15,7 @@ from layerbook.layers.linear import FullyConnectedLayer
 from layerbook.layers.lowering import Scope
 from layerbook.ops import Value
 from layerbook.ops.attention import Attention
-from layerbook.ops.types import BOOL, DOUBLE
+from layerbook.ops.types import BOOL, DOUBLE, HALF
 
 _USUAL = {"class": "FullyConnectedLayer", "mode": "LastAxis"}
 _PROJECTIONS = "qkv", "query", "key", "value", "output"
@@ -32,7 +33,9 @@ def _read_projection(value: Any) -> Layer | None:
 # A layer on each token: any layer, the fields of a FullyConnectedLayer, or just its `outputs`.
 Projection: TypeAlias = Annotated[
     Layer | None,
-    PlainValidator(_read_projection, json_schema_input_type=Count | FullyConnectedLayer | Layer | None),
+    PlainValidator(
+        _read_projection, json_schema_input_type=Count | FullyConnectedLayer | Layer | None
+    ),
 ]
 
 
@@ -135,18 +138,27 @@ class AttentionLayer(Layer):
         if not dims.expect_equal(packed.shape[-1] % parts, 0):
             raise ShapeError(f"qkv gives {packed.shape[-1]} values, which are not {parts} heads")
         ends = [packed.shape[-1] // parts * n for n in (0, heads, (heads + parts) // 2, parts)]
-        return [ops.section(packed, -1, start, stop) for start, stop in zip(ends, ends[1:])]
+        return [ops.section(packed, -1, start, stop) for start, stop in pairwise(ends)]
 
     def _mask_and_bias(self, scope: Scope, given: tuple[Value, ...], key: Value) -> list[Value]:
         """With the rank of the scores."""
         others = [ops.cast(given[0], BOOL)] if self.mask else []
         if self.mask == "Keys":
             (mask,) = others
-            if mask.ndim != 2 or key.ndim < 3 or not dims.expect_equal(mask.shape[1], key.shape[-2]):
-                raise ShapeError(f"needs a mask of shape (batch, {key.shape[-2]}), got {mask.shape}")
+            if (
+                mask.ndim != 2
+                or key.ndim < 3
+                or not dims.expect_equal(mask.shape[1], key.shape[-2])
+            ):
+                raise ShapeError(
+                    f"needs a mask of shape (batch, {key.shape[-2]}), got {mask.shape}"
+                )
             others = [ops.reshape(mask, (mask.shape[0], *[1] * (key.ndim - 2), mask.shape[1]))]
-        if self.bias:  # not rounded to Half, in which the usual large negative ones are infinite
-            others.append(ops.cast(given[-1], scope.dtype))
+        if self.bias:
+            bias = ops.cast(given[-1], scope.dtype)
+            if scope.precision == HALF:  # in which the usual large negative ones would be infinite
+                bias = ops.where(abs(bias) > float(np.finfo(HALF).max), bias, scope.cast(bias))
+            others.append(bias)
         if any(x.ndim > key.ndim for x in others):
             raise ShapeError(f"a mask or a bias may have rank {key.ndim} at most")
         return [ops.reshape(x, (1,) * (key.ndim - x.ndim) + x.shape) for x in others]

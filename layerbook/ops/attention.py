@@ -7,6 +7,7 @@ FlashAttention-2 (Dao, 2023): by blocks of queries for the queries, and of keys 
 import operator
 from dataclasses import dataclass
 from functools import reduce as fold
+from itertools import pairwise
 from math import inf, prod
 from typing import NamedTuple
 
@@ -98,7 +99,9 @@ class Attention(Composite):
             scores = where(count((columns.stop - columns.start,), INT64) <= queries, scores, -inf)
         return scores
 
-    def _attended(self, given: Operands, rows: Span, parts: list[Span]) -> tuple[Value, Value, Value]:
+    def _attended(
+        self, given: Operands, rows: Span, parts: list[Span]
+    ) -> tuple[Value, Value, Value]:
         """The result for some queries, and the largest score and the divisor of their softmax."""
         scores = [self.scores(given, rows, columns) for columns in parts]
         largest = detach(fold(maximum, (reduce("Max", each, -1) for each in scores)))
@@ -140,7 +143,9 @@ class Attention(Composite):
             """A block's probabilities, and the gradients of its bias and of its products."""
             capped = self._capped(given, rows, columns)
             shares = exp(self._finished(capped, given, rows, columns) - largest) / total
-            dscores = shares * (matmul(rows.of(dy), swap_last(columns.of(given.value))) - rows.of(mean))
+            dscores = shares * (
+                matmul(rows.of(dy), swap_last(columns.of(given.value))) - rows.of(mean)
+            )
             if given.mask is not None:
                 dscores = where(_block(given.mask, rows, columns), dscores, 0)
             slope = self.scale * (1 - (capped / self.cap) ** 2) if self.cap else self.scale
@@ -181,7 +186,7 @@ def _sum(terms: list[Value]) -> Value:
 
 
 def _between(*ends: int) -> list[Span]:
-    return [Span(start, stop) for start, stop in zip(ends, ends[1:]) if stop > start]
+    return [Span(start, stop) for start, stop in pairwise(ends) if stop > start]
 
 
 def _block(x: Value, rows: Span, columns: Span) -> Value:

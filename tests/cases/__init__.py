@@ -1,6 +1,7 @@
 """The one table of layer cases. Every check in test_layers.py runs on every row."""
 
 from tests.cases import (
+    attention,
     functions,
     general,
     indexing,
@@ -15,6 +16,7 @@ from tests.cases import (
 
 FLOAT_CASES = [
     *functions.CASES,
+    *attention.CASES,
     *volumes.CASES,
     *pooling.CASES,
     *general.CASES,

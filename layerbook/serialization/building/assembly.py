@@ -116,15 +116,14 @@ class _Keys:
         return layers
 
     def _claimed(self, layer: Layer, parent: str, path: str, claim: int) -> Layer:
-        name = path[len(parent) + 1 :] if parent else path
         wanted, stated = named_weights(layer, self._key_of), dict(layer.weight_keys or {})
         changes = layer.mapped_children(
-            lambda step, child: self._claimed(child, path, join(path, step), claim)
+            lambda step, child: self._claimed(child, parent, join(path, step), claim)
         )
         for field in layer.weight_fields():
             # A running statistic is never one with a weight that is trained.
             tensor = id(getattr(layer, field)), field.startswith("running")
-            key, goal = join(parent, layer.weight_key(name, field)), wanted.get(field)
+            key, goal = layer.weight_key(parent, path, field), wanted.get(field)
             if tensor not in self._owners:
                 if claim and goal and enclosing(parent, goal) == parent != goal:
                     key, stated[field] = goal, goal[len(parent) + 1 :] if parent else goal

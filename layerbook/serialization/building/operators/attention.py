@@ -1,16 +1,13 @@
 """Attention and rotary positions."""
 
-from math import inf, isclose
+from math import isclose
 from typing import Any
-
-import numpy as np
 
 from layerbook import dims
 from layerbook import layers as L
 from layerbook.errors import FormatError
 from layerbook.ops.types import BOOL
 from layerbook.serialization.building.builder import Builder
-from layerbook.serialization.building.operators.arithmetic import where
 from layerbook.serialization.building.operators.movement import reshaped, transpose, unsqueezed
 from layerbook.serialization.building.operators.slicing import gather
 from layerbook.serialization.building.operators.table import operator
@@ -82,11 +79,10 @@ def attention(
     right_window_size: int = -1,
     output_count: int,
 ) -> Operand:
-    """With a cache, a window or further outputs, it is left to its definition in other operators."""
     has_cache = any(x is not None for x in (past_key, past_value, lengths))
     is_short = mask is not None and not dims.known_equal(mask.shape[-1], key.shape[-2])
     if has_cache or is_short or output_count > 1 or max(left_window_size, right_window_size) >= 0:
-        return NotImplemented
+        raise FormatError("a cache, a window and further outputs are not supported")
     if is_joined := query.ndim == 3:
         if not q_num_heads or not kv_num_heads:
             raise FormatError("inputs of rank 3 need q_num_heads and kv_num_heads")
