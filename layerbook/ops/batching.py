@@ -9,8 +9,8 @@ from math import prod
 from typing import NamedTuple
 
 from layerbook.dims.algebra import Dim, Length, exact_quotient, names_in
-from layerbook.ops.cumulative import CumulativeSum
 from layerbook.ops.attention import Attention
+from layerbook.ops.cumulative import CumulativeSum
 from layerbook.ops.elementwise import Broadcast, Elementwise
 from layerbook.ops.graph import Op, Value, ordered
 from layerbook.ops.indexing import Gather, Indexing, Lookup
