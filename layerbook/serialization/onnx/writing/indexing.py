@@ -19,7 +19,7 @@ def argmax(w: Writer, op: ArgMax, y: Value, x: Value) -> str:
 @writes(ArgSort)
 def argsort(w: Writer, op: ArgSort, y: Value, x: Value) -> str:
     handle = w.node("TopK", x, w.vector([op.count]), largest=int(op.descending))
-    return w.nodes.second_output(handle)
+    return w.nodes.output(handle)
 
 
 @writes(CumulativeSum)
