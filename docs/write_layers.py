@@ -17,7 +17,7 @@ SECTIONS = {
     "Arithmetic and losses": ["arithmetic", "logic", "loss"],
     "Recurrence": ["recurrent"],
     "Lookups and indices": ["embedding", "indexing", "ordering"],
-    "Shapes": ["shaping", "lengths", "padding", "resizing"],
+    "Shapes": ["shaping", "lengths", "padding", "resizing", "sampling"],
     "Networks": ["networks"],
     "For MindsEye's models": ["mindseye"],
 }

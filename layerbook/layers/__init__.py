@@ -63,6 +63,7 @@ from layerbook.layers.pooling import (
 from layerbook.layers.preprocessing import Preprocessing
 from layerbook.layers.recurrent import RecurrentLayer
 from layerbook.layers.resizing import ResizeLayer
+from layerbook.layers.sampling import AffineGridLayer, GridSampleLayer
 from layerbook.layers.shaping import (
     ConcatLayer,
     ExpandLayer,
@@ -77,6 +78,7 @@ from layerbook.layers.signature import Port, Signature
 __all__ = [
     "ActivationLayer",
     "AdaptivePoolingLayer",
+    "AffineGridLayer",
     "ArgMaxLayer",
     "AttentionLayer",
     "BandReducerLayer",
@@ -105,6 +107,7 @@ __all__ = [
     "FullyConnectedLayer",
     "GatherLayer",
     "GramianLayer",
+    "GridSampleLayer",
     "GroupNormalizationLayer",
     "InstanceNormalizationLayer",
     "Layer",

@@ -29,6 +29,7 @@ from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool
 from layerbook.ops.recurrence import Outcome, Recurrence
 from layerbook.ops.reduction import Detach, Reduce, Softmax
 from layerbook.ops.resizing import Resize
+from layerbook.ops.sampling import GridSample
 from layerbook.ops.shuffling import PixelShuffle
 from layerbook.ops.unfolding import Unfold
 from layerbook.ops.updating import GatherPoints, ScatterElements
@@ -160,6 +161,8 @@ def _result_axes(op: Op, y: Value, index: int) -> dict[int, int]:
             return from_end
         case Lookup() if index == 1:
             return {axis: axis for axis in range(rank)}
+        case GridSample():
+            return {0: 0}
         case ArgSort():
             return all_but(rank - 1)
         case GatherPoints() if index == 1:

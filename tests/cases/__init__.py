@@ -10,6 +10,7 @@ from tests.cases import (
     pooling,
     recurrent,
     resizing,
+    sampling,
     types,
     volumes,
 )
@@ -25,5 +26,6 @@ FLOAT_CASES = [
     *normalization.CASES,
     *recurrent.CASES,
     *indexing.CASES,
+    *sampling.CASES,
 ]
 CASES = [*types.CASES, *indexing.INTEGER_CASES, *functions.INTEGER_CASES, *FLOAT_CASES]

@@ -28,6 +28,7 @@ from layerbook.ops.ordering import ArgMax, ArgSort
 from layerbook.ops.passes import inlined
 from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool
 from layerbook.ops.recurrence import Recurrence
+from layerbook.ops.sampling import GridSample
 from layerbook.ops.types import is_float
 
 _PRODUCTS = MatMul, Convolution, TransposedConvolution, Attention, Recurrence
@@ -64,6 +65,8 @@ def _depends_on_ties(value: Value) -> bool:
         # threshold.
         varying = {x for x in value.inputs if not x.constant}
         return len(varying) == 2 or any(map(_is_difference, varying))
+    if isinstance(op, GridSample):
+        return op.mode == "Nearest"
     if op in (sign, floor, rint, fmod) or (isinstance(op, Cast) and not is_float(op.dtype)):
         return True
     return isinstance(op, ArgMax | ArgSort | ArgPool | ArgPoolInRegions) or (

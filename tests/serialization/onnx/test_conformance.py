@@ -22,7 +22,7 @@ OPERATORS = """
 """.split()  # noqa: SIM905
 ON_INDICES = """
     GatherElements GatherND Scatter ScatterElements ScatterND ArgMax ArgMin TopK CumSum Hardmax
-    OneHot
+    OneHot GridSample AffineGrid
 """.split()  # noqa: SIM905
 OPERATORS += ON_INDICES
 # This test's data divides by what ceil_mode adds past the padding. ONNX Runtime and PyTorch do not.

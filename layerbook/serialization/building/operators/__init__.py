@@ -18,6 +18,7 @@ from layerbook.serialization.building.operators import (  # noqa: F401 (they reg
     recurrent,
     reductions,
     resizing,
+    sampling,
     slicing,
     windows,
 )

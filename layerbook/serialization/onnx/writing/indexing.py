@@ -1,8 +1,9 @@
-"""Argmax, sorting, running sums, and the gathers and scatters that are one operator."""
+"""Argmax, sorting, running sums, grid sampling, and gathers and scatters that are one operator."""
 
 from layerbook.ops.cumulative import CumulativeSum
 from layerbook.ops.graph import Value
 from layerbook.ops.ordering import ArgMax, ArgSort
+from layerbook.ops.sampling import GridSample
 from layerbook.ops.types import INT64, is_float
 from layerbook.ops.updating import GatherPoints, ScatterElements, ScatterPoints
 from layerbook.serialization.building.vocabulary import UPDATES
@@ -19,7 +20,7 @@ def argmax(w: Writer, op: ArgMax, y: Value, x: Value) -> str:
 @writes(ArgSort)
 def argsort(w: Writer, op: ArgSort, y: Value, x: Value) -> str:
     handle = w.node("TopK", x, w.vector([op.count]), largest=int(op.descending))
-    return w.nodes.output(handle)
+    return w.nodes.output(handle, 1)
 
 
 @writes(CumulativeSum)
@@ -43,3 +44,11 @@ def scatter_points(w: Writer, op: ScatterPoints, y: Value, *inputs: Value) -> st
 @writes(ScatterElements)
 def scatter_elements(w: Writer, op: ScatterElements, y: Value, *inputs: Value) -> str:
     return w.node("ScatterElements", *inputs, axis=op.axis, reduction=UPDATES[op.mode])
+
+
+@writes(GridSample)
+def grid_sample(w: Writer, op: GridSample, y: Value, x: Value, grid: Value) -> str:
+    if op.mode == "Cubic" and x.ndim == 5:
+        raise w.refusal("ONNX Runtime has no cubic GridSample for volumes; use mode Linear")
+    words = {"mode": op.mode.lower(), "padding_mode": op.outside.lower()}
+    return w.node("GridSample", x, grid, align_corners=int(op.align_corners), **words)
