@@ -5,6 +5,7 @@ from typing import Any
 
 from rich.cells import cell_len, split_text
 
+from layerbook.layers import ConstantLayer, ParameterLayer
 from layerbook.ops.graph import Shape
 from layerbook.summary.layout import arrange
 from layerbook.summary.rows import Row, shape_text
@@ -20,11 +21,15 @@ _LEAST_AT_FIRST = 5  # with fewer there is nothing to see, so blocks unfold what
 _FAMILIES = {
     **dict.fromkeys(["convolution", "linear"], "product"),
     **dict.fromkeys(["pooling", "band_reducer", "resizing"], "pooling"),
+    **dict.fromkeys(["attention", "recurrent"], "sequence"),
+    "embedding": "table",
     **{name: name for name in ["normalization", "activation", "arithmetic"]},
 }
 
 
 def family(row: Row) -> str:
+    if isinstance(row.layer, ParameterLayer | ConstantLayer):
+        return "table"
     module = type(row.layer).__module__
     ours = module.startswith("layerbook.")
     return _FAMILIES.get(module.rpartition(".")[2], "other") if ours else "other"

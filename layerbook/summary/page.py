@@ -15,11 +15,12 @@ from layerbook.layers import Layer
 from layerbook.layers.fields import Record, Shared
 from layerbook.layers.networks import Network
 from layerbook.layers.records import written
+from layerbook.layers.tree import join
 from layerbook.ops.graph import Shape
 from layerbook.summary import drawing
 from layerbook.summary.drawing import TIMES
 from layerbook.summary.origins import Origin, origins
-from layerbook.summary.rows import Row, shape_text
+from layerbook.summary.rows import Held, Row, shape_text
 from layerbook.summary.wiring import in_a_row, wiring
 from layerbook.tensor import Tensor
 from layerbook.text import printable, rounded
@@ -103,10 +104,7 @@ def _details(row: Row) -> dict[str, Any]:
         "parameters": f"{row.parameters:,}" if row.parameters else "",
         "multiply-adds": f"{row.multiply_adds:,}" if row.multiply_adds else "",
     }
-    weights = {
-        held.field: f"{_shapes(None if held.shape is None else [held.shape]) or '?'}, {held.role}"
-        for held in row.weights
-    }
+    weights = {held.field: _weight(held, row.path) for held in row.weights}
     drawn = {"links", *row.layer.mapped_children(lambda _, child: child)} if row.inside else set()
     given = dict(written(row.layer))
     fields = {
@@ -127,6 +125,13 @@ def _details(row: Row) -> dict[str, Any]:
         "fields": [field for field in fields.items() if field[0] in given],
         "defaults": [field for field in fields.items() if field[0] not in given],
     }
+
+
+def _weight(held: Held, path: str) -> str:
+    """Its key is given only where that is not the usual one."""
+    shape = "?" if held.shape is None else shape_text(held.shape, TIMES)
+    key = "" if held.key == join(path, held.field) else f", stored as {printable(held.key)}"
+    return f"{shape}, {held.role}{key}"
 
 
 def _cost(count: int | None) -> tuple[float, str]:

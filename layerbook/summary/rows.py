@@ -7,8 +7,10 @@ from typing import Literal, NamedTuple
 
 from layerbook.layers import (
     ConvolutionLayer,
+    EmbeddingLayer,
     Layer,
     PoolingLayer,
+    RecurrentLayer,
     SharedLayer,
     TransposedConvolutionLayer,
 )
@@ -27,6 +29,7 @@ class Held(NamedTuple):
     """A weight that a layer owns. One that is still to be initialized may have no known shape."""
 
     field: str
+    key: str
     role: Role
     shape: Shape | None
 
@@ -65,7 +68,8 @@ class Row:
         if isinstance(layer, SharedLayer):
             words.append(f"of {layer.layer}")
         # The usual mode of a convolution or a fully connected layer goes without saying.
-        usual = layer.weight_fields() and layer.mode == default_values(kind)["mode"]
+        is_plain = layer.weight_fields() and not isinstance(layer, RecurrentLayer)
+        usual = is_plain and layer.mode == default_values(kind)["mode"]
         if len(choices(kind, "mode")) > 1 and not usual and f"{layer.mode}Layer" != kind.__name__:
             words.append(str(layer.mode))
         sliding = ConvolutionLayer | TransposedConvolutionLayer | PoolingLayer
@@ -73,6 +77,10 @@ class Row:
             words.append(shape_text(per_axis(layer.window, len(self.inputs[0]) - 2, "window")))
         if isinstance(layer, AffineLayer) and (then := getattr(layer, "activation", None)):
             words.append(str(getattr(then, "mode", then)))
+        if isinstance(layer, EmbeddingLayer):
+            words.append(shape_text((layer.entries, layer.outputs)))
+        if isinstance(layer, RecurrentLayer) and layer.direction != "Forward":
+            words.append(layer.direction)
         return " ".join(words)
 
 
@@ -92,14 +100,14 @@ def outline(tree: Tree, measures: Measures) -> Row:
     """The row of the whole model."""
 
     def held(path: str, name: str, frozen: bool) -> Held:
-        key = join(path, name)
+        key = tree.key(path, name)
         value = tree.weights[key]
         shape = value.shape if isinstance(value, Tensor) else measures.shapes.get(key)
         # Only a layer that is lowered says which weights are statistics. Otherwise names must do.
         lowered = key in measures.shapes
         if key in measures.statistics if lowered else name.startswith("running_"):
-            return Held(name, "statistics", shape)
-        return Held(name, "frozen" if frozen else "trainable", shape)
+            return Held(name, key, "statistics", shape)
+        return Held(name, key, "frozen" if frozen else "trainable", shape)
 
     def row(layer: Layer, path: str, name: str, depth: int, frozen: bool) -> Row:
         frozen = frozen or layer.frozen

@@ -221,3 +221,24 @@ def test_a_repr_is_short():
 def test_rounding_carries_into_the_next_unit():
     numbers = 999, 1000, 999_499, 999_999, 4_089_184_256
     assert list(map(rounded, numbers)) == ["999", "1 k", "999 k", "1 M", "4.09 G"]
+
+
+def test_a_text_model_with_integer_inputs_and_weights_under_keys_of_their_own():
+    model = L.DAGNetwork(
+        signature={"inputs": [{"name": "ids", "dtype": "int64", "shape": ["N", 6]}]},
+        layers=[
+            L.EmbeddingLayer(name="words", entries=50, outputs=8),
+            L.ParameterLayer(name="positions", shape=(1, 6, 8)),
+            L.SumLayer(name="add"),
+            L.RecurrentLayer(name="lstm", units=4, direction="Both", bias=False),
+        ],
+        links={"add": ["words", "positions"]},
+    )
+    for summary in model.summary(), model.initialized().summary():
+        assert [(row.kind, row.parameters, row.multiply_adds) for row in summary.rows] == [
+            ("EmbeddingLayer 50x8", 400, 0),
+            ("ParameterLayer", 48, 0),
+            ("SumLayer", 0, 0),
+            ("RecurrentLayer LSTM Both", 2 * 16 * (8 + 4), 6 * 2 * 16 * (8 + 4)),
+        ]
+    assert Page(summary.page()).drawn()[1]["weights"][0][1].endswith("stored as positions")
