@@ -68,6 +68,22 @@ def height(page):
     return page.locator("#graph").bounding_box()["height"]
 
 
+@pytest.mark.parametrize(
+    "count, blocks, boxes",
+    [(2, 2, 20), (4, 6, 30), (4, 40, 6), (1, 100, 103)],
+    ids=["everything", "stages only", "nothing", "a lone block"],
+)
+def test_whole_levels_unfold_while_the_drawing_stays_short(show, count, blocks, boxes):
+    assert len(drawn(show(stages(count, blocks)))) == boxes
+
+
+def test_a_block_too_wide_to_read_opens_folded(show):
+    layers = [*map(conv, "abcd"), L.SumLayer(name="add")]
+    wide = L.DAGNetwork(layers=layers, links=dict.fromkeys("abcd", "input") | {"add": [*"abcd"]})
+    model = L.PipelineNetwork(layers=[*[conv()] * 4, wide])
+    assert [len(drawn(show(model, width=width))) for width in (1400, 2200)] == [5, 10]
+
+
 def test_blocks_fold_and_the_drawing_closes_up(show):
     page = show(stages(4, 6))
     assert len(drawn(page)) == 30

@@ -9,13 +9,11 @@ from layerbook.layers import ConstantLayer, ParameterLayer
 from layerbook.ops.graph import Shape
 from layerbook.summary.layout import arrange
 from layerbook.summary.rows import Row, shape_text
-from layerbook.summary.wiring import Wiring, wiring
+from layerbook.summary.wiring import Wiring
 from layerbook.text import counted, printable, rounded
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 _LETTERS = 40  # that fit across a box
-_MOST_AT_FIRST = 60  # boxes that a page opens with, which is about five screens
-_LEAST_AT_FIRST = 5  # with fewer there is nothing to see, so blocks unfold whatever their size
 
 # The colour of a layer, by the module that defines it.
 _FAMILIES = {
@@ -59,20 +57,6 @@ def grid(around: Row, wires: Wiring, framed: bool) -> dict[str, Any]:
         "outputs": _ends(names, around.outputs, framed),
         "cells": [[*cell, feeding] for cell, feeding in zip(cells, sources)],
     }
-
-
-def unfolded_at_first(top: Sequence[Row]) -> list[Row]:
-    """Whole levels of blocks, so that alike blocks look alike, while the drawing stays short."""
-    unfolded: list[Row] = []
-    level, shown = top, len(top)
-    # A layer that has layers in it but no edges between them, as attention has, reads as one.
-    while blocks := [row for row in level if row.inside and (wiring(row) or shown == 1)]:
-        level = [inner for row in blocks for inner in row.inside]
-        if shown >= _LEAST_AT_FIRST and shown + len(level) > _MOST_AT_FIRST:
-            break
-        unfolded += blocks
-        shown += len(level)
-    return unfolded
 
 
 def _ends(names: Sequence[str], shapes: Sequence[Shape] | None, framed: bool) -> list[Any]:

@@ -7,6 +7,7 @@ from math import prod
 from layerbook.errors import FormatError
 from layerbook.layers.lowering import Initial, Scope, Trace
 from layerbook.layers.tree import Tree
+from layerbook.ops.attention import Attention
 from layerbook.ops.graph import FLOAT, Shape, Value, ordered, placeholder
 from layerbook.ops.linear import Convolution, MatMul, TransposedConvolution
 from layerbook.ops.recurrence import Recurrence
@@ -21,6 +22,9 @@ def multiply_adds(y: Value) -> int:
             return y.size * prod(y.inputs[1].shape[1:])
         case TransposedConvolution():
             return y.inputs[0].size * prod(y.inputs[1].shape[1:])
+        case Attention():  # every query with every key, whatever a mask hides
+            query, key, value = y.inputs[:3]
+            return prod(y.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
         case Recurrence():
             return y.op.multiply_adds(y.inputs)
     return 0

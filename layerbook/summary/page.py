@@ -15,13 +15,14 @@ from layerbook.layers import Layer
 from layerbook.layers.fields import Record, Shared
 from layerbook.layers.networks import Network
 from layerbook.layers.records import written
+from layerbook.layers.signature import Signature
 from layerbook.layers.tree import join
 from layerbook.ops.graph import Shape
 from layerbook.summary import drawing
 from layerbook.summary.drawing import TIMES
 from layerbook.summary.origins import Origin, origins
 from layerbook.summary.rows import Held, Row, shape_text
-from layerbook.summary.wiring import in_a_row, wiring
+from layerbook.summary.wiring import Wiring, in_a_row, wiring
 from layerbook.tensor import Tensor
 from layerbook.text import printable, rounded
 
@@ -86,10 +87,21 @@ def _model(root: Row, name: str) -> dict[str, Any]:
         "path": printable(root.path),  # the others follow from it and the names
         "layers": layers,
         "top": [numbers[row] for row in top],
-        "grid": drawing.grid(root, (None if is_boxed else wiring(root)) or in_a_row(1), False),
+        "grid": drawing.grid(root, _outermost(root, is_boxed), False),
         "gives": [(printable(output), named(origin)) for output, origin in gives],
-        "unfolded": [numbers[row] for row in drawing.unfolded_at_first(top)],
     }
+
+
+def _outermost(root: Row, is_boxed: bool) -> Wiring:
+    """With the names that a caller knows the inputs and outputs by, where there is one for each."""
+    wires = (None if is_boxed else wiring(root)) or in_a_row(1)
+    signature = root.layer.signature or Signature()
+    if len(signature.inputs) == len(wires.inputs):
+        wires = wires._replace(inputs=[port.name for port in signature.inputs])
+    if len(signature.outputs) == len(wires.outputs):
+        named = zip(signature.outputs, wires.outputs)
+        wires = wires._replace(outputs=[(port.name, sources) for port, (_, sources) in named])
+    return wires
 
 
 def _hash(text: str) -> str:
@@ -104,6 +116,9 @@ def _details(row: Row) -> dict[str, Any]:
         "parameters": f"{row.parameters:,}" if row.parameters else "",
         "multiply-adds": f"{row.multiply_adds:,}" if row.multiply_adds else "",
     }
+    if row.inside and row.multiply_adds:
+        own = row.multiply_adds - sum(inner.multiply_adds or 0 for inner in row.inside)
+        facts["of them its own"] = f"{own:,}" if own else ""
     weights = {held.field: _weight(held, row.path) for held in row.weights}
     drawn = {"links", *row.layer.mapped_children(lambda _, child: child)} if row.inside else set()
     given = dict(written(row.layer))

@@ -6,6 +6,7 @@ from math import prod
 from typing import Literal, NamedTuple
 
 from layerbook.layers import (
+    AttentionLayer,
     ConvolutionLayer,
     EmbeddingLayer,
     Layer,
@@ -21,6 +22,7 @@ from layerbook.layers.tree import Tree, join
 from layerbook.ops.graph import Shape
 from layerbook.summary.measuring import Measures
 from layerbook.tensor import Tensor
+from layerbook.text import counted
 
 Role = Literal["trainable", "frozen", "statistics"]
 
@@ -67,21 +69,30 @@ class Row:
         words = [kind.__name__]
         if isinstance(layer, SharedLayer):
             words.append(f"of {layer.layer}")
-        # The usual mode of a convolution or a fully connected layer goes without saying.
-        is_plain = layer.weight_fields() and not isinstance(layer, RecurrentLayer)
-        usual = is_plain and layer.mode == default_values(kind)["mode"]
+        # The usual mode of a layer with weights goes without saying, unless it is LSTM.
+        has_weights = layer.weight_fields() or isinstance(layer, AttentionLayer)
+        is_default = layer.mode == default_values(kind)["mode"]
+        usual = has_weights and is_default and not isinstance(layer, RecurrentLayer)
         if len(choices(kind, "mode")) > 1 and not usual and f"{layer.mode}Layer" != kind.__name__:
             words.append(str(layer.mode))
+        return " ".join([*words, *self._particulars()])
+
+    def _particulars(self) -> Iterator[str]:
+        layer = self.layer
         sliding = ConvolutionLayer | TransposedConvolutionLayer | PoolingLayer
         if isinstance(layer, sliding) and self.inputs:
-            words.append(shape_text(per_axis(layer.window, len(self.inputs[0]) - 2, "window")))
+            yield shape_text(per_axis(layer.window, len(self.inputs[0]) - 2, "window"))
         if isinstance(layer, AffineLayer) and (then := getattr(layer, "activation", None)):
-            words.append(str(getattr(then, "mode", then)))
+            yield str(getattr(then, "mode", then))
         if isinstance(layer, EmbeddingLayer):
-            words.append(shape_text((layer.entries, layer.outputs)))
+            yield shape_text((layer.entries, layer.outputs))
         if isinstance(layer, RecurrentLayer) and layer.direction != "Forward":
-            words.append(layer.direction)
-        return " ".join(words)
+            yield layer.direction
+        if isinstance(layer, AttentionLayer):
+            if layer.causal:
+                yield "causal"
+            if layer.heads:
+                yield counted(layer.heads, "head")
 
 
 def shape_text(shape: Shape, times: str = "x") -> str:

@@ -20,7 +20,6 @@ from layerbook.summary.rows import Role, Row, outline, shape_text, size
 from layerbook.text import counted, rounded
 
 _MOST_RUNS_UNASKED = 5000  # about half a second of lowering
-_HOW = "without the batch, as in --input-shape 3,224,224 or summary(input_shape=(3, 224, 224))"
 
 
 @dataclass(frozen=True, repr=False)
@@ -109,7 +108,7 @@ def summarize(model: Layer, most_runs: int = MOST_LAYERS) -> Summary:
     tree, measures = Tree(model), Measures()
     shapes, free = _input_shapes(model)
     if not shapes and 0 not in model.input_counts():
-        note = f"Shapes and operations need the input's shape. Give it {_HOW}."
+        note = f"Shapes and operations need the input's shape. Give it {_how([(1, 3, 224, 224)])}."
         return Summary(outline(tree, measures), note, _signature(model, False))
     problem = ""
     try:
@@ -126,9 +125,17 @@ def summarize(model: Layer, most_runs: int = MOST_LAYERS) -> Summary:
         reason = str(error).replace("\n", "; ")
         problem = f"There are no shapes for an input of {given}: {reason}. "
     taken = ", ".join(f"{name} = {shapes[i][axis]}" for name, (i, axis) in free.items())
-    note = f"Free lengths are taken as {taken}. Give others {_HOW}." if free else ""
+    note = f"Free lengths are taken as {taken}. Give others {_how(shapes)}." if free else ""
     lines = _signature(model, infer=not problem)
     return Summary(outline(tree, measures), (problem + note).strip(), lines)
+
+
+def _how(shapes: list[Shape]) -> str:
+    """How a user would ask for these shapes."""
+    samples = [shape[1:] for shape in shapes]
+    options = " ".join(f"--input-shape {','.join(map(str, each)) or '[]'}" for each in samples)
+    argument = samples if samples[1:] else samples[0]
+    return f"without the batch, as in {options} or summary(input_shape={argument})"
 
 
 def _signature(model: Layer, infer: bool) -> tuple[str, ...]:

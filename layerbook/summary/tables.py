@@ -1,6 +1,7 @@
 """The rows as a table: of plain text, and of HTML for a notebook."""
 
 import html
+import re
 from collections.abc import Sequence
 from itertools import zip_longest
 from textwrap import TextWrapper
@@ -13,6 +14,7 @@ from layerbook.text import counted, printable, rounded
 _HEADS = ("layer", "class", "output", "params", "mult-adds")
 _IS_NUMBER = (False, False, False, True, True)
 _GAP = "  "
+_SUFFIX = re.compile(r"\B(Layer|Network)\b")
 _WIDEST = 40  # of any column but the names'
 _LEAST_FOR_NAMES = 10
 _PROSE_WIDTH = 80
@@ -35,15 +37,22 @@ def as_text(heading: str, rows: Sequence[Row], totals: Sequence[str], width: int
     lines = _lines(rows)
     if sum(max(column) + len(_GAP) for column in _lengths(lines)) - len(_GAP) > width:
         lines = _lines(rows, max((len(type(row.layer).__name__) for row in rows), default=0))
-    names, *others = _lengths(lines)
-    widths = [max(n for n in column if n <= _WIDEST) for column in others]
-    room = max(width - sum(n + len(_GAP) for n in widths if n), _LEAST_FOR_NAMES)
-    widths.insert(0, max(n for n in names if n <= room))
-    head, *body = (_line(cells, widths) for cells in lines)
+    # Deep nesting takes the room that names need. Shorter classes are worth it if they save lines.
+    terse = [(name, _SUFFIX.sub("", kind, 1), *rest) for name, kind, *rest in lines]
+    tables = (_table(each, width) for each in (lines, terse))
+    head, *body = min(tables, key=lambda table: sum(line.count("\n") for line in table))
     rule = "-" * cell_len(head)
     prose = TextWrapper(min(width, _PROSE_WIDTH), break_long_words=False, break_on_hyphens=False)
     first, *last = (prose.fill(printable(text)) for text in (heading, *totals))
     return "\n".join([first, "", head, rule, *body, rule, *last])
+
+
+def _table(lines: Sequence[Sequence[str]], width: int) -> list[str]:
+    names, *others = _lengths(lines)
+    widths = [max(n for n in column if n <= _WIDEST) for column in others]
+    room = max(width - sum(n + len(_GAP) for n in widths if n), _LEAST_FOR_NAMES)
+    widths.insert(0, max(n for n in names if n <= room))
+    return [_line(cells, widths) for cells in lines]
 
 
 def _lines(rows: Sequence[Row], widest_class: int | None = None) -> list[Sequence[str]]:

@@ -24,14 +24,11 @@ def test_the_page_is_named_after_the_model_or_else_its_file(command, tmp_path):
         assert [page.having("tag", tag)[0]["text"] for tag in ("title", "h1")] == [name] * 2
 
 
-@pytest.mark.parametrize(
-    "count, blocks, unfolded",
-    [(2, 2, 6), (4, 6, 4), (4, 40, 0), (1, 100, 1)],
-    ids=["small", "stages only", "nothing", "a lone block"],
-)
-def test_whole_levels_unfold_while_the_drawing_stays_short(count, blocks, unfolded):
-    model = stages(count, blocks).replace(input_shape=None)
-    assert len(Page(model.summary().page()).model()["unfolded"]) == unfolded
+def test_the_drawing_ends_in_the_names_of_the_signature():
+    ports = {"inputs": [{"name": "photo"}], "outputs": [{"name": "map"}]}
+    for model in conv(signature=ports), L.DAGNetwork(layers=[conv()], signature=ports):
+        grid = Page(model.summary().page()).model()["grid"]
+        assert [end["name"] for end in grid["inputs"] + grid["outputs"]] == ["photo", "map"]
 
 
 def test_the_page_has_the_real_edges_with_or_without_shapes():

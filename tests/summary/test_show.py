@@ -242,3 +242,32 @@ def test_a_text_model_with_integer_inputs_and_weights_under_keys_of_their_own():
             ("RecurrentLayer LSTM Both", 2 * 16 * (8 + 4), 6 * 2 * 16 * (8 + 4)),
         ]
     assert Page(summary.page()).drawn()[1]["weights"][0][1].endswith("stored as positions")
+
+
+def test_attention_counts_its_two_products_and_its_projections():
+    projections = {"query": 16, "key": 8, "value": 6, "output": 10}
+    layer = L.AttentionLayer(mode="Cross", heads=4, key_heads=2, causal=True, **projections)
+    summary = L.PipelineNetwork(layers=[layer]).summary([(5, 10), (7, 3)])
+    attention, *inner = summary.rows
+    assert [row.multiply_adds for row in inner] == [5 * 10 * 16, 7 * 3 * 8, 7 * 3 * 6, 5 * 12 * 10]
+    products = attention.multiply_adds - sum(row.multiply_adds for row in inner)
+    assert products == 4 * 5 * 7 * (4 + 3)
+    assert attention.kind == "AttentionLayer Cross causal 4 heads"
+    assert attention.parameters == 11 * 16 + 4 * 8 + 4 * 6 + 13 * 10
+
+
+def test_classes_are_shortened_to_keep_a_deep_layer_on_one_line():
+    model = L.LayerNormalizationLayer(name="post_attention_layernorm")
+    for _ in range(4):
+        model = L.PipelineNetwork(layers=[model])
+    summary = model.summary((197, 768))
+    assert re.search(r"layernorm  LayerNormalization  1x197x768", summary.text(80))
+    assert re.search(r"layernorm  LayerNormalizationLayer  1x197x768", summary.text(90))
+
+
+def test_the_advice_on_free_lengths_suits_the_model(command):
+    ports = [{"name": name, "dtype": "int64", "shape": ["N", "T"]} for name in ("ids", "mask")]
+    lb.save(L.ProductLayer(signature={"inputs": ports}), "m.json")
+    note = lb.load("m.json").summary().note
+    assert "--input-shape 224 --input-shape 224 or summary(input_shape=[(224,), (224,)])" in note
+    assert "1x9 and 1x9 -> 1x9" in command("show", "m.json", *["--input-shape", "9"] * 2)[1]

@@ -9,7 +9,7 @@ const BORDER = 28; // around the drawing
 const LETTER = 7.3; // a letter's width in page.css's monospaced 12px
 
 const graph = byId("graph");
-const unfolded = new Set(model.unfolded.map(layerAt));
+const unfolded = new Set();
 const boxes = new Map(); // the element of each layer that is drawn, in reading order
 
 function shape(tag, attributes, ...children) {

@@ -204,6 +204,5 @@ addEventListener("popstate", restore);
 history.scrollRestoration = "manual";
 byId("folding").hidden = !blocks.size;
 lists.open = matchMedia("(min-width: 761px)").matches; // page.css stacks the panels below that
-draw();
-resize(Math.min(Math.max(fittingScale(), 0.65), 1)); // to fit, while still legible
+drawAtFirst();
 restore();

@@ -3,6 +3,9 @@
 
 const view = byId("view");
 const DRAG = 4; // pixels that a press may wander and still be a click
+const LEGIBLE = 0.75; // the least scale that a page opens at
+const MOST_AT_FIRST = 60; // boxes that it opens with, which is about five screens
+const LEAST_AT_FIRST = 5; // with fewer there is nothing to see, so blocks unfold whatever their size
 let scale = 1;
 
 function resize(to = scale) {
@@ -30,6 +33,27 @@ function zoom(to, [x, y] = middleOf(view)) {
 }
 
 const fittingScale = () => view.clientWidth / graph.viewBox.baseVal.width;
+
+// Unfolds whole levels of blocks, so that alike ones look alike, while the drawing stays legible.
+function drawAtFirst() {
+  draw();
+  for (let level = topLayers; ; ) {
+    const [shown, fitted] = [boxes.size, fittingScale()];
+    // A layer with layers in it but no edges between them, as an attention is, reads as one.
+    const next = level.filter((layer) => blocks.has(layer) && (layer.grid || shown === 1));
+    level = next.flatMap((block) => block.inside);
+    const isEnough = shown >= LEAST_AT_FIRST;
+    if (!next.length || (isEnough && shown + level.length > MOST_AT_FIRST)) break;
+    for (const block of next) unfolded.add(block);
+    draw();
+    if (isEnough && fittingScale() < Math.min(LEGIBLE, fitted)) {
+      for (const block of next) unfolded.delete(block);
+      draw();
+      break;
+    }
+  }
+  resize(Math.min(Math.max(fittingScale(), LEGIBLE), 1));
+}
 
 // The head of a frame may be wider than the window, so only the part with its name has to show.
 function isInView(box) {
