@@ -14,7 +14,7 @@ SECTIONS = {
     "Pooling": ["cudnn.pooling", "cudnn.band_reducer", "pooling"],
     "Convolution and products": ["cudnn.convolution", "linear", "attention"],
     "Activation and normalisation": ["activation", "normalization"],
-    "Arithmetic and losses": ["arithmetic", "logic", "loss"],
+    "Arithmetic and losses": ["arithmetic", "logic", "quantization", "loss"],
     "Recurrence": ["recurrent"],
     "Lookups and indices": ["embedding", "indexing", "ordering"],
     "Shapes": ["shaping", "lengths", "padding", "resizing", "sampling"],

@@ -61,6 +61,7 @@ from layerbook.layers.pooling import (
     UnpoolingLayer,
 )
 from layerbook.layers.preprocessing import Preprocessing
+from layerbook.layers.quantization import QuantizationLayer
 from layerbook.layers.recurrent import RecurrentLayer
 from layerbook.layers.resizing import ResizeLayer
 from layerbook.layers.sampling import AffineGridLayer, GridSampleLayer
@@ -126,6 +127,7 @@ __all__ = [
     "Port",
     "Preprocessing",
     "ProductLayer",
+    "QuantizationLayer",
     "RMSNormalizationLayer",
     "RangeLayer",
     "RecurrentLayer",

@@ -8,6 +8,7 @@ from tests.cases import (
     normalization,
     padding,
     pooling,
+    quantization,
     recurrent,
     resizing,
     sampling,
@@ -18,6 +19,7 @@ from tests.cases import (
 FLOAT_CASES = [
     *functions.CASES,
     *attention.CASES,
+    *quantization.CASES,
     *volumes.CASES,
     *pooling.CASES,
     *general.CASES,

@@ -27,6 +27,7 @@ from layerbook.ops.linear import Convolution, MatMul, TransposedConvolution
 from layerbook.ops.ordering import ArgMax, ArgSort
 from layerbook.ops.passes import inlined
 from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool
+from layerbook.ops.quantization import rint_straight_through
 from layerbook.ops.recurrence import Recurrence
 from layerbook.ops.sampling import GridSample
 from layerbook.ops.types import is_float
@@ -67,7 +68,9 @@ def _depends_on_ties(value: Value) -> bool:
         return len(varying) == 2 or any(map(_is_difference, varying))
     if isinstance(op, GridSample):
         return op.mode == "Nearest"
-    if op in (sign, floor, rint, fmod) or (isinstance(op, Cast) and not is_float(op.dtype)):
+    if op in (sign, floor, rint, rint_straight_through, fmod) or (
+        isinstance(op, Cast) and not is_float(op.dtype)
+    ):
         return True
     return isinstance(op, ArgMax | ArgSort | ArgPool | ArgPoolInRegions) or (
         isinstance(op, Pool) and op.mode == "MaxAbs"

@@ -7,6 +7,7 @@ free lengths, and one that is a Variable is made the output of a layer. An attri
 DType is given in a file as ONNX's number for that type.
 """
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -21,6 +22,19 @@ def operator(*names: str) -> Callable[[Operator], Operator]:
         return function
 
     return register
+
+
+def with_attributes_of(other: Callable[..., Any]) -> Callable[[Operator], Operator]:
+    """Says that an operator's **keywords are the attributes of another, to which it hands them."""
+
+    def decorate(function: Any) -> Any:
+        own, theirs = (inspect.signature(each).parameters.values() for each in (function, other))
+        kept = [each for each in own if each.kind != each.VAR_KEYWORD]
+        added = [each for each in theirs if each.kind == each.KEYWORD_ONLY]
+        function.__signature__ = inspect.Signature([*kept, *added])
+        return function
+
+    return decorate
 
 
 @dataclass

@@ -24,12 +24,16 @@ class Body:
         self.graph = onnx.GraphProto()
 
     def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> str:
+        return self.several(1, operator, *inputs, **attributes)[0]
+
+    def several(self, count: int, operator: str, *inputs: Any, **attributes: Any) -> list[str]:
+        """The outputs of a node that has so many."""
         given: list[Any] = [
             x if isinstance(x, str | bytes) else self("Constant", value=_tensor(x)) for x in inputs
         ]
-        output = self._names.new(operator)
-        self.graph.node.append(helper.make_node(operator, given, [output], **attributes))
-        return output
+        outputs = [self._names.new(operator) for _ in range(count)]
+        self.graph.node.append(helper.make_node(operator, given, outputs, **attributes))
+        return outputs
 
     def plus(self, x: str, *terms: str) -> str:
         """x and the terms that are not absent."""
@@ -64,9 +68,10 @@ def in_standard_operators(
     attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
     if unknown := attributes.keys() - {each.name for each in parameters[len(slots) :]}:
         raise FormatError(*(f"attribute {shown(name)} is not supported" for name in unknown))
-    if extra := [name for name in node.input[len(slots) :] if name]:
+    count = len(node.input) if slots[-1].kind == slots[-1].VAR_POSITIONAL else len(slots)
+    if extra := [name for name in node.input[count:] if name]:
         raise FormatError(f"its input {shown(extra[0])} is not supported")
-    results = function(body, *node.input[: len(slots)], **attributes)
+    results = function(body, *node.input[:count], **attributes)
     for name in results if isinstance(results, list) else [results]:
         body.graph.output.add(name=name)
     return body.graph

@@ -18,6 +18,7 @@ from layerbook.serialization.building.builder import MOST_MADE
 from layerbook.serialization.building.ports import GraphInput
 from layerbook.serialization.onnx.metadata import JSON_METADATA, TEXT_METADATA
 from layerbook.serialization.onnx.reading import functions
+from layerbook.serialization.onnx.reading.dequantizing import dequantize_first
 from layerbook.serialization.onnx.reading.graphs import Names, ordered, shown, subgraphs
 from layerbook.serialization.onnx.reading.ranks import proved_channels, proved_ranks
 
@@ -27,6 +28,8 @@ _WHOLE_TYPES = [f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32,
 _TYPES = {
     TensorProto.DataType.Value(t) for t in ("FLOAT", "DOUBLE", "FLOAT16", "BOOL", *_WHOLE_TYPES)
 }
+# The bits of uint4, int4, uint2 and int2, which only the quantising operators take.
+_PACKED_BITS = {21: 4, 22: 4, 25: 2, 26: 2}
 
 
 def dtype_of(code: int, what: str) -> DType:
@@ -58,7 +61,9 @@ class ModelFile:
                 ) from None
         self.opset = self._rewritten_opset()
         graph = self.model.graph
-        self.names, self.graph = Names(graph), ordered(graph)
+        self.names = Names(graph)
+        dequantize_first(graph, self.names)
+        self.graph = ordered(graph)
         self._initializers = {
             name: tensor
             for each in (graph, *subgraphs(graph.node))
@@ -115,7 +120,12 @@ class ModelFile:
         if isinstance(tensor, onnx.SparseTensorProto):
             return self._dense(tensor)
         what = f"tensor {shown(tensor.name)}"
-        dtype, shape = _stored_type(tensor.data_type, what), tuple(tensor.dims)
+        bits, shape = _PACKED_BITS.get(tensor.data_type), tuple(tensor.dims)
+        dtype = (
+            onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+            if bits
+            else _stored_type(tensor.data_type, what)
+        )
         size = limits.tensor_values(what, shape) * dtype.itemsize
         self.unpacked += size
         limits.check_size("all the tensors' data", self.unpacked, limits.MOST_UNPACKED_BYTES)
@@ -123,8 +133,16 @@ class ModelFile:
             if tensor.data_location != TensorProto.EXTERNAL:
                 array = numpy_helper.to_array(tensor)
             else:
-                data = self._external({each.key: each.value for each in tensor.external_data}, size)
-                array = np.frombuffer(data, dtype.newbyteorder("<")).reshape(shape)
+                place = {each.key: each.value for each in tensor.external_data}
+                if bits:
+                    data = self._external(place, -(-size * bits // 8))
+                    array = numpy_helper.to_array(
+                        TensorProto(dims=shape, data_type=tensor.data_type, raw_data=data)
+                    )
+                else:
+                    array = np.frombuffer(
+                        self._external(place, size), dtype.newbyteorder("<")
+                    ).reshape(shape)
             return array.astype(_widened(dtype), copy=False)
         except (ValueError, TypeError) as error:
             raise FormatError(f"{what} is damaged: {error}") from None

@@ -114,6 +114,9 @@ class Provenance:
             return Use(True) if WEIGHT_NOTE in notes else FIXED
         if node.op_type in _RECURRENT:  # exporters rearrange these past recognition
             return FIXED if position in (5, 6) else Use(True, self._owner(node, position, values))
+        is_quantized = getattr(self._makers.get(name), "op_type", "") == "DequantizeLinear"
+        if is_quantized and node.op_type in _PRODUCTS | {"Gather"}:
+            return Use(True)
         if self._exported:
             return self._from_export(node, position, floats, values)
         if not self._seems_learnt(node, name, floats, values):

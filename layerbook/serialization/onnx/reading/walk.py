@@ -13,7 +13,12 @@ from layerbook.serialization.building.builder import Builder
 from layerbook.serialization.building.operators import OPERATORS
 from layerbook.serialization.building.operators.table import Unsupported
 from layerbook.serialization.building.values import Variable
-from layerbook.serialization.onnx.reading import contrib, definitions, functions  # noqa: F401 (contrib registers its operators)
+from layerbook.serialization.onnx.reading import (  # noqa: F401 (contrib and quantized register operators)
+    contrib,
+    definitions,
+    functions,
+    quantized,
+)
 from layerbook.serialization.onnx.reading.file import ModelFile
 from layerbook.serialization.onnx.reading.graphs import DOMAINS, Node, ordered, shown
 from layerbook.serialization.onnx.reading.nodes import NodeReader, schema_of

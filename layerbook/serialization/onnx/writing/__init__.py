@@ -16,6 +16,7 @@ from layerbook.serialization.onnx.writing import (  # noqa: F401 (these register
     convolution,
     indexing,
     movement,
+    quantization,
     recurrence,
     reductions,
     resizing,
