@@ -14,8 +14,9 @@ from layerbook.layers.base import Layer, register
 from layerbook.layers.fields import Count, Weight
 from layerbook.layers.lowering import Scope
 from layerbook.ops import Value
-from layerbook.ops.graph import Array, Shape
+from layerbook.ops.graph import INDEX, Array, Shape
 from layerbook.ops.recurrence import GATES, Cell, Nonlinearity, Outcome, Recurrence
+from layerbook.ops.types import is_float
 
 _SWAP = 1, 0, 2
 _ACTIVATIONS = "gate_activation", "activation", "output_activation"
@@ -190,7 +191,8 @@ class RecurrentLayer(Layer):
 def _lengths(scope: Scope, lengths: Value, steps: int, batch: int) -> Value:
     if not dims.expect_same_shape(lengths.shape, (batch,)):
         raise ShapeError(f"needs lengths of shape ({batch},), got {lengths.shape}")
-    lengths = ops.detach(scope.widened(lengths))
-    valid = ops.equal(lengths, ops.floor(lengths)) * (lengths >= 0) * (lengths <= steps)
+    given = scope.widened(lengths) if is_float(lengths.dtype) else lengths
+    whole = ops.cast(given, INDEX)
+    valid = ops.equal(given, ops.cast(whole, given.dtype)) * (given >= 0) * (given <= steps)
     scope.require(valid, f"lengths must be whole numbers from 0 to {steps}")
-    return lengths
+    return whole

@@ -115,8 +115,8 @@ class _Step:
 class Recurrence(Composite):
     """A cell run along x, of shape (steps, batch, features). `Outcome` reads its result.
 
-    `names` says what each input is. After x may come the `lengths` (batch), the first `hidden` and
-    `cell` states (directions, batch, width), and weights under PyTorch's names, stacked by
+    `names` says what each input is. After x may come int32 `lengths` (batch), the first `hidden`
+    and `cell` states (directions, batch, width), and weights under PyTorch's names, stacked by
     direction. The result is the Scan's, so each direction's states are in its own order of steps.
     """
 

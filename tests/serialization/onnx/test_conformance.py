@@ -18,7 +18,7 @@ OPERATORS = """
     Squeeze Unsqueeze Resize Dropout Identity InstanceNormalization GroupNormalization Selu Softsign
     Swish Reciprocal Sign Sin Cos Max Min Mean ReduceMin ReduceProd DepthToSpace Expand Tile Gather
     RMSNormalization LpNormalization MeanVarianceNormalization ReduceL1 ReduceSumSquare ReduceLogSum
-    SpaceToDepth LSTM GRU RNN
+    SpaceToDepth LSTM GRU RNN ReverseSequence
 """.split()  # noqa: SIM905
 ON_INDICES = """
     GatherElements GatherND Scatter ScatterElements ScatterND ArgMax ArgMin TopK CumSum Hardmax

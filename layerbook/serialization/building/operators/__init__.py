@@ -20,6 +20,7 @@ from layerbook.serialization.building.operators import (  # noqa: F401 (they reg
     recurrent,
     reductions,
     resizing,
+    reversing,
     sampling,
     slicing,
     windows,

@@ -316,9 +316,10 @@ def _activations(
         if name.lower() not in known:
             raise FormatError(f"the activation {name!r:.40} is not supported")
         own, settings = known[name.lower()]
-        given = {
-            field: number(np.float32(next(numbers[attribute], default)))
-            for field, (attribute, default) in settings.items()
-        }
+        given = {}
+        for field, (attribute, default) in settings.items():
+            if (value := next(numbers[attribute], None)) is None and own == "Linear":
+                raise FormatError(f"the activation Affine needs an activation_{attribute}")
+            given[field] = default if value is None else number(np.float32(value))
         found.append(L.ActivationLayer.model_validate({"mode": own, **given}) if given else own)
     return [dict(zip(fields, found[i:])) for i in range(0, len(found), len(fields))]

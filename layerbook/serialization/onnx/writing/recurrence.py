@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from layerbook.ops.graph import INDEX, Value
+from layerbook.ops.graph import Value
 from layerbook.ops.linear import matmul
 from layerbook.ops.movement import concat, narrow, swap_last
 from layerbook.ops.recurrence import Cell, Outcome, Recurrence
@@ -36,7 +36,7 @@ def recurrence(w: Writer, op: Recurrence, y: Value, *inputs: Value) -> str:
         reordered("weight_ih"),
         reordered("weight_hh"),
         concat([reordered("bias_ih"), reordered("bias_hh")], 1) if "bias_ih" in given else "",
-        w.cast(given["lengths"], INDEX) if "lengths" in given else "",
+        given.get("lengths", ""),
         given.get("hidden", ""),
         given.get("cell", ""),
         reordered("peephole", PEEPHOLE_ORDER) if "peephole" in given else "",
