@@ -8,7 +8,7 @@ from rich.cells import cell_len, split_text
 from layerbook.layers import ConstantLayer, ParameterLayer
 from layerbook.ops.graph import Shape
 from layerbook.summary.layout import arrange
-from layerbook.summary.rows import Row, shape_text
+from layerbook.summary.rows import Row, shape_text, terse
 from layerbook.summary.wiring import Wiring
 from layerbook.text import counted, printable, rounded
 
@@ -38,13 +38,15 @@ def label(row: Row) -> list[str]:
     letters = _LETTERS - 3 * bool(row.inside)  # a block has a button to fold it
     shape = _shapes(row.outputs or ())
     count = f"{rounded(row.parameters)} param{'s' * (row.parameters > 1)}" if row.parameters else ""
-    kind = row.kind
+    kind, room = row.kind, letters + 2 - len(count)
     if row.inside and row.layer.is_container:
-        kind = f"{kind.removesuffix('Network') or kind} of {counted(row.layers, 'layer')}"
+        kind = f"{terse(kind)} of {counted(row.layers, 'layer')}"
+    elif len(kind) > room:
+        kind = terse(kind)
     # A position says little alone, so it comes with the name before it, as in "layer1.0".
     name = ".".join(row.path.rsplit(".", 2)[-2:]) if row.name.isdecimal() else ""
     name = _fitted(name or row.name, letters - 1 - len(shape))
-    return [name, shape, _fitted(kind, letters + 2 - len(count)), count]
+    return [name, shape, _fitted(kind, room), count]
 
 
 def grid(around: Row, wires: Wiring, framed: bool) -> dict[str, Any]:

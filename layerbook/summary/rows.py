@@ -1,5 +1,6 @@
 """A row for each layer of a model, with the rows of the layers inside it."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import prod
@@ -73,6 +74,7 @@ class Row:
         has_weights = layer.weight_fields() or isinstance(layer, AttentionLayer)
         is_default = layer.mode == default_values(kind)["mode"]
         usual = has_weights and is_default and not isinstance(layer, RecurrentLayer)
+        usual = usual or layer.mode == "Standard"
         if len(choices(kind, "mode")) > 1 and not usual and f"{layer.mode}Layer" != kind.__name__:
             words.append(str(layer.mode))
         return " ".join([*words, *self._particulars()])
@@ -93,6 +95,11 @@ class Row:
                 yield "causal"
             if layer.heads:
                 yield counted(layer.heads, "head")
+
+
+def terse(kind: str) -> str:
+    """A row's kind without the word that ends every class's name."""
+    return re.sub(r"\B(Layer|Network)\b", "", kind, count=1)
 
 
 def shape_text(shape: Shape, times: str = "x") -> str:

@@ -1,20 +1,18 @@
 """The rows as a table: of plain text, and of HTML for a notebook."""
 
 import html
-import re
 from collections.abc import Sequence
 from itertools import zip_longest
 from textwrap import TextWrapper
 
 from rich.cells import cell_len
 
-from layerbook.summary.rows import Row, shape_text
+from layerbook.summary.rows import Row, shape_text, terse
 from layerbook.text import counted, printable, rounded
 
 _HEADS = ("layer", "class", "output", "params", "mult-adds")
 _IS_NUMBER = (False, False, False, True, True)
 _GAP = "  "
-_SUFFIX = re.compile(r"\B(Layer|Network)\b")
 _WIDEST = 40  # of any column but the names'
 _LEAST_FOR_NAMES = 10
 _PROSE_WIDTH = 80
@@ -38,8 +36,8 @@ def as_text(heading: str, rows: Sequence[Row], totals: Sequence[str], width: int
     if sum(max(column) + len(_GAP) for column in _lengths(lines)) - len(_GAP) > width:
         lines = _lines(rows, max((len(type(row.layer).__name__) for row in rows), default=0))
     # Deep nesting takes the room that names need. Shorter classes are worth it if they save lines.
-    terse = [(name, _SUFFIX.sub("", kind, 1), *rest) for name, kind, *rest in lines]
-    tables = (_table(each, width) for each in (lines, terse))
+    shorter = [(name, terse(kind), *rest) for name, kind, *rest in lines]
+    tables = (_table(each, width) for each in (lines, shorter))
     head, *body = min(tables, key=lambda table: sum(line.count("\n") for line in table))
     rule = "-" * cell_len(head)
     prose = TextWrapper(min(width, _PROSE_WIDTH), break_long_words=False, break_on_hyphens=False)
