@@ -30,23 +30,33 @@ class ConcatLayer(Layer):
 
 @register
 class SliceLayer(Layer):
-    """x[start:stop:step] along one axis, by Python's rules."""
+    """x[start:stop:step] or x[index] along one axis, by Python's rules."""
 
     axis: Axis = 1
     start: Index | None = None
     stop: Index | None = None
     step: Whole = 1
+    index: Whole | None = None
+    """One entry, such as a class token's. The axis is dropped."""
 
     @model_validator(mode="after")
     def _check_step(self) -> Self:
         if self.step == 0:
             raise ValueError("step cannot be 0")
+        if self.index is not None and (self.start, self.stop, self.step) != (None, None, 1):
+            raise ValueError("takes index, or start, stop and step, not both")
         return self
 
     def keeps_integers(self) -> bool:
         return True
 
     def lower(self, scope: Scope, x: Value) -> Value:
+        if self.index is not None:
+            length = x.shape[axis := axis_of(x, self.axis)]
+            if not dims.expect_at_least(length, max(self.index + 1, -self.index)):
+                raise ShapeError(f"there is no index {self.index} on an axis of length {length}")
+            entry = ops.section(x, axis, self.index, self.index + 1 or None)
+            return ops.reshape(entry, (*x.shape[:axis], *x.shape[axis + 1 :]))
         start, stop = scope.lengths((self.start, self.stop))
         return ops.section(x, self.axis, start, stop, self.step)
 

@@ -1,32 +1,31 @@
 """From the builder's layers to a network that reads as if it had been written by hand."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from layerbook.errors import FormatError
 from layerbook.layers import (
-    ActivationLayer,
-    BiasLayer,
-    ConvolutionLayer,
-    FullyConnectedLayer,
     Layer,
-    RecurrentLayer,
     Shared,
-    TransposedConvolutionLayer,
 )
 from layerbook.layers.tree import join
 from layerbook.serialization import limits
 from layerbook.serialization.building.builder import PRECISION_NAMES, Builder
 from layerbook.serialization.building.nesting import Block, Wiring, grouped
-from layerbook.serialization.building.paths import KeyOf, enclosing, named_weights, paths_of, tidied
-from layerbook.serialization.building.values import Variable, layer_of, maker
-
-_AFFINE = ConvolutionLayer, TransposedConvolutionLayer, FullyConnectedLayer
+from layerbook.serialization.building.paths import (
+    KeyOf,
+    enclosing,
+    named_weights,
+    paths_of,
+    tidied,
+    with_own_children,
+)
+from layerbook.serialization.building.patterns import simplified
+from layerbook.serialization.building.values import Variable, layer_of
 
 
 def assembled(builder: Builder, outputs: Sequence[Variable], own_fields: dict[str, Any]) -> Layer:
-    steps, outputs = _merged(builder.variables, outputs)
+    steps, outputs = simplified(builder, outputs)
     if len(steps) > limits.MOST_LAYERS:
         raise FormatError(f"a model may have {limits.MOST_LAYERS:,} layers at most")
     inputs = _input_names(builder.inputs)
@@ -37,55 +36,6 @@ def assembled(builder: Builder, outputs: Sequence[Variable], own_fields: dict[st
     layers = _Keys(paths, builder.key_of).settled(root)
     fields = own_fields | {"precision": PRECISION_NAMES[builder.dtype]}
     return Wiring(paths, layers, outputs).network(root, inputs, outputs, fields)
-
-
-def _merged(
-    variables: Sequence[Variable], outputs: Sequence[Variable]
-) -> tuple[list[Variable], list[Variable]]:
-    """The steps that the outputs need, with each bias and activation in the layer before it."""
-    uses = Counter(outputs)
-    for step in reversed(variables):
-        uses.update(step.inputs if uses[step] else ())
-    _drop_unused_states(variables, uses)
-    steps: list[Variable] = []
-    absorbed: dict[Variable, Variable] = {}
-    for step in filter(uses.get, variables):
-        alone = len(step.inputs) == 1 and uses[step.inputs[0]] == 1
-        step.inputs = tuple(absorbed.get(x, x) for x in step.inputs)
-        if step.layer is None:  # one of several outputs
-            continue
-        if alone and (both := _joined(step.inputs[0], step.layer)):
-            step.inputs[0].layer, absorbed[step] = both, step.inputs[0]
-        else:
-            steps.append(step)
-    return steps, [absorbed.get(y, y) for y in outputs]
-
-
-def _drop_unused_states(variables: Sequence[Variable], uses: Counter[Variable]) -> None:
-    """A recurrent layer of which only the sequence or the last state is used gives only that."""
-    for y in filter(uses.get, variables):
-        step = maker(y)
-        if y.position in (0, 1) and uses[step] == 1 and isinstance(step.layer, RecurrentLayer):
-            y.layer = step.layer.replace(returns="Last" if y.position else "Sequence")
-            y.name, y.inputs, y.position, uses[step] = step.name, step.inputs, None, 0
-
-
-def _joined(x: Variable, then: Layer) -> Layer | None:
-    first = x.layer
-    if not isinstance(first, _AFFINE) or first.activation or first.precision != then.precision:
-        return None
-    if first.alpha != 1 or then.alpha != 1:
-        return None
-    if isinstance(then, ActivationLayer) and then.mode not in ("PReLU", "Linear"):
-        plain = then == ActivationLayer(mode=then.mode)
-        return first.replace(activation=then.mode if plain else then)
-    if isinstance(then, BiasLayer) and first.bias is False:
-        if isinstance(first, FullyConnectedLayer) and x.ndim > 2:
-            fits = then.mode == "Element" and then.parameters()["bias"].shape == (first.outputs,)
-        else:
-            fits = then.mode == "Band"
-        return first.replace(bias=then.bias) if fits else None
-    return None
 
 
 def _input_names(inputs: Sequence[Variable]) -> dict[Variable, str]:
@@ -107,7 +57,7 @@ class _Keys:
 
     def settled(self, root: Block) -> dict[Variable, Layer]:
         parents = _parents(root)
-        layers = {step: layer_of(step) for step in parents}
+        layers = {step: with_own_children(layer_of(step), self._paths[step]) for step in parents}
         # A weight goes first to a layer whose own path gives it its key, then to one that can
         # state that key, and last to any.
         for claim in range(3):

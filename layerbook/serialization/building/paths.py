@@ -5,7 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 
-from layerbook.layers import ActivationLayer, ConstantLayer, Layer, ParameterLayer, SumLayer
+from layerbook.layers import (
+    ActivationLayer,
+    AttentionLayer,
+    ConstantLayer,
+    Layer,
+    ParameterLayer,
+    SumLayer,
+)
 from layerbook.layers.tree import join
 from layerbook.ops.graph import Array
 from layerbook.serialization.building.values import Variable, layer_of
@@ -23,6 +30,7 @@ _SHORT_NAMES = {
     "RMSNormalization": "norm",
     "GroupNormalization": "norm",
     "InstanceNormalization": "norm",
+    "PixelShuffle": "shuffle",
     "Pooling": "pool",
     "BandReducer": "global_pool",
 }
@@ -59,6 +67,8 @@ def wanted_path(step: Variable, key_of: KeyOf) -> str:
     layer = layer_of(step)
     if isinstance(layer, ConstantLayer):
         return key_of(layer.value.array) or ""
+    if inner := [child.name for _, child in layer.children() if child.name]:
+        return enclosing(*map(tidied, inner), *([tidied(step.module)] if step.module else []))
     keys = named_weights(layer, key_of).values()
     if isinstance(layer, ParameterLayer) and keys:
         return next(iter(keys))
@@ -68,15 +78,30 @@ def wanted_path(step: Variable, key_of: KeyOf) -> str:
     return owner if owner and is_own and owner == (step.module or owner) else tidied(step.name)
 
 
+def with_own_children(layer: Layer, path: str) -> Layer:
+    """Layers that have moved into this one are named by whole paths. It leaves what is theirs."""
+    changes = {}
+    for field, child in layer:
+        if isinstance(child, Layer) and child.name:
+            whole = tidied(child.name)
+            own = whole.removeprefix(f"{path}.") if whole.startswith(f"{path}.") else field
+            changes[field] = child.replace(name=None if own == field else own)
+    names = [child.name or field for field, child in changes.items()]
+    if len(set(names)) < len(names):  # one module made several of them
+        changes = {field: child.replace(name=None) for field, child in changes.items()}
+    return layer.replace(**changes) if changes else layer
+
+
 def paths_of(steps: Sequence[Variable], taken: set[str], key_of: KeyOf) -> dict[Variable, str]:
     """A different path for each step. Those of the layers in its fields are kept free too."""
     modules = _modules(steps)
     wanted = {step: wanted_path(step, key_of) for step in steps}
     homes = {step: wanted[step] or modules[step] for step in steps}
+    namesakes = Counter((homes[step], _kind(step)) for step in steps)
     # A module that is called again, such as a block's one ReLU, still counts as one layer.
-    kinds = {(homes[step], _kind(step)) for step in steps}
-    sizes = Counter(prefix for home, _ in kinds for prefix in prefixes(home))
-    paths: dict[Variable, str] = {}
+    sizes = Counter(prefix for home, _ in namesakes for prefix in prefixes(home))
+    weighted = {step for step in steps if layer_of(step).parameters()}
+    holders = Counter(p for home in {homes[step] for step in weighted} for p in prefixes(home))
     counts: Counter[str] = Counter()
 
     def numbered(stem: str) -> Iterator[str]:
@@ -84,30 +109,33 @@ def paths_of(steps: Sequence[Variable], taken: set[str], key_of: KeyOf) -> dict[
             counts[stem] += 1
             yield f"{stem}{counts[stem]}"
 
+    def is_main(step: Variable) -> bool:
+        """Whether a layer does most of its module's work, and so goes by that module's name."""
+        home = homes[step]
+        if isinstance(layer_of(step), AttentionLayer):  # which may be one step of a whole block
+            is_block = home.rpartition(".")[2].isdecimal() or holders[home] > 3
+            return sizes[home] <= 8 and not is_block
+        return bool(wanted[step]) or (step in weighted and holders[home] == 1 and sizes[home] <= 3)
+
     def candidates(step: Variable) -> Iterator[str]:
-        home, is_plain = homes[step], not any(layer_of(step).children())
-        has_weights = bool(layer_of(step).parameters())
-        # A layer with weights takes the path of a module that does little else.
-        is_main = wanted[step] or (has_weights and sizes[home] <= (3 if is_plain else 12))
-        if home and (sizes[home] == 1 or (is_main and home not in inner)):
+        home, kind = homes[step], _kind(step)
+        if home and (sizes[home] == 1 or is_main(step)):
             yield home
             yield from numbered(f"{home}_")
-        if home and namesakes[home, _kind(step)] == 1:
-            yield join(home, _kind(step))
-        yield from numbered(join(home, _kind(step)))
+        if home and namesakes[home, kind] == 1:
+            yield join(home, kind)
+        yield from numbered(join(home, kind))
 
-    namesakes = Counter((homes[step], _kind(step)) for step in steps)
-    holders = {homes[step] for step in steps if layer_of(step).parameters()}
-    inner = {p for home in holders for p in prefixes(home.rpartition(".")[0])}
-    inner -= {homes[step] for step in steps if any(layer_of(step).children()) or wanted[step]}
+    paths: dict[Variable, str] = {}
     # Layers with weights choose first, since their paths decide the weights' keys.
-    for step in sorted(steps, key=lambda step: not layer_of(step).parameters()):
+    for step in sorted(steps, key=lambda step: step not in weighted):
         for path in candidates(step):
-            own = {path, *(join(path, name) for name, _ in layer_of(step).children())}
+            children = with_own_children(layer_of(step), path).children()
+            own = {path, *(join(path, name) for name, _ in children)}
             if taken.isdisjoint(own):
                 break
         paths[step] = path
-        taken |= own | {join(path, "activation")}
+        taken |= own
     return paths
 
 

@@ -21,6 +21,7 @@ def attended(
     value: Operand,
     mask: Operand | None = None,
     bias: Operand | None = None,
+    scale: float | None = None,
     **fields: Any,
 ) -> Variable:
     """Attention on inputs of shape (..., heads, tokens, width), with AttentionLayer's fields.
@@ -29,18 +30,22 @@ def attended(
     """
     if mask is not None and mask.dtype != BOOL and bias is None:
         mask, bias = None, mask
-    width, scale = query.shape[-1], fields.pop("scale", None)
-    is_usual = scale and is_fixed(width) and width and isclose(scale, width**-0.5, rel_tol=3e-7)
     layer = L.AttentionLayer(
         mode="Separate",
         heads=None,
         mask=None if mask is None else "Pairs",
         bias=bias is not None,
-        scale=None if is_usual else scale,
+        scale=stated_scale(scale, query.shape[-1]),
         **fields,
     )
     inputs = (builder.variable(x) for x in (query, key, value, mask, bias) if x is not None)
     return builder.append(layer, tuple(inputs), value.dtype)
+
+
+def stated_scale(scale: float | None, width: dims.Length) -> float | None:
+    """None for the usual scale, which exporters round to float32 or split into two roots."""
+    is_usual = scale and is_fixed(width) and width and isclose(scale, width**-0.5, rel_tol=3e-7)
+    return None if is_usual else scale
 
 
 def split_heads(builder: Builder, x: Operand, heads: int) -> Operand:

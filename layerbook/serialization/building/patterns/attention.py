@@ -1,0 +1,267 @@
+"""Attention, where it is spelt out as two matrix products with a softmax between them."""
+
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from math import inf, prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from layerbook import dims
+from layerbook import layers as L
+from layerbook.ops.graph import Shape
+from layerbook.ops.types import BOOL
+from layerbook.serialization.building.builder import Builder
+from layerbook.serialization.building.operators import arithmetic
+from layerbook.serialization.building.operators.attention import attended
+from layerbook.serialization.building.operators.movement import reshaped, swapped
+from layerbook.serialization.building.patterns.rewriting import Rewriter
+from layerbook.serialization.building.values import Variable, axis_in, layer_of, number
+
+_SWAMPING = -1e30  # added to any score, a number below this leaves only itself
+_MOST_STEPS = 12  # between the first product and the softmax
+
+
+def _single_number(x: Variable) -> float | None:
+    while isinstance(x.layer, L.BroadcastLayer):
+        x = x.inputs[0]
+    is_one = isinstance(x.layer, L.ConstantLayer) and x.layer.value.array.size == 1
+    return number(x.layer.value.array) if is_one else None  # type: ignore[union-attr]
+
+
+def unscaled(x: Variable) -> tuple[Variable, float]:
+    """x as something times a number."""
+    match x.layer:
+        case L.ActivationLayer(mode="Linear", slope=float(slope), offset=None, alpha=1):
+            source, factor = unscaled(x.inputs[0])
+            return source, factor * slope
+    return x, 1.0
+
+
+def _regroups(x: Variable) -> bool:
+    """Whether a step passes matrices on as they are, in another float type or batch shape."""
+    if isinstance(x.layer, L.ReshapeLayer | L.FlattenLayer):
+        return min(x.ndim, x.inputs[0].ndim) > 1 and dims.same_shape(
+            x.shape[-2:], x.inputs[0].shape[-2:]
+        )
+    is_cast = isinstance(x.layer, L.CastLayer) and x.inputs[0].dtype.kind == x.dtype.kind == "f"
+    return is_cast or isinstance(x.layer, L.DropoutLayer)
+
+
+class _Mask(NamedTuple):
+    condition: Variable
+    keeps: bool  # whether the scores stay where the condition is true
+    fill: float
+    is_last: bool  # no other mask or bias comes after it
+
+
+@dataclass
+class _Scores:
+    """What is done to the products of queries and keys, found from the softmax backwards."""
+
+    product: Variable
+    batch: Shape  # the leading axes, as the last mask or bias sees them
+    scale: float = 1.0
+    cap: float | None = None
+    biases: tuple[Any, ...] = ()  # variables, and weights as arrays
+    masks: tuple[_Mask, ...] = ()
+
+
+def _scores(rewriter: Rewriter, x: Variable, found: _Scores, depth: int) -> _Scores | None:
+    if not depth or not rewriter.is_single(x) or layer_of(x).alpha != 1:
+        return None
+    back = partial(_scores, rewriter, depth=depth - 1)
+    if isinstance(x.layer, L.MatMulLayer):
+        return replace(found, product=x)
+    if _regroups(x):
+        return back(x.inputs[0], found)
+    if (source := unscaled(x))[0] is not x:
+        return back(source[0], replace(found, scale=found.scale * source[1]))
+    if x.layer == L.ActivationLayer(mode="Tanh") and not found.cap and found.scale > 0:
+        return back(x.inputs[0], replace(found, cap=found.scale))
+    if found.cap or found.scale != 1:
+        return None
+
+    def with_(shape: Shape, **added: Any) -> _Scores | None:
+        """An earlier mask or bias must fit the batch shape that the later ones have."""
+        batch = found.batch if found.biases or found.masks else x.shape[:-2]
+        own = shape[:-2]
+        while own and dims.known_equal(own[0], 1):
+            own = own[1:]
+        if own and not dims.same_shape(batch[-len(own) :], x.shape[:-2][-len(own) :]):
+            return None
+        if len(shape) > len(batch) + 2:
+            return None
+        return replace(found, batch=batch, **added)
+
+    options: list[tuple[Variable, _Scores | None]] = []
+    match x.layer, x.inputs:
+        case L.SumLayer(mode="Sum", factors=None), [a, b]:
+            options = [(s, with_(t.shape, biases=(t, *found.biases))) for s, t in ((a, b), (b, a))]
+        case L.BiasLayer(mode="Element", frozen=False) as layer, [s]:
+            (bias,) = layer.parameters().values()
+            options = [(s, with_(bias.shape, biases=(bias.array, *found.biases)))]
+        case L.SelectLayer(), [condition, a, b] if condition.dtype == BOOL:
+            for s, other, keeps in (a, b, True), (b, a, False):
+                fill = _single_number(other)
+                is_last = not (found.biases or found.masks)
+                if fill is not None and (is_last or fill < _SWAMPING):
+                    masks = _Mask(condition, keeps, fill, is_last), *found.masks
+                    options.append((s, with_(condition.shape, masks=masks)))
+    fitting = ((s, more) for s, more in options if more and dims.same_shape(s.shape, x.shape))
+    return next(filter(None, (back(s, more) for s, more in fitting)), None)
+
+
+def _softmax_before(rewriter: Rewriter, x: Variable) -> Variable | None:
+    while _regroups(x) and rewriter.is_single(x):
+        x = x.inputs[0]
+    uses = 1
+    match x.layer, x.inputs:
+        # This is how exporters give 0 for a query that has no key to attend to.
+        case L.SelectLayer(), [Variable(layer=L.ComparisonLayer(mode="IsNaN")) as test, zero, y]:
+            if test.inputs == (y,) and _single_number(zero) == 0 and rewriter.is_single(x, test):
+                x, uses = y, 2
+    match x.layer:
+        case L.SoftmaxLayer(mode="Softmax", alpha=1, axis=int(axis)) if rewriter.uses(x) == uses:
+            return x if axis_in(x.ndim, axis) == x.ndim - 1 else None
+    return None
+
+
+def spelt_out(rewriter: Rewriter, y: Variable) -> Variable | None:
+    if not isinstance(y.layer, L.MatMulLayer) or y.layer.alpha != 1:
+        return None
+    if not (softmax := _softmax_before(rewriter, y.inputs[0])):
+        return None
+    found = _scores(rewriter, softmax.inputs[0], _Scores(y, y.shape[:-2]), _MOST_STEPS)
+    if found is None:
+        return None
+    (query, a), (keys, b) = map(unscaled, found.product.inputs)
+    sequences, batch = [query, keys, y.inputs[1]], found.batch
+    is_regrouped = not all(dims.same_shape(x.shape[:-2], batch) for x in sequences)
+    if not all(dims.known_equal(prod(x.shape[:-2]), prod(batch)) for x in sequences):
+        # They broadcast, as when heads share their keys, which must then be all that they do.
+        steps = found.product, softmax, y.inputs[0], y
+        if not all(dims.same_shape(x.shape[:-2], batch) for x in steps):
+            return None
+        if any(x.ndim != y.ndim for x in sequences):
+            return None
+        is_regrouped = False
+    if not isinstance(query.shape[-1], int) or not query.shape[-1]:
+        return None
+    builder = rewriter.as_part_of(softmax)
+    builder.label = ""
+    operands: list[Any] = [query, swapped(builder, keys), y.inputs[1]]
+    if is_regrouped:
+        operands = [reshaped(builder, x, (*batch, *x.shape[-2:])) for x in operands]
+    fields = _masking(builder, found) | {"scale": found.scale * a * b, "cap": found.cap}
+    result = attended(builder, *operands, **fields)
+    return builder.cast(builder.variable(reshaped(builder, result, y.shape)), y.dtype)
+
+
+def _masking(builder: Builder, found: _Scores) -> dict[str, Any]:
+    """The mask and the bias of an AttentionLayer that does all that was found."""
+    fields: dict[str, Any] = {}
+    biases = [builder.weight_as_data(x) if isinstance(x, np.ndarray) else x for x in found.biases]
+    for condition, keeps, fill, is_last in found.masks:
+        if not is_last:
+            both = [np.array(n, found.product.dtype) for n in (0, fill)]
+            biases.append(arithmetic.where(builder, condition, *both[:: 1 if keeps else -1]))
+        else:
+            mask = condition if keeps else _negated(builder, condition)
+            fields = {"mask": mask, "masked_score": fill}
+    if biases:
+        fields["bias"] = reduce(partial(arithmetic.add, builder), biases)
+    return fields
+
+
+def _negated(builder: Builder, x: Variable) -> Variable:
+    if x.layer == L.LogicLayer(mode="Not") and x.inputs[0].dtype == BOOL:
+        return x.inputs[0]
+    return builder.add(L.LogicLayer(mode="Not"), x, dtype=BOOL)
+
+
+def plain_mask(rewriter: Rewriter, y: Variable) -> Variable | None:
+    """The simplest form of an attention's mask and bias, which is also the smallest in memory."""
+    layer, builder = y.layer, rewriter.builder
+    if not isinstance(layer, L.AttentionLayer) or layer.mode != "Separate" or layer.heads:
+        return None
+    sequences, others = y.inputs[:3], y.inputs[3:]
+    given = {"mask": others[0]} if layer.mask else {}
+    given |= {"bias": others[-1]} if layer.bias else {}
+    if layer.mask == "Keys" or not given:
+        return None
+    scores = *y.shape[:-1], sequences[1].shape[-2]
+    spans_batch = dims.same_shape(sequences[0].shape[:-2], y.shape[:-2])
+    given = {name: _unbroadcast(x) if spans_batch else x for name, x in given.items()}
+    if "mask" not in given and (mask := _as_mask(builder, given["bias"])):
+        given = {"mask": _unbroadcast(mask) if spans_batch else mask}
+    if spans_batch and "bias" in given and _is_constant(given["bias"], 0):
+        del given["bias"]
+    changes: dict[str, Any] = {"mask": "Pairs" if "mask" in given else None}
+    if spans_batch and (mask := given.get("mask")):
+        if _is_constant(mask, True):
+            changes = {"mask": None, "masked_score": -inf}
+        elif layer.masked_score < _SWAMPING and _is_causal(mask, scores):
+            changes = {"mask": None, "masked_score": -inf, "causal": True}
+        elif by_key := _by_key(mask, scores):
+            changes["mask"], given["mask"] = "Keys", by_key
+        if not changes["mask"]:
+            del given["mask"]
+    layer = layer.replace(bias="bias" in given, **changes)
+    return builder.append(layer, (*sequences, *given.values()), y.dtype)
+
+
+def _unbroadcast(x: Variable) -> Variable:
+    """A mask or a bias without the steps that only repeat it, or join it with all true."""
+    while True:
+        if isinstance(x.layer, L.BroadcastLayer):
+            x = x.inputs[0]
+        elif x.layer == L.LogicLayer(mode="And") and x.inputs[0].dtype == BOOL:
+            kept = [each for each in x.inputs if not _is_constant(_unbroadcast(each), True)]
+            if len(kept) != 1:
+                return x
+            (x,) = kept
+        else:
+            return x
+
+
+def _is_constant(x: Variable, value: float) -> bool:
+    return isinstance(x.layer, L.ConstantLayer) and bool((x.layer.value.array == value).all())
+
+
+def _as_mask(builder: Builder, bias: Variable) -> Variable | None:
+    """The mask that a bias of 0 and -inf stands for."""
+    if isinstance(bias.layer, L.ConstantLayer):
+        values = bias.layer.value.array
+        return builder.variable(values == 0) if np.isin(values, (0, -inf)).all() else None
+    if not isinstance(bias.layer, L.SelectLayer) or (condition := bias.inputs[0]).dtype != BOOL:
+        return None
+    numbers = [_single_number(x) for x in bias.inputs[1:]]
+    if not dims.same_shape(condition.shape, bias.shape) or numbers not in ([0, -inf], [-inf, 0]):
+        return None
+    return condition if numbers[0] == 0 else _negated(builder, condition)
+
+
+def _is_causal(mask: Variable, scores: Shape) -> bool:
+    if not dims.same_shape(mask.shape[-2:], scores[-2:]):
+        return False
+    match mask.layer:
+        case L.ConstantLayer(value=value):
+            return bool((value.array == np.tri(mask.shape[-2], mask.shape[-1])).all())
+        case L.TriangleLayer(mode="Lower", diagonal=0):
+            return _is_constant(_unbroadcast(mask.inputs[0]), True)
+    return False
+
+
+def _by_key(mask: Variable, scores: Shape) -> Variable | None:
+    """The matrix of shape (batch, keys) that a mask is a reshape of."""
+    if len(scores) < 3 or not dims.same_shape(
+        mask.shape, (scores[0], *[1] * (len(scores) - 2), scores[-1])
+    ):
+        return None
+    x = mask
+    while isinstance(x.layer, L.ReshapeLayer) or (
+        isinstance(x.layer, L.CastLayer) and x.dtype == BOOL
+    ):
+        x = x.inputs[0]
+    return x if dims.same_shape(x.shape, (scores[0], scores[-1])) else None
