@@ -22,6 +22,7 @@ from layerbook.serialization.weights import WeightsFile
 from layerbook.tensor import Tensor
 
 MOST_INLINE = 1024  # values: of all weights together, and of any one constant
+_MOST_IN_DENSE_FILE = 16  # values of a constant, in a file that is written densely (see `render`)
 
 
 def write(model: Layer, path: Path) -> None:
@@ -66,15 +67,17 @@ def _check_users_layers(tree: Tree) -> None:
 def _large_tensors(tree: Tree) -> dict[str, Tensor]:
     """What goes in the weights file: every weight, unless they are few, and large constants."""
     parameters = tree.tensors()
-    tensors = {
+    constants = {
         key: value
         for path, layer in tree.layers.items()
         for field, value in layer.__dict__.items()
-        if isinstance(value, Tensor) and value.array.size > MOST_INLINE
-        if (key := tree.key(path, field)) not in parameters
+        if isinstance(value, Tensor) and (key := tree.key(path, field)) not in parameters
     }
-    if tensors or sum(tensor.array.size for tensor in parameters.values()) > MOST_INLINE:
-        tensors |= parameters
+    sizes = [sum(t.array.size for t in parameters.values()), *(t.array.size for t in constants.values())]
+    if max(sizes) <= MOST_INLINE:
+        return {}
+    most = _MOST_IN_DENSE_FILE if tree.root.signature else MOST_INLINE
+    tensors = {key: value for key, value in constants.items() if value.array.size > most} | parameters
     for key, tensor in tensors.items():
         tensor_values(key, tensor.shape)
     return tensors

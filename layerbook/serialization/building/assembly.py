@@ -35,7 +35,7 @@ def assembled(builder: Builder, outputs: Sequence[Variable], own_fields: dict[st
     root = grouped(paths, taken)
     layers = _Keys(paths, builder.key_of).settled(root)
     fields = own_fields | {"precision": PRECISION_NAMES[builder.dtype]}
-    return Wiring(paths, layers, outputs).network(root, inputs, outputs, fields)
+    return Wiring(paths, layers, inputs, outputs).network(root, inputs, outputs, fields)
 
 
 def _input_names(inputs: Sequence[Variable]) -> dict[Variable, str]:

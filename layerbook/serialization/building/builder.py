@@ -106,6 +106,10 @@ class Builder:
             raise FormatError(f"it needs a length that no expression gives; {FIX_SIZE}")
         return text
 
+    def length(self, text: str) -> Length | None:
+        """What an expression in a field stands for, if it is in the inputs' own lengths."""
+        return None if _NEW_NAME.search(text) else dims.evaluated(text, self._lengths.__getitem__)
+
     def new_length(self, least: int) -> Length:
         """A length of at least 0 or 1 that goes by a new name. Give it to the next variable."""
         name = f"_L{len(self._least) + 1}"

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import count, groupby
 from typing import Any
 
-from layerbook.layers import DAGNetwork, Layer, PipelineNetwork
+from layerbook.layers import AttentionLayer, DAGNetwork, Layer, PipelineNetwork
 from layerbook.layers.signature import numbered
 from layerbook.serialization.building.values import Variable, maker
 from layerbook.serialization.shorthand import needed_links
@@ -54,9 +54,10 @@ class Wiring:
         self,
         paths: Mapping[Variable, str],
         layers: Mapping[Variable, Layer],
+        inputs: Mapping[Variable, str],
         outputs: Sequence[Variable],
     ) -> None:
-        self._paths, self._layers = paths, layers
+        self._paths, self._layers, self._inputs = paths, layers, inputs
         self._uses = Counter([*outputs, *(x for step in paths for x in step.inputs)])
         self._given: dict[Variable, list[Variable]] = {}  # those of a step's outputs that are used
         for x in self._uses:
@@ -105,8 +106,25 @@ class Wiring:
         return taken, [y for y in made if self._uses[y] > inside[y]]
 
     def _input_names(self, block: Block, taken: Sequence[Variable]) -> list[str]:
-        names = list(numbered("input", len(taken)))
-        layers = {self._name(item, block) for item in block.items}
-        while not layers.isdisjoint(names):
-            names = [f"{name}_" for name in names]
+        """The model's own inputs keep their names, and others are named after what made them."""
+        used, names = {self._name(item, block) for item in block.items}, []
+        masks = {
+            x
+            for step in block.steps()
+            if isinstance(step.layer, AttentionLayer) and (step.layer.mask or step.layer.bias)
+            for x in step.inputs[-1:]
+        }
+        for x in taken:
+            if not taken[1:]:
+                name = "input"
+            elif x in self._inputs:
+                name = self._inputs[x]
+            elif x in masks or x.dtype.kind == "b":
+                name = "mask"
+            else:
+                name = self._paths[maker(x)].rpartition(".")[2] if "input" in used else "input"
+                name = name.rstrip("0123456789_") or "input"
+            name = next(new for i in count(1) if (new := f"{name}{i if i > 1 else ''}") not in used)
+            used.add(name)
+            names.append(name)
         return names

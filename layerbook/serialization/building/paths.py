@@ -114,7 +114,7 @@ def paths_of(steps: Sequence[Variable], taken: set[str], key_of: KeyOf) -> dict[
         home = homes[step]
         if isinstance(layer_of(step), AttentionLayer):  # which may be one step of a whole block
             is_block = home.rpartition(".")[2].isdecimal() or holders[home] > 3
-            return sizes[home] <= 8 and not is_block
+            return sizes[home] <= 8 and not is_block and step in weighted
         return bool(wanted[step]) or (step in weighted and holders[home] == 1 and sizes[home] <= 3)
 
     def candidates(step: Variable) -> Iterator[str]:

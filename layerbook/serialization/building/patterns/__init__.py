@@ -7,13 +7,14 @@ it is known what else uses each value.
 from collections.abc import Sequence
 
 from layerbook.serialization.building.builder import Builder
-from layerbook.serialization.building.patterns import attention, elementwise, heads, movement
+from layerbook.serialization.building.patterns import attention, elementwise, heads, masks, movement, positions, rotary
 from layerbook.serialization.building.patterns.rewriting import Rewriter
 from layerbook.serialization.building.values import Variable
 
 _PASSES = (
     (elementwise.normalization, elementwise.affine, elementwise.tanh_gelu, attention.spelt_out),
-    (attention.plain_mask,),
+    (positions.gather_in_order, rotary.rotation, rotary.grouped_heads),
+    (masks.plain_mask,),
     (heads.joined,),
     (movement.shortest, movement.pixel_shuffle, movement.on_last_axis, movement.one_entry),
     (heads.with_projections,),

@@ -15,27 +15,12 @@ from layerbook.serialization.building.builder import Builder
 from layerbook.serialization.building.operators import arithmetic
 from layerbook.serialization.building.operators.attention import attended
 from layerbook.serialization.building.operators.movement import reshaped, swapped
+from layerbook.serialization.building.patterns.masks import SWAMPING, negated, single_number
 from layerbook.serialization.building.patterns.rewriting import Rewriter
+from layerbook.serialization.building.patterns.views import unscaled
 from layerbook.serialization.building.values import Variable, axis_in, layer_of, number
 
-_SWAMPING = -1e30  # added to any score, a number below this leaves only itself
 _MOST_STEPS = 12  # between the first product and the softmax
-
-
-def _single_number(x: Variable) -> float | None:
-    while isinstance(x.layer, L.BroadcastLayer):
-        x = x.inputs[0]
-    is_one = isinstance(x.layer, L.ConstantLayer) and x.layer.value.array.size == 1
-    return number(x.layer.value.array) if is_one else None  # type: ignore[union-attr]
-
-
-def unscaled(x: Variable) -> tuple[Variable, float]:
-    """x as something times a number."""
-    match x.layer:
-        case L.ActivationLayer(mode="Linear", slope=float(slope), offset=None, alpha=1):
-            source, factor = unscaled(x.inputs[0])
-            return source, factor * slope
-    return x, 1.0
 
 
 def _regroups(x: Variable) -> bool:
@@ -103,9 +88,9 @@ def _scores(rewriter: Rewriter, x: Variable, found: _Scores, depth: int) -> _Sco
             options = [(s, with_(bias.shape, biases=(bias.array, *found.biases)))]
         case L.SelectLayer(), [condition, a, b] if condition.dtype == BOOL:
             for s, other, keeps in (a, b, True), (b, a, False):
-                fill = _single_number(other)
+                fill = single_number(other)
                 is_last = not (found.biases or found.masks)
-                if fill is not None and (is_last or fill < _SWAMPING):
+                if fill is not None and (is_last or fill < SWAMPING):
                     masks = _Mask(condition, keeps, fill, is_last), *found.masks
                     options.append((s, with_(condition.shape, masks=masks)))
     fitting = ((s, more) for s, more in options if more and dims.same_shape(s.shape, x.shape))
@@ -119,7 +104,7 @@ def _softmax_before(rewriter: Rewriter, x: Variable) -> Variable | None:
     match x.layer, x.inputs:
         # This is how exporters give 0 for a query that has no key to attend to.
         case L.SelectLayer(), [Variable(layer=L.ComparisonLayer(mode="IsNaN")) as test, zero, y]:
-            if test.inputs == (y,) and _single_number(zero) == 0 and rewriter.is_single(x, test):
+            if test.inputs == (y,) and single_number(zero) == 0 and rewriter.is_single(x, test):
                 x, uses = y, 2
     match x.layer:
         case L.SoftmaxLayer(mode="Softmax", alpha=1, axis=int(axis)) if rewriter.uses(x) == uses:
@@ -136,6 +121,9 @@ def spelt_out(rewriter: Rewriter, y: Variable) -> Variable | None:
     if found is None:
         return None
     (query, a), (keys, b) = map(unscaled, found.product.inputs)
+    if isinstance(keys.layer, L.TransposeLayer) and unscaled(keys.inputs[0])[1] != 1:
+        source, factor = unscaled(keys.inputs[0])
+        keys, b = rewriter.as_part_of(keys).add(keys.layer, source), b * factor
     sequences, batch = [query, keys, y.inputs[1]], found.batch
     is_regrouped = not all(dims.same_shape(x.shape[:-2], batch) for x in sequences)
     if not all(dims.known_equal(prod(x.shape[:-2]), prod(batch)) for x in sequences):
@@ -153,7 +141,8 @@ def spelt_out(rewriter: Rewriter, y: Variable) -> Variable | None:
     operands: list[Any] = [query, swapped(builder, keys), y.inputs[1]]
     if is_regrouped:
         operands = [reshaped(builder, x, (*batch, *x.shape[-2:])) for x in operands]
-    fields = _masking(builder, found) | {"scale": found.scale * a * b, "cap": found.cap}
+    fields = _masking(builder, found)
+    fields |= {"scale": found.scale * a * b, "cap": found.cap}
     result = attended(builder, *operands, **fields)
     return builder.cast(builder.variable(reshaped(builder, result, y.shape)), y.dtype)
 
@@ -167,101 +156,8 @@ def _masking(builder: Builder, found: _Scores) -> dict[str, Any]:
             both = [np.array(n, found.product.dtype) for n in (0, fill)]
             biases.append(arithmetic.where(builder, condition, *both[:: 1 if keeps else -1]))
         else:
-            mask = condition if keeps else _negated(builder, condition)
+            mask = condition if keeps else negated(builder, condition)
             fields = {"mask": mask, "masked_score": fill}
     if biases:
         fields["bias"] = reduce(partial(arithmetic.add, builder), biases)
     return fields
-
-
-def _negated(builder: Builder, x: Variable) -> Variable:
-    if x.layer == L.LogicLayer(mode="Not") and x.inputs[0].dtype == BOOL:
-        return x.inputs[0]
-    return builder.add(L.LogicLayer(mode="Not"), x, dtype=BOOL)
-
-
-def plain_mask(rewriter: Rewriter, y: Variable) -> Variable | None:
-    """The simplest form of an attention's mask and bias, which is also the smallest in memory."""
-    layer, builder = y.layer, rewriter.builder
-    if not isinstance(layer, L.AttentionLayer) or layer.mode != "Separate" or layer.heads:
-        return None
-    sequences, others = y.inputs[:3], y.inputs[3:]
-    given = {"mask": others[0]} if layer.mask else {}
-    given |= {"bias": others[-1]} if layer.bias else {}
-    if layer.mask == "Keys" or not given:
-        return None
-    scores = *y.shape[:-1], sequences[1].shape[-2]
-    spans_batch = dims.same_shape(sequences[0].shape[:-2], y.shape[:-2])
-    given = {name: _unbroadcast(x) if spans_batch else x for name, x in given.items()}
-    if "mask" not in given and (mask := _as_mask(builder, given["bias"])):
-        given = {"mask": _unbroadcast(mask) if spans_batch else mask}
-    if spans_batch and "bias" in given and _is_constant(given["bias"], 0):
-        del given["bias"]
-    changes: dict[str, Any] = {"mask": "Pairs" if "mask" in given else None}
-    if spans_batch and (mask := given.get("mask")):
-        if _is_constant(mask, True):
-            changes = {"mask": None, "masked_score": -inf}
-        elif layer.masked_score < _SWAMPING and _is_causal(mask, scores):
-            changes = {"mask": None, "masked_score": -inf, "causal": True}
-        elif by_key := _by_key(mask, scores):
-            changes["mask"], given["mask"] = "Keys", by_key
-        if not changes["mask"]:
-            del given["mask"]
-    layer = layer.replace(bias="bias" in given, **changes)
-    return builder.append(layer, (*sequences, *given.values()), y.dtype)
-
-
-def _unbroadcast(x: Variable) -> Variable:
-    """A mask or a bias without the steps that only repeat it, or join it with all true."""
-    while True:
-        if isinstance(x.layer, L.BroadcastLayer):
-            x = x.inputs[0]
-        elif x.layer == L.LogicLayer(mode="And") and x.inputs[0].dtype == BOOL:
-            kept = [each for each in x.inputs if not _is_constant(_unbroadcast(each), True)]
-            if len(kept) != 1:
-                return x
-            (x,) = kept
-        else:
-            return x
-
-
-def _is_constant(x: Variable, value: float) -> bool:
-    return isinstance(x.layer, L.ConstantLayer) and bool((x.layer.value.array == value).all())
-
-
-def _as_mask(builder: Builder, bias: Variable) -> Variable | None:
-    """The mask that a bias of 0 and -inf stands for."""
-    if isinstance(bias.layer, L.ConstantLayer):
-        values = bias.layer.value.array
-        return builder.variable(values == 0) if np.isin(values, (0, -inf)).all() else None
-    if not isinstance(bias.layer, L.SelectLayer) or (condition := bias.inputs[0]).dtype != BOOL:
-        return None
-    numbers = [_single_number(x) for x in bias.inputs[1:]]
-    if not dims.same_shape(condition.shape, bias.shape) or numbers not in ([0, -inf], [-inf, 0]):
-        return None
-    return condition if numbers[0] == 0 else _negated(builder, condition)
-
-
-def _is_causal(mask: Variable, scores: Shape) -> bool:
-    if not dims.same_shape(mask.shape[-2:], scores[-2:]):
-        return False
-    match mask.layer:
-        case L.ConstantLayer(value=value):
-            return bool((value.array == np.tri(mask.shape[-2], mask.shape[-1])).all())
-        case L.TriangleLayer(mode="Lower", diagonal=0):
-            return _is_constant(_unbroadcast(mask.inputs[0]), True)
-    return False
-
-
-def _by_key(mask: Variable, scores: Shape) -> Variable | None:
-    """The matrix of shape (batch, keys) that a mask is a reshape of."""
-    if len(scores) < 3 or not dims.same_shape(
-        mask.shape, (scores[0], *[1] * (len(scores) - 2), scores[-1])
-    ):
-        return None
-    x = mask
-    while isinstance(x.layer, L.ReshapeLayer) or (
-        isinstance(x.layer, L.CastLayer) and x.dtype == BOOL
-    ):
-        x = x.inputs[0]
-    return x if dims.same_shape(x.shape, (scores[0], scores[-1])) else None

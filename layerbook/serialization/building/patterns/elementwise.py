@@ -5,6 +5,7 @@ from math import isclose, pi, sqrt
 from layerbook import dims
 from layerbook import layers as L
 from layerbook.serialization.building.operators.movement import reshaped
+from layerbook.serialization.building.patterns.masks import single_number
 from layerbook.serialization.building.patterns.rewriting import Rewriter
 from layerbook.serialization.building.values import Variable, axis_in
 from layerbook.serialization.shorthand import compact
@@ -17,6 +18,10 @@ def _power(x: Variable) -> tuple[Variable, float]:
     """x as something to a power."""
     exponents = {"Square": 2, "Sqrt": 0.5, "Reciprocal": -1}
     total = 1.0
+    if x.layer == L.ProductLayer(mode="Quotient") and len(x.inputs) == 2:
+        top, bottom = x.inputs
+        if single_number(top) == 1 and dims.same_shape(bottom.shape, x.shape):
+            x, total = bottom, -1.0
     while isinstance(layer := x.layer, L.ActivationLayer) and layer.alpha == 1:
         exponent = layer.exponent if layer.mode == "Power" else exponents.get(layer.mode)
         # Powers multiply only from a root outwards: the root of a square is not x, but |x|.

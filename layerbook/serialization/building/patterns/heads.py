@@ -9,10 +9,9 @@ from layerbook import layers as L
 from layerbook.serialization.building.operators.attention import split_heads, stated_scale
 from layerbook.serialization.building.operators.movement import reshaped
 from layerbook.serialization.building.paths import wanted_path
-from layerbook.serialization.building.patterns.attention import unscaled
 from layerbook.serialization.building.patterns.movement import before_product, on_rows
 from layerbook.serialization.building.patterns.rewriting import Rewriter
-from layerbook.serialization.building.patterns.views import Run, View, merged, same_runs
+from layerbook.serialization.building.patterns.views import Run, View, merged, same_runs, unscaled
 from layerbook.serialization.building.values import Variable, is_fixed
 
 _AS_IT_IS = L.ActivationLayer(mode="Identity")  # for `qkv`, until a projection takes its place

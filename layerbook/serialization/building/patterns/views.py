@@ -42,6 +42,16 @@ def merged(runs: Iterable[Run]) -> Axis:
     return tuple(found)
 
 
+def unscaled(x: Variable) -> tuple[Variable, float]:
+    """x as something times a number."""
+    factor = 1.0
+    while isinstance(layer := x.layer, L.ActivationLayer) and layer.mode == "Linear":
+        if layer.slope is None or layer.offset or layer.alpha != 1:
+            break
+        x, factor = x.inputs[0], factor * layer.slope
+    return x, factor
+
+
 def same_runs(a: Iterable[Run], b: Iterable[Run]) -> bool:
     return dims.same_shape(*([n for run in merged(runs) for n in run] for runs in (a, b)))
 

@@ -1,0 +1,127 @@
+"""Arithmetic on positions, such as `mask[arange(N)[:, None], arange(T)]` or `keys <= queries`.
+
+Masks are often built this way. Knowing what they come to saves a table of all pairs of tokens, and
+lets the graph prove that samples stay apart.
+"""
+
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from layerbook import dims
+from layerbook import layers as L
+from layerbook.dims import Length
+from layerbook.ops.graph import Shape
+from layerbook.ops.types import INT64
+from layerbook.serialization.building.builder import Builder
+from layerbook.serialization.building.patterns.rewriting import Rewriter
+from layerbook.serialization.building.patterns.views import Run, View, merged
+from layerbook.serialization.building.values import Variable
+
+_DEEPEST = 10
+
+
+class Ramp(NamedTuple):
+    """Integers that change evenly along every axis. An axis of length 1 has step 0."""
+
+    first: Length
+    steps: tuple[Length, ...]
+
+    def times(self, factor: Length) -> "Ramp":
+        return Ramp(self.first * factor, tuple(step * factor for step in self.steps))
+
+    def plus(self, other: "Ramp") -> "Ramp":
+        return Ramp(self.first + other.first, tuple(a + b for a, b in zip(self.steps, other.steps)))
+
+    @property
+    def is_flat(self) -> bool:
+        return all(dims.known_equal(step, 0) for step in self.steps)
+
+
+def ramp(builder: Builder, x: Variable, shape: Shape, depth: int = _DEEPEST) -> Ramp | None:
+    """x, broadcast to a shape, if it is proved to be a ramp."""
+    own = _ramp(builder, x, depth - 1) if depth and x.dtype == INT64 else None
+    if own is None or x.ndim > len(shape):
+        return None
+    pairs = zip(own.steps, x.shape, shape[len(shape) - x.ndim :])
+    if not all(dims.known_equal(step, 0) or dims.known_equal(n, m) for step, n, m in pairs):
+        return None
+    return Ramp(own.first, (0,) * (len(shape) - x.ndim) + own.steps)
+
+
+def _long_axes(shape: Shape) -> list[int]:
+    return [axis for axis, n in enumerate(shape) if not dims.known_equal(n, 1)]
+
+
+def _ramp(builder: Builder, x: Variable, depth: int) -> Ramp | None:
+    flat = (0,) * x.ndim
+    match x.layer:
+        case L.ConstantLayer(value=value) if value.array.size:
+            array = value.array
+            steps = [int(array.take(min(n, 2) - 1, a).flat[0]) for a, n in enumerate(x.shape)]
+            found = Ramp(int(array.flat[0]), tuple(n - int(array.flat[0]) for n in steps))
+            even = sum(map(np.multiply, found.steps, np.ix_(*map(range, x.shape))), found.first)
+            return found if (array == even).all() else None
+        case L.RangeLayer(start=int(start), step=step):
+            return Ramp(start, (step if _long_axes(x.shape) else 0,))
+        case L.LengthLayer(value=str(text) | (str(text),)) if (n := builder.length(text)) is not None:
+            return Ramp(n, flat)
+        case L.BroadcastLayer():
+            return ramp(builder, x.inputs[0], x.shape, depth)
+        case L.ReshapeLayer() | L.FlattenLayer():  # that only add and drop axes of length 1
+            source = x.inputs[0]
+            old, new = _long_axes(source.shape), _long_axes(x.shape)
+            is_same = dims.same_shape([source.shape[a] for a in old], [x.shape[a] for a in new])
+            if is_same and (own := ramp(builder, source, source.shape, depth)):
+                moved = {b: own.steps[a] for a, b in zip(old, new)}
+                return Ramp(own.first, tuple(moved.get(axis, 0) for axis in range(x.ndim)))
+        case L.SumLayer(factors=None) | L.ProductLayer() if len(x.inputs) == 2:
+            a, b = (ramp(builder, each, x.shape, depth) for each in x.inputs)
+            if a and b and isinstance(x.layer, L.SumLayer):
+                return a.plus(b)
+            if a and b and (a.is_flat or b.is_flat):
+                return a.times(b.first) if b.is_flat else b.times(a.first)
+    return None
+
+
+def gather_in_order(rewriter: Rewriter, y: Variable) -> Variable | None:
+    """A gather that takes every element once, at evenly spaced places, is a view."""
+    if not isinstance(y.layer, L.GatherLayer) or not dims.known_equal(
+        prod(y.shape), prod(y.inputs[0].shape)
+    ):
+        return None
+    (table, indices), builder = y.inputs, rewriter.builder
+    if y.layer.mode == "Points" and not y.layer.batch_axes:
+        is_joined = isinstance(indices.layer, L.ConcatLayer)
+        coordinates = indices.inputs if is_joined else (indices,)
+        shape = *indices.shape[:-1], 1
+        if len(coordinates) != table.ndim or not all(dims.same_shape(x.shape, shape) for x in coordinates):
+            return None
+    elif y.layer == L.GatherLayer(axis=0) and dims.known_equal(prod(table.shape[1:]), 1):
+        coordinates, shape = (indices,), indices.shape
+    else:
+        return None
+    place = Ramp(0, (0,) * len(shape))
+    for axis, x in enumerate(coordinates):
+        own = ramp(builder, x, shape)
+        last = own and sum(step * (n - 1) for step, n in zip(own.steps, shape))
+        if not own or not dims.known_equal(own.first, 0):
+            return None
+        if not dims.known_equal(last, table.shape[axis] - 1):
+            return None
+        place = place.plus(own.times(prod(table.shape[axis + 1 :])))
+    runs = tuple(merged([Run(n, step)]) for n, step in zip(shape, place.steps))
+    view = View(table, runs).reshaped(y.shape)
+    return view.made(builder) if view and view.recipe() is not None else None
+
+
+def margin(builder: Builder, x: Variable, shape: Shape) -> Ramp | None:
+    """For a comparison of ramps, the ramp that is at least 0 just where it is true."""
+    if not isinstance(x.layer, L.ComparisonLayer) or not x.layer.mode.startswith(("Less", "Greater")):
+        return None
+    a, b = (ramp(builder, each, shape) for each in x.inputs)
+    if not (a and b):
+        return None
+    found = a.plus(b.times(-1)).times(1 if x.layer.mode.startswith("Greater") else -1)
+    return found._replace(first=found.first - (not x.layer.mode.endswith("OrEqual")))

@@ -1,0 +1,83 @@
+"""Rotary positions, and keys that are repeated for groups of heads, as Llama's code has them."""
+
+from layerbook import dims
+from layerbook import layers as L
+from layerbook.serialization.building.patterns.rewriting import Rewriter
+from layerbook.serialization.building.values import Variable, axis_in, is_fixed
+
+
+def _joins_last_axis(x: Variable) -> bool:
+    is_pair = isinstance(x.layer, L.ConcatLayer) and len(x.inputs) == 2
+    return is_pair and axis_in(x.ndim, x.layer.axis) == x.ndim - 1  # type: ignore[union-attr]
+
+
+def _is_half(part: Variable, x: Variable, second: bool) -> bool:
+    cut, width = part.layer, x.shape[-1]
+    if not isinstance(cut, L.SliceLayer) or part.inputs != (x,) or cut.index is not None:
+        return False
+    if axis_in(x.ndim, cut.axis) != x.ndim - 1 or isinstance(cut.start, str) or isinstance(cut.stop, str):
+        return False
+    return range(width)[cut.start : cut.stop : cut.step] == range(width // 2 * second, width // 2 * (1 + second))
+
+
+def _has_equal_halves(x: Variable) -> bool:
+    """Whether the last axis holds the same values twice."""
+    while x.inputs and x.ndim and dims.same_shape(x.shape[-1:], x.inputs[0].shape[-1:]):
+        is_pointwise = isinstance(x.layer, L.ActivationLayer) and x.layer.mode != "PReLU"
+        if not is_pointwise and not isinstance(x.layer, L.ReshapeLayer | L.CastLayer):
+            break
+        x = x.inputs[0]
+    return _joins_last_axis(x) and x.inputs[0] is x.inputs[1]
+
+
+def rotation(rewriter: Rewriter, y: Variable) -> Variable | None:
+    """x * cos + concat(-x2, x1) * sin, where x1 and x2 are the halves of x."""
+    if y.layer != L.SumLayer() or [x.layer for x in y.inputs] != [L.ProductLayer()] * 2:
+        return None
+    if any(len(x.inputs) != 2 for x in y.inputs) or not y.ndim or not is_fixed(y.shape[-1]):
+        return None
+    (x, cos), (turned, sin) = (term.inputs for term in y.inputs)
+    if not (_joins_last_axis(turned) and _has_equal_halves(cos) and _has_equal_halves(sin)):
+        return None
+    negative, first = turned.inputs
+    if negative.layer != L.ActivationLayer(mode="Negative") or not dims.same_shape(x.shape, y.shape):
+        return None
+    if not (_is_half(first, x, False) and _is_half(negative.inputs[0], x, True)):
+        return None
+
+    def half(table: Variable) -> Variable:
+        layer = L.SliceLayer(axis=-1, stop=y.shape[-1] // 2)
+        return rewriter.once(("half", table), lambda: rewriter.as_part_of(table).add(layer, table))
+
+    tables = half(cos), half(sin)
+    return rewriter.as_part_of(y).add(L.RotaryLayer(), x, *tables)
+
+
+def _unrepeated(x: Variable) -> Variable | None:
+    """What x is, before each of its heads was repeated."""
+    if not isinstance(x.layer, L.ReshapeLayer) or x.ndim != 4:
+        return None
+    copies = x.inputs[0]
+    if not isinstance(copies.layer, L.BroadcastLayer) or copies.ndim != 5:
+        return None
+    spread, (batch, heads, times, *rest) = copies.inputs[0], copies.shape
+    is_spread = isinstance(spread.layer, L.ReshapeLayer) and is_fixed(heads, times)
+    fits = (
+        is_spread
+        and dims.same_shape(spread.shape, (batch, heads, 1, *rest))
+        and dims.same_shape(spread.inputs[0].shape, (batch, heads, *rest))
+        and dims.same_shape(x.shape, (batch, heads * times, *rest))
+    )
+    return spread.inputs[0] if fits else None
+
+
+def grouped_heads(rewriter: Rewriter, y: Variable) -> Variable | None:
+    """An attention shares keys and values among its heads itself, with no copies."""
+    if not isinstance(y.layer, L.AttentionLayer) or y.layer.heads or y.layer.mode != "Separate":
+        return None
+    query, key, value = y.inputs[0], *map(_unrepeated, y.inputs[1:3])
+    if not (key and value and dims.same_shape(key.shape[:2], value.shape[:2])):
+        return None
+    if not dims.same_shape(query.shape[:2], y.inputs[1].shape[:2]):
+        return None
+    return rewriter.builder.append(y.layer, (query, key, value, *y.inputs[3:]), y.dtype)
