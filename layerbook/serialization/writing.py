@@ -73,11 +73,12 @@ def _large_tensors(tree: Tree) -> dict[str, Tensor]:
         for field, value in layer.__dict__.items()
         if isinstance(value, Tensor) and (key := tree.key(path, field)) not in parameters
     }
-    sizes = [sum(t.array.size for t in parameters.values()), *(t.array.size for t in constants.values())]
-    if max(sizes) <= MOST_INLINE:
+    together = sum(tensor.array.size for tensor in parameters.values())
+    if max([together, *(tensor.array.size for tensor in constants.values())]) <= MOST_INLINE:
         return {}
     most = _MOST_IN_DENSE_FILE if tree.root.signature else MOST_INLINE
-    tensors = {key: value for key, value in constants.items() if value.array.size > most} | parameters
+    tensors = {key: value for key, value in constants.items() if value.array.size > most}
+    tensors |= parameters
     for key, tensor in tensors.items():
         tensor_values(key, tensor.shape)
     return tensors

@@ -7,7 +7,6 @@ from itertools import count, groupby
 from typing import Any
 
 from layerbook.layers import AttentionLayer, DAGNetwork, Layer, PipelineNetwork
-from layerbook.layers.signature import numbered
 from layerbook.serialization.building.values import Variable, maker
 from layerbook.serialization.shorthand import needed_links
 

@@ -7,7 +7,15 @@ it is known what else uses each value.
 from collections.abc import Sequence
 
 from layerbook.serialization.building.builder import Builder
-from layerbook.serialization.building.patterns import attention, elementwise, heads, masks, movement, positions, rotary
+from layerbook.serialization.building.patterns import (
+    attention,
+    elementwise,
+    heads,
+    masks,
+    movement,
+    positions,
+    rotary,
+)
 from layerbook.serialization.building.patterns.rewriting import Rewriter
 from layerbook.serialization.building.values import Variable
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from math import inf, prod
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from layerbook.serialization.building.operators.movement import reshaped, swappe
 from layerbook.serialization.building.patterns.masks import SWAMPING, negated, single_number
 from layerbook.serialization.building.patterns.rewriting import Rewriter
 from layerbook.serialization.building.patterns.views import unscaled
-from layerbook.serialization.building.values import Variable, axis_in, layer_of, number
+from layerbook.serialization.building.values import Variable, axis_in, layer_of
 
 _MOST_STEPS = 12  # between the first product and the softmax
 

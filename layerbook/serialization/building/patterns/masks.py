@@ -64,7 +64,8 @@ def plain_mask(rewriter: Rewriter, y: Variable) -> Variable | None:
             by_key = _by_key(mask, scores)
             fields |= {"mask": "Keys" if by_key else "Pairs", "masked_score": fill}
             mask = by_key or mask
-    return builder.append(layer.replace(**fields), (*sequences, *filter(None, (mask, bias))), y.dtype)
+    inputs = *sequences, *filter(None, (mask, bias))
+    return builder.append(layer.replace(**fields), inputs, y.dtype)
 
 
 def _as_mask(rewriter: Rewriter, bias: Variable) -> tuple[Variable, float] | None:

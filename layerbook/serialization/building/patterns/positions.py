@@ -65,8 +65,8 @@ def _ramp(builder: Builder, x: Variable, depth: int) -> Ramp | None:
             return found if (array == even).all() else None
         case L.RangeLayer(start=int(start), step=step):
             return Ramp(start, (step if _long_axes(x.shape) else 0,))
-        case L.LengthLayer(value=str(text) | (str(text),)) if (n := builder.length(text)) is not None:
-            return Ramp(n, flat)
+        case L.LengthLayer(value=str(text) | (str(text),)):
+            return None if (length := builder.length(text)) is None else Ramp(length, flat)
         case L.BroadcastLayer():
             return ramp(builder, x.inputs[0], x.shape, depth)
         case L.ReshapeLayer() | L.FlattenLayer():  # that only add and drop axes of length 1
@@ -87,16 +87,17 @@ def _ramp(builder: Builder, x: Variable, depth: int) -> Ramp | None:
 
 def gather_in_order(rewriter: Rewriter, y: Variable) -> Variable | None:
     """A gather that takes every element once, at evenly spaced places, is a view."""
-    if not isinstance(y.layer, L.GatherLayer) or not dims.known_equal(
-        prod(y.shape), prod(y.inputs[0].shape)
-    ):
+    if not isinstance(y.layer, L.GatherLayer) or y.layer.indices is not None:
         return None
     (table, indices), builder = y.inputs, rewriter.builder
+    if not dims.known_equal(prod(y.shape), prod(table.shape)):
+        return None
     if y.layer.mode == "Points" and not y.layer.batch_axes:
         is_joined = isinstance(indices.layer, L.ConcatLayer)
         coordinates = indices.inputs if is_joined else (indices,)
         shape = *indices.shape[:-1], 1
-        if len(coordinates) != table.ndim or not all(dims.same_shape(x.shape, shape) for x in coordinates):
+        are_single = all(dims.same_shape(x.shape, shape) for x in coordinates)
+        if len(coordinates) != table.ndim or not are_single:
             return None
     elif y.layer == L.GatherLayer(axis=0) and dims.known_equal(prod(table.shape[1:]), 1):
         coordinates, shape = (indices,), indices.shape
@@ -118,10 +119,11 @@ def gather_in_order(rewriter: Rewriter, y: Variable) -> Variable | None:
 
 def margin(builder: Builder, x: Variable, shape: Shape) -> Ramp | None:
     """For a comparison of ramps, the ramp that is at least 0 just where it is true."""
-    if not isinstance(x.layer, L.ComparisonLayer) or not x.layer.mode.startswith(("Less", "Greater")):
+    mode = x.layer.mode if isinstance(x.layer, L.ComparisonLayer) else ""
+    if not mode.startswith(("Less", "Greater")):
         return None
     a, b = (ramp(builder, each, shape) for each in x.inputs)
     if not (a and b):
         return None
-    found = a.plus(b.times(-1)).times(1 if x.layer.mode.startswith("Greater") else -1)
-    return found._replace(first=found.first - (not x.layer.mode.endswith("OrEqual")))
+    found = a.plus(b.times(-1)).times(1 if mode.startswith("Greater") else -1)
+    return found._replace(first=found.first - (not mode.endswith("OrEqual")))

@@ -1,5 +1,7 @@
 """Rotary positions, and keys that are repeated for groups of heads, as Llama's code has them."""
 
+from typing import Any
+
 from layerbook import dims
 from layerbook import layers as L
 from layerbook.serialization.building.patterns.rewriting import Rewriter
@@ -11,13 +13,14 @@ def _joins_last_axis(x: Variable) -> bool:
     return is_pair and axis_in(x.ndim, x.layer.axis) == x.ndim - 1  # type: ignore[union-attr]
 
 
-def _is_half(part: Variable, x: Variable, second: bool) -> bool:
-    cut, width = part.layer, x.shape[-1]
-    if not isinstance(cut, L.SliceLayer) or part.inputs != (x,) or cut.index is not None:
-        return False
-    if axis_in(x.ndim, cut.axis) != x.ndim - 1 or isinstance(cut.start, str) or isinstance(cut.stop, str):
-        return False
-    return range(width)[cut.start : cut.stop : cut.step] == range(width // 2 * second, width // 2 * (1 + second))
+def _columns(part: Variable, x: Variable) -> range | None:
+    """Which elements of x's last axis a part is."""
+    cut: Any = part.layer
+    if not isinstance(part.layer, L.SliceLayer) or part.inputs != (x,) or part.ndim != x.ndim:
+        return None
+    is_plain = not isinstance(cut.start, str) and not isinstance(cut.stop, str)
+    is_last = axis_in(x.ndim, cut.axis) == x.ndim - 1
+    return range(x.shape[-1])[cut.start : cut.stop : cut.step] if is_plain and is_last else None
 
 
 def _has_equal_halves(x: Variable) -> bool:
@@ -37,16 +40,21 @@ def rotation(rewriter: Rewriter, y: Variable) -> Variable | None:
     if any(len(x.inputs) != 2 for x in y.inputs) or not y.ndim or not is_fixed(y.shape[-1]):
         return None
     (x, cos), (turned, sin) = (term.inputs for term in y.inputs)
+    if not dims.same_shape(x.shape, y.shape):
+        return None
     if not (_joins_last_axis(turned) and _has_equal_halves(cos) and _has_equal_halves(sin)):
         return None
-    negative, first = turned.inputs
-    if negative.layer != L.ActivationLayer(mode="Negative") or not dims.same_shape(x.shape, y.shape):
+    (negative, first), width = turned.inputs, y.shape[-1]
+    if negative.layer != L.ActivationLayer(mode="Negative"):
         return None
-    if not (_is_half(first, x, False) and _is_half(negative.inputs[0], x, True)):
+    if not all(dims.known_equal(each.shape[-1], width) for each in (x, cos, sin)):
+        return None
+    halves = _columns(first, x), _columns(negative.inputs[0], x)
+    if halves != (range(width // 2), range(width // 2, width)):
         return None
 
     def half(table: Variable) -> Variable:
-        layer = L.SliceLayer(axis=-1, stop=y.shape[-1] // 2)
+        layer = L.SliceLayer(axis=-1, stop=width // 2)
         return rewriter.once(("half", table), lambda: rewriter.as_part_of(table).add(layer, table))
 
     tables = half(cos), half(sin)
