@@ -9,6 +9,7 @@ from layerbook.layers.base import Layer, register
 from layerbook.layers.fields import Shared, Weight
 from layerbook.layers.lowering import Scope
 from layerbook.serialization import load, save
+from layerbook.serialization.pytorch import from_torch
 from layerbook.tensor import Tensor
 from layerbook.training import fit
 
@@ -41,6 +42,7 @@ __all__ = [
     "WeightsError",
     "fit",
     "from_json",
+    "from_torch",
     "layers",
     "load",
     "ops",

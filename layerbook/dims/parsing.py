@@ -3,12 +3,13 @@
 import ast
 import keyword
 import operator
+import re
 from collections.abc import Callable
 from functools import lru_cache, reduce
 from typing import Any
 
 from layerbook.dims.algebra import Length, maximum, minimum, named, scaled
-from layerbook.dims.facts import expect_at_least
+from layerbook.dims.facts import current, expect_at_least
 from layerbook.errors import ShapeError
 
 MOST_CHARACTERS = 4000  # of any expression
@@ -68,3 +69,18 @@ def evaluated(text: str, length_named: Callable[[str], Length] = named) -> Lengt
         raise ValueError(f"{_NEEDS}, got {text!r:.60}")
 
     return value(_parsed(text))
+
+
+def parts_of_condition(text: str) -> list[str]:
+    """The two expressions of a condition such as "H % 32 == 0", with its sign between them."""
+    if len(parts := re.split("(==|!=|<=|>=)", text)) != 3:
+        raise ValueError(f"needs two expressions around ==, !=, <= or >=, got {text!r:.60}")
+    return parts
+
+
+def is_met(condition: str, length_named: Callable[[str], Length]) -> bool:
+    """False if a condition never holds. Otherwise it is required from now on."""
+    left, sign, right = parts_of_condition(condition)
+    gap = evaluated(left, length_named) - evaluated(right, length_named)
+    relation: Any = sign.replace("<", ">")
+    return current().expect(-gap if sign == "<=" else gap, relation, lambda: condition)

@@ -30,6 +30,7 @@ from layerbook.layers.logic import (
     BitwiseLayer,
     CastLayer,
     ComparisonLayer,
+    DetachLayer,
     LogicLayer,
     TriangleLayer,
 )
@@ -96,6 +97,7 @@ __all__ = [
     "CropLayer",
     "CumulativeSumLayer",
     "DAGNetwork",
+    "DetachLayer",
     "DivisionLayer",
     "DropoutLayer",
     "EachLayer",

@@ -43,6 +43,14 @@ class CastLayer(Layer):
         return scope.cast(x) if is_float(dtype) else ops.cast(x, dtype)
 
 
+@register
+class DetachLayer(Layer):
+    """Gives its input, and lets no gradient flow back to it."""
+
+    def lower(self, scope: Scope, x: Value) -> Value:
+        return ops.detach(x)
+
+
 _COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
     "Equal": operator.eq,
     "NotEqual": operator.ne,

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from itertools import count
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from layerbook import dims
-from layerbook.dims.parsing import is_name
+from layerbook.dims.parsing import is_met, is_name, parts_of_condition
 from layerbook.errors import ShapeError, listing
 from layerbook.layers.fields import PortShape, Record, SampleShape
 from layerbook.ops.graph import Shape
@@ -35,6 +36,14 @@ class Port(Record):
         return None if self.dtype is None or "float" in self.dtype else named(self.dtype)
 
 
+def _checked_condition(text: str) -> str:
+    left, _, right = parts_of_condition(text)
+    for side in left, right:
+        with suppress(ShapeError):  # that is for the lengths of a call to decide
+            dims.evaluated(side)
+    return text
+
+
 class Signature(Record):
     """What a model takes and gives, in order."""
 
@@ -43,6 +52,8 @@ class Signature(Record):
     any_batch: bool = False
     """The first axis is stated as the number that the model was made for, and calls may have any
     other. Expressions know it as N."""
+    requires: tuple[Annotated[str, AfterValidator(_checked_condition)], ...] = ()
+    """Conditions on the inputs' lengths that each call must meet, such as "T <= 512"."""
 
     @model_validator(mode="after")
     def _check_ports(self) -> Self:
@@ -73,7 +84,9 @@ class Signature(Record):
         ranks = [*map(len, samples)], [*map(len, self.sample_shapes())]
         if "input_shape" in changed and ranks[0] != ranks[1]:
             inputs = tuple(port.replace(shape=None) for port in inputs)
-        return self.replace(inputs=() if "inputs" in changed else inputs, outputs=outputs)
+        inputs = () if "inputs" in changed else inputs
+        requires = self.requires if inputs == self.inputs else ()
+        return self.replace(inputs=inputs, outputs=outputs, requires=requires)
 
 
 def numbered(word: str, many: int) -> tuple[str, ...]:
@@ -155,7 +168,21 @@ def bound_lengths(
         for name, length in zip((ports[i].shape or ()) if ports else (), actual):
             if isinstance(name, str):
                 lengths.setdefault(name, length)
+    for condition in signature.requires if signature else ():
+        _require(condition, lengths)
     return lengths
+
+
+def _require(condition: str, lengths: dict[str, dims.Length]) -> None:
+    used: dict[str, dims.Length] = {}
+
+    def length_named(name: str) -> dims.Length:
+        if name not in lengths:
+            raise ShapeError(f"requires {condition}, but no input has a length named {name}")
+        return used.setdefault(name, lengths[name])
+
+    if not is_met(condition, length_named):
+        raise ShapeError(f"needs {condition}, got {listing([f'{n} = {used[n]}' for n in used])}")
 
 
 def _mismatch(shape: PortShape, needed: Sequence[dims.Length], given: Shape) -> str:

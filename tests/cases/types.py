@@ -21,6 +21,7 @@ CASES = [
         Case(as_floats(WITH_ZEROS, L.LogicLayer(mode=mode)), *[ROWS] * (1 if mode == "Not" else 2))
         for mode in choices(L.LogicLayer, "mode")
     ),
+    Case(as_floats(L.DetachLayer(), L.ActivationLayer(mode="Sign")), ROWS),
     Case(L.TriangleLayer(mode="Upper", diagonal=1), (2, 4, 5)),
     Case(L.TriangleLayer(mode="Lower"), (2, 4, 5)),
     *(Case(L.DivisionLayer(mode=mode), ROWS, ROWS) for mode in choices(L.DivisionLayer, "mode")),

@@ -36,7 +36,7 @@ class InputNames:
         self.batch: Any = first_axes[0] if first_axes and is_batch_fixed else None
         taken = {BATCH} if self.batch else set()
         stated = dict.fromkeys(n for x in inputs for n in x.shape if isinstance(n, str))
-        own = {n: _unique(_identifier(n), taken) for n in stated if _identifier(n)}
+        own = {n: _unique(identifier(n), taken) for n in stated if identifier(n)}
         self._namesakes: dict[str, str] = {}  # by name, the first that the file names alike
         self._batches: list[str] = []  # the names of first axes
 
@@ -109,7 +109,7 @@ def _port(name: str, x: GraphInput | Variable, shape: list[Any]) -> Port:
     return Port.model_validate({"name": name, "dtype": x.dtype.name, "shape": shape})
 
 
-def _identifier(text: str) -> str:
+def identifier(text: str) -> str:
     """A length's name as an expression can have it. Empty for one like "?", "-1" or "None"."""
     name = re.sub(r"\W+", "_", text[:40], flags=re.ASCII).strip("_")
     if not re.search("[A-Za-z]", name) or name.lower() in ("none", "null"):

@@ -26,8 +26,8 @@ _QUOTIENT = L.ProductLayer(mode="Quotient")
 def batch_normalization(
     builder: Builder,
     x: Variable,
-    weight: Array,
-    bias: Array,
+    weight: Operand,
+    bias: Operand,
     mean: Array,
     variance: Array,
     *,
@@ -50,11 +50,13 @@ def batch_normalization(
         running_var=builder.parameter(variance),
         affine=False,
     )
-    if builder.is_learnt(weight) and builder.is_learnt(bias):
-        weights = {"weight": builder.parameter(weight), "bias": builder.parameter(bias)}
+    learnt = [a for a in (weight, bias) if isinstance(a, np.ndarray) and builder.is_learnt(a)]
+    if len(learnt) == 2:
+        weights = dict(zip(("weight", "bias"), map(builder.parameter, learnt)))
         return builder.add(layer.replace(affine=True, **weights), x)
     # Fixed values other than 1 and 0 were learnt with these very statistics, which must then stay.
-    frozen = not builder.is_learnt(weight) and bool((weight != 1).any())
+    is_fixed_scale = isinstance(weight, np.ndarray) and not builder.is_learnt(weight)
+    frozen = is_fixed_scale and bool(np.any(weight != 1))
     return rescaled(builder, builder.add(layer.replace(frozen=frozen), x), weight, bias)
 
 

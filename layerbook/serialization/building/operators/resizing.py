@@ -104,7 +104,7 @@ def resize(
             for a, n in wanted.items()
             if isinstance(n, float) or not dims.known_equal(n, x.shape[a])
         }
-    return _resized(builder, x, wanted, regions, fields)
+    return resized(builder, x, wanted, regions, fields)
 
 
 def _old_rounding(factors: Static) -> NearestMode:
@@ -131,7 +131,7 @@ def _scaled_length(length: Length, scale: Ratio) -> Length:
     raise FormatError(f"scales that depend on the input's size must give whole lengths; {FIX_SIZE}")
 
 
-def _resized(
+def resized(
     builder: Builder,
     x: Variable,
     wanted: dict[int, Any],

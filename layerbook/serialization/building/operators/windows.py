@@ -151,7 +151,7 @@ class Maxima(Unsupported):
     placement: dict[str, Any]
 
 
-def _pooling(
+def pooling(
     mode: Any,
     builder: Builder,
     x: Variable,
@@ -184,7 +184,7 @@ def _global_pooling(mode: Any, builder: Builder, x: Variable, *, p: int = 2) -> 
 
 
 for _mode, _name in {"Max": "MaxPool", "Avg": "AveragePool", "Lp": "LpPool"}.items():
-    operator(_name)(functools.partial(_pooling, _mode))
+    operator(_name)(functools.partial(pooling, _mode))
     operator(f"Global{_name}")(functools.partial(_global_pooling, _mode))
 
 

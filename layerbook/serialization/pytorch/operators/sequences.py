@@ -1,0 +1,47 @@
+"""Attention and recurrence."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from layerbook.errors import FormatError
+from layerbook.serialization.building.builder import Builder
+from layerbook.serialization.building.operators.attention import attended
+from layerbook.serialization.building.operators.movement import squeezed, unsqueezed
+from layerbook.serialization.building.operators.recurrent import torch_recurrent
+from layerbook.serialization.building.values import Operand
+from layerbook.serialization.pytorch.operators.table import aten, stored
+
+
+@aten("scaled_dot_product_attention")
+def attention(
+    builder: Builder, query: Operand, key: Operand, value: Operand, *rest: Any, scale: Any
+) -> Operand:
+    mask, dropout, causal = rest
+    if dropout:
+        raise FormatError("it drops values even in inference; pass dropout_p=0 unless training")
+    rank = max(3, query.ndim, key.ndim, value.ndim)  # without heads, there is one
+    q, k, v = (unsqueezed(builder, x, range(rank - x.ndim)) for x in (query, key, value))
+    y = attended(builder, q, k, v, mask, causal=causal, scale=scale)
+    return y if max(query.ndim, key.ndim, value.ndim) > 2 else squeezed(builder, y, [0])
+
+
+def _recurrence(
+    mode: Any, activation: str, builder: Builder, x: Operand, state: Any, given: Any, *rest: Any
+) -> list[Operand]:
+    has_biases, layers, dropout, training, bidirectional, batch_first = rest
+    if training and dropout and layers > 1:
+        raise FormatError("it drops values even in inference; export the module after eval()")
+    weights = [stored(builder, each) for each in given]
+    if not all(isinstance(each, np.ndarray) for each in weights):
+        raise FormatError("its weights must be parameters, of which all or none are frozen")
+    states = state if isinstance(state, list) else [state]
+    settings = has_biases, layers, bidirectional, batch_first
+    return torch_recurrent(builder, mode, x, states, weights, *settings, activation=activation)
+
+
+aten("lstm.input")(partial(_recurrence, "LSTM", "Tanh"))
+aten("gru.input")(partial(_recurrence, "GRU", "Tanh"))
+aten("rnn_tanh.input")(partial(_recurrence, "RNN", "Tanh"))
+aten("rnn_relu.input")(partial(_recurrence, "RNN", "ReLU"))
