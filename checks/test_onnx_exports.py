@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+from torch.export._patches import register_lstm_while_loop_decomposition
 
 import layerbook as lb
 from checks.architectures import ARCHITECTURES
@@ -16,7 +17,8 @@ def export(case, exporter, path):
         options = {"dynamic_shapes": case.dynamic_shapes(), "verbose": False}
     else:
         options = {"dynamo": False, "dynamic_axes": case.free, "opset_version": 17}
-    with warnings.catch_warnings(action="ignore"):
+    # Left to itself, the default exporter unrolls an LSTM, and fails if its length is free.
+    with warnings.catch_warnings(action="ignore"), register_lstm_while_loop_decomposition():
         torch.onnx.export(case.module, case.inputs[0], path, input_names=[*case.free], **options)
 
 
