@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 from layerbook import dims, ops
 from layerbook.errors import ShapeError
 from layerbook.layers.base import Layer, register
-from layerbook.layers.fields import Axis, Count, Padding, Size, Weight, Whole
+from layerbook.layers.fields import Axis, Count, Index, Padding, Size, Weight, Whole
 from layerbook.layers.linear import he_normal
 from layerbook.layers.lowering import Scope
 from layerbook.layers.spatial import plane_of, sliding
@@ -31,14 +31,16 @@ def _run_child(scope: Scope, position: int, *inputs: Value) -> tuple[Value, ...]
 class SwitchLayer(Layer):
     """Runs one of its layers, chosen by the inputs' shapes, so the choice costs nothing to run.
 
-    Length goes by the length of one axis of the first input. Fit takes the first layer that
-    accepts the shapes.
+    Length goes by the length of one axis of the first input, or by `length`. Fit takes the first
+    layer that accepts the shapes.
     """
 
     is_container: ClassVar[bool] = True
 
     mode: Literal["Length", "Fit"] = "Length"
     axis: Axis = 0
+    length: Index | None = None
+    """An expression in the signature's lengths, such as "H*W", to go by instead of an axis."""
     modulus: Count | None = None
     """Goes by the remainder of the length when divided by this."""
     ranges: tuple[tuple[Whole, Whole], ...] = ()
@@ -52,11 +54,18 @@ class SwitchLayer(Layer):
                 "needs a range for each layer, or for all but the last; "
                 f"got {len(self.ranges)} for {len(self.layers)} layers"
             )
-        return self.only_in_modes(axis=["Length"], modulus=["Length"], ranges=["Length"])
+        if self.length is not None and self.axis:
+            raise ValueError("goes by a length or by an axis, not by both")
+        by_length = ["Length"]
+        return self.only_in_modes(
+            axis=by_length, length=by_length, modulus=by_length, ranges=by_length
+        )
 
     def lower(self, scope: Scope, x: Value, *rest: Value) -> tuple[Value, ...]:
         if self.mode == "Length":
-            return _run_child(scope, self._position(x.shape[axis_of(x, self.axis)]), x, *rest)
+            stated = scope.lengths(self.length)
+            length = x.shape[axis_of(x, self.axis)] if stated is None else stated
+            return _run_child(scope, self._position(length), x, *rest)
         for position in range(len(self.layers) - 1):
             shape_errors = len(
                 scope.trace.shape_errors
@@ -86,7 +95,8 @@ class SwitchLayer(Layer):
             return -1
         ranges = " or ".join(f"{least} to {most}" for least, most in self.ranges)
         modulo = f" modulo {self.modulus}" if self.modulus else ""
-        raise ShapeError(f"needs a length of {ranges}{modulo} on axis {self.axis}, got {length}")
+        where = f"on axis {self.axis}" if self.length is None else f"for {self.length}"
+        raise ShapeError(f"needs a length of {ranges}{modulo} {where}, got {length}")
 
 
 @register

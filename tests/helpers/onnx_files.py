@@ -53,5 +53,12 @@ def assert_same(model, run, *inputs, device="reference"):
         assert_close(actual, expected)
 
 
+def assert_as_runtime(model, folder, *inputs):
+    """Gives the model as it is read, having compared a call with ONNX Runtime's."""
+    network = loaded(model, folder)
+    assert_same(network, runtime(folder / "model.onnx"), *inputs)
+    return network
+
+
 def kinds(network):
     return [type(layer).__name__.removesuffix("Layer") for layer in network.layers]

@@ -24,7 +24,10 @@ from layerbook.serialization.building.patterns import simplified
 from layerbook.serialization.building.values import Variable, layer_of
 
 
-def assembled(builder: Builder, outputs: Sequence[Variable], own_fields: dict[str, Any]) -> Layer:
+def assembled(
+    builder: Builder, outputs: Sequence[Variable], own_fields: dict[str, Any], is_part: bool = False
+) -> Layer:
+    """The weights of a network that `is_part` of a model get their keys with all the others."""
     steps, outputs = simplified(builder, outputs)
     if len(steps) > limits.MOST_LAYERS:
         raise FormatError(f"a model may have {limits.MOST_LAYERS:,} layers at most")
@@ -33,7 +36,9 @@ def assembled(builder: Builder, outputs: Sequence[Variable], own_fields: dict[st
     found = paths_of(steps, taken, builder.key_of)
     paths = {step: found[step] for step in steps}
     root = grouped(paths, taken)
-    layers = _Keys(paths, builder.key_of).settled(root)
+    layers = (
+        {x: layer_of(x) for x in steps} if is_part else _Keys(paths, builder.key_of).settled(root)
+    )
     fields = own_fields | {"precision": PRECISION_NAMES[builder.dtype]}
     return Wiring(paths, layers, inputs, outputs).network(root, inputs, outputs, fields)
 

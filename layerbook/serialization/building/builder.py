@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from math import prod
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -40,6 +41,7 @@ from layerbook.tensor import Tensor
 # Weights have their own limit, because some files fill them with ConstantOfShape.
 MOST_MADE = {"constant values": 2**25, "weights": 2**28}
 PRECISION_NAMES = {dtype: name for name, dtype in PRECISIONS.items()}
+_SHARED_BY_FORKS = "_allowance", "_parameters", "_reordered", "_keys", "_least"
 _NEW_NAME = re.compile(
     r"\b_L\d+\b"
 )  # no name from a file starts with an underscore and a capital L
@@ -79,6 +81,20 @@ class Builder:
         self._lengths |= {n: dims.named(n) for n in stated if isinstance(n, str)}
         shape = tuple(self._lengths.get(n, n) for n in stated)
         return Variable(shape, np.dtype(port.dtype), port.name)
+
+    def forked(self) -> Self:
+        """A builder that goes on from here, and may be dropped. It shares weights and limits."""
+        fork, facts = copy(self), self.facts
+        for name, value in vars(self).items():
+            if isinstance(value, dict | list) and name not in _SHARED_BY_FORKS:
+                setattr(fork, name, copy(value))
+        fork.facts = dims.Facts([*facts.constraints], {**facts.least})
+        return fork
+
+    def adopt(self, fork: Self) -> None:
+        """Go on from where a fork has got to."""
+        vars(self.facts).update(vars(fork.facts))  # in place, since they are active
+        vars(self).update(vars(fork), facts=self.facts)
 
     # Lengths
 
@@ -306,11 +322,19 @@ class Builder:
                 raise FormatError(f"it is supported for floats, not for {dtype}")
             own = dtype if dtype.kind == "f" else value.dtype  # a sum of integers is widened
             lengths = tuple(map(self._simplified, value.shape))
-            outputs.append(Variable(lengths, own, self.label, layer, inputs, self.module))
+            outputs.append(Variable(lengths, own, ""))
+        return [*map(self.cast, self.placed(layer, inputs, outputs), dtypes)]
+
+    def placed(
+        self, layer: Layer, inputs: tuple[Variable, ...], like: Sequence[Variable]
+    ) -> list[Variable]:
+        """The outputs of a layer, which is taken on trust to give variables like these."""
+        own: dict[str, Any] = {"layer": layer, "inputs": inputs, "module": self.module}
+        outputs = [replace(y, name=self.label, position=None, **own) for y in like]
         if outputs[1:]:
             self.variables.append(step := replace(outputs[0], shape=()))
             outputs = [
-                Variable(y.shape, y.dtype, "", None, (step,), self.module, position)
+                replace(y, name="", layer=None, inputs=(step,), position=position)
                 for position, y in enumerate(outputs)
             ]
         self.variables += outputs
@@ -318,7 +342,7 @@ class Builder:
             for axis, length in enumerate(y.shape):
                 for name in names_in(length):
                     self._named_axes.setdefault(name, (y, axis))
-        return [*map(self.cast, outputs, dtypes)]
+        return outputs
 
     def lowered(self, layer: Layer, inputs: Sequence[Variable]) -> Value:
         """A layer's output as an op. What it requires of free lengths joins the facts."""

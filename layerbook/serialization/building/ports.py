@@ -18,7 +18,7 @@ from layerbook.layers import Port, Signature
 from layerbook.layers.signature import BATCH, with_every_length_named
 from layerbook.ops.types import DType
 from layerbook.serialization.building.builder import Builder
-from layerbook.serialization.building.values import Variable, is_fixed
+from layerbook.serialization.building.values import Unranked, Variable, is_fixed
 
 
 class GraphInput(NamedTuple):
@@ -99,13 +99,17 @@ def signature(builder: Builder, names: Sequence[str], outputs: Sequence[Variable
 
     with builder.facts.active():
         ports = [
-            _port(name, y, [stated(*each) for each in enumerate(y.shape)])
+            _port(
+                name,
+                y,
+                None if isinstance(y, Unranked) else [stated(*n) for n in enumerate(y.shape)],
+            )
             for name, y in zip(_unique_names(names, "output"), outputs)
         ]
     return Signature(inputs=(*builder.ports,), outputs=(*ports,), any_batch=bool(builder.batch))
 
 
-def _port(name: str, x: GraphInput | Variable, shape: list[Any]) -> Port:
+def _port(name: str, x: GraphInput | Variable, shape: list[Any] | None) -> Port:
     return Port.model_validate({"name": name, "dtype": x.dtype.name, "shape": shape})
 
 

@@ -33,6 +33,10 @@ class Variable:
         return len(self.shape)
 
 
+class Unranked(Variable):
+    """An output of a model whose rank depends on the inputs' sizes. Its `shape` means nothing."""
+
+
 def layer_of(step: Variable) -> Layer:
     assert step.layer is not None
     return step.layer

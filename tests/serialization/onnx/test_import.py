@@ -203,7 +203,7 @@ def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
         ("y = Gelu(x)", 13, "opset 13 has no such operator"),
         ("y = Relu(z)", 13, "nothing before it gives 'z'"),
         ("y = Conv(x, x)", 13, "'x' must be a constant"),
-        ("i = Cast<to=7>(x) y = MatMul(i, i) z = Relu(i)", 14, "for floats, not for int64"),
+        ("i = Cast<to=7>(x) y = Softmax(i)", 14, "for floats, not for int64"),
         (
             "s = Shape(x) f = Cast<to=1>(s) r = Sqrt(f) i = Cast<to=7>(r) y = Reshape(x, i)",
             13,

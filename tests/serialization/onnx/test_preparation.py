@@ -5,15 +5,9 @@ import pytest
 
 import layerbook as lb
 from tests.helpers.checks import assert_close, outputs
-from tests.helpers.onnx_files import assert_same, graph, kinds, loaded, noise, onnx, runtime
+from tests.helpers.onnx_files import assert_as_runtime, graph, kinds, loaded, noise, onnx
 
 X = noise(3, 4)
-
-
-def assert_agrees(model, folder, *inputs):
-    network = loaded(model, folder)
-    assert_same(network, runtime(folder / "model.onnx"), *inputs)
-    return network
 
 
 def with_functions(main, functions):
@@ -24,7 +18,7 @@ def with_functions(main, functions):
 
 def test_nodes_in_any_order(tmp_path):
     model = graph("(float[n, 4] x) => (y) { y = Sub(b, a) b = Exp(a) a = Relu(x) }")
-    assert_agrees(model, tmp_path, X)
+    assert_as_runtime(model, tmp_path, X)
 
 
 def test_nodes_and_weights_that_no_output_needs_are_ignored(tmp_path):
@@ -103,7 +97,7 @@ def test_functions_that_never_end(functions, message, tmp_path):
 )
 def test_operators_are_read_by_onnxs_own_definitions(nodes, tmp_path):
     weights = {"size": [7], "w": noise(4), "zero": [0]}
-    assert_agrees(graph(f"(float[3, 4] x) => (y) {{ {nodes} }}", **weights), tmp_path, X)
+    assert_as_runtime(graph(f"(float[3, 4] x) => (y) {{ {nodes} }}", **weights), tmp_path, X)
 
 
 @pytest.mark.parametrize("indices", [[1, 6], [[0, 1], [3, 0]]])
@@ -125,6 +119,6 @@ def test_sparse_initializers(indices, tmp_path):
 def test_an_undeclared_rank_is_proved_or_refused(tmp_path):
     nodes = "a = Div(x, two) b = Relu(a) y = Conv(b, w)"
     model = graph(f"(float[] x) => (y) {{ {nodes} }}", two=np.float32(2), w=noise(2, 1, 3))
-    assert_agrees(model, tmp_path, noise(2, 1, 9))
+    assert_as_runtime(model, tmp_path, noise(2, 1, 9))
     with pytest.raises(lb.FormatError, match="no declared rank"):
         loaded(graph("(float[] x) => (y) { y = Relu(x) }"), tmp_path)

@@ -7,6 +7,7 @@ from layerbook.serialization.building.operators import (  # noqa: F401 (they reg
     arithmetic,
     attention,
     constants,
+    einsum,
     functions,
     indexing,
     integer_products,
@@ -22,6 +23,7 @@ from layerbook.serialization.building.operators import (  # noqa: F401 (they reg
     resizing,
     reversing,
     sampling,
+    sequences,
     slicing,
     windows,
 )

@@ -17,6 +17,7 @@ from layerbook.serialization.building.assembly import assembled
 from layerbook.serialization.building.idioms import IdiomBuilder
 from layerbook.serialization.building.ports import InputNames, signature
 from layerbook.serialization.building.values import Variable
+from layerbook.serialization.onnx.reading import contrib  # noqa: F401 (it registers its operators)
 from layerbook.serialization.onnx.reading.file import ModelFile
 from layerbook.serialization.onnx.reading.walk import Walk
 

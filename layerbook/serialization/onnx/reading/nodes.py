@@ -13,6 +13,7 @@ from layerbook.layers import ConstantLayer
 from layerbook.ops.graph import Array, DType
 from layerbook.serialization.building.builder import Builder
 from layerbook.serialization.building.operators import OPERATORS
+from layerbook.serialization.building.operators.sequences import TensorList
 from layerbook.serialization.building.operators.table import Unsupported
 from layerbook.serialization.building.values import Static, Variable, number
 from layerbook.serialization.onnx.reading.file import ModelFile, dtype_of
@@ -160,6 +161,8 @@ class NodeReader:
             return self.values[name]  # such as a MaxPool's indices, which MaxUnpool takes
         if (x := self.tensor(name)) is None:
             return None
+        if slot.annotation is TensorList:
+            raise FormatError(f"its input {shown(name)} must be a sequence")
         if slot.annotation in _CONSTANT and not isinstance(x, np.ndarray):
             raise FormatError(f"its input {shown(name)} must be a constant")
         if slot.annotation in _STATIC and isinstance(x, Variable):
@@ -169,7 +172,9 @@ class NodeReader:
         return self.builder.variable(x) if slot.annotation is Variable else x
 
     def tensor(self, name: str) -> Any:
-        return self.value(name)
+        if isinstance(x := self.value(name), TensorList):
+            raise FormatError(f"{shown(name)} is a sequence, which is not supported here")
+        return x
 
     def value(self, name: str) -> Any:
         if name not in self.values:

@@ -1,7 +1,10 @@
 """What cannot be read in a file, said once for each operator, with a count and a remedy."""
 
+import re
+
 from layerbook.serialization.onnx.reading.graphs import DOMAINS, Node, shown
 
+_LACK = re.compile(r"supported|must be a constant|at most|export the model")
 _CUT = "cut the graph before it with onnx.utils.extract_model, and do the rest in your own code"
 _SIZE = "the size of its output depends on the data"
 _REMEDIES = {
@@ -45,6 +48,10 @@ class Problems:
         for key, nodes in other._nodes.items():
             self._nodes.setdefault(key, {}).update(nodes)
         self._others |= other._others
+
+    def are_of_support(self) -> bool:
+        """Whether any is a lack of ours, and not a node that cannot work on what it is given."""
+        return any(_LACK.search(problem) for problem in self.reasons())
 
     def reasons(self) -> list[str]:
         """The problems without their nodes' names, for nodes that the file itself does not have."""

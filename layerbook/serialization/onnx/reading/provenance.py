@@ -6,7 +6,7 @@ where it is there. Other files are read by the rules in docs/onnx.md.
 """
 
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from layerbook.serialization.building.values import Variable
 from layerbook.serialization.onnx.metadata import FIXED_NOTE, WEIGHT_NOTE
 from layerbook.serialization.onnx.reading.graphs import subgraphs
 
-_PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+_PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum"}
 _NORMALIZATIONS = {
     "BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization",
     "RMSNormalization",
@@ -85,7 +85,7 @@ class Provenance:
             self._sources |= {tensor.name: frozenset([tensor.name]) for tensor in tensors}
             self._stores_floats |= any(map(_is_float, tensors))
 
-    def derive(self, node: onnx.NodeProto) -> None:
+    def derive(self, node: onnx.NodeProto, taken: Iterable[str]) -> None:
         """Note a node that was worked out from constants, so that its outputs can be traced."""
         if self._traced and node.op_type == "Identity" and node.input[0] in self._notes:
             # This is an initializer in its own right, which happened to be equal to another.
@@ -93,7 +93,7 @@ class Provenance:
             self._sources.update({name: frozenset([name]) for name in node.output})
             return
         none = frozenset[str]()
-        sources = none.union(*(self._sources.get(name, none) for name in node.input))
+        sources = none.union(*(self._sources.get(name, none) for name in taken))
         shaping = node.op_type in ("Shape", "Size", "ConstantOfShape")
         self._sources.update(dict.fromkeys(node.output, none if shaping else sources))
 
@@ -172,7 +172,9 @@ class Provenance:
         known = [self._is_parameter[each] for each in origins if each in self._is_parameter]
         # What is made by fusing a batch normalisation into a product has no record of its own.
         unrecorded = not known and self._folded.keys().isdisjoint(floats)
-        if any(known) or (floats and unrecorded and node.op_type in _PRODUCTS - {"MatMul"}):
+        if any(known) or (
+            floats and unrecorded and node.op_type in _PRODUCTS - {"MatMul", "Einsum"}
+        ):
             # It is a form of a parameter, such as its transpose, and is one weight with that.
             whole = min((each for each in origins if self._is_parameter.get(each)), default=None)
             return Use(True, (argument or node.output[0]) if _is_uniform(array) else whole)

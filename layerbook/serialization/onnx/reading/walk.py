@@ -1,6 +1,8 @@
 """The walk through a file's nodes, which adds each to a builder and collects the problems."""
 
 from collections.abc import Sequence
+from copy import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,20 +13,17 @@ from layerbook.errors import FormatError, LayerbookError
 from layerbook.serialization import limits
 from layerbook.serialization.building.builder import Builder
 from layerbook.serialization.building.operators import OPERATORS
+from layerbook.serialization.building.operators.sequences import TensorList
 from layerbook.serialization.building.operators.table import Unsupported
-from layerbook.serialization.building.values import Variable
-from layerbook.serialization.onnx.reading import (  # noqa: F401 (contrib and quantized register operators)
-    contrib,
-    definitions,
-    functions,
-    quantized,
-)
+from layerbook.serialization.building.values import FIX_SIZE, Variable
+from layerbook.serialization.onnx.reading import branches, definitions, functions
 from layerbook.serialization.onnx.reading.file import ModelFile
-from layerbook.serialization.onnx.reading.graphs import DOMAINS, Node, ordered, shown
+from layerbook.serialization.onnx.reading.graphs import DOMAINS, Graph, Node, ordered, shown
 from layerbook.serialization.onnx.reading.nodes import NodeReader, schema_of
 from layerbook.serialization.onnx.reading.problems import Problems, unsupported
 
 _MOST_STEPS = 2 * limits.MOST_LAYERS  # nodes walked, with those of functions and branches
+_MOST_FORKS, _MOST_CASES = 512, 16
 
 
 class Walk(NodeReader):
@@ -33,12 +32,43 @@ class Walk(NodeReader):
     def __init__(self, file: ModelFile, builder: Builder) -> None:
         super().__init__(file, builder)
         self.problems = Problems()
-        self._steps = iter(range(_MOST_STEPS))
+        # What is left of each limit, which forks of a walk share.
+        self._steps, self._forks = iter(range(_MOST_STEPS)), iter(range(_MOST_FORKS))
+        self._cases = iter(range(_MOST_CASES - 1))
 
     def outputs(self) -> list[Variable]:
         with np.errstate(all="ignore"), self.builder.facts.active():
-            self.run(self.file.graph.nodes)
-            return self._outputs()
+            return self._from(0)
+
+    def _from(self, start: int) -> list[Variable]:
+        """The graph's outputs, by its nodes from this one on."""
+        nodes = self.file.graph.nodes
+        for position in range(start, len(nodes)):
+            try:
+                self.run([nodes[position]])
+            except branches.Fork as fork:
+                if next(self._cases, None) is None:
+                    raise FormatError(
+                        f"If nodes may make {_MOST_CASES} cases of the sizes at most; {FIX_SIZE}"
+                    ) from None
+                return branches.each_way(self, fork.condition, partial(Walk._from, start=position))
+        return self._outputs()
+
+    def forked(self, builder: Builder) -> "Walk":
+        """A walk that goes on from here with a fork of the builder, and has no problems yet."""
+        if next(self._forks, None) is None:
+            raise FormatError(f"a graph may have {_MOST_FORKS} branches that calls choose at most")
+        fork = copy(self)
+        fork.builder, fork.values, fork.problems = builder, dict(self.values), Problems()
+        return fork
+
+    def through(self, graph: Graph) -> list[Any]:
+        """The outputs of a graph inside the file's own."""
+        self.run(graph.nodes)
+        return [
+            self.value(name) if name else Unsupported("an optional output")
+            for name in graph.outputs
+        ]
 
     def _outputs(self) -> list[Variable]:
         variables = []
@@ -71,14 +101,20 @@ class Walk(NodeReader):
         outputs = node.proto.output
         self.values.update(zip(outputs, results or [None] * len(outputs)))
         self.values.pop("", None)
-        if results and isinstance(results[0], np.ndarray):
-            self.provenance.derive(node.proto)
+        if any(isinstance(y, np.ndarray | TensorList) for y in results or ()):
+            self.provenance.derive(node.proto, node.takes())
 
     def _results(self, node: Node) -> list[Any] | None:
         """One for each of a node's outputs, or None if an earlier problem keeps an input back."""
         proto = node.proto
         if definitions.defines(proto):
             return self._contributed(node) if self.has_inputs(proto) else None
+        if proto.domain in DOMAINS and proto.op_type == "If":
+            return branches.chosen(self, node)
+        if proto.op_type == "Identity" and isinstance(
+            self.values.get(*proto.input[:1]), TensorList
+        ):
+            return [self.values[proto.input[0]]]
         schema = schema_of(proto, self.builder.opset) if proto.domain in DOMAINS else None
         is_defined = schema is not None and functions.has_definition(schema)
         if schema is not None and proto.op_type in OPERATORS:
@@ -142,13 +178,10 @@ class Walk(NodeReader):
         outer = self.problems, builder.opset
         self.problems, builder.opset = Problems(), opset or builder.opset
         try:
-            self.run(graph.nodes)
+            outputs = self.through(graph)
             reasons = self.problems.reasons()
         finally:
             self.problems, builder.opset = outer
         if reasons:
             raise FormatError(*(f"it is computed with {reason}" for reason in reasons))
-        return [
-            self.value(name) if name else Unsupported("an optional output")
-            for name in graph.outputs
-        ]
+        return outputs
