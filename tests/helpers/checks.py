@@ -14,7 +14,7 @@ def assert_close(actual, expected, tolerance=None):
     """Same type and shape, NaN and infinities in the same places, and the rest within tolerance."""
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
-    tolerance = tolerance or TOLERANCE[expected.dtype.name]
+    tolerance = tolerance or TOLERANCE.get(expected.dtype.name, 0)  # integers are exact
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
 
 

@@ -131,12 +131,12 @@ def test_a_size_that_a_value_chooses_is_refused(tmp_path):
         "q = SplitToSequence<axis=1>(x, two) y = SequenceAt(q, last)",
         "q = SplitToSequence(x, two) y = SequenceAt(q, last)",  # along a free length
         "q = SplitToSequence<keepdims=0>(x) y = SequenceAt(q, one)",
-        "q = SplitToSequence(x, two) y = SequenceLength(q)",
+        "q = SplitToSequence(x, two) n = SequenceLength(q) y = Cast<to=1>(n)",
         "q = SplitToSequence<axis=1>(x, sizes) r = SequenceErase(q, zero) i = Identity(r) "
         "y = ConcatFromSequence<axis=-1>(i)",
         "e = Exp(x) g = Neg(x) q = SequenceConstruct(x, e) r = SequenceInsert(q, g, last) "
         "y = ConcatFromSequence<axis=1>(r)",
-        "q = SequenceEmpty() r = SequenceInsert(q, x) y = ConcatFromSequence<axis=-1, new_axis=1>(r)",
+        "q = SequenceEmpty() r = SequenceInsert(q, x) y = ConcatFromSequence<axis=0>(r)",
     ],
 )
 def test_sequences(nodes, tmp_path):

@@ -17,7 +17,11 @@ from layerbook.serialization.building.assembly import assembled
 from layerbook.serialization.building.idioms import IdiomBuilder
 from layerbook.serialization.building.ports import InputNames, signature
 from layerbook.serialization.building.values import Variable
-from layerbook.serialization.onnx.reading import contrib  # noqa: F401 (it registers its operators)
+from layerbook.serialization.onnx.reading import (  # noqa: F401 (they register their operators)
+    contrib,
+    contrib_attention,
+    quantized,
+)
 from layerbook.serialization.onnx.reading.file import ModelFile
 from layerbook.serialization.onnx.reading.walk import Walk
 

@@ -21,7 +21,6 @@ from layerbook.serialization.building.operators.movement import reshaped
 from layerbook.serialization.building.values import (
     Operand,
     ShapeTensor,
-    Static,
     Variable,
 )
 from layerbook.serialization.onnx.reading.graphs import Graph, Node
@@ -29,7 +28,7 @@ from layerbook.serialization.onnx.reading.graphs import Graph, Node
 if TYPE_CHECKING:
     from layerbook.serialization.onnx.reading.walk import Walk
 
-_LOCAL = Variable | ShapeTensor | np.ndarray  # what two branches' outputs can be joined for
+_STATIC = ShapeTensor | np.ndarray
 
 
 class Fork(Exception):
@@ -87,13 +86,13 @@ def _by_lengths(
 
 def _are_lengths(a: Operand, b: Operand) -> bool:
     """Whether two outputs are such that a later node may need one as a shape."""
-    return isinstance(a, Static) and isinstance(b, Static) and a.dtype.kind != "f"
+    return isinstance(a, _STATIC) and isinstance(b, _STATIC) and a.dtype.kind != "f"
 
 
 def _can_join(a: Any, b: Any) -> bool:
-    if not (isinstance(a, _LOCAL) and isinstance(b, _LOCAL)):
+    if not (isinstance(a, Variable | _STATIC) and isinstance(b, Variable | _STATIC)):
         return a is b
-    if isinstance(a, Static) and isinstance(b, Static) and a.ndim:
+    if isinstance(a, _STATIC) and isinstance(b, _STATIC) and a.ndim:
         # Later nodes may need these as constants, such as a weight or a list of axes.
         return a is b or (_are_lengths(a, b) and a.shape == b.shape)
     return a.ndim == b.ndim

@@ -1,8 +1,8 @@
 """Our own definitions, in standard nodes, of operators that today's ONNX does not have."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, get_args, get_origin
 
 import numpy as np
 import onnx
@@ -60,18 +60,23 @@ def defines(node: onnx.NodeProto) -> bool:
 
 
 def in_standard_operators(
-    node: onnx.NodeProto, inputs: Mapping[str, Operand], names: Names
+    node: onnx.NodeProto, wanted: Sequence[str], inputs: Mapping[str, Operand], names: Names
 ) -> onnx.GraphProto:
+    """The nodes that stand for one. An output that is not wanted, or not given, has no name."""
     function, body = _DEFINITIONS[node.domain, node.op_type], Body(inputs, names)
     parameters = list(inspect.signature(function).parameters.values())[1:]
     slots = [each for each in parameters if each.kind != each.KEYWORD_ONLY]
     attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-    if unknown := attributes.keys() - {each.name for each in parameters[len(slots) :]}:
-        raise FormatError(*(f"attribute {shown(name)} is not supported" for name in unknown))
+    taken = {each.name: each.annotation for each in parameters[len(slots) :]}
+    for name, value in attributes.items():
+        if name not in taken:
+            raise FormatError(f"attribute {shown(name)} is not supported")
+        if get_origin(taken[name]) is Literal and value not in get_args(taken[name]):
+            raise FormatError(f"{name} {shown(value)} is not supported")
     count = len(node.input) if slots[-1].kind == slots[-1].VAR_POSITIONAL else len(slots)
     if extra := [name for name in node.input[count:] if name]:
         raise FormatError(f"its input {shown(extra[0])} is not supported")
     results = function(body, *node.input[:count], **attributes)
-    for name in results if isinstance(results, list) else [results]:
-        body.graph.output.add(name=name)
+    for name, own in zip(node.output, results if isinstance(results, list) else [results]):
+        body.graph.output.add(name=own if name in wanted else "")
     return body.graph

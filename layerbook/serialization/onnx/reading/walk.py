@@ -163,7 +163,7 @@ class Walk(NodeReader):
     def _contributed(self, node: Node) -> list[Any]:
         proto = node.proto
         inputs = {name: self.tensor(name) for name in proto.input if name}
-        body = definitions.in_standard_operators(proto, inputs, self.file.names)
+        body = definitions.in_standard_operators(proto, node.used, inputs, self.file.names)
         return self.padded(proto, self._expanded(node, body, definitions.OPSET))
 
     def _expanded(self, node: Node, body: onnx.GraphProto, opset: int | None) -> list[Any]:
