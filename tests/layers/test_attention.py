@@ -68,9 +68,8 @@ def test_blocks_on_the_cpu(monkeypatch):
     monkeypatch.setattr(attention, "MOST_SCORES", 1)
     layer = L.AttentionLayer(heads=2, causal=True, mask="Keys")
     rng = np.random.default_rng(0)
-    assert_engines_agree(
-        layer, [rng.normal(size=(2, 70, 16)).astype("f"), rng.random((2, 70)) > 0.3]
-    )
+    x, mask = rng.normal(size=(2, 70, 16)).astype("f"), rng.random((2, 70)) > 0.3
+    assert_engines_agree(layer, [x, mask])
 
 
 def test_projections_are_those_of_pytorch():
@@ -81,9 +80,7 @@ def test_projections_are_those_of_pytorch():
         mask="Keys",
         qkv={"outputs": 36, "weight_keys": keys},
         output={"outputs": 12, "name": "out_proj"},
-    ).with_parameters(
-        {key: torch.nn.init.normal_(x).numpy() for key, x in twin.state_dict().items()}
-    )
+    ).with_parameters({k: torch.nn.init.normal_(x).numpy() for k, x in twin.state_dict().items()})
     x, mask = torch.randn(2, 5, 12, dtype=torch.double), torch.arange(5) < torch.tensor([[3], [5]])
     expected = twin(x, x, x, key_padding_mask=~mask)[0].detach().numpy()
     assert_close(layer.compile("reference")(x.numpy(), mask.numpy()), expected)

@@ -72,6 +72,8 @@ def wanted_path(step: Variable, key_of: KeyOf) -> str:
     keys = named_weights(layer, key_of).values()
     if isinstance(layer, ParameterLayer) and keys:
         return next(iter(keys))
+    if step.module and not layer.parameters():
+        return ""
     owner = enclosing(*(key.rpartition(".")[0] for key in keys))
     # A weight that is tied to another module's does not take its layer along.
     is_own = not step.module or owner in prefixes(step.module)

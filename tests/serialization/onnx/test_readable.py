@@ -1,4 +1,4 @@
-"""An imported model is nested and named as its modules were, and what was spelt out is one layer."""
+"""An imported model is nested as its modules were, and what was spelt out is one layer."""
 
 import io
 import warnings

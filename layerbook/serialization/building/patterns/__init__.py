@@ -26,7 +26,8 @@ _PASSES = (
     (heads.joined,),
     (movement.shortest, movement.pixel_shuffle, movement.on_last_axis, movement.one_entry),
     (heads.with_projections,),
-    (heads.with_output, movement.shortest),
+    (heads.with_output,),
+    (movement.shortest,),
 )
 
 
