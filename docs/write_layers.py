@@ -11,8 +11,14 @@ from layerbook.layers.fields import choices
 from layerbook.serialization.schema import model_schema
 
 SECTIONS = {
-    "Pooling": ["cudnn.pooling", "cudnn.band_reducer", "pooling"],
-    "Convolution and products": ["cudnn.convolution", "linear", "attention"],
+    "Pooling": ["cudnn.pooling", "cudnn.band_reducer", "pooling", "pooling_indices"],
+    "Convolution and products": [
+        "cudnn.convolution",
+        "deformable",
+        "patches",
+        "linear",
+        "attention",
+    ],
     "Activation and normalisation": ["activation", "normalization"],
     "Arithmetic and losses": ["arithmetic", "logic", "quantization", "loss"],
     "Recurrence": ["recurrent"],

@@ -21,6 +21,7 @@ from layerbook.layers.cudnn import (
     PoolingLayer,
     TransposedConvolutionLayer,
 )
+from layerbook.layers.deformable import DeformableConvolutionLayer, RegionAlignLayer
 from layerbook.layers.embedding import EmbeddingLayer
 from layerbook.layers.fields import Shared
 from layerbook.layers.indexing import GatherLayer, ScatterLayer
@@ -53,6 +54,7 @@ from layerbook.layers.normalization import (
 )
 from layerbook.layers.ordering import ArgMaxLayer, CumulativeSumLayer, TopKLayer
 from layerbook.layers.padding import CropLayer, PaddingLayer
+from layerbook.layers.patches import FoldLayer
 from layerbook.layers.pooling import (
     AdaptivePoolingLayer,
     DropoutLayer,
@@ -61,6 +63,7 @@ from layerbook.layers.pooling import (
     StochasticPoolingLayer,
     UnpoolingLayer,
 )
+from layerbook.layers.pooling_indices import ArgMaxPoolingLayer, MaxUnpoolingLayer
 from layerbook.layers.preprocessing import Preprocessing
 from layerbook.layers.quantization import QuantizationLayer
 from layerbook.layers.recurrent import RecurrentLayer
@@ -82,6 +85,7 @@ __all__ = [
     "AdaptivePoolingLayer",
     "AffineGridLayer",
     "ArgMaxLayer",
+    "ArgMaxPoolingLayer",
     "AttentionLayer",
     "BandReducerLayer",
     "BatchNormalizationLayer",
@@ -97,6 +101,7 @@ __all__ = [
     "CropLayer",
     "CumulativeSumLayer",
     "DAGNetwork",
+    "DeformableConvolutionLayer",
     "DetachLayer",
     "DivisionLayer",
     "DropoutLayer",
@@ -106,6 +111,7 @@ __all__ = [
     "FilterBankLayer",
     "FlatLayer",
     "FlattenLayer",
+    "FoldLayer",
     "FractionalMaxPoolingLayer",
     "FullyConnectedLayer",
     "GatherLayer",
@@ -120,6 +126,7 @@ __all__ = [
     "LogicLayer",
     "LossLayer",
     "MatMulLayer",
+    "MaxUnpoolingLayer",
     "MeanPoolingLayer",
     "PaddingLayer",
     "ParameterLayer",
@@ -134,6 +141,7 @@ __all__ = [
     "RangeLayer",
     "RecurrentLayer",
     "ReductionLayer",
+    "RegionAlignLayer",
     "ReshapeLayer",
     "ResizeLayer",
     "RotaryLayer",

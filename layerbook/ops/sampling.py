@@ -32,6 +32,7 @@ class GridSample(Composite):
     mode: Interpolation
     outside: Outside
     align_corners: bool
+    in_cells: bool = False  # whether coordinates count elements instead; with Zeros, and no corners
 
     def result(self, *inputs: Value) -> tuple[Shape, DType]:
         x, grid = inputs
@@ -74,6 +75,8 @@ class GridSample(Composite):
 
     def _position(self, coordinates: Value, length: int) -> Value:
         """In elements, from the centre of the first. It is finite, and near the image."""
+        if self.in_cells:
+            return _clipped(coordinates, -_REACH, length + _REACH)
         if self.outside == "Reflection":  # whole periods would overflow below, or swamp the rest
             coordinates = fmod(coordinates, 4)
         else:

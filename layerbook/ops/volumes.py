@@ -4,14 +4,16 @@ A volume (N, C, D, H, W) is folded into a batch of planes (D * N, C, H, W). Dept
 so that the planes which one depth tap of a window meets are a slice of that batch, with no copy.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import reduce
 from math import prod
+from typing import TypeAlias
 
 import numpy as np
 
 from layerbook.ops.elementwise import Broadcast, Elementwise, broadcast, full
-from layerbook.ops.graph import INDEX, Array, Graph, Op, Shape, Value, constant
+from layerbook.ops.graph import INDEX, Array, Graph, Op, Placeholder, Shape, Value, constant
 from layerbook.ops.indexing import Gather
 from layerbook.ops.linear import Convolution, ConvolutionWeightGradient, TransposedConvolution
 from layerbook.ops.movement import (
@@ -28,12 +30,16 @@ from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool, gather_spatia
 from layerbook.ops.verifier import verified
 from layerbook.ops.windows import Runs, Sliding, Windows
 
+Layout: TypeAlias = Callable[[Value], Value]
 _MOST_STACKED = 32  # channels; a product over fewer is too short to pay for a pass over its result
 
 
-def without_volumes(graph: Graph) -> Graph:
-    """The graph with every 3-D window decomposed, but for global pooling, which is a reduction."""
-    planes = graph.rewritten(_Folding().rule)
+def without_volumes(graph: Graph, laid_out: Layout = lambda planes: planes) -> Graph:
+    """The graph with every 3-D window decomposed, but for global pooling, which is a reduction.
+
+    `laid_out` gives planes in the layout that the engine's convolutions read, once for all taps.
+    """
+    planes = graph.rewritten(_Folding(laid_out).rule)
     return verified("folding volumes", graph, planes, removes=_has_3d_windows)
 
 
@@ -47,7 +53,8 @@ def _has_3d_windows(value: Value) -> bool:
 class _Folding:
     """Remembers the planes behind each volume, so that a run of layers stays folded."""
 
-    def __init__(self) -> None:
+    def __init__(self, laid_out: Layout) -> None:
+        self._laid_out = laid_out
         self._planes: dict[Value, Value] = {}
 
     def rule(self, y: Value) -> Value | None:
@@ -58,11 +65,13 @@ class _Folding:
             return full(y.shape, 0, y.dtype)
         match op:
             case Convolution():
-                planes = _convolution(op, self._folded(x), *rest)
+                planes = _convolution(op, self._laid_out(self._folded(x)), *rest)
             case TransposedConvolution():
-                planes = _transposed(op.forward, self._folded(x), *rest)
+                planes = _transposed(op.forward, self._laid_out(self._folded(x)), *rest)
             case ConvolutionWeightGradient():
-                return _weight_gradient(op.forward, *map(self._folded, y.inputs))
+                return _weight_gradient(
+                    op.forward, *(self._laid_out(self._folded(v)) for v in y.inputs)
+                )
             case Pool("Positive" | "Abs") | ArgPool("Positive" | "Abs"):
                 return _stochastic(op, y.shape, x, *rest)
             case Pool():
@@ -105,10 +114,15 @@ class _Folding:
 
     def _pool(self, op: Pool, x: Value) -> Value:
         """Pools each plane and then the depth, so that the first of equal values still wins."""
-        depth = op.windows[0]
+        depth, is_in_c_order = op.windows[0], isinstance(x.op, Placeholder)
 
         def in_planes(x: Value) -> Value:
-            return self._unfolded(Pool(op.mode, op.windows[1:])(self._folded(x)), x.shape[0])
+            pool = Pool(op.mode, op.windows[1:])
+            if not is_in_c_order:
+                return self._unfolded(pool(self._folded(x)), x.shape[0])
+            # In C order, depth joins the channels with no copy.
+            y = pool(reshape(x, (x.shape[0], x.shape[1] * x.shape[2], *x.shape[3:])))
+            return reshape(y, (*x.shape[:3], *y.shape[2:]))
 
         def in_depth(x: Value) -> Value:
             columns = _each_alone(prod(x.shape[3:]))
@@ -152,17 +166,27 @@ def _in_plane(op: Convolution) -> Convolution:
     return replace(op, windows=op.windows[1:])
 
 
+def _padded_taps(op: Convolution, planes: Value) -> tuple[Convolution, list[Value]]:
+    """The 2-D convolution and the taps' planes. These are padded together, and not one by one."""
+    depth, *windows = op.windows
+    if depth.size > 1:
+        for axis, each in enumerate(windows):
+            planes = pad(planes, 2 + axis, each.before, each.after)
+            windows[axis] = replace(each, length=planes.shape[2 + axis], before=0, after=0)
+    return replace(op, windows=tuple(windows)), _taps(planes, depth)
+
+
 def _convolution(op: Convolution, planes: Value, weight: Value) -> Value:
     """A 2-D convolution for each depth tap; or one, with the taps stacked as channels.
 
     Stacking copies the input once for each tap, so it is for narrow inputs and disjoint windows.
     """
     depth, (outputs, channels, size, *window) = op.windows[0], weight.shape
-    taps = _taps(planes, depth)
     if op.groups == 1 and (size * channels <= _MOST_STACKED or size <= depth.stride):
         filters = reshape(transpose(weight, (0, 2, 1, 3, 4)), (outputs, size * channels, *window))
-        return _in_plane(op)(concat(taps, 1), filters)
-    return _total([_in_plane(op)(x, _filter(weight, tap)) for tap, x in enumerate(taps)])
+        return _in_plane(op)(concat(_taps(planes, depth), 1), filters)
+    op, taps = _padded_taps(op, planes)
+    return _total([op(x, _filter(weight, tap)) for tap, x in enumerate(taps)])
 
 
 def _transposed(forward: Convolution, planes: Value, weight: Value) -> Value:
@@ -183,8 +207,8 @@ def _transposed(forward: Convolution, planes: Value, weight: Value) -> Value:
 
 
 def _weight_gradient(forward: Convolution, planes: Value, dy: Value) -> Value:
-    op = ConvolutionWeightGradient(_in_plane(forward))
-    filters = [op(x, dy) for x in _taps(planes, forward.windows[0])]
+    op, taps = _padded_taps(forward, planes)
+    filters = [ConvolutionWeightGradient(op)(x, dy) for x in taps]
     return concat([reshape(f, (*f.shape[:2], 1, *f.shape[2:])) for f in filters], 2)
 
 

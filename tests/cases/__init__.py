@@ -14,9 +14,11 @@ from tests.cases import (
     sampling,
     types,
     volumes,
+    windows,
 )
 
 FLOAT_CASES = [
+    *windows.CASES,
     *functions.CASES,
     *attention.CASES,
     *quantization.CASES,
@@ -30,4 +32,10 @@ FLOAT_CASES = [
     *indexing.CASES,
     *sampling.CASES,
 ]
-CASES = [*types.CASES, *indexing.INTEGER_CASES, *functions.INTEGER_CASES, *FLOAT_CASES]
+CASES = [
+    *windows.INTEGER_CASES,
+    *types.CASES,
+    *indexing.INTEGER_CASES,
+    *functions.INTEGER_CASES,
+    *FLOAT_CASES,
+]

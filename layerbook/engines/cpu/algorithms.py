@@ -43,6 +43,11 @@ def _channels_last(x: Value) -> Value:
     return Reorder(tuple(channels_last(x.ndim)))(x)
 
 
+def for_convolution(x: Value) -> Value:
+    """x with its channels last, unless it has so few that convolutions read it in place."""
+    return _channels_last(x) if x.shape[1] > _FEW_CHANNELS else x
+
+
 def choose(value: Value, fast_paths: bool) -> Value | None:
     """The value that the CPU computes instead of this one, or None to keep it.
 

@@ -20,7 +20,7 @@ from layerbook.engines.cpu import (
     scan,
     target,
 )
-from layerbook.engines.cpu.algorithms import choose
+from layerbook.engines.cpu.algorithms import choose, for_convolution
 from layerbook.engines.cpu.arguments import WORD
 from layerbook.engines.cpu.ops import Convolve, Patches, Product, Reorder, multiply_add
 from layerbook.engines.cpu.schedule import KernelCall, Schedule
@@ -57,7 +57,9 @@ def plan_graph(
         graph = verified("batch slicing", graph, sliced(graph, threads))
         looped = graph.rewritten(partial(scan.as_loop, threads=threads))
         graph = verified("loop selection", graph, looped)
-    chosen = without_volumes(graph).rewritten(partial(choose, fast_paths=fast_paths))
+    chosen = without_volumes(graph, for_convolution).rewritten(
+        partial(choose, fast_paths=fast_paths)
+    )
     graph = deduplicated(expanded(verified("algorithm selection", graph, chosen), _NATIVE))
     graph = verified("fusion", graph, fused(graph, _takes_epilogue), removes=is_fusible)
     planner = _Planner(graph, Schedule(threads), fast_paths)

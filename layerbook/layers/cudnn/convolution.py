@@ -29,7 +29,9 @@ from layerbook.ops.linear import Convolution, TransposedConvolution
 from layerbook.ops.windows import AxisPadding, Sliding, split
 
 
-class _Convolving(AffineLayer):
+class ConvolvingLayer(AffineLayer):
+    """The fields and the weight that every kind of convolution has."""
+
     mode: Literal["CrossCorrelation", "Convolution"] = "CrossCorrelation"
     """CrossCorrelation is what PyTorch and ONNX call convolution; Convolution flips the window."""
     bands: Count
@@ -47,6 +49,8 @@ class _Convolving(AffineLayer):
     """One value for each band; or true, to ask for one, or false."""
     fixed_weight: Values | None = None
     """In the place of `weight`, one that is no parameter and is never trained, as for a blur."""
+    weight_input: bool = False
+    """Takes the weight as a second input, for one that is computed, as by weight normalisation."""
 
     @model_validator(mode="after")
     def _check_fields(self) -> Self:
@@ -54,31 +58,47 @@ class _Convolving(AffineLayer):
             raise ValueError(f"{self.bands} bands do not divide into {self.groups} groups")
         if self.fixed_weight is not None and self.weight is not None:
             raise ValueError("takes weight or fixed_weight, not both")
-        if self.fixed_weight is not None and self.bias is None:
+        if self.weight_input and not (self.weight is None and self.fixed_weight is None):
+            raise ValueError("with weight_input, it takes neither weight nor fixed_weight")
+        if not self._learns_weight and self.bias is None:
             self.__dict__["bias"] = False
         return self
 
+    @property
+    def _learns_weight(self) -> bool:
+        return self.fixed_weight is None and not self.weight_input
+
+    def input_counts(self) -> range:
+        return range(2, 3) if self.weight_input else range(1, 2)
+
     def weight_fields(self) -> list[str]:
         fields = super().weight_fields()
-        return [field for field in fields if field != "weight" or self.fixed_weight is None]
+        return [field for field in fields if field != "weight" or self._learns_weight]
 
-    def _bands_per_group(self, x: Value) -> int:
+    def bands_per_group(self, x: Value) -> int:
         if not (
             dims.expect_equal(x.shape[1] % self.groups, 0) and dims.expect_at_least(x.shape[1], 1)
         ):
             raise ShapeError(f"{x.shape[1]} input bands do not divide into {self.groups} groups")
         return x.shape[1] // self.groups
 
-    def _weight(self, scope: Scope, x: Value, bands: Shape, windows: tuple[Sliding, ...]) -> Value:
+    def filters(
+        self,
+        scope: Scope,
+        x: Value,
+        given: Value | None,
+        bands: Shape,
+        windows: tuple[Sliding, ...],
+    ) -> Value:
         sizes = tuple(axis.size for axis in windows)
-        initial = he_normal(self._bands_per_group(x) * prod(sizes))
+        initial = he_normal(self.bands_per_group(x) * prod(sizes))
         shape, fixed = (*bands, *sizes), self.fixed_weight
-        if fixed is None:
+        weight = given if fixed is None else scope.cast(ops.constant(fixed.array))
+        if weight is None:
             weight = scope.weight("weight", shape, initial)
-        elif dims.expect_same_shape(fixed.shape, shape):
-            weight = scope.cast(ops.constant(fixed.array))
-        else:
-            raise ShapeError(f"fixed_weight has shape {fixed.shape}, but {shape} is needed")
+        elif not dims.expect_same_shape(weight.shape, shape):
+            name = "the second input" if fixed is None else "fixed_weight"
+            raise ShapeError(f"{name} has shape {weight.shape}, but {shape} is needed")
         if self.mode == "Convolution":
             for axis in range(2, weight.ndim):
                 weight = ops.flip(weight, axis)
@@ -86,17 +106,17 @@ class _Convolving(AffineLayer):
 
 
 @register
-class ConvolutionLayer(_Convolving):
+class ConvolutionLayer(ConvolvingLayer):
     """activation(convolution + bias), with a weight of shape (bands, inputs / groups, *window)."""
 
-    def lower(self, scope: Scope, x: Value) -> Value:
+    def lower(self, scope: Scope, x: Value, weight: Value | None = None) -> Value:
         windows = sliding(plane_of(x), self.window, self.stride, self.dilation, self.padding)
-        weight = self._weight(scope, x, (self.bands, self._bands_per_group(x)), windows)
+        weight = self.filters(scope, x, weight, (self.bands, self.bands_per_group(x)), windows)
         return self.finish(scope, Convolution(windows, self.groups)(x, weight), 1, self.activation)
 
 
 @register
-class TransposedConvolutionLayer(_Convolving):
+class TransposedConvolutionLayer(ConvolvingLayer):
     """The transpose of a ConvolutionLayer. Its weight has shape (inputs, bands / groups, *window).
 
     A length n becomes (n - 1) * stride + span - padding + output_padding, where the span is that
@@ -106,12 +126,12 @@ class TransposedConvolutionLayer(_Convolving):
     output_padding: Offset = 0
     """Cells added at the end of each axis of the output."""
 
-    def lower(self, scope: Scope, x: Value) -> Value:
+    def lower(self, scope: Scope, x: Value, weight: Value | None = None) -> Value:
         plane = plane_of(x)
         fields = ("window", "stride", "dilation", "output_padding")
         settings = (per_axis(getattr(self, field), len(plane), field) for field in fields)
         windows = tuple(map(_undone, plane, *settings, per_side(self.padding, len(plane))))
-        weight = self._weight(scope, x, (x.shape[1], self.bands // self.groups), windows)
+        weight = self.filters(scope, x, weight, (x.shape[1], self.bands // self.groups), windows)
         y = TransposedConvolution(Convolution(windows, self.groups))(x, weight)
         return self.finish(scope, y, 1, self.activation)
 

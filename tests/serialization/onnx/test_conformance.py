@@ -19,10 +19,12 @@ OPERATORS = """
     Swish Reciprocal Sign Sin Cos Max Min Mean ReduceMin ReduceProd DepthToSpace Expand Tile Gather
     RMSNormalization LpNormalization MeanVarianceNormalization ReduceL1 ReduceSumSquare ReduceLogSum
     SpaceToDepth LSTM GRU RNN ReverseSequence
+    CenterCropPad Col2Im DeformConv MaxUnpool RoiAlign
 """.split()  # noqa: SIM905
 ON_INDICES = """
     GatherElements GatherND Scatter ScatterElements ScatterND ArgMax ArgMin TopK CumSum Hardmax
     OneHot GridSample AffineGrid
+    CenterCropPad Col2Im DeformConv MaxUnpool RoiAlign
 """.split()  # noqa: SIM905
 OPERATORS += ON_INDICES
 # This test's data divides by what ceil_mode adds past the padding. ONNX Runtime and PyTorch do not.

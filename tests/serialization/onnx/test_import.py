@@ -202,7 +202,7 @@ def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
         ("y = Relu(x)", 99, "opset 99"),
         ("y = Gelu(x)", 13, "opset 13 has no such operator"),
         ("y = Relu(z)", 13, "nothing before it gives 'z'"),
-        ("y = Conv(x, x)", 13, "'x' must be a constant"),
+        ("y = Conv(x, x)", 13, "its weight needs a fixed shape"),
         ("i = Cast<to=7>(x) y = Softmax(i)", 14, "for floats, not for int64"),
         (
             "s = Shape(x) f = Cast<to=1>(s) r = Sqrt(f) i = Cast<to=7>(r) y = Reshape(x, i)",

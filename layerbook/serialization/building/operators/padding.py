@@ -85,6 +85,24 @@ def _padded(
     return builder.add(L.PaddingLayer(padding=padding, axis=_axis_field(x, axes), **style), x)
 
 
+@operator("CenterCropPad")
+def centre_crop_or_pad(
+    builder: Builder, x: Variable, shape: Static, *, axes: list[int] | None = None
+) -> Variable:
+    along = [axis_in(x.ndim, axis) for axis in axes or range(x.ndim)]
+    given = sorted(zip(along, integers(shape), strict=True), key=lambda pair: pair[0])
+    sizes = {axis: builder.for_any_batch(n, x.shape[axis]) for axis, n in given}
+
+    def fields(changing: list[int]) -> dict[str, Any]:
+        size = compact(builder.field([sizes[axis] for axis in changing]))
+        return {"size": size, "axis": _axis_field(x, changing)}
+
+    long = [axis for axis, n in sizes.items() if not dims.known_at_least(n, x.shape[axis])]
+    if short := [axis for axis, n in sizes.items() if not dims.known_at_least(x.shape[axis], n)]:
+        x = builder.add(L.PaddingLayer(**fields(short)), x)
+    return builder.add(L.CropLayer(align="CentreUp", **fields(long)), x) if long else x
+
+
 def placement(before: Length, after: Length) -> Placement | None:
     """The `align` that is proved to share a change of length between the ends in this way."""
     aligns: tuple[Placement, ...] = get_args(Placement)

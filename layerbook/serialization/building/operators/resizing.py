@@ -1,6 +1,6 @@
 """Resize, and Upsample, which it replaced."""
 
-from math import log2
+from math import log2, prod
 from typing import Any, Literal
 
 import numpy as np
@@ -10,9 +10,10 @@ from layerbook.dims import Length
 from layerbook.dims.algebra import exact_quotient
 from layerbook.errors import FormatError
 from layerbook.layers import ResizeLayer
+from layerbook.ops.types import float_type
 from layerbook.serialization.building.builder import Builder
 from layerbook.serialization.building.lengths import Ratio
-from layerbook.serialization.building.operators.movement import squeezed, transpose, unsqueezed
+from layerbook.serialization.building.operators.movement import reshaped, transpose
 from layerbook.serialization.building.operators.table import operator
 from layerbook.serialization.building.values import (
     FIX_SIZE,
@@ -104,6 +105,10 @@ def resize(
             for a, n in wanted.items()
             if isinstance(n, float) or not dims.known_equal(n, x.shape[a])
         }
+    if mode == "nearest" and x.dtype.kind != "f" and x.dtype.itemsize <= 4 and not regions:
+        exact = builder.cast(x, float_type(x.dtype))  # which holds every such integer
+        y = resized(builder, exact, wanted, regions, fields)
+        return builder.cast(builder.variable(y), x.dtype)
     return resized(builder, x, wanted, regions, fields)
 
 
@@ -144,17 +149,21 @@ def resized(
         return x
     if len(moving) > 3:
         raise FormatError(f"resizing {len(moving)} axes at once is not supported, only 1 to 3")
-    spatial = list(range(2, x.ndim)) if moving[0] >= 2 and x.ndim <= 5 else moving
+    # An axis that stays must not have a say in the aspect ratio.
+    is_plain = moving[0] >= 2 and x.ndim <= 5 and fields.get("fit", "Stretch") == "Stretch"
+    spatial = list(range(2, x.ndim)) if is_plain else moving
     others = [axis for axis in range(x.ndim) if axis not in spatial]
-    if len(others) > 2:
-        raise FormatError(f"resizing axes {moving} of a tensor of rank {x.ndim} is not supported")
     if regions:
         fields["region"] = [regions.get(axis, (0.0, 1.0)) for axis in spatial]
     target, like = _target(builder, x, spatial, wanted)
-    order, missing = [*others, *spatial], range(2 - len(others))
+    order = [*others, *spatial]
 
     def arranged(data: Variable) -> Variable:
-        return builder.variable(unsqueezed(builder, transpose(builder, data, perm=order), missing))
+        """With the other axes as batch and band."""
+        moved = transpose(builder, data, perm=order)
+        batch, *bands = [1] * (2 - len(others)) + [data.shape[axis] for axis in others]
+        shape = batch, prod(bands), *moved.shape[len(others) :]
+        return builder.variable(reshaped(builder, moved, shape))
 
     layer = ResizeLayer(**fields, **target)
     if _depends_on_float32(layer):
@@ -165,7 +174,8 @@ def resized(
     else:  # the lengths that keep the aspect ratio have no expression
         shape: Any = *inputs[0].shape[:2], *(builder.new_length(1) for _ in spatial)
         y = builder.append(layer, inputs, x.dtype, shape)
-    return transpose(builder, squeezed(builder, y, missing), perm=np.argsort(order).tolist())
+    restored = reshaped(builder, y, (*(x.shape[axis] for axis in others), *y.shape[2:]))
+    return transpose(builder, restored, perm=np.argsort(order).tolist())
 
 
 def _depends_on_float32(layer: ResizeLayer) -> bool:

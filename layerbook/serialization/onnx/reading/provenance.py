@@ -17,7 +17,7 @@ from layerbook.serialization.building.values import Variable
 from layerbook.serialization.onnx.metadata import FIXED_NOTE, WEIGHT_NOTE
 from layerbook.serialization.onnx.reading.graphs import subgraphs
 
-_PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum"}
+_PRODUCTS = {"Conv", "ConvTranspose", "DeformConv", "Gemm", "MatMul", "Einsum"}
 _NORMALIZATIONS = {
     "BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization",
     "RMSNormalization",

@@ -1,7 +1,9 @@
 """Argmax, sorting, running sums, grid sampling, and gathers and scatters that are one operator."""
 
 from layerbook.ops.cumulative import CumulativeSum
+from layerbook.ops.elementwise import full
 from layerbook.ops.graph import Value
+from layerbook.ops.movement import concat
 from layerbook.ops.ordering import ArgMax, ArgSort
 from layerbook.ops.sampling import GridSample
 from layerbook.ops.types import INT64, is_float
@@ -50,5 +52,10 @@ def scatter_elements(w: Writer, op: ScatterElements, y: Value, *inputs: Value) -
 def grid_sample(w: Writer, op: GridSample, y: Value, x: Value, grid: Value) -> str:
     if op.mode == "Cubic" and x.ndim == 5:
         raise w.refusal("ONNX Runtime has no cubic GridSample for volumes; use mode Linear")
+    if x.ndim == 3:
+        raise w.refusal("ONNX Runtime has no GridSample for signals; add an axis of length 1")
+    if op.in_cells:
+        lengths = concat([full((1,), n, grid.dtype) for n in x.shape[:1:-1]], 0)
+        grid = (2 * grid + 1) / lengths - 1
     words = {"mode": op.mode.lower(), "padding_mode": op.outside.lower()}
     return w.node("GridSample", x, grid, align_corners=int(op.align_corners), **words)

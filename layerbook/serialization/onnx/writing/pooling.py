@@ -129,8 +129,18 @@ def _is_never_cut(axis: Windows) -> bool:
     return axis.count_padding or known_equal(axis.before + axis.after, 0)
 
 
-# ArgPool has no rule of its own, since ONNX numbers elements across the whole tensor. These two
-# write it together with the op that uses its indices.
+@writes(ArgPool)
+def arg_pool(w: Writer, op: ArgPool, y: Value, x: Value, *draws: Value) -> str | None:
+    if op.mode != "Max" or all(axis.whole for axis in op.windows):
+        return None
+    if (pooled := _operator(w, "Max", op.windows, x)) is None:
+        return None
+    # ONNX numbers elements across the whole tensor.
+    in_band = w.node("Mod", w.nodes.output(pooled, 1), w.vector([prod(x.shape[2:])]))
+    return w.cast(in_band, y.dtype)
+
+
+# These two write the search for maxima together with the op that uses its indices.
 
 
 def max_unpool(w: Writer, op: ArgPool, source: Value, values: Value, overwrite: bool) -> str:

@@ -9,9 +9,9 @@ from layerbook import layers as L
 from layerbook.dims import Length
 from layerbook.errors import FormatError
 from layerbook.serialization.building.builder import Builder
-from layerbook.serialization.building.operators import OPERATORS, resizing, windows
+from layerbook.serialization.building.operators import OPERATORS, pooling, resizing, windows
 from layerbook.serialization.building.operators.arithmetic import scaled
-from layerbook.serialization.building.operators.movement import squeezed, unsqueezed
+from layerbook.serialization.building.operators.movement import reshaped, squeezed, unsqueezed
 from layerbook.serialization.building.values import Operand, Variable, is_fixed
 from layerbook.serialization.pytorch.operators.table import aten, stored, vector
 from layerbook.serialization.shorthand import compact
@@ -23,7 +23,7 @@ def _batched(function: Any, rank: int, builder: Builder, x: Variable, *rest: Any
         return function(builder, x, *rest)
     y = function(builder, builder.variable(unsqueezed(builder, x, [0])), *rest)
     if isinstance(y, list):
-        return [squeezed(builder, y[0], [0]), *y[1:]]
+        return [squeezed(builder, each, [0]) for each in y]
     return squeezed(builder, y, [0])
 
 
@@ -65,21 +65,27 @@ def _max_pool(builder: Builder, x: Variable, window: list[int], *rest: Any) -> l
     stride, padding, dilation, ceil = rest
     fields = _placement(x, stride or window, padding, dilation)
     pool = partial(OPERATORS["MaxPool"], builder, x, kernel_shape=_each(x, window))
-    y, maxima, *_ = pool(ceil_mode=ceil, **fields)
-    return [y, maxima]
+    return list(pool(ceil_mode=ceil, output_count=2, numbering="Band", **fields))
 
 
 def _average_pool(builder: Builder, x: Variable, window: list[int], *rest: Any) -> Operand:
     stride, padding, ceil, counts_padding, divisor, *_ = *rest, None
     fields = _placement(x, stride or window, padding, [1])
     fields["kernel_shape"] = _each(x, window)
-    pool = partial(windows.pooling, "Sum" if divisor else "Avg", builder, x, **fields)
+    pool = partial(pooling.pooling, "Sum" if divisor else "Avg", builder, x, **fields)
     y: Any = pool(ceil_mode=ceil, count_include_pad=counts_padding)[0]
     return scaled(builder, y, 1 / (divisor or 1))
 
 
-def _unpool(builder: Builder, x: Variable, maxima: Any, size: list[Length], *_: Any) -> Operand:
-    return windows.unpooling(builder, x, maxima, vector([*x.shape[:2], *size]), kernel_shape=[])
+def _unpool(builder: Builder, x: Variable, indices: Any, size: list[Length], *_: Any) -> Operand:
+    indices = builder.variable(reshaped(builder, indices, x.shape))  # it may lack the batch too
+    return pooling.unpooled(builder, x, indices, size, "Band")
+
+
+def _fold(builder: Builder, x: Variable, size: list[Length], window: Any, *rest: Any) -> Operand:
+    dilation, padding, stride = map(compact, rest)
+    fields = {"window": compact(window), "stride": stride, "dilation": dilation, "padding": padding}
+    return builder.add(L.FoldLayer(size=builder.field(size), **fields), x)
 
 
 def _adaptive_pool(mode: Any, builder: Builder, x: Variable, size: list[Length]) -> Operand:
@@ -110,6 +116,9 @@ for _rank in 1, 2, 3:
         "adaptive_max_pool#": _adaptive_max_pool,
     }.items():
         aten(_names.replace("#", f"{_rank}d"))(partial(_batched, _function, _rank))
+
+
+aten("col2im")(partial(_batched, _fold, 1))
 
 
 def _resize(fields: Any, builder: Builder, x: Variable, size: Any, *rest: Any) -> Operand:
