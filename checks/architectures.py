@@ -282,7 +282,7 @@ def yolo():
 
 
 class TextRecognizer(nn.Module):
-    """A CRNN: convolutions bring the height to 1, and LSTMs read the columns both ways."""
+    """A CRNN: convolutions bring the height to 1, and an LSTM reads the columns both ways."""
 
     def __init__(self):
         super().__init__()
@@ -294,7 +294,8 @@ class TextRecognizer(nn.Module):
             nn.Conv2d(16, 16, (4, 2)),
             nn.ReLU(),
         )
-        self.recurrent = nn.LSTM(16, 12, num_layers=2, bidirectional=True)
+        # PyTorch's default exporter fails on num_layers=2 with a free number of steps.
+        self.recurrent = nn.LSTM(16, 12, bidirectional=True)
         self.letters = nn.Linear(24, 11)
 
     def forward(self, images):
