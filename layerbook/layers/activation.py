@@ -19,7 +19,7 @@ ActivationMode: TypeAlias = Literal[
     "Softplus", "Softsign", "SiLU", "Mish", "GELU", "GELUTanh", "HardSigmoid", "HardSwish",
     "HardTanh", "Clip", "Linear", "Identity", "Abs", "Negative", "Sign", "Square", "Sqrt", "Power",
     "Reciprocal", "Exp", "Log", "Sin", "Cos", "Erf", "Round", "Floor", "Ceil", "Tan", "Asin",
-    "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh",
+    "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Expm1", "Log1p",
 ]  # fmt: skip
 
 _INF = float("inf")
@@ -55,6 +55,8 @@ _MODES: dict[str, tuple[Callable[..., Value], dict[str, float]]] = {
     "Reciprocal": (lambda x: 1 / x, {}),
     "Exp": (ops.exp, {}),
     "Log": (ops.log, {}),
+    "Expm1": (ops.expm1, {}),
+    "Log1p": (ops.log1p, {}),
     "Sin": (ops.sin, {}),
     "Cos": (ops.cos, {}),
     "Erf": (ops.erf, {}),

@@ -7,7 +7,7 @@ from tests.cases.case import Case
 ROWS = 3, 5
 # In this order, each gives values that the next can take.
 CIRCULAR = "Atan", "Tanh", "Asin", "Tanh", "Acos", "Cos", "Tan"
-HYPERBOLIC = "Asinh", "Tanh", "Atanh", "Exp", "Cosh", "Acosh", "Asinh", "Sinh"
+HYPERBOLIC = "Asinh", "Tanh", "Atanh", "Exp", "Log1p", "Expm1", "Cosh", "Acosh", "Asinh", "Sinh"
 ROUNDING = "Round", "Floor", "Ceil"
 MODES = {*CIRCULAR, *HYPERBOLIC, *ROUNDING, "WholePower"} - {"Cos", "Exp", "Tanh"}
 

@@ -1,79 +1,124 @@
 """The importer against the onnx package's own node tests and networks."""
 
 import warnings
+from collections import defaultdict
+from contextlib import suppress
 from math import prod, sqrt
 from pathlib import Path
+from typing import NamedTuple, get_args
 
 import numpy as np
 import pytest
 
+import layerbook as lb
+from layerbook.ops.types import TypeName
 from tests.helpers.checks import assert_close, outputs
 from tests.helpers.onnx_files import loaded, noise, onnx, runtime
 
-OPERATORS = """
-    Conv ConvTranspose Gemm MatMul BatchNormalization LayerNormalization LRN MaxPool AveragePool
-    LpPool GlobalMaxPool GlobalAveragePool GlobalLpPool Relu LeakyRelu PRelu Elu Sigmoid HardSigmoid
-    HardSwish Tanh Softplus Mish Gelu Erf Clip Softmax LogSoftmax Add Sub Mul Div Sum Pow Sqrt Exp
-    Log Abs Neg ReduceMean ReduceSum ReduceMax Concat Split Slice Pad Reshape Flatten Transpose
-    Squeeze Unsqueeze Resize Dropout Identity InstanceNormalization GroupNormalization Selu Softsign
-    Swish Reciprocal Sign Sin Cos Max Min Mean ReduceMin ReduceProd DepthToSpace Expand Tile Gather
-    RMSNormalization LpNormalization MeanVarianceNormalization ReduceL1 ReduceSumSquare ReduceLogSum
-    SpaceToDepth LSTM GRU RNN ReverseSequence
-    CenterCropPad Col2Im DeformConv MaxUnpool RoiAlign
+# The operators of which some tests are refused. No test of any operator may be wrong.
+REFUSED = """
+    Adagrad Adam ArrayFeatureExtractor BatchNormalization Bernoulli Binarizer BitCast BlackmanWindow
+    ConstantOfShape DequantizePacked Dropout FlexAttention HammingWindow HannWindow ImageDecoder
+    Loop MelWeightMatrix Momentum NonMaxSuppression NonZero OptionalGetElement OptionalHasElement
+    Range Scan TfIdfVectorizer TreeEnsemble Unique
+    Col2Im DeformConv Einsum If LinearAttention MaxPool MaxUnpool RoiAlign LogCumSumExp Pack Unpack
 """.split()  # noqa: SIM905
-ON_INDICES = """
-    GatherElements GatherND Scatter ScatterElements ScatterND ArgMax ArgMin TopK CumSum Hardmax
-    OneHot GridSample AffineGrid
-    CenterCropPad Col2Im DeformConv MaxUnpool RoiAlign
-""".split()  # noqa: SIM905
-OPERATORS += ON_INDICES
+ALSO_ON_THE_CPU = "Conv", "Gemm", "MaxPool", "Resize", "Pad", "QLinearConv"
 # This test's data divides by what ceil_mode adds past the padding. ONNX Runtime and PyTorch do not.
 COUNTS_THE_OVERHANG = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 LIGHT = sorted((Path(onnx.__file__).parent / "backend/test/data/light").glob("*.onnx"))
 
 
-def in_scope(test):
-    """One node, with data that is neither empty nor scalar, and float32 unless it has indices."""
-    nodes, (inputs, expected) = test.model.graph.node, test.data_sets[0]
-    if len(nodes) != 1 or nodes[0].op_type not in OPERATORS or "training" in test.name:
-        return False
-    arrays = [inputs[0], *expected]
-    types = np.typecodes["AllInteger"] + "fd" if nodes[0].op_type in ON_INDICES else "f"
-    if not all(isinstance(x, np.ndarray) and x.dtype.char in types for x in arrays):
-        return False
-    return inputs[0].ndim and all(x.size for x in arrays)
+class NodeTest(NamedTuple):
+    name: str
+    model: object  # in which all inputs but the first are constants
+    inputs: list
+    expected: list
+    tolerances: tuple
+
+    def check(self, run):
+        for actual, wanted in zip(outputs(run(*self.inputs)), self.expected, strict=True):
+            np.testing.assert_allclose(
+                actual, wanted, *self.tolerances, err_msg=self.name, strict=True
+            )
+
+
+def as_array(x):
+    if isinstance(x, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(x)
+    return np.asarray(x) if isinstance(x, np.generic) else x
 
 
 @pytest.fixture(scope="module")
 def node_tests():
+    """By operator, those with one node, the usual types, and data that is not empty."""
     from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings(action="ignore"):
-        return list(filter(in_scope, collect_testcases(None)))
+        cases = [case for case in collect_testcases(None) if len(case.model.graph.node) == 1]
+    tests = defaultdict(list)
+    for case in cases:
+        inputs, expected = ([*map(as_array, side)] for side in case.data_sets[0])
+        types = {x.dtype.name if isinstance(x, np.ndarray) else "" for x in (*inputs, *expected)}
+        if types <= {*get_args(TypeName)} and all(x.size for x in (*inputs[:1], *expected)):
+            model = onnx.ModelProto.FromString(case.model.SerializeToString())
+            for declared, x in zip(model.graph.input[1:], inputs[1:], strict=True):
+                model.graph.initializer.append(onnx.numpy_helper.from_array(x, declared.name))
+            test = NodeTest(case.name, model, inputs[:1], expected, (case.rtol, case.atol))
+            tests[model.graph.node[0].op_type].append(test)
+    return tests
 
 
-@pytest.mark.parametrize("operator", OPERATORS)
-def test_node_tests(operator, node_tests, tmp_path):
-    tests = [test for test in node_tests if test.model.graph.node[0].op_type == operator]
-    assert tests
-    for test in tests:
-        (x, *rest), expected = test.data_sets[0]
-        model = onnx.ModelProto.FromString(test.model.SerializeToString())
-        for declared, values in zip(model.graph.input[1:], rest, strict=True):
-            tensor = onnx.numpy_helper.from_array(np.asarray(values), declared.name)
-            model.graph.initializer.append(tensor)
-        model.ir_version = 10  # which ONNX Runtime reads
-        network = loaded(model, tmp_path)
-        if test.name == COUNTS_THE_OVERHANG:
-            expected = runtime(tmp_path / "model.onnx")(x)
-        sampled = test is tests[0] and operator in ("Conv", "Gemm", "MaxPool", "Resize", "Pad")
-        for device in (
-            ["reference", "cpu"] if sampled or "antialias" in test.name else ["reference"]
-        ):
-            for actual, wanted in zip(outputs(network.compile(device)(x)), expected, strict=True):
-                np.testing.assert_allclose(
-                    actual, wanted, test.rtol, test.atol, err_msg=test.name, strict=True
-                )
+def amended(operator, test, path):
+    if test.name == COUNTS_THE_OVERHANG:
+        return test._replace(expected=runtime(path)(*test.inputs))
+    if operator in (
+        "DFT",
+        "STFT",
+    ):  # where terms cancel, float32 leaves the rounding of the largest
+        return test._replace(tolerances=(0, 1e-6 * abs(test.expected[0]).max()))
+    return test
+
+
+@pytest.fixture(scope="module")
+def outcomes(node_tests, tmp_path_factory):
+    """The tests that are refused and those that are wrong, each by name with its error."""
+    folder, refused, wrong = tmp_path_factory.mktemp("nodes"), {}, {}
+    for operator, tests in node_tests.items():
+        for test in tests:
+            try:
+                network = loaded(test.model, folder)
+            except lb.FormatError as error:
+                refused[test.name] = error
+                continue
+            sampled = operator in ALSO_ON_THE_CPU and (test is tests[0] or "antialias" in test.name)
+            try:
+                for device in ["reference", "cpu"] if sampled else ["reference"]:
+                    amended(operator, test, folder / "model.onnx").check(network.compile(device))
+            except (AssertionError, lb.LayerbookError) as error:
+                wrong[test.name] = error
+    return refused, wrong
+
+
+def test_no_node_test_is_wrong(outcomes):
+    assert outcomes[1] == {}
+
+
+def test_only_the_listed_operators_are_refused(node_tests, outcomes):
+    refused = {op for op, tests in node_tests.items() for test in tests if test.name in outcomes[0]}
+    assert refused <= {*REFUSED}
+
+
+def test_nearly_all_that_the_runtime_passes_are_passed(node_tests, outcomes, tmp_path):
+    theirs = set()
+    for test in (test for tests in node_tests.values() for test in tests):
+        onnx.save(test.model, tmp_path / "model.onnx")
+        with suppress(Exception):  # the runtime's errors have no other class in common
+            test.check(lambda *inputs: tuple(runtime(tmp_path / "model.onnx")(*inputs)))
+            theirs.add(test.name)
+    ours = theirs.difference(*outcomes)
+    print(f"{len(ours)} of the {len(theirs)} node tests that ONNX Runtime passes")
+    assert len(theirs) > 1000 and len(ours) >= 0.9 * len(theirs)
 
 
 def with_random_weights(model, data):

@@ -6,9 +6,11 @@ They have ONNX's names and meanings, since it specifies them most exactly, but n
 from layerbook.serialization.building.operators import (  # noqa: F401 (they register their operators)
     arithmetic,
     attention,
+    composed,
     constants,
     deformable,
     einsum,
+    fourier,
     functions,
     indexing,
     integer_products,

@@ -32,6 +32,16 @@ def celu(builder: Builder, x: Variable, *, alpha: float = 1.0) -> Operand:
     return add(builder, activated(builder, "ReLU", x), below)
 
 
+@operator("Expm1")
+def expm1(builder: Builder, x: Variable) -> Variable:
+    return activated(builder, "Expm1", x)
+
+
+@operator("Log1p")
+def log1p(builder: Builder, x: Variable) -> Variable:
+    return activated(builder, "Log1p", x)
+
+
 @operator("ThresholdedRelu")
 def thresholded_relu(builder: Builder, x: Variable, *, alpha: float = 1.0) -> Operand:
     is_above = comparison("Greater", builder, x, np.array(alpha, x.dtype))

@@ -6,7 +6,17 @@ import numpy as np
 
 from layerbook.dims import same_shape
 from layerbook.ops.activations import Activation, at_least
-from layerbook.ops.elementwise import Cast, CompositeFunction, Function, multiply
+from layerbook.ops.elementwise import (
+    Cast,
+    CompositeFunction,
+    Function,
+    equal,
+    exp,
+    log,
+    multiply,
+    tanh,
+    where,
+)
 from layerbook.ops.graph import Scalar, Value
 from layerbook.ops.movement import Reshape, reshape, with_length
 from layerbook.ops.types import BOOL, BYTE, DOUBLE, FLOAT, INT64, DType, is_float
@@ -133,10 +143,12 @@ def _float_idiom(w: Writer, name: str, y: Value, x: Value, *rest: Value) -> Valu
             return w.node("Softplus", x)
         case _, [] if name in _FLOAT_OPERATORS and y.dtype == FLOAT:
             return w.node(_FLOAT_OPERATORS[name], x)
-        case "expm1", []:
-            return w.node("Sub", w.node("Exp", x), w.constant(1, x.dtype))
-        case "log1p", []:
-            return w.node("Log", w.node("Add", x, w.constant(1, x.dtype)))
+        case "expm1", []:  # exp(x) - 1 would lose a small x
+            return tanh(x * 0.5) * (exp(x) + 1)
+        case "log1p", []:  # the quotient makes up for the rounding of 1 + x
+            kept = (total := x + 1) - 1
+            usual = where(equal(kept, x), 1, x / kept) * log(total)
+            return where(equal(kept, 0), x, usual)
         case "erf", []:
             require_float(w, y, "Erf")
     return None
