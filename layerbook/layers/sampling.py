@@ -6,7 +6,7 @@ from layerbook.layers.base import Layer, register
 from layerbook.layers.fields import Extents, per_axis
 from layerbook.layers.lowering import Scope
 from layerbook.ops import Value
-from layerbook.ops.movement import narrow
+from layerbook.ops.movement import axis_of, narrow
 from layerbook.ops.sampling import GridSample, Interpolation, Outside
 
 
@@ -51,9 +51,13 @@ class AffineGridLayer(Layer):
     """As in the GridSampleLayer."""
 
     def lower(self, scope: Scope, matrices: Value) -> Value:
-        if matrices.ndim != 3 or matrices.shape[1:] not in ((2, 3), (3, 4)):
-            raise ShapeError(f"needs matrices (N, 2, 3) or (N, 3, 4), got shape {matrices.shape}")
-        batch, rank, _ = matrices.shape
+        batch, rank = matrices.shape[axis_of(matrices, 0)], matrices.shape[axis_of(matrices, 1)]
+        rank = len(self.size) if isinstance(self.size, tuple) else rank
+        if rank not in (2, 3) or not dims.expect_same_shape(matrices.shape[1:], (rank, rank + 1)):
+            raise ShapeError(
+                f"needs matrices (N, 2, 3) for images or (N, 3, 4) for volumes, "
+                f"got shape {matrices.shape} for size {self.size}"
+            )
         size = scope.lengths(per_axis(self.size, rank, "size"))
         if not all(dims.expect_at_least(n, 1) for n in size):
             raise ShapeError(f"cannot make a grid of size {size}")

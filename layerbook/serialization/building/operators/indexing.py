@@ -28,6 +28,8 @@ def gathered(builder: Builder, layer: L.GatherLayer, x: Operand, indices: Operan
     if indices.dtype.kind not in "iu":
         raise FormatError(f"its indices must be whole numbers, got {indices.dtype}")
     if not isinstance(indices, np.ndarray):
+        if isinstance(x, np.ndarray) and builder.is_learnt(x):
+            x = builder.weight_as_data(x)
         return builder.add(layer, builder.variable(x), builder.variable(indices), dtype=x.dtype)
     builder.allow(indices.shape)
     layer = layer.replace(indices=Tensor(indices))

@@ -126,7 +126,8 @@ class NodeReader:
             if isinstance(x, np.ndarray) and x is self.values[name] and x.dtype.kind == "f":
                 use = self.provenance.use(node, position, self.values)
                 name = self.provenance.repeats(name, node, self.values) or name
-                inputs[position] = self._owned(name, use)
+                table = node.op_type == "MatMul" and self.provenance.tied_table(name, self.values)
+                inputs[position] = self._owned(table, use).T if table else self._owned(name, use)
                 if use.learnt:
                     self.builder.learnt.append(inputs[position])
         if (bias := self.provenance.lost_bias(node)) and isinstance(inputs[1], np.ndarray):

@@ -24,7 +24,8 @@ _NORMALIZATIONS = {
 }  # fmt: skip
 _ARITHMETIC = {"Add", "Sub", "Mul", "Sum"}
 _RECURRENT = {"LSTM", "GRU", "RNN"}
-TAKE_WEIGHTS = _PRODUCTS | _RECURRENT | _NORMALIZATIONS | _ARITHMETIC | {"Gather", "PRelu"}
+GATHERS = {"Gather", "GatherElements", "GatherND"}
+TAKE_WEIGHTS = _PRODUCTS | _RECURRENT | _NORMALIZATIONS | _ARITHMETIC | GATHERS | {"PRelu"}
 
 _WEIGHT_NAME = re.compile(r"(^|[._/])(weight|bias|gamma|beta)$")
 _FILTER_NAME = re.compile(r"(^|[._/])(blur|sobel|gaussian|laplacian|dct|filt)(_[^./]+)?$")
@@ -74,6 +75,11 @@ class Provenance:
             and not signature
             and any(str(node.name).startswith("/") for node in graph.node)
         )
+        looked_up = (
+            node.input[0] for node in graph.node if node.op_type == "Gather" and node.input
+        )
+        matrices = {tensor.name for tensor in graph.initializer if len(tensor.dims) == 2}
+        self._tables = sorted(matrices.intersection(looked_up))
         self._scopes = {_scope(node) for node in graph.node}
 
     def add(self, outer: onnx.GraphProto) -> None:
@@ -125,13 +131,23 @@ class Provenance:
 
     def weight_name(self, node: onnx.NodeProto, values: Mapping[str, Any]) -> str:
         """The name of a node's main weight, if that is a constant, from before any merging."""
-        position = 0 if node.op_type == "Gather" else 1
+        position = 0 if node.op_type in GATHERS else 1
         name = str(node.input[position]) if node.input[position:] else ""
         if not isinstance(values.get(name), np.ndarray):
+            return ""
+        if _call(node)[0] == "embedding":  # a tied table has its projection's name in the file
             return ""
         if self._is_parameter.get(name) and (argument := self._argument(node, position)):
             return str(self._targets.get(argument, ""))
         return name
+
+    def tied_table(self, name: str, values: Mapping[str, Any]) -> str | None:
+        """The table of a lookup, if this constant is the transpose that an exporter made of it."""
+        for table in self._tables:
+            is_derived = str(name).startswith(("onnx::", f"{table}_"))
+            if is_derived and np.array_equal(values[table].T, values[name]):
+                return None if _is_uniform(values[name]) else table
+        return None
 
     def lost_bias(self, node: onnx.NodeProto) -> Use | None:
         """The bias that PyTorch's default exporter left out of this node because it was still 0."""
