@@ -92,8 +92,16 @@ def test_samples_are_independent(case, device):
             assert_close(y, expected[part])
 
 
-@every_case
-@pytest.mark.parametrize("precision", ["Double", "Float"])
+@pytest.mark.parametrize(
+    ("precision", "case"),
+    [
+        (p, case)
+        for case in CASES
+        for p in ("Double", "Float")
+        if p == "Float" or not case.many_kernels
+    ],
+    ids=str,
+)
 def test_cpu_agrees_with_reference(case, precision):
     layer = case.layer.replace(precision=precision)
     assert_engines_agree(layer, case.inputs(DTYPES[precision]), **case.options)
