@@ -9,6 +9,7 @@ from layerbook.ops.indexing import Gather
 from layerbook.ops.types import BOOL, INT64
 from layerbook.program import Call
 from tests.cases.case import Case
+from tests.cases.indexing import top_k
 from tests.helpers.checks import assert_engines_agree
 
 DTYPES = {"Double": np.float64, "Float": np.float32, "Half": np.float16}
@@ -44,6 +45,7 @@ SAMPLES = {
     "stochastic": Case(L.StochasticPoolingLayer(depool=True), IMAGES, training=True),
     "regions": Case(L.FractionalMaxPoolingLayer(output_size=(3, 4)), IMAGES, training=True),
     "anywhere": Case(Gathering(), (2, 3, 5)),
+    "sorting": Case(top_k(k=3), (2, 11)),
     "overwrite": Case(L.UnpoolingLayer(window=3, stride=1), (2, 3, 3, 4), IMAGES),
     "long rows": Case(L.BandReducerLayer(mode="Avg"), (1, 2, 300)),
     "long columns": Case(L.MeanPoolingLayer(axis=0), (70, 3)),
