@@ -21,7 +21,6 @@ REFUSED = """
     ConstantOfShape DequantizePacked Dropout FlexAttention HammingWindow HannWindow ImageDecoder
     Loop MelWeightMatrix Momentum NonMaxSuppression NonZero OptionalGetElement OptionalHasElement
     Range Scan TfIdfVectorizer TreeEnsemble Unique
-    Col2Im DeformConv Einsum If LinearAttention MaxPool MaxUnpool RoiAlign LogCumSumExp Pack Unpack
 """.split()  # noqa: SIM905
 ALSO_ON_THE_CPU = "Conv", "Gemm", "MaxPool", "Resize", "Pad", "QLinearConv"
 # This test's data divides by what ceil_mode adds past the padding. ONNX Runtime and PyTorch do not.
@@ -118,7 +117,7 @@ def test_nearly_all_that_the_runtime_passes_are_passed(node_tests, outcomes, tmp
             theirs.add(test.name)
     ours = theirs.difference(*outcomes)
     print(f"{len(ours)} of the {len(theirs)} node tests that ONNX Runtime passes")
-    assert len(theirs) > 1000 and len(ours) >= 0.9 * len(theirs)
+    assert len(theirs) > 1000 and len(ours) >= 0.94 * len(theirs)
 
 
 def with_random_weights(model, data):

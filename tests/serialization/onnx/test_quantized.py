@@ -136,7 +136,7 @@ def test_a_quantised_convolution_rounds_as_the_runtime_does(bands, tmp_path):
 NETWORK = """(float[n, 3, 8, 8] x) => (float[n, 5] y) {
     a = Conv<pads=[1, 1, 1, 1]>(x, w1, b1) b = Relu(a) c = Conv(b, w2) d = Add(b, c)
     e = Sigmoid(d) f = Mul(d, e) g = LeakyRelu(c) h = Concat<axis=1>(f, g)
-    i = AveragePool<kernel_shape=[2, 2], strides=[2, 2]>(h) j = AveragePool<kernel_shape=[2, 2]>(i)
+    i = AveragePool<kernel_shape=[2, 2], strides=[2, 2]>(h) j = MaxPool<kernel_shape=[2, 2]>(i)
     k = GlobalAveragePool(j) l = Flatten(k) m = Gemm<transB=1>(l, w3, b3) o = MatMul(m, w4)
     y = Softmax(o)
 }"""

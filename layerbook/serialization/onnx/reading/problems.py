@@ -9,11 +9,9 @@ _CUT = "cut the graph before it with onnx.utils.extract_model, and do the rest i
 _SIZE = "the size of its output depends on the data"
 _REMEDIES = {
     "NonZero": f"{_SIZE}; export a mask with torch.where in the place of x[mask], or {_CUT}",
-    "Compress": f"{_SIZE}; export a mask with torch.where in the place of x[mask], or {_CUT}",
     "Unique": f"{_SIZE}; {_CUT}",
     "NonMaxSuppression": f"{_SIZE}; export the detector without this last step, or {_CUT}",
     "Loop": "export the model with its loop unrolled, or export one step and repeat that yourself",
-    "Scan": "export the model with its loop unrolled, or export one step and repeat that yourself",
 }
 
 

@@ -16,7 +16,7 @@ from layerbook.serialization.building.operators import OPERATORS
 from layerbook.serialization.building.operators.sequences import TensorList
 from layerbook.serialization.building.operators.table import Unsupported
 from layerbook.serialization.building.values import FIX_SIZE, Variable
-from layerbook.serialization.onnx.reading import branches, definitions, functions
+from layerbook.serialization.onnx.reading import branches, definitions, functions, scans
 from layerbook.serialization.onnx.reading.file import ModelFile
 from layerbook.serialization.onnx.reading.graphs import DOMAINS, Graph, Node, ordered, shown
 from layerbook.serialization.onnx.reading.nodes import NodeReader, schema_of
@@ -111,6 +111,8 @@ class Walk(NodeReader):
             return self._contributed(node) if self.has_inputs(proto) else None
         if proto.domain in DOMAINS and proto.op_type == "If":
             return branches.chosen(self, node)
+        if proto.domain in DOMAINS and proto.op_type == "Scan":
+            return scans.unrolled(self, node)
         if proto.op_type == "Identity" and isinstance(
             self.values.get(*proto.input[:1]), TensorList
         ):

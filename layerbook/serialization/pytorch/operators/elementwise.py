@@ -1,7 +1,7 @@
 """Arithmetic, activations, comparisons and logic, with PyTorch's promotion of types."""
 
 from functools import partial
-from math import isfinite, log, pi
+from math import isfinite, log
 from typing import Any
 
 import numpy as np
@@ -118,7 +118,7 @@ for _name, _ours in {
     "sigmoid": "Sigmoid", "tanh": "Tanh", "mish": "Mish", "hardswish": "HardSwish",
     "tan": "Tan", "asin": "Asin", "acos": "Acos", "atan": "Atan", "sinh": "Sinh", "cosh": "Cosh",
     "asinh": "Asinh", "acosh": "Acosh", "atanh": "Atanh", "remainder": "Mod",
-    "maximum max.other": "Max", "minimum min.other": "Min",
+    "maximum max.other": "Max", "minimum min.other": "Min", "expm1": "Expm1", "log1p": "Log1p",
 }.items():  # fmt: skip
     aten(_name)(partial(_plain, _ours, {}))
 aten("fmod")(partial(_plain, "Mod", {"fmod": 1}))
@@ -132,46 +132,9 @@ aten("log2")(partial(_logarithm, 2))
 aten("log10")(partial(_logarithm, 10))
 
 
-@aten("expm1")
-def exp_minus_one(builder: Builder, x: Variable, *, out: DType) -> Operand:
-    """As tanh(x / 2) * (exp(x) + 1), which keeps the digits of a small x."""
-    x = builder.cast(x, out)
-    half = activated(builder, "Tanh", arithmetic.scaled(builder, x, 0.5))
-    return multiply(builder, half, add(builder, activated(builder, "Exp", x), 1, out=out), out=out)
-
-
-@aten("log1p")
-def log_of_one_plus(builder: Builder, x: Variable, *, out: DType) -> Operand:
-    """Near 0 as 2 atanh(x / (x + 2)), since 1 + x would lose the digits of a small x."""
-    x = builder.cast(x, out)
-    small = clamp(builder, x, -0.5, 0.5, out=out)
-    ratio = divide(builder, small, add(builder, small, 2, out=out), out=out)
-    near = multiply(builder, _plain("Atanh", {}, builder, ratio, out=out), 2, out=out)
-    far = _plain("Log", {}, builder, add(builder, x, 1, out=out), out=out)
-    return where(
-        builder, _comparison("Less", builder, activated(builder, "Abs", x), 0.5), near, far, out=out
-    )
-
-
 @aten("atan2")
 def angle(builder: Builder, y: Operand, x: Operand, *, out: DType) -> Operand:
-    """From the arctangent of the shorter side over the longer, which is never a division by 0."""
-    step, choose = partial(_plain, out=out), partial(where, builder, out=out)
-    y, x = typed(builder, y, out), typed(builder, x, out)
-    is_steep = _comparison("Greater", builder, *(step("Abs", {}, builder, n) for n in (y, x)))
-    short, long = choose(is_steep, x, y), choose(is_steep, y, x)
-    ratio = divide(builder, short, choose(differs(builder, long, 0), long, 1), out=out)
-    rest = step("Atan", {}, builder, ratio)
-
-    def is_negative(n: Operand) -> Any:  # as -0 is, whose reciprocal shows it
-        both = add(builder, n, step("Reciprocal", {}, builder, n), out=out)
-        return _comparison("Less", builder, both, 0)
-
-    half_turn = choose(is_negative(y), -pi, pi)
-    steep = subtract(builder, multiply(builder, half_turn, 0.5, out=out), rest, out=out)
-    return choose(
-        is_steep, steep, add(builder, rest, choose(is_negative(x), half_turn, 0), out=out)
-    )
+    return arithmetic.atan2(builder, typed(builder, y, out), typed(builder, x, out))
 
 
 @aten("erfc")
