@@ -10,7 +10,7 @@ import numpy as np
 from layerbook import dims
 from layerbook import layers as L
 from layerbook.dims import Dim, Length
-from layerbook.dims.algebra import names_in, normalized
+from layerbook.dims.algebra import lowest, names_in, normalized
 from layerbook.errors import FormatError
 from layerbook.layers.fields import LARGEST
 from layerbook.layers.signature import BATCH, numbered
@@ -81,7 +81,7 @@ class Condition:
         """Without another layer to take, the condition is a requirement."""
         length, n = self.length, self.number
         if self.relation == ">=":
-            span = (-LARGEST, n - 1) if self.negated else (n, LARGEST)
+            span = (int(max(lowest(length), -LARGEST)), n - 1) if self.negated else (n, LARGEST)
         elif self.negated:
             length, span = abs(length - n), (1, LARGEST)
         else:

@@ -30,8 +30,8 @@ def with_node(node):
         for name, x in inputs.items()
     )
     used = ", ".join(name for name in given.split(", ") if name.startswith("y"))
-    domain = "" if call.startswith("Simplified") else "com.microsoft."
-    model = graph(f"({declared}) => ({used}) {{ {given} = {domain}{call} }}", **WEIGHTS)
+    domain = "" if call.startswith(("Layer", "Simplified")) else "com.microsoft."
+    model = graph(f"({declared}) => ({used}) {{ {given} = {domain}{call} }}", 14, **WEIGHTS)
     model.opset_import.add(domain="com.microsoft", version=1)
     return model, inputs.values()
 
@@ -50,6 +50,7 @@ def with_node(node):
         "y = BiasGelu(x, g)",
         "y = FastGelu(x, g)",
         "y = QuickGelu(x)",
+        "y = LayerNormalization<epsilon=0.1>(x, g, h)",
         "y = SimplifiedLayerNormalization<epsilon=0.1>(x, g)",
         "y, mean, scale, y2 = SkipLayerNormalization<epsilon=0.1>(x, z, g, h, k)",
         "y = SkipSimplifiedLayerNormalization(x, z, g, h)",
@@ -77,10 +78,17 @@ def test_a_fused_convolution_is_one_layer_with_weights(tmp_path):
     assert kinds(network) == ["Convolution"] and len(network.parameters()) == 2
 
 
+def test_a_named_attention_is_one_layer_with_its_projections(tmp_path):
+    model, inputs = with_node("y = Attention<num_heads=2>(x, m, c)")
+    model.graph.node[0].name = "Fused_0"
+    assert kinds(assert_as_runtime(model, tmp_path, *inputs)) == ["Attention"]
+
+
 @pytest.mark.parametrize(
     ("node", "message"),
     [
         ('y = FusedConv<activation="Exp">(x, w)', "activation 'Exp' is not supported"),
+        ("y = FusedConv<activation=3>(x, w)", "activation 3 is not supported"),
         ("y = Gelu<colour=1>(x)", "attribute 'colour' is not supported"),
         ("y = Attention<num_heads=2, do_rotary=1>(x, m, c)", "do_rotary 1 is not supported"),
         ("a, y = SkipLayerNormalization(x, z, g)", "an optional output, which is not supported"),

@@ -1,5 +1,6 @@
 """An attention takes in the steps that split and join its heads, and then its projections."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
@@ -104,12 +105,16 @@ def _columns(rewriter: Rewriter, x: Variable, columns: range) -> Variable:
     return rewriter.builder.add(layer, x)
 
 
-def _projection(rewriter: Rewriter, x: Variable, y: Variable) -> L.Layer | None:
+def _projection(
+    rewriter: Rewriter, x: Variable, y: Variable, beside: Iterable[Any]
+) -> L.Layer | None:
     """The layer that makes x, to go inside an attention. Its name is its whole path for now."""
     layer = on_rows(x)
     if layer is None or y.layer is None or layer.precision != y.layer.precision:
         return None
-    return layer.replace(name=wanted_path(x, rewriter.builder.key_of) or x.module or None)
+    name = wanted_path(x, rewriter.builder.key_of) or x.module or None
+    is_taken = any(isinstance(other, L.Layer) and other.name == name for other in beside)
+    return layer.replace(name=None if is_taken else name)  # one node may make several
 
 
 def with_projections(rewriter: Rewriter, y: Variable) -> Variable | None:
@@ -122,7 +127,9 @@ def with_projections(rewriter: Rewriter, y: Variable) -> Variable | None:
     fields: dict[str, Any] = {}
     inputs = list(y.inputs)
     for i, name in enumerate(names):
-        if rewriter.is_single(x := inputs[i]) and (projection := _projection(rewriter, x, y)):
+        if rewriter.is_single(x := inputs[i]) and (
+            projection := _projection(rewriter, x, y, fields.values())
+        ):
             fields[name], inputs[i] = projection, x.inputs[0]
     if names[1:] and inputs[1] is inputs[2]:
         fields["mode"] = "Self" if inputs[0] is inputs[1] else "Cross"
@@ -138,7 +145,7 @@ def with_output(rewriter: Rewriter, y: Variable) -> Variable | None:
     x, layer = view.base, view.base.layer
     if not isinstance(layer, L.AttentionLayer) or not layer.heads or layer.output:
         return None
-    projection = _projection(rewriter, y, x)
+    projection = _projection(rewriter, y, x, vars(layer).values())
     if not (projection and rewriter.is_single(x, *view.steps) and view.rebased(x, x.shape[-1])):
         return None
     builder = rewriter.as_part_of(x)

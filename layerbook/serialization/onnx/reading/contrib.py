@@ -141,6 +141,20 @@ def simplified_normalization(
     return op("RMSNormalization", x, weight, axis=axis, epsilon=epsilon)
 
 
+@contributed("LayerNormalization", domain="")  # in the opsets from before ONNX had it
+def normalization(
+    op: Body,
+    x: str,
+    weight: str,
+    shift: str = "",
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> str:
+    return op("LayerNormalization", x, weight, shift, axis=axis, epsilon=epsilon)
+
+
 @contributed("SkipLayerNormalization")
 def skip_normalization(
     op: Body,

@@ -2,11 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, get_args, get_origin
+from functools import cache
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
+from pydantic import TypeAdapter, ValidationError
 
 from layerbook.errors import FormatError
 from layerbook.serialization.building.values import Operand
@@ -46,6 +48,9 @@ class Body:
         return np.array(value, self.inputs[x].dtype)
 
 
+_validator: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
 def _tensor(values: Any) -> onnx.TensorProto:
     return numpy_helper.from_array(np.asarray(values))
 
@@ -55,8 +60,10 @@ def definition(name: str, domain: str) -> Callable[[Any], Any]:
     return lambda function: _DEFINITIONS.setdefault((domain, name), function)
 
 
-def defines(node: onnx.NodeProto) -> bool:
-    return (node.domain, node.op_type) in _DEFINITIONS
+def defines(node: onnx.NodeProto, opset: int) -> bool:
+    if (node.domain, node.op_type) not in _DEFINITIONS:
+        return False
+    return bool(node.domain) or not onnx.defs.has(node.op_type, opset)
 
 
 def in_standard_operators(
@@ -71,8 +78,10 @@ def in_standard_operators(
     for name, value in attributes.items():
         if name not in taken:
             raise FormatError(f"attribute {shown(name)} is not supported")
-        if get_origin(taken[name]) is Literal and value not in get_args(taken[name]):
-            raise FormatError(f"{name} {shown(value)} is not supported")
+        try:
+            _validator(taken[name]).validate_python(value, strict=True)
+        except ValidationError:
+            raise FormatError(f"{name} {value!r:.60} is not supported") from None
     count = len(node.input) if slots[-1].kind == slots[-1].VAR_POSITIONAL else len(slots)
     if extra := [name for name in node.input[count:] if name]:
         raise FormatError(f"its input {shown(extra[0])} is not supported")

@@ -107,7 +107,7 @@ class Walk(NodeReader):
     def _results(self, node: Node) -> list[Any] | None:
         """One for each of a node's outputs, or None if an earlier problem keeps an input back."""
         proto = node.proto
-        if definitions.defines(proto):
+        if definitions.defines(proto, self.builder.opset):
             return self._contributed(node) if self.has_inputs(proto) else None
         if proto.domain in DOMAINS and proto.op_type == "If":
             return branches.chosen(self, node)
@@ -170,9 +170,10 @@ class Walk(NodeReader):
 
     def _expanded(self, node: Node, body: onnx.GraphProto, opset: int | None) -> list[Any]:
         """The outputs of the nodes that stand for one of the file's."""
-        graph, builder = ordered(body), self.builder
+        graph, builder, name = ordered(body), self.builder, str(node.proto.name)
         for inner in body.node:
-            inner.name = node.proto.name
+            # A plain name, such as Attention_0, becomes the module that holds these nodes.
+            inner.name = name if "/" in name or not name else f"{name}/{inner.op_type}"
             inner.metadata_props.extend(
                 each for each in node.proto.metadata_props if each.key.endswith("name_scopes")
             )
