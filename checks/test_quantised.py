@@ -63,7 +63,7 @@ def test_minilm(tmp_path):
     assert steps(network).count("DynamicFake") == 24 and len(steps(network)) < 120
     run, again = network.compile("cpu"), saved_and_loaded(network, tmp_path).compile("cpu")
     ours, own = [], []
-    for seed, shape in enumerate([(1, 8)] * 5 + [(2, 64), (3, 128), (4, 96)]):
+    for seed, shape in enumerate([(1, 8)] * 5 + [(2, 64), (3, 128), (4, 96)] * 3):
         ids = np.random.default_rng(seed).integers(1000, 20000, shape)
         inputs = ids, np.ones_like(ids), np.zeros_like(ids)
         y, (expected,) = run(*inputs), run_quantized(path, *inputs)

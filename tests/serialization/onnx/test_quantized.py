@@ -105,6 +105,8 @@ def test_integer_products_are_exact(inputs, device, tmp_path):
     y = (x.astype(np.int32) - 3) @ (w - np.int32([0, 1, 200]))
     network = exact(model, tmp_path, x, expected=[y, y[..., None]], device=device)
     assert ("Double" in network.to_json()) == (inputs == 3000)
+    in_half = network.compile("reference", precision="Half")(x)[0]  # whose range ends at 65,504
+    np.testing.assert_allclose(in_half, y, 1e-3)
 
 
 def test_both_factors_may_be_inputs_with_a_zero_point_for_each_row(tmp_path):

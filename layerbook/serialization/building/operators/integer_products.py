@@ -62,9 +62,9 @@ def _exactly(
 ) -> Variable:
     """A product of centred integers, and of its bias if any: as int32, or times a multiplier."""
     dtype, unit = FLOAT if is_small else DOUBLE, 1.0
-    if multiplier is not None and isinstance(operands[1], np.ndarray):
+    if isinstance(operands[1], np.ndarray):
         # A power of 2 in the weights loses nothing, and keeps the sums in range if run in Half.
-        unit = 2.0 ** max(frexp(float(np.max(abs(multiplier))))[1], -64)
+        unit = 2.0 ** (-12 if multiplier is None else max(frexp(abs(multiplier).max())[1], -64))
     x, *weights = (
         np.multiply(each, unit if i else 1, dtype=dtype)
         if isinstance(each, np.ndarray)
@@ -74,7 +74,8 @@ def _exactly(
     builder.learnt = [each for each in weights if isinstance(each, np.ndarray)]
     y = builder.variable(product(builder, builder.variable(x), *weights))
     if multiplier is None:  # a GPU's library may use a transform that rounds
-        return builder.add(L.QuantizationLayer(mode="Quantize", dtype="int32"), y, dtype=INDEX)
+        whole = L.QuantizationLayer(mode="Quantize", dtype="int32", scale=unit)
+        return builder.add(whole, y, dtype=INDEX)
     y, rest = builder.cast(y, FLOAT), np.asarray(multiplier / unit, FLOAT)
     if rest.size == 1 and y.layer and y.inputs:
         return builder.append(y.layer.replace(alpha=number(rest)), y.inputs, FLOAT)
