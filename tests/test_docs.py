@@ -17,7 +17,16 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize(
-    "name", ["README.md", "models.md", "training.md", "files.md", "running.md", "recurrence.md"]
+    "name",
+    [
+        "README.md",
+        "models.md",
+        "training.md",
+        "files.md",
+        "running.md",
+        "recurrence.md",
+        "pytorch.md",
+    ],
 )
 def test_examples_run(name, tmp_path, monkeypatch):
     (text,) = (page.read_text() for page in PAGES if page.name == name)

@@ -55,7 +55,7 @@ def converted(module: Any, args: Sequence[Any], kwargs: Any, dynamic_shapes: Any
 def _from_module(
     module: torch.nn.Module, attempt: examples.Example, given: examples.Example
 ) -> Layer:
-    model = _network(traced(module, *attempt.for_export()), attempt.free)
+    model = _network(traced(module, attempt), attempt.free)
     try:
         bound_lengths(model.signature, (), [tuple(x.shape) for x in given.tensors])
     except ShapeError as error:

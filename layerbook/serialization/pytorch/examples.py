@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from layerbook.errors import FormatError
 from layerbook.layers.signature import BATCH
+from layerbook.serialization.building.values import axis_in
 
 Axes = dict[int, Any]  # by axis, a torch.export.Dim or a hint such as Dim.AUTO
 
@@ -89,7 +90,7 @@ def _stated(arguments: dict[str, Any], dynamic_shapes: Any) -> dict[int, Axes]:
     def note(_: Any, x: Any, shape: Any) -> None:
         if isinstance(x, torch.Tensor) and shape is not None:
             axes = shape.items() if isinstance(shape, dict) else enumerate(shape)
-            found[id(x)] = {axis % x.ndim: n for axis, n in axes if _is_free(n)}
+            found[id(x)] = {axis_in(x.ndim, axis): n for axis, n in axes if _is_free(n)}
 
     specifications._check_dynamic_shapes(arguments, dynamic_shapes)
     is_named = isinstance(dynamic_shapes, dict)

@@ -80,17 +80,28 @@ class FlatGraph:
             elif (at := _REGIONS.get(node.target.__name__)) is not None:
                 region = meta | ({"no_grad": not args[0]} if at == 1 else {})
                 copies[node] = self._inlined(args[at], args[at + 1 :], region, depth)
+            elif node.target is torch.ops.higher_order.cond:
+                copies[node] = self._chosen(args, node.meta | meta, depth)
             else:
                 copies[node] = self._call(node.target, args, kwargs, node.meta | meta, depth)
+
+    def _chosen(self, args: Any, meta: dict[str, Any], depth: int) -> list[fx.Node]:
+        """torch.cond, as a choice between the results of both its branches."""
+        truth, *branches, operands = args
+        results = (self._inlined(each, operands, _place(meta), depth) for each in branches)
+        return [
+            self._call(torch.ops.aten.where.self, (truth, a, b), {}, meta | {"val": y}, depth)
+            for a, b, y in zip(*results, meta["val"])
+        ]
 
     def _call(self, target: Any, args: Any, kwargs: Any, meta: dict[str, Any], depth: int) -> Any:
         plain = functional(target)
         is_unknown = isinstance(plain, torch._ops.OpOverload) and not function_for(plain)
+        is_unknown &= not isinstance(meta.get("val"), SYMBOLIC)
         if is_unknown and depth < _DEEPEST and (body := self._decomposed(plain, args, kwargs)):
-            kept = {key: meta[key] for key in ("nn_module_stack", "no_grad") if key in meta}
             nodes = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, fx.Node)]
             whole = {"part_of": meta.get("part_of", target)}
-            result = self._inlined(body, nodes, kept | whole, depth + 1)
+            result = self._inlined(body, nodes, _place(meta) | whole, depth + 1)
             if plain is target:
                 return result
             target, args, kwargs = torch.ops.aten.copy_.default, (args[0], result), {}
@@ -124,6 +135,11 @@ class FlatGraph:
         body.graph.eliminate_dead_code()
         self.guards += [mode.shape_env.replace(g.expr) for g in mode.shape_env.guards[before:]]
         return body
+
+
+def _place(meta: dict[str, Any]) -> dict[str, Any]:
+    """What the nodes inside a node take over from it."""
+    return {key: meta[key] for key in ("nn_module_stack", "no_grad") if key in meta}
 
 
 @cache

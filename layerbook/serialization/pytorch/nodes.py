@@ -16,6 +16,7 @@ from layerbook import dims
 from layerbook import layers as L
 from layerbook.errors import FormatError, LayerbookError
 from layerbook.serialization.building.operators.table import Unsupported
+from layerbook.serialization.building.paths import prefixes
 from layerbook.serialization.building.values import ShapeTensor, Variable
 from layerbook.serialization.pytorch import mutation
 from layerbook.serialization.pytorch.graphs import (
@@ -130,8 +131,10 @@ class Translation:
         target, builder = functional(node.target), self.builder
         examples = pytree.tree_leaves(node.meta.get("val"))
         function = function_for(target)
+        if isinstance(node.meta.get("val"), SYMBOLIC):
+            return self._number(node)
         if any(map(_depends_on_data, examples)):
-            if not any(map(_depends_on_data, pytree.tree_leaves(example_of(node.all_input_nodes)))):
+            if self._arguments(node) is not None:
                 raise FormatError(_BY_DATA)
             return None
         if not function and torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()):
@@ -150,12 +153,23 @@ class Translation:
             return _computed(target, node, args, kwargs)
         if not function:
             raise FormatError(_UNKNOWN)
-        builder.module = module_of(node)
-        parameters = [self.values.get(each) for each in node.all_input_nodes]
-        with self.state.holding([x for x in parameters if isinstance(x, Parameter)]):
+        parameters = [
+            x for x in map(self.values.get, node.all_input_nodes) if isinstance(x, Parameter)
+        ]
+        builder.module = _home(module_of(node), parameters)
+        with self.state.holding(parameters):
             results = self._applied(node, function, args, kwargs)
         finished = [self._finished(node, y, example) for y, example in zip(results, examples)]
         return finished[0] if isinstance(node.meta["val"], torch.Tensor) else finished
+
+    def _number(self, node: fx.Node) -> Any:
+        """A Python number that `item` takes from a tensor, or that is worked out from such."""
+        if (arguments := self._arguments(node)) is None:
+            return None
+        if getattr(node.target, "_opname", "") in ("item", "_local_scalar_dense"):
+            x = creation.detached(self.builder, movement.reshape(self.builder, arguments[0][0], []))
+            self.sizes.define(node.meta["val"], x)
+        return self.sizes.value(node.meta["val"])
 
     def _applied(self, node: fx.Node, function: Any, args: list[Any], kwargs: Any) -> list[Any]:
         taken, examples = parameters_of(function), pytree.tree_leaves(node.meta["val"])
@@ -163,7 +177,7 @@ class Translation:
         if writes(node.target) and kwargs["out"].kind == "f":  # it is worked out in the wider type
             floats = (x.dtype for x in args if getattr(x, "ndim", 0) and x.dtype.kind == "f")
             kwargs["out"] = np.result_type(kwargs["out"], *floats)
-        for x in args[:1] if "unpool" in str(node.target) else pytree.tree_leaves(args):
+        for x in pytree.tree_leaves(args):
             if isinstance(x, Unsupported):
                 raise FormatError(f"it uses {x.what}, which is not supported")
         self._settle_rank(node, function, args)
@@ -205,6 +219,13 @@ class Translation:
 
 
 _NOT_CONSTANT = Variable, ShapeTensor, dims.Dim, Unsupported
+
+
+def _home(module: str, parameters: Sequence[Parameter]) -> str:
+    """A module may apply the weights of one inside it, as attention does those of its out_proj."""
+    owners = {each.key.removesuffix(".weight").removesuffix(".bias") for each in parameters}
+    is_layer = len(owners) == 1 and parameters[0].key.endswith(".weight")
+    return owners.pop() if is_layer and module in ("", *prefixes(*owners)) else module
 
 
 def _ends_no_grad(node: fx.Node) -> bool:

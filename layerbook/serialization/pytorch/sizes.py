@@ -120,6 +120,10 @@ class Sizes:
         if most is not None and most < 2**31:
             self.require(int(most) - length, ">=")
 
+    def define(self, number: Any, value: Operand) -> None:
+        """Gives a value to the symbol of a number that depends on the data."""
+        self._known[expression(number)] = value
+
     def length(self, size: Any) -> Length:
         if isinstance(value := self.value(size), Variable):
             raise FormatError(f"it needs a length that no expression gives; {FIX_SIZE}")

@@ -1,15 +1,12 @@
-"""Running torch.export, and noting which way the module's Python code went at each free length.
+"""Running torch.export so that its graph holds at as many sizes as can be proved."""
 
-PyTorch's own guards cannot serve for that. They take every free length to be 2 or more, so a
-branch on a batch of 1 leaves no trace in them, and most are about strides, which mean nothing here.
-"""
-
+import builtins
 import dataclasses
+import inspect
 import re
-import sys
 import warnings
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -17,13 +14,13 @@ from unittest.mock import patch
 import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.fx.experimental.sym_node import SymNode
 from torch.utils import _pytree as pytree
 
-from layerbook.errors import FormatError, LayerbookError
+from layerbook.errors import FormatError
+from layerbook.serialization.pytorch.branches import Branches
+from layerbook.serialization.pytorch.examples import Example
 
 aten = torch.ops.aten
-_MOST_TRACES = 8
 
 
 class Traced(NamedTuple):
@@ -31,25 +28,31 @@ class Traced(NamedTuple):
     conditions: list[Any]  # SymPy relations between lengths, under which the graph is the module
 
 
-def traced(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> Traced:
-    export = partial(_exported, module, args, kwargs, dynamic_shapes)
-    first = export(set())
-    # Export may since have found a symbol to equal another.
-    shape_env = shape_env_of(first.program)
-    final = {each: shape_env.replace(each) for each in first.conditions}
+class _Export(NamedTuple):
+    program: ExportedProgram
+    branches: Branches
 
-    def excluding(symbols: Collection[Any]) -> set[Any]:
-        return {c for c, now in final.items() if any(_excludes_only_one(now, s) for s in symbols)}
+    def settled(self, relation: Any) -> Any:
+        """Export may find a symbol to equal another, or a number, after code has compared it."""
+        return shape_env_of(self.program).replace(relation)
 
-    # Code such as `if length > 1 and is_causal` often makes the same graph either way.
-    proved: list[set[Any]] = [set()]  # each choice of lengths that may be 1 together
-    for symbol in sorted({s for each in final.values() for s in each.free_symbols}, key=str):
-        if excluding([symbol]) and len(proved) < _MOST_TRACES:
-            cases = [ones | {symbol} for ones in proved]
-            if all(_is_same(export, first, excluding(ones), ones) for ones in cases):
-                proved += cases
-    needless = excluding(proved[-1])
-    return Traced(first.program, [now for each, now in final.items() if each not in needless])
+    def equalities(self) -> int:
+        """How many conditions single out a size other than 1."""
+        conditions = self.branches.conditions
+        return sum(isinstance(c, sympy.Eq | sympy.Ne) and c.rhs not in (0, 1) for c in conditions)
+
+
+def traced(module: torch.nn.Module, example: Example) -> Traced:
+    export = partial(_exported, module, example)
+    first = export()
+    if first.equalities():
+        # Libraries leave out their short cuts for particular sizes if they see a tracer.
+        with suppress(FormatError):
+            if (general := export(as_jit=True)).equalities() < first.equalities():
+                first, export = general, partial(export, as_jit=True)
+    needless = _needless(export, first)
+    kept = [first.settled(each) for each in first.branches.conditions if each not in needless]
+    return Traced(first.program, kept)
 
 
 def shape_env_of(program: ExportedProgram) -> Any:
@@ -58,28 +61,39 @@ def shape_env_of(program: ExportedProgram) -> Any:
     return getattr(torch._guards.detect_fake_mode(examples), "shape_env", None)
 
 
-def _excludes_only_one(condition: Any, symbol: Any) -> bool:
-    larger = sympy.Dummy(integer=True, nonnegative=True) + 2
-    return (condition.subs(symbol, 1), condition.subs(symbol, larger)) == (False, True)
+def _needless(export: Any, first: _Export) -> Collection[Any]:
+    """The conditions that a length is not 1, where the module makes the same graph without them.
+
+    That is so for code such as `length > 1 and is_causal`.
+    """
+    lengths = {
+        condition: first.settled(condition.lhs)
+        for condition in first.branches.conditions
+        if isinstance(condition, sympy.Ne | sympy.StrictGreaterThan) and condition.rhs == 1
+    }
+    symbols = dict.fromkeys(n for n in lengths.values() if n.is_Symbol)
+    apart = [{c: n for c, n in lengths.items() if n == symbol} for symbol in symbols]
+    for chosen in filter(None, [lengths, *(each for each in apart if each != lengths)]):
+        with suppress(FormatError):
+            if _is_same(first, export(untrue=chosen), {*chosen.values()}):
+                return chosen
+    return ()
 
 
-def _is_same(export: Any, first: Traced, untrue: set[Any], ones: set[Any]) -> bool:
-    """Whether the module makes the same graph where these symbols are 1, and so these untrue."""
-    try:
-        second = export(untrue)
-    except LayerbookError:
-        return False
-    programs = first.program, second.program
-    constants = (list(each.constants.values()) for each in programs)
+def _is_same(first: _Export, second: _Export, ones: set[Any]) -> bool:
+    """Whether two exports do the same where these lengths are 1."""
+    a, b = first.branches, second.branches
+    constants = (each.program.constants.values() for each in (first, second))
     return (
-        set(second.conditions) <= set(first.conditions)
-        and _steps(programs[0], ones) == _steps(programs[1], ones)
+        (len(ones) == 1 or a.comparisons == b.comparisons)  # or one may be 1 and another not
+        and b.conditions.keys() <= a.conditions.keys() - b.untrue
+        and _steps(first.program, ones) == _steps(second.program, ones)
         and all(map(torch.equal, *constants))
     )
 
 
 def _steps(program: ExportedProgram, ones: set[Any]) -> list[str]:
-    """What a program does where these symbols are 1, as text."""
+    """What a program does where these lengths are 1, as text."""
     steps = []
     for module in program.graph_module.modules():
         for node in module.graph.nodes:
@@ -94,28 +108,33 @@ def _steps(program: ExportedProgram, ones: set[Any]) -> list[str]:
 
 
 def _exported(
-    module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any, untrue: set[Any]
-) -> Traced:
-    conditions: list[Any] = []
+    module: torch.nn.Module, example: Example, untrue: Collection[Any] = (), as_jit: bool = False
+) -> _Export:
+    branches = Branches(untrue)
     with ExitStack() as stack:
         stack.enter_context(_in_inference(module))
-        stack.enter_context(_noting_branches(conditions, untrue))
+        stack.enter_context(branches.active())
         stack.enter_context(_without_unrolling())
+        stack.enter_context(_with_free_len(module))
         stack.enter_context(module.register_forward_hook(lambda _, __, y: _plain(y)))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
+        if as_jit:
+            stack.enter_context(patch("torch.jit.is_tracing", lambda: True))
         try:
-            program = _program(module, args, kwargs, dynamic_shapes)
+            return _Export(_program(module, example), branches)
         except Exception as error:  # the module's own code may raise anything
             reason = str(error).strip().partition("\n\n")[0][:1000]
             raise FormatError(
                 f"torch.export cannot trace {type(module).__name__} on these inputs: "
                 f"{type(error).__name__}: {reason}"
             ) from error
-    return Traced(program, list(dict.fromkeys(conditions)))
 
 
-def _program(module: torch.nn.Module, args: Any, kwargs: Any, shapes: Any) -> ExportedProgram:
-    export = partial(torch.export.export, module, args, kwargs, dynamic_shapes=shapes, strict=False)
+def _program(module: torch.nn.Module, example: Example) -> ExportedProgram:
+    def export() -> ExportedProgram:
+        args, kwargs, shapes = example.for_export()
+        return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
+
     try:
         with torch.enable_grad():  # or the module's own no_grad would leave no mark
             return export()
@@ -155,38 +174,23 @@ def _in_inference(module: torch.nn.Module) -> Iterator[None]:
             each.training = mode
 
 
-def _noting_branches(conditions: list[Any], untrue: set[Any]) -> Any:
-    """While this is active, each use of a free length as a plain number or truth is noted.
+@contextmanager
+def _with_free_len(module: torch.nn.Module) -> Iterator[None]:
+    """Python's `len` must give a number, so `x.view(len(x), -1)` would fix the batch.
 
-    The code is sent the other way at the conditions that are to be `untrue`.
+    It is hidden in the files that define the forward methods, as export itself hides `max`.
     """
-    evaluate = SymNode.evaluate
 
-    def noting(node: SymNode, *args: Any, **kwargs: Any) -> Any:
-        asked = node.expr
-        value = evaluate(node, *args, **kwargs)
-        if not (asked.free_symbols and _is_in_forward()):
-            return value
-        if not node.is_bool():
-            conditions.append(sympy.Eq(asked, value))
-            return value
-        if sys._getframe(2).f_code.co_name not in ("bool_", "expect_true"):
-            return value  # PyTorch's C++ asks, to choose between ways that give the same values
-        condition = asked if value else sympy.Not(asked)
-        if condition in untrue:
-            return not value
-        conditions.append(condition)
-        return value
+    def free_len(x: Any) -> Any:
+        return x.shape[0] if isinstance(x, torch.Tensor) and x.ndim else builtins.len(x)
 
-    return patch.object(SymNode, "evaluate", noting)
-
-
-def _is_in_forward() -> bool:
-    """Whether the caller is a module's code, and not the inside of an operator."""
-    frame: Any = sys._getframe()
-    while frame and frame.f_code.co_name not in ("__torch_dispatch__", "_call_impl"):
-        frame = frame.f_back
-    return bool(frame and frame.f_code.co_name == "_call_impl")
+    forwards = {inspect.unwrap(type(each).forward) for each in module.modules()}
+    with ExitStack() as stack:
+        for names in (getattr(each, "__globals__", {}) for each in forwards):
+            if "len" not in names and not names.get("__name__", "").startswith("torch."):
+                names["len"] = free_len
+                stack.callback(names.pop, "len")
+        yield
 
 
 @contextmanager

@@ -216,7 +216,8 @@ def clamp_above(builder: Builder, x: Operand, high: Any, *, out: DType) -> Opera
 
 @aten("where.self where.ScalarSelf where.ScalarOther where.Scalar")
 def where(builder: Builder, condition: Operand, a: Any, b: Any, *, out: DType) -> Operand:
-    return arithmetic.where(builder, condition, typed(builder, a, out), typed(builder, b, out))
+    choices = typed(builder, a, out), typed(builder, b, out)
+    return arithmetic.where(builder, typed(builder, condition, BOOL), *choices)
 
 
 @aten("masked_fill")

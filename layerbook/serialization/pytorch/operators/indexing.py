@@ -14,11 +14,11 @@ from layerbook.ops.elementwise import broadcast_shapes
 from layerbook.ops.graph import DType
 from layerbook.ops.types import INT64, limits
 from layerbook.serialization.building.builder import Builder
-from layerbook.serialization.building.operators import indexing
+from layerbook.serialization.building.operators import OPERATORS, indexing
 from layerbook.serialization.building.operators.constants import broadcast
 from layerbook.serialization.building.operators.movement import concat, reshaped, unsqueezed
 from layerbook.serialization.building.values import Operand, Variable, axis_in
-from layerbook.serialization.pytorch.operators.creation import arange, detached, full_like
+from layerbook.serialization.pytorch.operators.creation import arange, detached, full, full_like
 from layerbook.serialization.pytorch.operators.elementwise import (
     add,
     clamp,
@@ -162,6 +162,28 @@ def scatter_reduce(
     own = full_like(builder, x, int(include_self), out=out)
     counts = clamp(builder, scatter(builder, own, axis, indices, 1, reduce="add"), 1, out=out)
     return divide(builder, y, counts, rounding_mode=None if out.kind == "f" else "floor", out=out)
+
+
+@aten("embedding_bag _embedding_bag _embedding_bag_forward_only")
+def embedding_bag(
+    builder: Builder, table: Operand, ids: Variable, starts: Operand, *rest: Any
+) -> Any:
+    _, mode, _, factors, has_end, padding, *_ = *rest, None
+    rows, count = embedding(builder, table, ids, -1), starts.shape[0] - has_end
+    if factors is not None:
+        rows = multiply(builder, rows, unsqueezed(builder, factors, [1]), out=rows.dtype)
+    # An id's bag is the number of bags that start at or before it, less one.
+    none = full(builder, [ids.shape[0] + 1], out=INT64)
+    marks = scatter(builder, none, 0, typed(builder, starts, INT64), 1, reduce="add")
+    begun = OPERATORS["CumSum"](builder, section(builder, marks, 0, 0, -1), np.array(0))
+    bags = add(builder, begun, -1, out=INT64)
+    if padding is not None and padding >= 0:  # padding goes to a spare bag
+        bags = where(builder, differs(builder, ids, padding), bags, count, out=INT64)
+    places = broadcast(builder, unsqueezed(builder, bags, [1]), rows.shape)
+    empty = full(builder, [count + 1, rows.shape[1]], out=rows.dtype)
+    how = ("sum", "mean", "amax")[mode]
+    y = scatter_reduce(builder, empty, 0, places, rows, how, include_self=False, out=rows.dtype)
+    return [section(builder, y, 0, 0, -1)]
 
 
 def _evenly_spaced(builder: Builder, shape: list[Length], strides: list[Length]) -> Operand:

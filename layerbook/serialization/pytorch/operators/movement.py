@@ -134,8 +134,9 @@ def narrow(builder: Builder, x: Operand, axis: int, start: Length, length: Lengt
 
 @aten("select.int")
 def select(builder: Builder, x: Operand, axis: int, index: Length) -> Operand:
-    stop = None if dims.known_equal(index, -1) else index + 1
-    return squeezed(builder, section(builder, x, axis, index, stop), [axis])
+    if is_fixed(index):
+        return slicing.gather(builder, x, np.array(index), axis=axis)
+    return squeezed(builder, narrow(builder, x, axis, index, 1), [axis])
 
 
 @aten("split_with_sizes split.sizes unsafe_split_with_sizes")

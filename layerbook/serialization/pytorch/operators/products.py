@@ -4,7 +4,7 @@ from typing import Any
 
 from layerbook import layers as L
 from layerbook.serialization.building.builder import Builder
-from layerbook.serialization.building.operators import products
+from layerbook.serialization.building.operators import OPERATORS, products
 from layerbook.serialization.building.operators.movement import squeezed, unsqueezed
 from layerbook.serialization.building.values import Operand
 from layerbook.serialization.pytorch.operators.elementwise import add, multiply
@@ -48,3 +48,14 @@ def add_product(
         return linear(builder, a, b, term, transposed=True)
     y = multiply(builder, matmul(builder, a, b), alpha, out=a.dtype)
     return add(builder, y, term, beta, out=y.dtype) if beta else y
+
+
+@aten("einsum")
+def einsum(builder: Builder, equation: str, operands: list[Operand]) -> Any:
+    return OPERATORS["Einsum"](builder, *operands, equation=equation)
+
+
+@aten("bilinear")
+def bilinear(builder: Builder, a: Operand, b: Operand, weight: Operand, bias: Any) -> Any:
+    y = einsum(builder, "...i,oij,...j->...o", [a, weight, b])
+    return y if bias is None else add(builder, y, bias, out=y.dtype)

@@ -121,7 +121,10 @@ def stable_sort(builder: Builder, x: Variable, *, dim: int, descending: bool) ->
     return sort(builder, x, dim, descending)
 
 
-@aten("cumsum.default")
-def cumulative_sum(builder: Builder, x: Operand, axis: int, *, out: DType) -> Operand:
+def _running(name: str, builder: Builder, x: Operand, axis: int, *, out: DType) -> Any:
     x = typed(builder, x, out)
-    return ordering.cumulative_sum(builder, x, np.array(axis)) if x.ndim else x
+    return OPERATORS[name](builder, x, np.array(axis)) if x.ndim else x
+
+
+aten("cumsum.default")(partial(_running, "CumSum"))
+aten("cumprod.default")(partial(_running, "CumProd"))

@@ -36,10 +36,10 @@ def aten(names: str) -> Callable[[Operator], Operator]:
 
 
 def function_for(target: Any) -> Callable[..., Any] | None:
-    if getattr(target, "namespace", None) != "aten":
+    if not hasattr(target, "_schema") or any(each.is_out for each in target._schema.arguments):
         return None
-    if any(each.is_out for each in target._schema.arguments):
-        return None
+    if target.namespace != "aten":
+        return ATEN.get(target._schema.name)
     return ATEN.get(target.__name__) or ATEN.get(target._opname)
 
 

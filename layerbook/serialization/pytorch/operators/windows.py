@@ -11,9 +11,9 @@ from layerbook.errors import FormatError
 from layerbook.serialization.building.builder import Builder
 from layerbook.serialization.building.operators import OPERATORS, pooling, resizing, windows
 from layerbook.serialization.building.operators.arithmetic import scaled
-from layerbook.serialization.building.operators.movement import reshaped, squeezed, unsqueezed
+from layerbook.serialization.building.operators.movement import squeezed, unsqueezed
 from layerbook.serialization.building.values import Operand, Variable, is_fixed
-from layerbook.serialization.pytorch.operators.table import aten, stored, vector
+from layerbook.serialization.pytorch.operators.table import aten, called, stored, vector
 from layerbook.serialization.shorthand import compact
 
 
@@ -61,11 +61,11 @@ def convolution(builder: Builder, x: Variable, weight: Any, bias: Any, *rest: An
     return _convolution(builder, x, weight, bias, stride, padding, dilation, groups)
 
 
-def _max_pool(builder: Builder, x: Variable, window: list[int], *rest: Any) -> list[Any]:
+def _max_pool(builder: Builder, x: Variable, window: list[int], *rest: Any, count: int) -> Any:
     stride, padding, dilation, ceil = rest
     fields = _placement(x, stride or window, padding, dilation)
-    pool = partial(OPERATORS["MaxPool"], builder, x, kernel_shape=_each(x, window))
-    return list(pool(ceil_mode=ceil, output_count=2, numbering="Band", **fields))
+    fields |= {"kernel_shape": _each(x, window), "output_count": count, "numbering": "Band"}
+    return pooling.pooling("Max", builder, x, ceil_mode=ceil, **fields)
 
 
 def _average_pool(builder: Builder, x: Variable, window: list[int], *rest: Any) -> Operand:
@@ -77,15 +77,20 @@ def _average_pool(builder: Builder, x: Variable, window: list[int], *rest: Any) 
     return scaled(builder, y, 1 / (divisor or 1))
 
 
-def _unpool(builder: Builder, x: Variable, indices: Any, size: list[Length], *_: Any) -> Operand:
-    indices = builder.variable(reshaped(builder, indices, x.shape))  # it may lack the batch too
-    return pooling.unpooled(builder, x, indices, size, "Band")
+def _unpool(
+    builder: Builder, x: Variable, indices: Operand, size: list[Length], *_: Any
+) -> Operand:
+    places = builder.variable(unsqueezed(builder, indices, range(x.ndim - indices.ndim)))
+    return pooling.unpooled(builder, x, places, size, "Band")
 
 
-def _fold(builder: Builder, x: Variable, size: list[Length], window: Any, *rest: Any) -> Operand:
-    dilation, padding, stride = map(compact, rest)
-    fields = {"window": compact(window), "stride": stride, "dilation": dilation, "padding": padding}
-    return builder.add(L.FoldLayer(size=builder.field(size), **fields), x)
+def _fold(builder: Builder, x: Variable, size: list[Length], window: list[int], *rest: Any) -> Any:
+    dilation, padding, stride = rest
+    fields = {"strides": stride, "dilations": dilation, "pads": padding * 2}
+    return OPERATORS["Col2Im"](builder, x, vector(size), vector(window), **fields)
+
+
+aten("col2im")(partial(_batched, _fold, 1))
 
 
 def _adaptive_pool(mode: Any, builder: Builder, x: Variable, size: list[Length]) -> Operand:
@@ -109,7 +114,8 @@ for _rank in 1, 2, 3:
     for _names, _function in {
         "conv#": _convolution,
         "conv_transpose#": _transposed,
-        "max_pool# max_pool#_with_indices": _max_pool,
+        "max_pool#": partial(_max_pool, count=1),
+        "max_pool#_with_indices": partial(_max_pool, count=2),
         "max_unpool#": _unpool,
         "avg_pool#": _average_pool,
         "adaptive_avg_pool# _adaptive_avg_pool#": partial(_adaptive_pool, "Avg"),
@@ -157,3 +163,12 @@ def grid_sample(
 @aten("affine_grid_generator")
 def affine_grid(builder: Builder, matrices: Variable, shape: list[Length], corners: bool) -> Any:
     return OPERATORS["AffineGrid"](builder, matrices, vector(shape), align_corners=corners)
+
+
+@aten("torchvision::deform_conv2d")
+def deformable_convolution(builder: Builder, x: Variable, weight: Operand, *rest: Any) -> Any:
+    offsets, mask, bias, *sizes, groups, offset_groups, has_mask = rest
+    fields = _placement(x, sizes[:2], sizes[2:4], sizes[4:])
+    fields |= {"group": groups, "offset_group": offset_groups}
+    operands = stored(builder, weight), offsets, stored(builder, bias), mask if has_mask else None
+    return called(OPERATORS["DeformConv"], builder, x, *operands, **fields)
