@@ -13,7 +13,7 @@ from layerbook.layers.ending import check_labels
 from layerbook.layers.linear import AffineLayer
 from layerbook.layers.other_names import ALPHA_ELSEWHERE
 from layerbook.layers.tree import Tree
-from layerbook.serialization import disk, load
+from layerbook.serialization import disk, hub, load
 from layerbook.serialization.files import locate, naming
 from layerbook.serialization.limits import MOST_FILE_BYTES
 from layerbook.text import counted
@@ -37,8 +37,7 @@ def check(
 
 
 def _is_config(file: str) -> bool:
-    path = locate(file)
-    if path.suffix.lower() != ".json":
+    if hub.is_address(file) or (path := locate(file)).suffix.lower() != ".json":
         return False
     with naming(file), disk.opened(path, "the file", MOST_FILE_BYTES) as text:
         data, _ = jsontext.parse(text.read())

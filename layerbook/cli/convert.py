@@ -3,7 +3,6 @@
 import importlib
 import importlib.util
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -28,6 +27,7 @@ from layerbook.layers.shapes import FREE_LENGTH, example_shapes
 from layerbook.ops.graph import Array
 from layerbook.ops.types import is_float
 from layerbook.serialization import load, save
+from layerbook.serialization.files import locate
 
 # The batches and free lengths that --compare aims for: even and odd, small and large, not square.
 _SIZES = (2, [FREE_LENGTH]), (3, [5, 7]), (5, [17, 12]), (1, [33, 46]), (1, [301, 257])
@@ -122,7 +122,7 @@ class _Runner:
         self.is_onnx = path.lower().endswith(".onnx")
         if self.is_onnx and importlib.util.find_spec("onnxruntime"):
             start = importlib.import_module("onnxruntime").InferenceSession
-            file = Path(path).expanduser()
+            file = locate(path)
             self.session = self._in_runtime(start, file, providers=["CPUExecutionProvider"])
 
     def __str__(self) -> str:

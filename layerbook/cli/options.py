@@ -14,7 +14,7 @@ from layerbook.layers.fields import LARGEST, SampleShape
 from layerbook.ops.graph import Array
 from layerbook.ops.types import limits
 
-Model = Annotated[str, typer.Argument(help="A zoo name or a model file.")]
+Model = Annotated[str, typer.Argument(help="A zoo name, a model file, or hf://owner/name/file.")]
 Output = Annotated[str | None, typer.Argument(help="The file to write: .json or .onnx.")]
 OutputFlag = Annotated[
     str | None, typer.Option("--output", "-o", metavar="FILE", help="The same, as a flag.")

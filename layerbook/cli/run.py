@@ -10,6 +10,7 @@ from layerbook import jsontext, models
 from layerbook.cli.app import app
 from layerbook.cli.options import Overwrite
 from layerbook.errors import FormatError, LayerbookError
+from layerbook.serialization import hub
 
 
 @app.command()
@@ -69,7 +70,7 @@ def run(
     _check_order(model, inputs or [])
     if inputs:
         job = Job(None, model=model, inputs=inputs, **given)
-    elif model.lower().endswith(".json"):
+    elif model.lower().endswith(".json") and not hub.is_address(model):
         job = Job(model, **given)
     else:
         raise LayerbookError(f"name the inputs after {model}, or give a run config (.json) alone")

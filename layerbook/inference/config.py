@@ -12,7 +12,7 @@ from layerbook.errors import FormatError
 from layerbook.layers.fields import Count, Precision, Record
 from layerbook.layers.preprocessing import Preprocessing
 from layerbook.layers.problems import problems
-from layerbook.serialization import disk
+from layerbook.serialization import disk, hub
 
 MAX_PIXELS = 120_000_000  # admits a 108-megapixel photo, which takes 430 MB to decode
 _PILLOWS_LIMIT = 178_956_970  # it opens nothing larger
@@ -24,7 +24,7 @@ class RunConfig(Record):
     """A job for `layerbook run`. In a file, paths are relative to that file."""
 
     model: Name
-    """A zoo name or a model file."""
+    """A zoo name, a model file, or the hf:// path of one on the Hugging Face hub."""
     inputs: tuple[str, ...]
     """Images, .npy arrays, folders (with their subfolders) and globs."""
     output: Name | None = None
@@ -115,6 +115,8 @@ def resolved(source: Source, overrides: Mapping[str, Any]) -> tuple[RunConfig, P
 
 
 def _names_file(model: str, folder: Path) -> bool:
+    if hub.is_address(model):
+        return False
     return bool(Path(model).suffix) or Path(model).name != model or os.path.isfile(folder / model)
 
 

@@ -54,8 +54,11 @@ def followed(path: Path) -> Path:
 def beside(folder: Path, name: str) -> Path:
     """The file of this name in a model's folder, refused if it is a link that leads elsewhere."""
     real = Path(os.path.realpath(folder / name))
-    if not real.is_relative_to(os.path.realpath(folder)) and not hub.holds(real):
+    # A link may lead into the hub cache. A name may not, or it could reach another repository.
+    is_named_inside = Path(os.path.abspath(folder / name)).is_relative_to(os.path.abspath(folder))
+    if not (real.is_relative_to(os.path.realpath(folder)) or (is_named_inside and hub.holds(real))):
         raise FormatError(f"{name} leads outside the model's folder; put the file itself there")
+    hub.fetch_beside(name)
     return folder / name
 
 

@@ -9,22 +9,27 @@ from layerbook import jsontext, models
 from layerbook.errors import FormatError, LayerbookError, ShapeError, WeightsError, suggestion
 from layerbook.layers.base import Layer
 from layerbook.layers.ending import check_labels
-from layerbook.serialization import disk, reading, writing
+from layerbook.serialization import disk, hub, reading, writing
 from layerbook.serialization.limits import MOST_FILE_BYTES
 
 # What else gets given as a model: other libraries' files, and an input in the model's place.
 _FOREIGN = {".pt", ".pth", ".ckpt", ".pkl", ".h5", ".hdf5", ".keras", ".pb", ".tflite"}
 _DATA = {".jpg", ".jpeg", ".png", ".npy"}
 _READABLE = "a model is layerbook's JSON, MindsEye's JSON or zip, or ONNX"
+LIBRARIES = "timm:", "transformers:"  # what `convert` takes too
 
 
 def load(source: str | os.PathLike[str]) -> Layer:
     """The model in a file (our JSON, MindsEye's JSON or zip, or ONNX), or a zoo model by name.
 
+    A file on the Hugging Face hub is "hf://owner/name/file", with any "@revision" after the name.
     Loading runs no code, and reads nothing outside the model's folder and the hub cache.
     """
     path = locate(source)
     with naming(source):
+        if hub.is_address(name := os.fspath(source)):
+            with hub.reading(hub.Address.parse(name), path):
+                return _read(path)
         while True:
             seen = _version(path)
             try:
@@ -45,6 +50,8 @@ def save(model: Layer, path: str | os.PathLike[str]) -> None:
         raise LayerbookError(f"save needs a layer and then a path, got a {type(model).__name__}")
     given = _as_path(path)
     with naming(path):
+        if hub.is_address(os.fspath(path)):
+            raise FormatError("the hub is only read from; save to a file, and upload that")
         check_labels(model)
         match given.suffix.lower():
             case ".json":
@@ -58,11 +65,22 @@ def save(model: Layer, path: str | os.PathLike[str]) -> None:
 
 
 def locate(source: str | os.PathLike[str]) -> Path:
-    """The file that `load` reads: the one at this path, or else the zoo's of this name."""
+    """The file that `load` reads: the one at this path, or else the zoo's of this name.
+
+    One on the hub is fetched into the cache.
+    """
     path, zoo = _as_path(source), models.files()
+    if hub.is_address(os.fspath(source)):
+        with naming(source):
+            address = hub.Address.parse(os.fspath(source))
+            if path.suffix.lower() in _FOREIGN | _DATA | {".safetensors", ".bin"}:
+                raise _not_a_model(path.suffix.lower())  # before a download that may be large
+            return address.fetch()
     if not os.path.isfile(path) and os.fspath(source) in zoo:
         return zoo[os.fspath(source)]
     if not os.path.exists(path):
+        if os.fspath(source).startswith(LIBRARIES):
+            raise FormatError(f"{source}: convert it first: layerbook convert {source} model.json")
         hint = suggestion(os.fspath(source), zoo) or f"; the zoo has {', '.join(zoo)}"
         raise FormatError(f"{path}: there is no such file{'' if path.suffix else hint}")
     return path
@@ -98,17 +116,21 @@ def _version(path: Path) -> tuple[int, int]:
     return found.st_ino, found.st_mtime_ns
 
 
+def _not_a_model(suffix: str) -> FormatError:
+    if suffix == ".safetensors":
+        return FormatError("this holds only weights; load the JSON file that names it")
+    if suffix in _DATA:
+        return FormatError(f"this looks like an input; {_READABLE}")
+    return FormatError(f"{_READABLE}; export this one as ONNX from the library that made it")
+
+
 def _read(path: Path) -> Layer:
     with disk.opened(path, "the file", MOST_FILE_BYTES) as file:
         start, suffix = file.peek(16), path.suffix.lower()
         is_zip = start.startswith(b"PK")
         is_onnx = suffix == ".onnx" or start.startswith(b"\x08")  # its IR version
-        if suffix == ".safetensors":
-            raise FormatError("this holds only weights; load the JSON file that names it")
-        if suffix in _FOREIGN and not is_onnx:
-            raise FormatError(f"{_READABLE}; export this one as ONNX from the library that made it")
-        if suffix in _DATA:
-            raise FormatError(f"this looks like an input; {_READABLE}")
+        if suffix in _DATA | {".safetensors"} or (suffix in _FOREIGN and not is_onnx):
+            raise _not_a_model(suffix)
         text = b"" if is_zip or is_onnx else file.read()
     if is_onnx and not is_zip:
         from layerbook.serialization import onnx

@@ -65,7 +65,9 @@ class WeightsFile(Record):
 
     def is_at_hand(self) -> bool:
         """Whether reading it needs no download."""
-        return self.repository is None or self._cached(self.repository) is not None
+        if self.repository is None:
+            return not hub.is_reading()
+        return self._cached(self.repository) is not None
 
     def _cached(self, repository: str) -> Path | None:
         return hub.cached(repository, self.revision, self.file, self.sha256.lower())

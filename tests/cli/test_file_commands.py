@@ -185,12 +185,12 @@ def test_schema_covers_models_and_run_configs(command, kind):
 def test_zoo_lists_sizes_licences_and_sources(command, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     status, output, _ = command("zoo")
-    rows = [line.split() for line in output.splitlines()[1:]]
-    zoo = ["efficientnet-b0", "mobilenetv2", "mobilenetv3-small", "resnet18", "resnet50", "vgg16"]
-    assert (status, [row[0] for row in rows]) == (0, ["digits", *zoo])
-    assert rows[0][:5] == ["digits", "78", "kB", "yes", "CC-BY-4.0"]
+    rows = {line.split()[0]: line.split() for line in output.splitlines()[1:]}
+    assert (status, len(rows)) == (0, 13)
+    assert rows["digits"][:5] == ["digits", "78", "kB", "yes", "CC-BY-4.0"]
+    assert rows["minilm"][:5] == ["minilm", "91", "MB", "no", "Apache-2.0"]
     source = "https://huggingface.co/timm/vgg16.tv_in1k"
-    assert rows[-1] == ["vgg16", "553", "MB", "no", "BSD-3-Clause", source]
+    assert rows["vgg16"] == ["vgg16", "553", "MB", "no", "BSD-3-Clause", source]
 
 
 def test_diff_names_layers_fields_and_weights(command, tmp_path):

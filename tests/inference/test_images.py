@@ -12,6 +12,9 @@ from PIL import Image
 
 import layerbook as lb
 from layerbook.inference import images
+from layerbook.inference.images.decoding import opened
+from layerbook.inference.images.preprocessing import preprocessed
+from layerbook.layers.preprocessing import Preprocessing
 from tests.helpers.images import GREY, RGB, STORED, pixels, saved
 
 
@@ -151,3 +154,17 @@ def test_further_frames_are_noticed(suffix, tmp_path):
     path = saved(first, tmp_path / f"two.{suffix}", save_all=True, append_images=[second])
     assert images.decode(path, 64).more_frames
     assert pixels(path).min() > 250
+
+
+@pytest.mark.parametrize(
+    ("size", "resized"),
+    [((480, 640), (800, 1066)), ((1000, 300), (1333, 400)), ((1, 9000), (1, 1333))],
+)
+def test_the_longer_side_can_be_limited(size, resized):
+    assert Preprocessing(resize=800, longest=1333).resized(*size) == resized
+
+
+@pytest.mark.parametrize(("rounding", "first"), [("Even", 2), ("Down", 1)])
+def test_a_crop_rounds_its_offset_either_way(rounding, first):
+    steps = Preprocessing(crop=1, crop_rounding=rounding, bands="Grey", divisor=1)
+    assert preprocessed(opened(np.uint8([[0, 1, 2, 3]]), 4), steps, 4).item() == first

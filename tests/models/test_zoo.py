@@ -3,10 +3,6 @@
 import errno
 import json
 import shutil
-import socket
-from functools import partial
-from http.server import BaseHTTPRequestHandler, HTTPServer
-from threading import Thread
 from unittest.mock import Mock
 
 import huggingface_hub
@@ -15,13 +11,14 @@ import pytest
 from huggingface_hub import constants
 
 import layerbook as lb
-from layerbook import models
 from layerbook.serialization import hub
 from tests.helpers.model_files import edit, model, refusal, saved, weights_of
 from tests.helpers.zoo import from_hub, prepared, relative_error
 
+TIMMS = "efficientnet-b0", "mobilenetv2", "mobilenetv3-small", "resnet18", "resnet50", "vgg16"
 
-@pytest.fixture(scope="module", params=[name for name in models.files() if name != "digits"])
+
+@pytest.fixture(scope="module", params=TIMMS)
 def known(request, shared):
     """A zoo model, its input for the reference photo, and what timm gives."""
     network = from_hub(request.param)
@@ -47,22 +44,6 @@ def test_each_model_gives_timms_answer(known):
     assert best == [row["label"] for row in expected["top5"]]
     assert (network.licence.lower(), network.scores) == (expected["licence"], "Logits")
     assert network.output_shape((2, 3, 256, 331)) == (2, 1000)
-
-
-@pytest.fixture
-def cache(tmp_path, monkeypatch):
-    """An empty hub cache."""
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    return tmp_path / "hub"
-
-
-@pytest.fixture
-def offline(monkeypatch):
-    def refuse(*arguments, **options):
-        pytest.fail("the network was used")
-
-    monkeypatch.setattr(socket, "getaddrinfo", refuse)
-    monkeypatch.setattr(socket.socket, "connect", refuse)
 
 
 def test_a_model_is_downloaded_once_and_then_works_offline(cache, request):
@@ -91,31 +72,6 @@ def published(tmp_path, cache):
     return path, blob
 
 
-@pytest.fixture
-def local_hub(monkeypatch):
-    """A server of our own in the hub's place. Its `answer` is a status and headers."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            status, headers = self.server.answer
-            self.send_response(status)
-            for header in headers.items():
-                self.send_header(*header)
-            self.end_headers()
-
-        do_GET = do_HEAD
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        Thread(target=server.serve_forever, args=[0.01]).start()
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        download = partial(huggingface_hub.hf_hub_download, endpoint=endpoint, token=False)
-        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        yield server
-        server.shutdown()
-
-
 @pytest.mark.parametrize(
     ("status", "headers", "cause"),
     [
@@ -135,7 +91,7 @@ def local_hub(monkeypatch):
 def test_the_hubs_refusal_is_named(published, local_hub, status, headers, cause):
     path, blob = published
     blob.unlink()
-    local_hub.answer = status, headers
+    local_hub.answer = lambda _: (status, headers, b"")
     edit(path, lambda it: it["weights"].update(revision="v2"))
     message = refusal(path, lb.WeightsError)
     assert cause in message and "owner/name" in message

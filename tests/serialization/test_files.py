@@ -88,7 +88,7 @@ def test_from_json_points_to_load_when_other_files_are_needed(tmp_path):
 def test_what_is_no_model_file_is_told_apart(tmp_path):
     os.mkfifo(tmp_path / "pipe.json")
     assert "did you mean resnet18?" in refusal("resnet-18")
-    assert "the zoo has digits, efficientnet-b0" in refusal("alexnet")
+    assert "the zoo has convnext-tiny, detr-resnet50, digits" in refusal("alexnet")
     assert "no such file" in refusal(tmp_path / "absent.json")
     assert "a folder" in refusal(tmp_path)
     assert "a pipe" in refusal(tmp_path / "pipe.json")

@@ -36,10 +36,10 @@ def preprocessed(
         if picture.orientation in _UPRIGHT:
             image = image.transpose(_UPRIGHT[picture.orientation])
         if steps.resize is not None:
-            height, width = _resized(image, steps.resize)
+            height, width = steps.resized(image.height, image.width)
             check_size("would be resized to", width, height, max_pixels)
             image = resize(image, (width, height), Image.Resampling[steps.filter.upper()])
-        return np.asarray(_centre(image, *steps.size) if steps.size else image)
+        return np.asarray(_centre(image, steps, *steps.size) if steps.size else image)
 
     if isinstance(picture.pixels, DeepPixels):
         bands = _float_bands(picture.pixels, profile, steps)
@@ -102,19 +102,11 @@ def _resize_floats(
     return band
 
 
-def _resized(image: Image.Image, resize: int | tuple[int, ...]) -> tuple[int, ...]:
-    if isinstance(resize, tuple):
-        return resize
-    shorter = min(image.size)
-    return resize * image.height // shorter, resize * image.width // shorter
-
-
-def _centre(image: Image.Image, height: int, width: int) -> Image.Image:
+def _centre(image: Image.Image, steps: Preprocessing, height: int, width: int) -> Image.Image:
     if height > image.height or width > image.width:
         raise FormatError(
             f"cannot crop {width} x {height} pixels from {image.width} x {image.height}; "
             "set a larger resize in the preprocessing"
         )
-    # Halves round to even, as they do in the pipelines that the zoo's models were trained with.
-    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
+    left, top = map(steps.crop_offset, (image.width - width, image.height - height))
     return image.crop((left, top, left + width, top + height))
