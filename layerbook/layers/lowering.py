@@ -308,7 +308,7 @@ class Scope:
             _check_count(layer, inputs)
             if layer.input_shape is not None or layer.signature:
                 own = bound_lengths(
-                    layer.signature, layer.input_shapes(), [x.shape for x in inputs]
+                    layer.signature, layer.input_shapes(), [x.shape for x in inputs], self._lengths
                 )
                 self._lengths = self._lengths | own
             if self.outer is None:

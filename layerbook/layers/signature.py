@@ -145,9 +145,15 @@ def with_every_length_named(shapes: Sequence[PortShape]) -> list[PortShape]:
 
 
 def bound_lengths(
-    signature: Signature | None, samples: Sequence[SampleShape], given: Sequence[Shape]
+    signature: Signature | None,
+    samples: Sequence[SampleShape],
+    given: Sequence[Shape],
+    outer: dict[str, dims.Length] | None = None,
 ) -> dict[str, dims.Length]:
-    """The value of each named length for inputs of these shapes. Raises if they do not fit."""
+    """The value of each named length for inputs of these shapes. Raises if they do not fit.
+
+    The signature's conditions may also use the `outer` lengths, of the networks around it.
+    """
     stated = stated_shapes(signature, samples)
     ports = signature.inputs if signature else ()
     if stated and len(stated) != len(given):
@@ -169,7 +175,7 @@ def bound_lengths(
             if isinstance(name, str):
                 lengths.setdefault(name, length)
     for condition in signature.requires if signature else ():
-        _require(condition, lengths)
+        _require(condition, (outer or {}) | lengths)
     return lengths
 
 

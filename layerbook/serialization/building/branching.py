@@ -19,7 +19,7 @@ from layerbook.serialization.building.assembly import assembled
 from layerbook.serialization.building.builder import Builder
 from layerbook.serialization.building.operators.arithmetic import negation
 from layerbook.serialization.building.operators.movement import unsqueezed
-from layerbook.serialization.building.values import FIX_SIZE, Operand, Unranked, Variable
+from layerbook.serialization.building.values import FIX_SIZE, Operand, Unranked, Variable, is_fixed
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +41,9 @@ class Condition:
             if all(c < 0 for c in body.terms.values()):
                 body, least, negated = -body, 1 - least, not negated
             ((atom, *others), _), *more = body.terms.items()
+            if not (others or more) and atom.kind == "//" and is_fixed(atom.arguments[1]):
+                difference = atom.arguments[0] - least * atom.arguments[1]
+                continue
             if others or more or atom.kind not in ("min", "max"):
                 return cls(body, ">=", least, negated)
             a, b = sorted(atom.arguments, key=lambda n: isinstance(n, int))
@@ -56,6 +59,11 @@ class Condition:
     def __invert__(self) -> "Condition":
         return replace(self, negated=not self.negated)
 
+    def __str__(self) -> str:
+        if self.negated and self.relation == ">=":
+            return f"{self.length} <= {self.number - 1}"
+        return f"{self.length} {'!=' if self.negated else self.relation} {self.number}"
+
     def _as_fact(self) -> tuple[Length, Literal["==", "!=", ">="]]:
         difference = self.length - self.number
         if self.relation == "==":
@@ -69,27 +77,19 @@ class Condition:
         """A fork of a builder, for the sizes at which this holds."""
         if builder.batch and BATCH in names_in(self.length):
             raise FormatError("what it does depends on the batch")
-        if not builder.is_brief(self.length):
+        if not builder.is_brief(self.length) or abs(self.number) >= LARGEST:
             raise FormatError(f"its condition is too long an expression; {FIX_SIZE}")
-        difference, relation = self._as_fact()
         fork = builder.forked()
         with fork.facts.active():
-            fork.facts.expect(difference, relation, lambda: f"{difference} {relation} 0")
+            fork.facts.expect(*self._as_fact(), self.__str__)
         return fork
 
-    def switch(self, then: L.Layer, otherwise: L.Layer | None = None) -> L.SwitchLayer:
-        """Without another layer to take, the condition is a requirement."""
-        length, n = self.length, self.number
-        if self.relation == ">=":
-            span = (int(max(lowest(length), -LARGEST)), n - 1) if self.negated else (n, LARGEST)
-        elif self.negated:
-            length, span = abs(length - n), (1, LARGEST)
-        else:
-            span = n, n
-        if otherwise is not None and span[1] == LARGEST:  # a check would follow longer lengths too
+    def switch(self, then: L.Layer, otherwise: L.Layer) -> L.SwitchLayer:
+        if self.negated == (self.relation == "=="):  # it holds in no one range that has an end
             return (~self).switch(otherwise, then)
-        layers = (then,) if otherwise is None else (then, otherwise)
-        return L.SwitchLayer(length=repr(length), ranges=(span,), layers=layers)
+        least, most = int(max(lowest(self.length), -LARGEST)), self.number - 1
+        span = (least, most) if self.negated else (self.number, self.number)
+        return L.SwitchLayer(length=repr(self.length), ranges=(span,), layers=(then, otherwise))
 
 
 @dataclass
@@ -113,19 +113,17 @@ class Branch:
         used = *(x for step in steps for x in step.inputs), *self.outputs
         return [x for x in dict.fromkeys(used) if x not in steps]
 
-    def rewired(self, trunk: Builder, new: dict[Variable, Variable]) -> list[Variable]:
-        """Has its steps take other variables than they did. Gives the outputs."""
-        for step in self.steps(trunk):
-            step.inputs = tuple(new.get(x, x) for x in step.inputs)
-        return [new.get(y, y) for y in self.outputs]
-
     def network(self, trunk: Builder, taken: Sequence[Variable], name: str) -> L.Layer:
         part = copy(self.builder)
         names = numbered("input", len(taken))
         part.inputs = [Variable(x.shape, x.dtype, name) for x, name in zip(taken, names)]
         part.variables = self.steps(trunk)
-        outputs = self.rewired(trunk, dict(zip(taken, part.inputs)))
-        return assembled(part, outputs, {"name": name}, is_part=True)
+        own = dict(zip(taken, part.inputs))
+        for step in part.variables:
+            step.inputs = tuple(own.get(x, x) for x in step.inputs)
+        requires = tuple(part.requires[len(trunk.requires) :])
+        fields = {"name": name, "signature": L.Signature(requires=requires) if requires else None}
+        return assembled(part, [own.get(y, y) for y in self.outputs], fields, is_part=True)
 
 
 def switched(
@@ -168,17 +166,10 @@ def _either(builder: Builder, condition: Condition, *sides: tuple[Branch, Length
 
 
 def required(builder: Builder, condition: Condition, only: Branch) -> list[Variable]:
-    """The outputs of the only branch that can run. It starts by checking the condition."""
-    x = next(iter(only.taken(builder)), None)
-    layer = condition.switch(L.PipelineNetwork(layers=()))
-    if x is None:  # its outputs follow from the lengths alone
-        builder.adopt(only.builder)
-        return [builder.placed(layer, (y,), [replace(y)])[0] for y in only.outputs]
-    checked = Variable(x.shape, x.dtype, "", layer, (x,))
-    outputs = only.rewired(builder, {x: checked})
-    only.builder.variables.insert(len(builder.variables), checked)
+    """The outputs of the only branch that can run. Calls must then meet its condition."""
+    only.builder.requires.insert(len(builder.requires), str(condition))
     builder.adopt(only.builder)
-    return outputs
+    return list(only.outputs)
 
 
 def only_if(builder: Builder, holds: Operand, x: Variable) -> Variable:

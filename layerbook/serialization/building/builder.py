@@ -57,6 +57,7 @@ class Builder:
         self.ports, self.batch, self.opset = ports, batch, opset
         self.facts = dims.Facts()
         self.variables: list[Variable] = []
+        self.requires: list[str] = []  # conditions on lengths that no layer checks for itself
         self.module: str | None = None  # the path of the module that ran the current node
         self.label = ""  # a path for the node's layers, if the file has a better one than that
         self.learnt: list[Array] = []  # the operands of the current node that are weights

@@ -106,7 +106,12 @@ def signature(builder: Builder, names: Sequence[str], outputs: Sequence[Variable
             )
             for name, y in zip(_unique_names(names, "output"), outputs)
         ]
-    return Signature(inputs=(*builder.ports,), outputs=(*ports,), any_batch=bool(builder.batch))
+    return Signature(
+        inputs=(*builder.ports,),
+        outputs=(*ports,),
+        any_batch=bool(builder.batch),
+        requires=(*builder.requires,),
+    )
 
 
 def _port(name: str, x: GraphInput | Variable, shape: list[Any] | None) -> Port:

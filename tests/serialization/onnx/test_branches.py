@@ -79,7 +79,7 @@ def test_a_branch_that_nothing_after_it_fits_is_a_requirement(tmp_path):
     before, after = f"{LENGTH} c = Equal(t, one)", "y = Transpose<perm=[0]>(z)"
     model = branching(before, "b = Exp(x) a = Squeeze(b, second)", "a = Identity(x)", after)
     network = assert_at_every_length(model, tmp_path, lengths=[1])
-    with pytest.raises(lb.ShapeError, match="1 for length, got 3"):
+    with pytest.raises(lb.ShapeError, match="needs length <= 1, got length = 3"):
         network.compile("reference")(noise(2, 3))
 
 
@@ -115,6 +115,33 @@ def test_a_value_that_would_choose_an_impossible_branch_fails_the_call(tmp_path)
     np.testing.assert_allclose(run(noise(2, 3), np.array(4)), np.exp(noise(2, 3)), rtol=1e-6)
     with pytest.raises(lb.LayerbookError, match="no_branch_fits"):
         run(noise(2, 3), np.array(3))
+
+
+def test_a_value_chooses_between_networks_for_different_lengths(tmp_path):
+    """As a voice detector's sample rate does. Each network works only for its own length."""
+
+    def network(start, function):
+        choice = "then_branch = r () => (f) { f = Squeeze(p, second) }, "
+        choice += "else_branch = u () => (f) { f = Identity(p) }"
+        squeezed = f"s = Shape(p) t = Gather(s, one) e = Equal(t, one) g = If<{choice}>(e)"
+        last = f"h = Transpose<perm=[0]>(g) a = {function}(h)"
+        return f"p = Slice(x, {start}, end, second) {squeezed} {last}"
+
+    branches = network("first", "Exp"), network("half", "Neg")
+    model = branching("c = Less(i, four)", *branches, inputs=", int64 i", end=[99])
+    assert_at_every_length(model, tmp_path, np.array(3), lengths=[1])
+    run = assert_at_every_length(model, tmp_path, np.array(4), lengths=[3]).compile("reference")
+    for length, i in (1, 4), (3, 3), (2, 3), (5, 4):
+        with pytest.raises(lb.LayerbookError, match=r"no_branch_fits|needs"):
+            run(noise(2, length), np.array(i))
+
+
+def test_a_file_for_one_batch_that_branches_on_it_keeps_that_batch(tmp_path):
+    model = branching(
+        "s = Shape(x) t = Gather(s, zero) c = Equal(t, one)", "a = Exp(x)", "a = Neg(x)"
+    )
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1
+    assert not assert_as_runtime(model, tmp_path, noise(1, 3)).signature.any_batch
 
 
 def test_a_size_that_a_value_chooses_is_refused(tmp_path):

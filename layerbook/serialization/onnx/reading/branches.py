@@ -108,13 +108,19 @@ def each_way(
     """
     sides = [(side, *_tried(walk, side, rest)) for side in (condition, ~condition)]
     possible = [(side, Branch(fork.builder, y)) for side, fork, y in sides if not fork.problems]
-    if not possible or any(fork.problems.are_of_support() for _, fork, _ in sides):
-        for _, fork, _ in sides:
+    for _, fork, _ in sides:
+        if not possible or _may_be_ours(fork):
             walk.problems.update(fork.problems)
+    if walk.problems:
         return []
     if len(possible) == 1:
         return required(walk.builder, *possible[0])
     return switched(walk.builder, condition, *(branch for _, branch in possible))
+
+
+def _may_be_ours(fork: "Walk") -> bool:
+    """Whether a branch failed that the file may well be able to run, if only at its own batch."""
+    return fork.problems.are_of_support() or bool(fork.problems and fork.builder.batch)
 
 
 def _tried(
@@ -145,7 +151,7 @@ def _by_value(walk: "Walk", truth: Variable, then: Graph, otherwise: Graph) -> l
         if not fork.problems:
             builder.adopt(fork.builder)
             possible.append((holds, [*map(fork.tensor, graph.outputs)]))
-    if not possible or any(fork.problems.are_of_support() for fork in forks):
+    if not possible or any(map(_may_be_ours, forks)):
         for fork in forks:
             walk.problems.update(fork.problems)
         return None

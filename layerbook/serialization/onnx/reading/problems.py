@@ -4,7 +4,7 @@ import re
 
 from layerbook.serialization.onnx.reading.graphs import DOMAINS, Node, shown
 
-_LACK = re.compile(r"supported|must be a constant|at most|export the model")
+_LACK = re.compile(r"supported|must be a constant|at most|export the model|depends on|intricate")
 _CUT = "cut the graph before it with onnx.utils.extract_model, and do the rest in your own code"
 _SIZE = "the size of its output depends on the data"
 _REMEDIES = {
