@@ -257,9 +257,9 @@ def _direct(
     return prepared, plain and prepared.engine.returns_numpy
 
 
-def _precision(name: str | None) -> DType | None:
+def _precision(name: str | None) -> str | None:
     if name is None or str(name).lower() == "auto":
         return None
     if str(name).capitalize() not in PRECISIONS:
         raise LayerbookError(f"precision must be one of {', '.join(PRECISIONS)}, got {name!r:.40}")
-    return PRECISIONS[name.capitalize()]
+    return name.capitalize()

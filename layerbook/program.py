@@ -59,7 +59,7 @@ class Program:
     """
 
     def __init__(
-        self, tree: Tree, call: Call, precision: DType | None, taps: Sequence[Tap] = ()
+        self, tree: Tree, call: Call, precision: str | None, taps: Sequence[Tap] = ()
     ) -> None:
         if missing := tree.missing():
             raise WeightsError(
@@ -70,9 +70,10 @@ class Program:
             numeric(np.empty(0, dtype), f"input {i}")
         self.paths = {name: tree.path_of(name) for name in call.draws}
         supplied = frozenset(self.paths.values())
-        self.trace = trace = Trace(tree, call.training, precision, supplied, call.variable)
+        forced, is_int8 = PRECISIONS.get(precision or "Auto"), precision == "Int8"
+        self.trace = trace = Trace(tree, call.training, forced, is_int8, supplied, call.variable)
         auto = auto_precision(tree, [dtype for _, dtype in call.inputs])
-        top = PRECISIONS.get(tree.root.precision, auto) if precision is None else precision
+        top = PRECISIONS.get(precision or tree.root.precision, auto)
         # Outside Half, a float16 input is widened first, so that its gradient cannot overflow.
         least = HALF if top == HALF else FLOAT
         self.data = [

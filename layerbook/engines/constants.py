@@ -17,16 +17,16 @@ def constant_array(value: Value) -> Array:
     return derived(value, _aligned)
 
 
-def derived(value: Value, make: Callable[[Array], Made]) -> Made:
-    """`make(array)` for a constant value, cached for as long as any plan holds the result."""
+def derived(value: Value, make: Callable[..., Made], *settings: Hashable) -> Made:
+    """`make(array, *settings)` for a constant value, cached while any plan holds the result."""
     steps = ordered([value])
     position = {step: i for i, step in enumerate(steps)}
     recipe = tuple(
         (_what(step), step.dtype, step.shape, *(position[x] for x in step.inputs)) for step in steps
     )
-    made = _known.get((make, recipe))
-    if made is None and (made := make(evaluate([value], {})[0])) is not None:
-        _known[make, recipe] = made
+    made = _known.get(key := (make, settings, recipe))
+    if made is None and (made := make(evaluate([value], {})[0], *settings)) is not None:
+        _known[key] = made
     return cast(Made, made)
 
 

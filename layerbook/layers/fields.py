@@ -28,9 +28,9 @@ from layerbook.ops.types import STORED_TYPES
 from layerbook.ops.windows import AxisPadding
 from layerbook.tensor import Tensor
 
-Precision: TypeAlias = Literal["Auto", "Double", "Float", "Half"]
+Precision: TypeAlias = Literal["Auto", "Double", "Float", "Half", "Int8"]
 Scores: TypeAlias = Literal["Logits", "MultiLabelLogits", "Probabilities", "Values"]
-PRECISIONS: dict[str, DType] = {"Double": DOUBLE, "Float": FLOAT, "Half": HALF}
+PRECISIONS: dict[str, DType] = {"Double": DOUBLE, "Float": FLOAT, "Half": HALF, "Int8": HALF}
 LARGEST = 2**31 - 1  # of any whole number in a field
 
 

@@ -5,15 +5,20 @@ from typing import Literal
 
 import numpy as np
 
-from layerbook import ops
+from layerbook import dims, ops
 from layerbook.errors import ShapeError
 from layerbook.layers.activation import Activation, activated
 from layerbook.layers.base import Layer, register
 from layerbook.layers.fields import Count, OptionalWeight, Weight
 from layerbook.layers.lowering import Initial, Scope
 from layerbook.ops import Value
-from layerbook.ops.graph import Array, Shape
+from layerbook.ops.elementwise import Cast
+from layerbook.ops.graph import FLOAT, HALF, Array, Shape
 from layerbook.ops.movement import axis_of, swap_last
+from layerbook.ops.quantization import rint_straight_through
+
+# A product of fewer input channels, such as a depthwise convolution, would gain no speed from int8.
+LEAST_INT8_INPUTS = 16
 
 
 def he_normal(fan_in: int) -> Initial:
@@ -27,6 +32,21 @@ def he_normal(fan_in: int) -> Initial:
 
 class AffineLayer(Layer):
     """A layer that computes activation(op(x, weight) + bias). Engines do it in one kernel."""
+
+    def in_bits(self, scope: Scope, weight: Value, axis: int, inputs: int) -> Value:
+        """The weight as the product takes it. `axis` has the outputs, each of so many `inputs`."""
+        if "weight_scale" in self.weight_fields():
+            scales = scope.weight("weight_scale", (weight.shape[axis],), 1.0, trainable=False)
+            weight = weight * ops.along(scales, axis, weight.ndim)
+        elif not (scope.is_int8 and dims.known_at_least(inputs, LEAST_INT8_INPUTS)):
+            return weight
+        else:
+            others = [each for each in range(weight.ndim) if each != axis]
+            scales = ops.detach(ops.reduce("Max", abs(weight), others)) / 127
+            weight = rint_straight_through(weight / ops.where(scales, scales, 1)) * scales
+        return (
+            Cast(FLOAT, 8 if scope.is_int8 else 16)(weight) if scope.precision == HALF else weight
+        )
 
     def finish(self, scope: Scope, y: Value, axis: int, activation: Activation) -> Value:
         if "bias" in self.weight_fields():
@@ -47,6 +67,8 @@ class FullyConnectedLayer(AffineLayer):
     bias: OptionalWeight = None
     transposed: bool = False
     """Whether the weight is stored as (inputs, outputs), as GPT-2's are."""
+    weight_scale: OptionalWeight = False
+    """For each output, what its weights are multiplied by. They can then be stored as int8."""
 
     def lower(self, scope: Scope, x: Value) -> Value:
         if x.ndim < 2:
@@ -56,6 +78,7 @@ class FullyConnectedLayer(AffineLayer):
         inputs = x.shape[-1]
         shape = (inputs, self.outputs) if self.transposed else (self.outputs, inputs)
         weight = scope.weight("weight", shape, he_normal(inputs))
+        weight = self.in_bits(scope, weight, int(self.transposed), inputs)
         y = ops.matmul(x, weight if self.transposed else swap_last(weight))
         return self.finish(scope, y, x.ndim - 1, self.activation)
 

@@ -19,7 +19,7 @@ from layerbook.jsontext import DEEPEST, MOST_LAYERS
 from layerbook.layers.autocast import Autocast
 from layerbook.layers.signature import Port, bound_lengths
 from layerbook.layers.tree import Tree, join
-from layerbook.ops.elementwise import cast, equal, floor, where
+from layerbook.ops.elementwise import Cast, cast, equal, floor, where
 from layerbook.ops.graph import (
     BITS,
     DOUBLE,
@@ -63,6 +63,7 @@ class Trace:
     tree: Tree
     training: bool = False
     precision: DType | None = None  # overrides that of every layer
+    is_int8: bool = False  # whether that is Int8, which is Half but for the products of weights
     supplied: frozenset[str] = frozenset()  # paths of the layers whose draws the caller gives
     variable: bool = False  # whether weights are inputs of the graph, not constants
     # For each float input that stands for an array of integers, that array in its own type.
@@ -114,6 +115,9 @@ class Scope:
         choices = trace.precision, layer.stated_precision(), enclosing
         self.precision = next(dtype for dtype in choices if dtype is not None)
         self.dtype = accumulator(self.precision)  # Half works in float32
+        is_inherited = layer.stated_precision() is None and outer is not None and outer.is_int8
+        is_own = layer.precision == "Int8" or is_inherited
+        self.is_int8: bool = is_own if trace.precision is None else trace.is_int8
         self._lengths: dict[str, dims.Length] = outer._lengths if outer else trace.lengths
 
     @property
@@ -143,7 +147,7 @@ class Scope:
         (output,) = self.enter(layer, path, inputs)
         if self._keeps(output):
             return output
-        return cast(self.trace.autocast.unrounded(output), self.dtype)
+        return self._widened_half(self.trace.autocast.unrounded(output))
 
     def enter(self, layer: Layer, path: str, inputs: Sequence[Value]) -> tuple[Value, ...]:
         """The outputs of the layer at `path`, each in that layer's own precision."""
@@ -170,7 +174,10 @@ class Scope:
 
     def cast(self, x: Value) -> Value:
         """Round to this layer's precision, giving the type in which the layer works."""
-        return cast(cast(x, self.precision), self.dtype)
+        return self._widened_half(cast(x, self.precision))
+
+    def _widened_half(self, x: Value) -> Value:
+        return Cast(FLOAT, 16)(x) if x.dtype == self.precision == HALF else cast(x, self.dtype)
 
     def operand(self, x: Value) -> Value:
         """An input as this layer takes it: rounded to its precision, unless autocast spares it."""

@@ -21,7 +21,7 @@ from layerbook.ops.reduction import detach, reduce, sum_to
 from layerbook.ops.types import INT64
 
 MOST_SCORES = 1 << 22  # in one block, over all samples and heads
-_STEP = 32  # a block has a multiple of this many rows, which keeps the products efficient
+_STEP = 48  # a block has a multiple of this many rows, which fills the products' register tiles
 
 
 class Span(NamedTuple):
@@ -124,8 +124,11 @@ class Attention(Composite):
         return _between(columns.start, min(columns.stop, queries), queries)
 
     def definition(self, *inputs: Value) -> Value:
+        return self.in_blocks(inputs, MOST_SCORES)
+
+    def in_blocks(self, inputs: tuple[Value, ...], most_scores: int) -> Value:
         given, (queries, keys) = self.operands(*inputs), (x.shape[-2] for x in inputs[:2])
-        if len(blocks := _blocks(inputs, queries, keys)) == 1:
+        if len(blocks := _blocks(inputs, queries, keys, most_scores)) == 1:
             return self._attended(given, blocks[0], [Span(0, keys)])[0]
         parts = [self._attended(given, rows, self._keys_for(rows, keys))[0] for rows in blocks]
         return concat(parts, -2)
@@ -197,9 +200,10 @@ def _block(x: Value, rows: Span, columns: Span) -> Value:
     return x
 
 
-def _blocks(inputs: tuple[Value, ...], length: int, others: int) -> list[Span]:
+def _blocks(inputs: tuple[Value, ...], length: int, others: int, most: int = 0) -> list[Span]:
     """Runs of one side's positions, each with few enough scores against the other side's."""
     row = prod(broadcast_shapes(*(x.shape[:-2] for x in inputs))) * others
-    if isinstance(scores := row * length, dims.Dim) or scores <= MOST_SCORES:
+    most = most or MOST_SCORES
+    if isinstance(scores := row * length, dims.Dim) or scores <= most:
         return [Span(0, length)]
-    return _between(*range(0, length, max(MOST_SCORES // row // _STEP, 1) * _STEP), length)
+    return _between(*range(0, length, max(most // row // _STEP, 1) * _STEP), length)

@@ -128,6 +128,9 @@ class Cast(Elementwise):
     """As NumPy's `astype`, but a float past an integer type's range saturates, and NaN gives 0."""
 
     dtype: DType
+    bits: int = 32
+    """Below 32, this is how a Half or an Int8 layer takes an operand. An engine may then skip its
+    rounding to float16, and may multiply it in any form that is as exact as so many bits."""
 
     def result(self, *inputs: Value) -> tuple[Shape, DType]:
         return inputs[0].shape, self.dtype

@@ -14,10 +14,19 @@ from layerbook.engines.cpu.ops import (
     Patches,
     Product,
     Reorder,
+    Scaled,
     multiply_add,
 )
-from layerbook.engines.cpu.packing import in_panels, packed_product, packed_tiles, packed_weights
+from layerbook.engines.cpu.packing import (
+    TILE_BITS,
+    in_panels,
+    packed_product,
+    packed_tiles,
+    packed_weights,
+)
+from layerbook.engines.cpu.relaxing import needed_bits
 from layerbook.engines.cpu.slicing import EachSlice
+from layerbook.engines.cpu.variants import narrowest
 from layerbook.ops.elementwise import Function, cast, full, multiply
 from layerbook.ops.graph import DOUBLE, FLOAT, Value, constant
 from layerbook.ops.indexing import Indexing
@@ -120,7 +129,7 @@ def _suits_winograd(x: Value, weight: Value, windows: tuple[Sliding, ...]) -> bo
 
 
 def _algorithm(
-    x: Value, weight: Value, windows: tuple[Sliding, ...], fast_paths: bool
+    x: Value, weight: Value, windows: tuple[Sliding, ...], fast_paths: bool, bits: int
 ) -> Algorithm:
     channels, depth, lanes = *weight.shape[:2], target.lanes(x.dtype)
     if depth == 1 and channels == x.shape[1] >= lanes and 0 < windows[-1].size <= 32:
@@ -130,11 +139,12 @@ def _algorithm(
 
     def cycles(size: int, elements: int) -> float:
         tiles = x.shape[0] * prod(-(-axis.count // size) for axis in windows)
-        arithmetic = round_up(tiles, 2) * elements * channels * depth / (2 * lanes)
+        variant = narrowest(max(bits, TILE_BITS) if size > 1 else bits)
+        arithmetic = round_up(tiles, 2) * elements * channels * depth / (2 * lanes) * variant.cost
         transforms = tiles * elements * (channels + depth) / lanes * 3 if size > 1 else 0
         # With few tiles the cost is fetching the transformed weights, which grow with the tile
         # size.
-        fetch = elements * channels * depth * (0.4 if weight.constant else 2)
+        fetch = elements * channels * depth * (0.4 if weight.constant else 2) / variant.terms
         return max(arithmetic, fetch) + 0.25 * min(arithmetic, fetch) + transforms
 
     costs: dict[Algorithm, float] = {
@@ -145,9 +155,9 @@ def _algorithm(
     return min(costs, key=costs.__getitem__)
 
 
-def _padded(x: Value, windows: tuple[Sliding, ...]) -> Value:
+def _padded(x: Value, windows: tuple[Sliding, ...], interleaved: bool = False) -> Value:
     """x, cropped or zero-padded to exactly the region that the windows cover."""
-    if x.shape[1] > _FEW_CHANNELS:
+    if x.shape[1] > _FEW_CHANNELS or interleaved:
         x = _channels_last(x)
     elif x.ndim == 4 and any(axis.before for axis in windows):
         x = Reorder((0, 2, 1, 3))(x)  # rows outermost, so a thread pads the rows that it reads
@@ -176,15 +186,34 @@ def _fold_gate(x: Value, packed: Value, windows: tuple[Sliding, ...]) -> tuple[V
     return x, packed
 
 
+def _direct(
+    x: Value, b: Value, windows: tuple[Sliding, ...], fast_paths: bool, bits: int
+) -> tuple[Value, Value, Scaled | None]:
+    """The input and the packed weights of a direct convolution."""
+    (groups, taps, depth, channels), across = b.shape, windows[-1]
+    if depth > _FEW_CHANNELS:
+        packed, scaled = packed_weights(b, bits, fast_paths)
+        x, packed = _fold_gate(x, packed, windows)
+        return _padded(x, windows), packed, scaled
+    if bits < 32 and groups == across.dilation == 1 and across.size:
+        # A row of the window is then one run of inputs, which is long enough to be worth packing.
+        rows = reshape(b, (1, taps // across.size, across.size * depth, channels))
+        packed, scaled = packed_weights(rows, max(bits, TILE_BITS), False)
+        if scaled:
+            return _padded(x, windows, interleaved=True), packed, scaled
+    packed, scaled = packed_weights(b, 32, fast_paths and x.shape[1] > _FEW_CHANNELS)
+    return _padded(x, windows), packed, scaled
+
+
 def _convolve(
     value: Value,
     groups: int,
     parts: list[tuple[Value, tuple[Sliding, ...], tuple[range, ...]]],
     fast_paths: bool,
 ) -> Value:
-    x, chosen, inputs = value.inputs[0], [], []
+    x, chosen, inputs, bits = value.inputs[0], [], [], needed_bits(value.inputs[1])
     for weight, windows, positions in parts:
-        algorithm, pairs = _algorithm(x, weight, windows, fast_paths), None
+        algorithm, scaled = _algorithm(x, weight, windows, fast_paths, bits), None
         unpacked = weight
         if "winograd" in algorithm and weight.constant:
             if (checked := derived(weight, tileable)) is None:
@@ -198,14 +227,13 @@ def _convolve(
         if algorithm == "depthwise":
             inputs += [_channels_last(x), transpose(b, (1, 0, 2, 3))]
         elif algorithm == "direct":
-            packed, pairs = packed_weights(b, fast_paths and x.shape[1] > _FEW_CHANNELS)
-            source, packed = _fold_gate(x, packed, windows)
-            inputs += [_padded(source, windows), packed]
+            source, packed, scaled = _direct(x, b, windows, fast_paths, bits)
+            inputs += [source, packed]
         else:
-            packed, pairs = packed_tiles(b, algorithm)
+            packed, scaled = packed_tiles(b, algorithm, bits)
             inputs += [_channels_last(x), packed, unpacked]
         alternatives = fast_paths and _suits_winograd(x, weight, windows)
-        chosen.append(Part(algorithm, windows, positions, alternatives, pairs))
+        chosen.append(Part(algorithm, windows, positions, alternatives, bits, scaled))
     return Convolve(value.shape, groups, tuple(chosen))(*inputs)
 
 

@@ -100,25 +100,28 @@ class Groups(NamedTuple):
     channel: int
 
 
-class Pairing(NamedTuple):
-    """The extra arguments of a paired GEMM: see `cpu.pairing`."""
+class Packing(NamedTuple):
+    """For a GEMM that scales its inputs as it packs them: see `cpu.pairing` and `cpu.integers`."""
 
     factors: RealPointer
     group: int  # the stride of `factors` from one group to the next
-    # CHUNK_WORDS per chunk: its offset in a, its offset in `factors`, its term count, and a
-    # third of that count rounded up.
+    # CHUNK_WORDS per chunk: its offset in a, its offset in `factors` and its term count; then for
+    # pairs a third of that count rounded up, and for integers its place among the packed terms.
     chunks: WordPointer
     passes: WordPointer  # the first chunk of each pass
     packed: RealPointer
     pitch: int  # the size of one packed pixel
-    least_spreads: WordPointer  # see cpu.pairing.Pairs
+    least_spreads: WordPointer  # see `Pairs` and `Integers`
+    spare: RealPointer  # a tile of sums, for the pixels that integers cannot hold
 
 
-# The paired GEMM's register tile (rows, columns), the terms in a chunk, and the extra rows that
-# follow each pass in a weight panel.
-PAIRED_ROWS, PAIRED_WIDTH, CHUNK, TRAILER = 8, 32, 48, 2
+# The paired GEMM's register tile (rows, columns), and the terms in a chunk.
+PAIRED_ROWS, PAIRED_WIDTH, CHUNK = 8, 32, 48
 CHUNK_WORDS, PACKED_HEAD = 4, 4 * PAIRED_ROWS
 LIFT = 2.0**32  # scales inputs up during packing, so that none underflows before normalising
+# The 2-norms of int16 operands. With what rounding adds to them, their product is below 2 ** 31.
+INPUT_NORM, WEIGHT_NORM = 32_700, 65_000
+SPREAD_UNIT = 16
 
 
 class Gemm(NamedTuple):
@@ -142,7 +145,7 @@ class Gemm(NamedTuple):
     own_block: int  # whether a and out hold only this block, as in a thread's scratch memory
     places: WordPointer
     partial: RealPointer
-    pairing: Pairing
+    packing: Packing
 
 
 PLACES = 3  # words per pixel: its offsets in a, in the output, and in full-size operands
@@ -349,11 +352,15 @@ class Sort(NamedTuple):
     spare: WordPointer
 
 
+SLICED_AXES = 3
+
+
 class Repeat(NamedTuple):
-    """Runs a single-threaded inner plan on one slice of the batch per work item."""
+    """Runs a single-threaded inner plan on one slice of some arrays per work item."""
 
     plan: WordPointer
-    arrays: WordPointer  # for each: its address, and the bytes from one slice to the next
+    counts: WordPointer  # of the slices along each of SLICED_AXES axes
+    arrays: WordPointer  # for each: its address, and the bytes to the next slice along each axis
     memory: WordPointer
     # Timestamps: the start of the first slice, then the end of each of its steps.
     ticks: WordPointer

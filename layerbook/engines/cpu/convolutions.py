@@ -20,8 +20,9 @@ from layerbook.engines.cpu.gemm import (
     plain,
 )
 from layerbook.engines.cpu.ops import Convolve
-from layerbook.engines.cpu.packing import is_worth_pairing, panel_width
+from layerbook.engines.cpu.packing import TILE_BITS, best_variant, variant_width
 from layerbook.engines.cpu.schedule import WORK_ITEMS_PER_THREAD, KernelCall, Schedule
+from layerbook.engines.cpu.variants import PLAIN
 from layerbook.ops.graph import FLOAT, INDEX
 from layerbook.ops.windows import Sliding, down_and_across
 
@@ -62,19 +63,21 @@ def convolve(
         schedule.amend(flops=flops, saving=_SAVINGS.get(part.algorithm, 1))
         if part.has_alternatives:
             fixed = weights.operand.block.base == at.ABSOLUTE
-            _load_alternatives(x.shape[1], out.shape[1], epilogue, fixed)
+            _load_alternatives(x.shape[1], out.shape[1], epilogue, fixed, part.bits)
 
 
-def _load_alternatives(depth: int, channels: int, epilogue: Epilogue, fixed: bool) -> None:
+def _load_alternatives(
+    depth: int, channels: int, epilogue: Epilogue, fixed: bool, bits: int
+) -> None:
     """Compile every 3x3 algorithm now, so that a new image size never triggers compilation."""
-    for taps, tail in (9, epilogue), (1, Epilogue(plain(FLOAT))):
-        paired = fixed and is_worth_pairing(taps, depth, channels)
-        width = at.PAIRED_WIDTH if paired else panel_width(channels, FLOAT)
-        library.address("gemm.gemm", width, paired, tail.expression, tail.kinds)
+    for taps, tail, least in (9, epilogue, bits), (1, Epilogue(plain(FLOAT)), max(bits, TILE_BITS)):
+        variant = best_variant(taps, depth, channels, least, True) if fixed else PLAIN
+        width = variant_width(variant, channels)
+        library.address("gemm.gemm", width, variant, tail.expression, tail.kinds)
     for size in 2, 4:
         library.address("winograd.to_tiles", FLOAT.name, size)
         library.address("winograd.from_tiles", size, epilogue.expression, epilogue.kinds)
-    library.address("gemm.gemm", _FALLBACK_WIDTH, False, plain(FLOAT), ())
+    library.address("gemm.gemm", _FALLBACK_WIDTH, PLAIN, plain(FLOAT), ())
     library.address("fallback.fallback", epilogue.expression, epilogue.kinds)
 
 
@@ -171,7 +174,7 @@ def _winograd(
     pitches = [round_up(channels, 16) | 16 for channels in (depth, out.channels)]
     fitting = _TILES_BYTES // (elements * max(pitches) * dtype.itemsize)
     least = 24 if b.panels.block.size < 2 * _TILES_BYTES else 54
-    block = round_up(max(fitting - fitting % b.tile_rows, least), b.tile_rows)
+    block = round_up(max(fitting - fitting % b.variant.rows, least), b.variant.rows)
     together = count >= schedule.threads * 24 and (count >= depth // 2 or count <= block)
     if together:
         share = at.Partition(count, round_up(ceil(count / block), schedule.threads), 2)

@@ -10,8 +10,11 @@ from layerbook.engines.buffers import Buffer, dense, round_up
 from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import target
 from layerbook.engines.cpu.arguments import WORD
+from layerbook.engines.cpu.integers import Integers
+from layerbook.engines.cpu.ops import Scaled
 from layerbook.engines.cpu.pairing import Pairs
 from layerbook.engines.cpu.schedule import KernelCall, Schedule
+from layerbook.engines.cpu.variants import PLAIN, Variant
 from layerbook.ops.fusion import FusedExpression
 from layerbook.ops.graph import FLOAT, Array, DType
 
@@ -38,27 +41,27 @@ class Epilogue(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """A GEMM's B operand. `operand` is the packed panels, or `pairs.factors` if paired."""
+    """A GEMM's B operand. `operand` is the packed panels, or the factors of scaled ones."""
 
     operand: Buffer
-    pairs: Pairs | None
+    scaled: Scaled | None
     unpacked: Buffer | None = None  # (out, in, 3, 3), for the fallback from Winograd's tiles
 
     @property
     def panels(self) -> Buffer:
-        return Buffer.of(self.pairs.panels, self.pairs) if self.pairs else self.operand
+        return Buffer.of(self.scaled.panels, self.scaled) if self.scaled else self.operand
 
     @property
-    def tile_rows(self) -> int:
-        return at.PAIRED_ROWS if self.pairs else target.TILE_ROWS
+    def variant(self) -> Variant:
+        return self.scaled.variant if self.scaled else PLAIN
 
     def passes(self, depth: int) -> int:
-        if self.pairs:
-            return len(self.pairs.terms.passes)
+        if self.scaled:
+            return self.scaled.passes
         return ceil(depth * target.TILE_VECTORS * target.VECTOR_BYTES / _PASS_BYTES) or 1
 
     def described(self, name: str) -> str:
-        return f"paired {name}" if self.pairs else name
+        return f"{self.variant.name} {name}".lstrip()
 
 
 def plain(dtype: DType) -> FusedExpression:
@@ -106,21 +109,23 @@ class Blocking(NamedTuple):
 def blocked(schedule: Schedule, count: int, b: Weights, depth: int) -> Blocking:
     """Split a GEMM into blocks of pixels (rows of A) by chunks of panels (columns of B)."""
     (groups, panels, *_, width), dtype = b.panels.shape, b.panels.dtype
-    columns, tiles, passes = panels * width, ceil(count / b.tile_rows), b.passes(depth)
-    work = groups * (count + 8) * columns / target.lanes(dtype) * (depth + 8) / 2
+    columns, tiles, passes = panels * width, ceil(count / b.variant.rows), b.passes(depth)
+    work = groups * (count + 8) * columns / target.lanes(dtype) * (depth / b.variant.terms + 8) / 2
     wanted = ceil(schedule.work_items(work) / groups)
-    row_bytes = (depth // passes + min(columns, 256)) * dtype.itemsize
+    row_bytes = (depth // passes // b.variant.terms + min(columns, 256)) * dtype.itemsize
     blocks = ceil(count / max(_BLOCK_BYTES // row_bytes, _LEAST_BLOCK))
     # The partial sums kept between passes must also fit in the cache.
     waiting = (passes > 1) * ceil(count / blocks) * columns * dtype.itemsize
     chunks = min(ceil(waiting / _BLOCK_BYTES) or 1, panels)
-    if depth * columns > count * (min(depth, columns) + columns):  # split the larger, b
-        wanted = min(wanted, schedule.threads) if b.pairs else wanted  # each chunk packs a anew
+    if depth // b.variant.terms * columns > count * (
+        min(depth, columns) + columns
+    ):  # split the larger, b
+        wanted = min(wanted, schedule.threads) if b.scaled else wanted  # each chunk packs a anew
         chunks = min(max(chunks, ceil(wanted / blocks)), panels)
     if groups * chunks % schedule.threads and wanted > 1:
         blocks = round_up(max(blocks, wanted // chunks), schedule.threads)
     return Blocking(
-        at.Partition(count, min(blocks, tiles), b.tile_rows), at.Partition(panels, chunks)
+        at.Partition(count, min(blocks, tiles), b.variant.rows), at.Partition(panels, chunks)
     )
 
 
@@ -134,11 +139,14 @@ def gemm_call(
     cut: Blocking,
     epilogue: Epilogue,
 ) -> KernelCall:
-    panels, block, offsets = b.panels, round_up(cut.pixels.largest, b.tile_rows), offsets.ravel()
-    width, pairing = panels.shape[-1], at.Pairing(*[0] * len(at.Pairing._fields))
-    passes = np.array_split(offsets, b.passes(offsets.size))
-    if b.pairs:
-        passes, pairing = _pairing(schedule, b.pairs, b.operand, offsets, block)
+    panels, block, offsets = b.panels, round_up(cut.pixels.largest, b.variant.rows), offsets.ravel()
+    width, packing = panels.shape[-1], at.Packing(*[0] * len(at.Packing._fields))
+    if isinstance(b.scaled, Pairs):
+        passes, packing = _for_pairs(schedule, b.scaled, b.operand, offsets, block)
+    elif b.scaled:
+        passes, packing = _for_integers(schedule, b.scaled, b.operand, offsets, block)
+    else:
+        passes = np.array_split(offsets, b.passes(offsets.size))
     waiting = (len(passes) > 1) * block * cut.panels.largest * width
     arguments = at.Gemm(
         a=a,
@@ -154,21 +162,21 @@ def gemm_call(
         own_block=cut.own_block,
         places=schedule.scratch(at.PLACES * block),
         partial=schedule.scratch(waiting, panels.dtype),
-        pairing=pairing,
+        packing=packing,
     )
-    kernel = "gemm.gemm", width, bool(b.pairs), epilogue.expression, epilogue.kinds
+    kernel = "gemm.gemm", width, b.variant, epilogue.expression, epilogue.kinds
     return KernelCall(kernel, arguments)
 
 
-def _pairing(
+def _for_pairs(
     schedule: Schedule, pairs: Pairs, factors: Buffer, offsets: Array, block: int
-) -> tuple[list[Array], at.Pairing]:
+) -> tuple[list[Array], at.Packing]:
     """Each pass's offsets into a packed tile of A, and the arguments for packing one."""
     terms = pairs.terms
     tap, channel, count = terms.chunks
     first = tap * terms.channels + channel
     pitch = at.PACKED_HEAD // at.PAIRED_ROWS + len(terms.passes[0]) * at.CHUNK
-    pairing = at.Pairing(
+    packing = at.Packing(
         factors=factors,
         group=terms.taps * terms.channels,
         chunks=_words(np.stack([offsets[first], first, count, -(-count // 3)], 1)),
@@ -176,9 +184,32 @@ def _pairing(
         packed=schedule.scratch(block * pitch, FLOAT),
         pitch=pitch,
         least_spreads=pairs.least_spreads,
+        spare=0,
     )
     steps = map(terms.steps, terms.passes)
-    return [chunk * at.PAIRED_ROWS * at.CHUNK + lane for chunk, lane, _ in steps], pairing
+    return [chunk * at.PAIRED_ROWS * at.CHUNK + lane for chunk, lane, _ in steps], packing
+
+
+def _for_integers(
+    schedule: Schedule, integers: Integers, factors: Buffer, offsets: Array, block: int
+) -> tuple[list[Array], at.Packing]:
+    """Each pass's offsets into a packed pixel, and the arguments for packing one."""
+    passes, variant = integers.runs.passes, integers.variant
+    runs, words = np.concatenate(passes), [*map(integers.runs.words, passes)]
+    # The last store of a run may reach a vector past its end. An odd number of cache lines keeps
+    # the pixels of a tile in different cache sets.
+    pitch = round_up(max(words) + 8, 16) | 16
+    packing = at.Packing(
+        factors=factors,
+        group=offsets.size,
+        chunks=_words(np.column_stack([offsets[runs[:, 0]], runs])),
+        passes=[0, *accumulate(map(len, passes))],
+        packed=schedule.scratch(block * (pitch + at.PACKED_HEAD // 4), FLOAT),
+        pitch=pitch,
+        least_spreads=integers.least_spreads,
+        spare=schedule.scratch(variant.rows * integers.panels.shape[-1], FLOAT),
+    )
+    return [*map(np.arange, words)], packing
 
 
 def _words(table: Array) -> Buffer:

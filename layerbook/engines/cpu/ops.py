@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from layerbook.engines.cpu.integers import Integers
 from layerbook.engines.cpu.pairing import Pairs
 from layerbook.ops.elementwise import CompositeFunction
 from layerbook.ops.graph import DType, Op, Shape, Value
@@ -10,6 +11,9 @@ from layerbook.ops.movement import View
 from layerbook.ops.windows import Sliding
 
 Algorithm = Literal["direct", "depthwise", "winograd2", "winograd4"]
+
+# Constant weights that are packed with their scales taken out. The kernel then scales its inputs.
+Scaled = Pairs | Integers
 
 multiply_add = CompositeFunction(
     "multiply_add", None, lambda a, b, c: a * b + c
@@ -44,15 +48,16 @@ class Part(NamedTuple):
     windows: tuple[Sliding, ...]
     positions: tuple[range, ...]
     has_alternatives: bool  # whether another image size could get another algorithm
-    pairs: Pairs | None
+    bits: int  # that the operands must keep
+    scaled: Scaled | None
 
 
 @dataclass(frozen=True)
 class Convolve(Op):
     """A convolution with packed weights and a chosen algorithm.
 
-    Each part's inputs are x and the packed weights (for a paired GEMM, `Pairs.factors`). A Winograd
-    part has a third: the unpacked weights, for its fallback.
+    Each part's inputs are x and the packed weights (if they are scaled, their `factors`). A
+    Winograd part has a third: the unpacked weights, for its fallback.
     """
 
     shape: Shape
@@ -72,7 +77,7 @@ class Product(Op):
 
     shape: Shape
     row_axes: int
-    pairs: Pairs | None
+    scaled: Scaled | None
 
     def result(self, *inputs: Value) -> tuple[Shape, DType]:
         return self.shape, inputs[0].dtype

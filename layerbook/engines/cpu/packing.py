@@ -1,7 +1,7 @@
 """Weight packing: lays out a GEMM's B operand in the column panels that the kernel reads.
 
 Packing is written as ops, so it is folded once for constant weights and run on each call for
-others. Only constant weights can be paired (see `pairing.py`).
+others. Only constant weights can be paired (`pairing.py`) or be integers (`integers.py`).
 """
 
 from math import ceil, prod
@@ -12,13 +12,17 @@ from layerbook.engines.buffers import round_up
 from layerbook.engines.constants import derived
 from layerbook.engines.cpu import target
 from layerbook.engines.cpu.arguments import CHUNK, PAIRED_WIDTH, POINTS
-from layerbook.engines.cpu.ops import Algorithm, Product
-from layerbook.engines.cpu.pairing import Pairs, paired
+from layerbook.engines.cpu.integers import in_integers
+from layerbook.engines.cpu.ops import Algorithm, Product, Scaled
+from layerbook.engines.cpu.pairing import paired
+from layerbook.engines.cpu.relaxing import needed_bits
+from layerbook.engines.cpu.variants import PAIRED, PLAIN, Variant, narrowest
 from layerbook.ops.elementwise import broadcast, cast
 from layerbook.ops.graph import DOUBLE, FLOAT, Array, DType, Shape, Value, constant
 from layerbook.ops.linear import MatMul
 from layerbook.ops.movement import pad, reshape, transpose
 
+TILE_BITS = 16  # Winograd's transforms magnify rounding errors too much for fewer
 _MOST_PAIRED = 1 << 23  # weights; a larger layer is memory-bound, so pairing gains nothing
 
 
@@ -59,27 +63,45 @@ def in_panels(b: Value) -> Value:
     return transpose(reshape(b, (*b.shape[:3], b.shape[3] // width, width)), (0, 3, 1, 2, 4))
 
 
-def is_worth_pairing(taps: int, channels: int, columns: int) -> bool:
-    """Compares cycles per pixel for the paired and the plain GEMM.
+def best_variant(taps: int, channels: int, columns: int, bits: int, may_pair: bool) -> Variant:
+    """For constant weights in float32, the variant that takes the fewest cycles for a pixel.
 
     The number of pixels is ignored, so that a new image size never needs a new kernel.
     """
-    if not target.SPARE_ADDERS or taps * channels * columns > _MOST_PAIRED:
-        return False
-    packing = 12 * taps * ceil(channels / CHUNK) + 20
-    pairs = ceil(columns / PAIRED_WIDTH) * (2.2 * taps * ceil(channels / 3) + 3) + packing
-    plain = _panel_cost(columns, panel_width(columns, FLOAT), FLOAT) * taps * channels / 32
-    return pairs < plain
+    lanes, narrow = target.lanes(FLOAT), narrowest(bits)
+    vectors = _panel_cost(columns, panel_width(columns, FLOAT), FLOAT) / lanes
+    cycles = {PLAIN: vectors * taps * channels / 2}
+    if may_pair and target.SPARE_ADDERS and taps * channels * columns <= _MOST_PAIRED:
+        packing = 12 * taps * ceil(channels / CHUNK) + 20
+        terms = 3 * taps * ceil(channels / 3)
+        cycles[PAIRED] = ceil(columns / PAIRED_WIDTH) * (PAIRED.cost * terms + 3) + packing
+    if narrow != PLAIN:
+        packing, terms = (
+            3 * taps * ceil(channels / lanes) + 6,
+            taps * round_up(channels, narrow.terms),
+        )
+        cycles[narrow] = vectors * (narrow.cost * terms / 2 + 1) + packing
+    return min(cycles, key=cycles.__getitem__)
 
 
-def packed_weights(b: Value, fast_paths: bool) -> tuple[Value, Pairs | None]:
-    """Pack (groups, taps, channels, columns) as (panels, None) or (factors, pairs)."""
-    suits = fast_paths and b.constant and b.dtype == FLOAT and is_worth_pairing(*b.shape[1:])
-    pairs = derived(b, paired) if suits else None
-    return (constant(pairs.factors), pairs) if pairs else (in_panels(b), None)
+def variant_width(variant: Variant, columns: int) -> int:
+    return PAIRED_WIDTH if variant == PAIRED else panel_width(columns, FLOAT)
 
 
-def packed_tiles(b: Value, algorithm: Algorithm) -> tuple[Value, Pairs | None]:
+def packed_weights(b: Value, bits: int, may_pair: bool) -> tuple[Value, Scaled | None]:
+    """Pack (groups, taps, channels, columns) as (panels, None) or as (factors, scaled weights)."""
+    if b.constant and b.dtype == FLOAT:
+        _, taps, channels, columns = b.shape
+        variant, scaled = best_variant(taps, channels, columns, bits, may_pair), None
+        if variant.instruction:
+            scaled = derived(b, in_integers, variant, variant_width(variant, columns))
+            variant = best_variant(taps, channels, columns, 32, may_pair)
+        if found := scaled or (derived(b, paired) if variant == PAIRED else None):
+            return constant(found.factors), found
+    return in_panels(b), None
+
+
+def packed_tiles(b: Value, algorithm: Algorithm, bits: int) -> tuple[Value, Scaled | None]:
     """Winograd-transform and pack 3x3 weights, with one GEMM group per position in a tile."""
     transform = constant(_WINDOW_TRANSFORMS[algorithm])
     elements = transform.shape[0]
@@ -87,7 +109,9 @@ def packed_tiles(b: Value, algorithm: Algorithm) -> tuple[Value, Pairs | None]:
         # In float32 the last bits would depend on how many threads NumPy's BLAS has.
         taps = cast(reshape(b, (9, b.size // 9)), DOUBLE)
         tiles = cast(MatMul()(cast(transform, DOUBLE), taps), FLOAT)
-        return packed_weights(reshape(tiles, (elements, 1, *b.shape[2:])), True)
+        return packed_weights(
+            reshape(tiles, (elements, 1, *b.shape[2:])), max(bits, TILE_BITS), True
+        )
     panels = transpose(in_panels(b), (2, 1, 0, 3, 4))  # pack first, while they are smaller
     tiles = packed_product(
         transform, reshape(panels, (9, panels.size // 9)), (elements, panels.size // 9)
@@ -103,5 +127,7 @@ def packed_product(a: Value, b: Value, shape: Shape, fast_paths: bool = False) -
         batch = list(shape[:-2])
         a = reshape(broadcast(a, (*batch, *a.shape[-2:])), (prod(batch), *a.shape[-2:]))
         b = broadcast(b, (*batch, depth, columns))
-    b, pairs = packed_weights(reshape(b, (prod(batch), 1, depth, columns)), fast_paths)
-    return Product(shape, int(prod(batch) > 1), pairs)(a, b)
+    b, scaled = packed_weights(
+        reshape(b, (prod(batch), 1, depth, columns)), needed_bits(b), fast_paths
+    )
+    return Product(shape, int(prod(batch) > 1), scaled)(a, b)

@@ -21,13 +21,14 @@ from math import ceil
 import numpy as np
 
 from layerbook.engines.buffers import aligned_empty
-from layerbook.engines.cpu.arguments import CHUNK, LIFT, PAIRED_WIDTH, TRAILER
+from layerbook.engines.cpu.arguments import CHUNK, LIFT, PAIRED_WIDTH
+from layerbook.engines.cpu.balancing import inverse, is_pruned, sizes
 from layerbook.engines.cpu.fast_paths import has_whole_column
+from layerbook.engines.cpu.variants import PAIRED, Variant
 from layerbook.ops.graph import FLOAT, Array
 
 _PASS_CHUNKS = 16  # so that a block of pixels stays in the cache, and the sums stay short
 _IGNORED = 2.0**-8  # relative to a typical weight; one in 400 trained weights is smaller
-_LEAST = 2.0**-80  # the smallest scale, which must not underflow when divided by LIFT
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,11 @@ class Pairs:
     """(groups, panels, rows, width). Each pass ends in two rows: sum(b0 b1), and column scales."""
     least_spreads: list[int]
     """For each group: a pixel is paired only if sum(|inputs|) / max(|inputs|) reaches this."""
+    variant: Variant = PAIRED
+
+    @property
+    def passes(self) -> int:
+        return len(self.terms.passes)
 
 
 def paired(weights: Array) -> Pairs | None:
@@ -81,7 +87,7 @@ def paired(weights: Array) -> Pairs | None:
     groups, taps, channels, columns = weights.shape
     terms, depth, count = Terms(taps, channels), taps * channels, ceil(columns / PAIRED_WIDTH)
     passes = [terms.steps(chunks)[2] for chunks in terms.passes]
-    height = sum(steps.size + TRAILER for steps in passes)
+    height = sum(steps.size + PAIRED.trailer for steps in passes)
     factors = aligned_empty((groups, depth), FLOAT)
     panels = aligned_empty((groups, count, height, PAIRED_WIDTH), FLOAT)
     padded = np.zeros((depth + 1, count * PAIRED_WIDTH), FLOAT)
@@ -97,9 +103,9 @@ def paired(weights: Array) -> Pairs | None:
         with np.errstate(all="ignore"):
             if has_whole_column(b):
                 return None
-            rows, scales[:columns] = _sizes(b)
-            b *= (signs * _inverse(rows))[:, None]
-            b *= _inverse(scales[:columns])
+            rows, scales[:columns] = sizes(b)
+            b *= (signs * inverse(rows))[:, None]
+            b *= inverse(scales[:columns])
         if not _are_moderate(rows, scales):
             return None
         factors[group], start = signs * rows, 0
@@ -109,7 +115,7 @@ def paired(weights: Array) -> Pairs | None:
             live = np.count_nonzero(np.append(rows, 0)[steps])
             small = np.add.reduce(np.abs(taken) < _IGNORED, (0, 1), np.uint16)
             most = int(small[scales > 0].max()) - (steps.size - live)
-            if most > 4 + live / 32:  # far more than chance gives, as in a pruned layer
+            if is_pruned(int(most), int(live)):
                 return None
             least_spreads[group] = max(least_spreads[group], int(most) + 2)
             trailer = np.einsum("ij,ij->j", taken[:, 0], taken[:, 1]), scales / LIFT
@@ -120,29 +126,6 @@ def paired(weights: Array) -> Pairs | None:
     return Pairs(terms, factors.reshape(groups, taps, channels), panels, least_spreads)
 
 
-def _sizes(b: Array) -> tuple[Array, Array]:
-    """Power-of-two scales for rows (at most 1) and columns, whose outer product is about |b|."""
-    size = np.abs(b)
-    totals = np.einsum("ij->i", size)  # not BLAS, whose rounding depends on its thread count
-    live = totals != 0  # decided now, since later totals may underflow to 0
-
-    def balanced(totals: Array) -> tuple[Array, Array]:
-        rows = _rounded(totals / totals.max(), live)
-        columns = np.einsum("i,ij->j", _inverse(rows), size)
-        return rows, _rounded(columns / len(rows), columns != 0)
-
-    _, columns = balanced(totals)
-    return balanced(np.einsum("ij,j->i", size, _inverse(columns)))
-
-
-def _rounded(sizes: Array, live: Array) -> Array:
-    return np.where(live, np.exp2(np.round(np.log2(np.maximum(sizes, _LEAST)))), 0)
-
-
-def _inverse(sizes: Array) -> Array:
-    return np.where(sizes == 0, 0, 1 / sizes)
-
-
 def _are_moderate(rows: Array, columns: Array) -> bool:
     """Whether no scale is far above the median, or near overflow or underflow.
 
@@ -150,5 +133,5 @@ def _are_moderate(rows: Array, columns: Array) -> bool:
     """
     if not (np.isfinite(columns).all() and 2.0**-30 < columns.max() < 2.0**30):
         return False
-    usual_row, usual_column = (np.median(sizes[sizes > 0]) for sizes in (rows, columns))
+    usual_row, usual_column = (np.median(each[each > 0]) for each in (rows, columns))
     return bool(usual_row > 2.0**-20 and usual_column > 2.0**-8 * columns.max())

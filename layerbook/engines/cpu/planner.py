@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -22,10 +23,12 @@ from layerbook.engines.cpu import (
 )
 from layerbook.engines.cpu.algorithms import choose, for_convolution
 from layerbook.engines.cpu.arguments import WORD
+from layerbook.engines.cpu.attention import by_head
 from layerbook.engines.cpu.ops import Convolve, Patches, Product, Reorder, multiply_add
-from layerbook.engines.cpu.schedule import KernelCall, Schedule
+from layerbook.engines.cpu.relaxing import unrounded
+from layerbook.engines.cpu.schedule import KernelCall, PlanTable, Schedule
 from layerbook.engines.cpu.slicing import EachSlice, Result, sliced
-from layerbook.engines.planning import BasePlanner, batch_first
+from layerbook.engines.planning import BasePlanner
 from layerbook.errors import DeviceError
 from layerbook.ops.activations import sigmoid
 from layerbook.ops.elementwise import Broadcast, broadcast_shapes
@@ -53,7 +56,11 @@ def plan_graph(
     `whole` is False for the inner graph that runs on one slice of a batch, or one step of a Scan.
     """
     if whole:
-        graph = deduplicated(expanded(graph, _NATIVE))
+        graph = verified("attention", graph, graph.rewritten(partial(by_head, threads=threads)))
+        graph = expanded(graph, _NATIVE)
+        if not graph.saved and not layouts:  # a gradient is that of the roundings as they are
+            graph = verified("relaxing", graph, graph.rewritten(unrounded))
+        graph = deduplicated(graph)
         graph = verified("batch slicing", graph, sliced(graph, threads))
         looped = graph.rewritten(partial(scan.as_loop, threads=threads))
         graph = verified("loop selection", graph, looped)
@@ -93,6 +100,11 @@ def _takes_epilogue(value: Value, operands: Sequence[Value], result: Value) -> b
     return alike and all(_kind(operand, value) for operand in operands)
 
 
+def _outermost(x: Buffer, axes: int) -> list[int]:
+    """The buffer's axis order, with its first axes moved outermost."""
+    return [*range(axes), *(axis for axis in x.order if axis >= axes)]
+
+
 def _is_global_average(value: Value) -> bool:
     op = value.op
     return (
@@ -110,6 +122,7 @@ class _Planner(BasePlanner):
                 "Half needs a processor with F16C; use Float, or the reference device"
             )
         self.slices: dict[Value, list[Buffer]] = {}  # the results of an EachSlice
+        self.inner_plans: dict[Any, tuple[Schedule, list[Buffer], PlanTable]] = {}
         self.copies: dict[Value, list[Buffer]] = {}  # each value's copies in other layouts
         self.picked: dict[Value, Buffer] = {}  # the pooled values, which argmax pooling also writes
         # In-place concatenation: maps a value to the Concat or Reorder that will contain it, and
@@ -232,26 +245,38 @@ class _Planner(BasePlanner):
 
     def each_slice(self, value: Value, op: EachSlice) -> Buffer:
         inputs = [self.buffer(x) for x in value.inputs]
-        layouts = [x.strides for x in inputs]
-        inner, parts = plan_graph(op.graph, 1, layouts, self.fast_paths, whole=False)
-        arrays: list[Buffer | int] = []
-        for x, cut in zip(inputs, op.sliced):
-            arrays += x, cut and x.shape[0] // op.count * x.strides[0] * x.dtype.itemsize
-        self.slices[value] = []
-        for y in parts:
-            shape = (y.shape[0] * op.count, *y.shape[1:])
-            self.slices[value].append(Buffer.new(shape, y.dtype, batch_first(y)))
-            arrays += self.slices[value][-1], y.block.size
-        layout = inner.plan_table(len(inputs) + len(parts))
+        # Layers of one kind, such as a model's attentions, share one inner graph and so one plan.
+        layouts = tuple(x.strides for x in inputs)
+        if (key := (op.graph.inputs, layouts)) not in self.inner_plans:
+            inner, parts = plan_graph(op.graph, 1, layouts, self.fast_paths, whole=False)
+            self.inner_plans[key] = inner, parts, inner.plan_table(len(inputs) + len(parts))
+        inner, parts, layout = self.inner_plans[key]
+        self.slices[value] = [
+            Buffer.new(op.whole(y.shape), y.dtype, _outermost(y, len(op.counts))) for y in parts
+        ]
+        arrays: list[Any] = []
+        shapes = [x.shape for x in op.graph.inputs] + [y.shape for y in parts]
+        for x, own in zip([*inputs, *self.slices[value]], shapes):
+            steps = [
+                n * stride * x.dtype.itemsize * (n < m)
+                for n, m, stride in zip(own, x.shape, x.strides)
+            ]
+            arrays += x, *[0] * (at.SLICED_AXES - len(op.counts)), *[*steps, 0][: len(op.counts)]
+        counts, slices = [1] * (at.SLICED_AXES - len(op.counts)) + [*op.counts], prod(op.counts)
         table = Buffer.of(layout.table, (layout, inner))  # the owner keeps its constants alive
         memory = self.schedule.scratch(layout.size // WORD.itemsize)
         ticks = np.zeros(len(inner.steps) + 1, WORD)
         call = KernelCall(
-            ("thread_pool.repeat",), at.Repeat(table, arrays, memory, Buffer.of(ticks))
+            ("thread_pool.repeat",), at.Repeat(table, counts, arrays, memory, Buffer.of(ticks))
         )
-        steps = tuple(step._replace(flops=op.count * step.flops) for step in inner.steps)
-        self.schedule.add(f"{len(steps)} steps on each slice", op.count, call)
-        self.schedule.amend(flops=sum(step.flops for step in steps), inner=steps, ticks=ticks)
+        inside = tuple(
+            step._replace(
+                flops=slices * step.flops, origin=value.origin if op.is_one_layer else step.origin
+            )
+            for step in inner.steps
+        )
+        self.schedule.add(f"{len(inside)} steps on each slice", slices, call)
+        self.schedule.amend(flops=sum(step.flops for step in inside), inner=inside, ticks=ticks)
         return table
 
     def loop(self, value: Value, op: scan.Loop) -> Buffer:
@@ -297,9 +322,9 @@ class _Planner(BasePlanner):
             return self.convolution(value, op.first, arguments, epilogue)
         a, b = self.buffer(arguments[0]), self.dense(arguments[1])
         a = a if op.first.row_axes else self.reshaped(a, (1, prod(a.shape[:-1]), a.shape[-1]))
-        a = self.adjacent(a, range(3)) if op.first.pairs else a
+        a = self.adjacent(a, range(3)) if op.first.scaled else a
         out = Buffer.new(value.shape, value.dtype)
-        weights = gemm.Weights(b, op.first.pairs)
+        weights = gemm.Weights(b, op.first.scaled)
         gemm.matmul(self.schedule, a, op.first.row_axes or 1, weights, out, epilogue)
         return out
 
@@ -311,8 +336,11 @@ class _Planner(BasePlanner):
         for part in op.parts:
             x, packed = self.buffer(next(remaining)), self.dense(next(remaining))
             unpacked = self.in_place(next(remaining)) if "winograd" in part.algorithm else None
-            weights = gemm.Weights(packed, part.pairs, unpacked)
-            buffers.append((self.adjacent(x, order) if part.pairs else x, weights))
+            x = self.adjacent(x, order) if part.scaled else x
+            spans_pixels = part.scaled and part.scaled.factors.shape[2] > x.shape[1]
+            if spans_pixels and x.strides[-1] != x.shape[1]:  # they must lie side by side
+                x = self.copied(x, Buffer.new(x.shape, x.dtype, order))
+            buffers.append((x, gemm.Weights(packed, part.scaled, unpacked)))
         depthwise = [part.algorithm for part in op.parts] == ["depthwise"]
         if depthwise and value in self.averaged and value.shape[3] <= _LONGEST_ROW:
             self.row_sums[value] = Buffer.new((*value.shape[:3], 1), value.dtype, order)

@@ -5,6 +5,7 @@ layers.
 """
 
 from dataclasses import dataclass, replace
+from operator import mul
 
 from layerbook.ops.elementwise import Broadcast, Elementwise
 from layerbook.ops.graph import (
@@ -32,11 +33,18 @@ _LIGHT = 1 << 16  # this many weights stay in the cache from one slice to the ne
 
 @dataclass(frozen=True, eq=False)
 class EachSlice(Op):
-    """Runs a graph on each of `count` slices. Inputs that are not `sliced` go to it whole."""
+    """Runs a graph on each slice of its inputs, cut `counts` times along their first axes.
+
+    An input that is no longer than the graph's own along an axis goes to each slice whole.
+    """
 
     graph: Graph
-    count: int
-    sliced: tuple[bool, ...]
+    counts: tuple[int, ...]
+    is_one_layer: bool = False
+
+    def whole(self, part: Shape) -> Shape:
+        """The shape of a result, from that of one slice's."""
+        return *map(mul, part, self.counts), *part[len(self.counts) :]
 
     def result(self, *inputs: Value) -> tuple[Shape, DType]:
         return (), inputs[0].dtype  # no array: each Result has one of its outputs
@@ -52,7 +60,7 @@ class Result(Op):
         each = inputs[0].op
         assert isinstance(each, EachSlice)
         y = each.graph.results[self.position]
-        return (y.shape[0] * each.count, *y.shape[1:]), y.dtype
+        return each.whole(y.shape), y.dtype
 
 
 def sliced(graph: Graph, threads: int) -> Graph:
@@ -101,7 +109,7 @@ def sliced(graph: Graph, threads: int) -> Graph:
     inner = Graph(
         tuple(arguments.values()), *(tuple(new[x] for x in xs) for xs in (outputs, saved))
     )
-    op = EachSlice(inner, batch // size, tuple(cut for _, cut in arguments))
+    op = EachSlice(inner, (batch // size,))
     with made_by(f"up to {list(inside)[-1].origin}"):
         each = op(*(x for x, _ in arguments))
     new = {x: Result(i)(each) for i, x in enumerate(outputs + saved)}

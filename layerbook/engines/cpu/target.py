@@ -59,6 +59,8 @@ FEATURES = _flattened(_FEATURES)
 
 AVX512 = _FEATURES.get("avx512f", False)
 AVX2 = _FEATURES.get("avx2", False)
+VNNI = _FEATURES.get("avx512vnni" if AVX512 else "avxvnni", False) and AVX2
+DOT_PRODUCT = _FEATURES.get("dotprod", False)
 CONVERTS_HALF = AVX2 or _FEATURES.get("f16c", False) or not X86
 
 VECTOR_BYTES = 64 if AVX512 else 32 if AVX2 else 16

@@ -229,5 +229,5 @@ def _only_rounds(reader: Value, x: Value) -> bool:
 
 
 def _narrow(value: Value) -> Value:
-    widens = value.op == Cast(FLOAT) and value.inputs[0].dtype == HALF
+    widens = isinstance(value.op, Cast) and value.dtype == FLOAT and value.inputs[0].dtype == HALF
     return value.inputs[0] if widens else value

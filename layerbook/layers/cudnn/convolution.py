@@ -109,9 +109,13 @@ class ConvolvingLayer(AffineLayer):
 class ConvolutionLayer(ConvolvingLayer):
     """activation(convolution + bias), with a weight of shape (bands, inputs / groups, *window)."""
 
+    weight_scale: OptionalWeight = False
+    """For each band, what its weights are multiplied by. They can then be stored as int8."""
+
     def lower(self, scope: Scope, x: Value, weight: Value | None = None) -> Value:
         windows = sliding(plane_of(x), self.window, self.stride, self.dilation, self.padding)
         weight = self.filters(scope, x, weight, (self.bands, self.bands_per_group(x)), windows)
+        weight = self.in_bits(scope, weight, 0, self.bands_per_group(x))
         return self.finish(scope, Convolution(windows, self.groups)(x, weight), 1, self.activation)
 
 

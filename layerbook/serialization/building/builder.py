@@ -40,7 +40,7 @@ from layerbook.tensor import Tensor
 # How many values a graph may compute while it is read, on top of 16 times as many as it stores.
 # Weights have their own limit, because some files fill them with ConstantOfShape.
 MOST_MADE = {"constant values": 2**25, "weights": 2**28}
-PRECISION_NAMES = {dtype: name for name, dtype in PRECISIONS.items()}
+PRECISION_NAMES = {dtype: name for name, dtype in PRECISIONS.items() if name != "Int8"}
 _SHARED_BY_FORKS = "_allowance", "_parameters", "_reordered", "_keys", "_least"
 _NEW_NAME = re.compile(
     r"\b_L\d+\b"

@@ -1,18 +1,19 @@
 """The GEMM microkernel, behind every non-depthwise convolution and matrix product."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from typing import Any, NamedTuple
 
 from layerbook.engines.cpu import target
-from layerbook.engines.cpu.arguments import PAIRED_ROWS, PLACES, TRAILER, Gemm
-from layerbook.engines.cpu.kernels import pairing
+from layerbook.engines.cpu.arguments import PLACES, Gemm
+from layerbook.engines.cpu.kernels import integers, pairing
 from layerbook.engines.cpu.kernels.bridge import Kernel, inline, kernel, reader, span, traced
 from layerbook.engines.cpu.kernels.expressions import EpilogueEmitter
 from layerbook.engines.cpu.kernels.pointers import Pointer
 from layerbook.engines.cpu.kernels.vectors import Vector, splat, when
 from layerbook.engines.cpu.target import TILE_ROWS
+from layerbook.engines.cpu.variants import PAIRED, Variant
 from layerbook.ops.fusion import FusedExpression
 
 _LINE = 64  # bytes
@@ -43,45 +44,48 @@ def _locate(m: Any, start: int, count: int, room: int) -> None:
 
 
 class _Method(NamedTuple):
-    """The inner loop of a register tile: plain FMAs, or paired terms (see `cpu.pairing`)."""
+    """The code of one of the variants in `cpu.variants`."""
 
-    rows: int
-    terms: int  # terms of the reduction per step
-    trailer: int  # extra rows that follow each pass in a panel
     prepare: Any  # Numba code that packs a block of A before each pass
     tile: Callable[..., Any]  # returns pointers to a tile's rows of A
     step: Callable[..., Any]
-    settled: Callable[..., Any]
+    settled: Callable[..., Any]  # turns a pass's sums into its results
 
 
 def _rows_of(m: Any, a: Pointer, top: Vector) -> tuple[Pointer, ...]:
     return tuple(a + m.places[(top + r) * PLACES] for r in range(TILE_ROWS))
 
 
-def _step(sums: Any, a: Any, k: Vector, b: Pointer) -> list[Any]:
-    lanes = sums[0][0].lanes
-    weights = [(b + v * lanes).load(lanes) for v in range(len(sums[0]))]
-    return [[w * x[k] + y for w, y in zip(weights, row)] for x, row in zip(a, sums)]
-
-
-_PLAIN = _Method(
-    TILE_ROWS, 1, 0, inline(lambda m, a, group, number, count: None), _rows_of, _step,
-    lambda sums, tile, trailer: sums,
-)  # fmt: skip
-_PAIRED = _Method(
-    PAIRED_ROWS, 3, TRAILER, pairing.pack, pairing.tile, pairing.step, pairing.settled
-)
+def _step(add: Callable[..., Vector], sums: Any, a: Any, k: Vector, b: Pointer) -> list[Any]:
+    like = sums[0][0]
+    weights = [(b + v * like.lanes).load(like.lanes) for v in range(len(sums[0]))]
+    inputs = (like.filled(x[k]) for x in a)
+    return [[add(y, x, w) for w, y in zip(weights, row)] for row, x in zip(sums, inputs)]
 
 
 @cache
-def _accumulator(method: _Method, width: int, rows: int) -> Any:
+def _method(variant: Variant) -> _Method:
+    if variant == PAIRED:
+        return _Method(pairing.pack, pairing.tile, pairing.step, pairing.settled)
+    if variant.instruction:
+        step = partial(_step, integers.INSTRUCTIONS[variant.instruction][0])
+        settled = partial(integers.settled, variant)
+        return _Method(integers.packer(variant), integers.tile, step, settled)
+    nothing, step = inline(lambda m, a, group, number, count: None), partial(_step, _fma)
+    return _Method(nothing, _rows_of, step, lambda sums, tile, trailer: sums)
+
+
+def _fma(total: Vector, a: Vector, b: Vector) -> Vector:
+    return b * a + total
+
+
+@cache
+def _accumulator(method: Callable[..., Any], terms: int, width: int, rows: int) -> Any:
     @traced
     def step(sums: Any, tile: Any, k: Vector, b: Pointer, ahead: Pointer, pace: Vector) -> Any:
-        for term in range(method.terms):
+        for term in range(terms):
             (ahead + pace * term).prefetch()
-        return (*map(tuple, method.step(sums[:rows], tile, k, b)), *sums[rows:])
-
-    terms = method.terms
+        return (*map(tuple, method(sums[:rows], tile, k, b)), *sums[rows:])
 
     @inline
     def accumulate(
@@ -95,34 +99,45 @@ def _accumulator(method: _Method, width: int, rows: int) -> Any:
     return accumulate
 
 
-def gemm(width: int, paired: bool, expression: FusedExpression, kinds: tuple[str, ...]) -> Kernel:
+def gemm(
+    width: int, variant: Variant, expression: FusedExpression, kinds: tuple[str, ...]
+) -> Kernel:
     """A GEMM whose tiles of a few pixels by `width` channels stay in registers.
 
     The epilogue is applied as they are stored. A long reduction is split into passes (K blocking),
     so that the parts of A and B in use stay in the cache.
     """
-    epilogue, method = EpilogueEmitter(expression, kinds), _PAIRED if paired else _PLAIN
+    epilogue, method, paired = (
+        EpilogueEmitter(expression, kinds),
+        _method(variant),
+        variant == PAIRED,
+    )
     dtype, open_operands = epilogue.dtype, epilogue.open
     read, line = reader(Gemm, dtype), _LINE // dtype.itemsize
     lanes = _LINE // dtype.itemsize if paired else target.lanes(dtype)
-    height, terms, trailer, prepare = method[:4]
-    tile_at, settled = traced(method.tile), traced(method.settled)
-    full_tile, four_rows, two_rows = (_accumulator(method, width, n) for n in (height, 4, 2))
-    mixed_tile = _accumulator(_PAIRED._replace(step=pairing.mixed_step), width, height)
+    height, terms, trailer, prepare = variant.rows, variant.words, variant.trailer, method.prepare
+    tile_at = traced(method.tile)
+    settled = traced(lambda sums, tile, trailer: method.settled(sums, tile, trailer))
+    full_tile, four_rows, two_rows = (
+        _accumulator(method.step, terms, width, n) for n in (height, 4, 2)
+    )
+    mixed_tile = _accumulator(pairing.mixed_step, terms, width, height)
     all_paired, columns = pairing.all_paired, range(0, width, lanes)
+    is_rounded, all_rounded = bool(variant.instruction), integers.all_rounded
+    in_floats = integers.in_floats(variant, width)
     zeros = traced(lambda: ((splat(0, dtype, lanes),) * len(columns),) * height)
 
     @traced
-    def resumed(sums: Any, partial: Pointer) -> tuple[Any, ...]:
+    def resumed(sums: Any, waiting: Pointer) -> tuple[Any, ...]:
         return tuple(
-            tuple(y + (partial + (r * width + c)).load(lanes) for c, y in zip(columns, row))
+            tuple(y + (waiting + (r * width + c)).load(lanes) for c, y in zip(columns, row))
             for r, row in enumerate(sums)
         )
 
     @traced
-    def suspend(sums: Any, partial: Pointer) -> None:
+    def suspend(sums: Any, waiting: Pointer) -> None:
         for i, y in enumerate(chain(*sums)):
-            (partial + i * lanes).store(y)
+            (waiting + i * lanes).store(y)
 
     @traced
     def write(sums: Any, out: Pointer, operands: Any, places: Pointer, at: Any) -> None:
@@ -193,11 +208,14 @@ def gemm(width: int, paired: bool, expression: FusedExpression, kinds: tuple[str
                     else:
                         sums = two_rows(zeros(), tile, offsets, steps, b, ahead, pace)
                     sums, ahead = settled(sums, tile, end), ahead + steps * terms * pace
-                    partial = m.partial + ((panel - first) * room + top) * width
+                    if is_rounded and not all_rounded(tile):
+                        in_floats(m, a, group, number, top, tile, b)
+                        sums = resumed(sums, m.packing.spare)
+                    waiting = m.partial + ((panel - first) * room + top) * width
                     if number:
-                        sums = resumed(sums, partial)
+                        sums = resumed(sums, waiting)
                     if more:
-                        suspend(sums, partial)
+                        suspend(sums, waiting)
                         continue
                     at = column, channel, m.out.channels - left
                     write(sums, m.out.pixels.data, operands, places, at)

@@ -118,7 +118,7 @@ def _copy_pixel(x: Any, factors: Any, lift: float, table: Any, chunks: int, out:
 @inline
 def pack(m: Any, a: Any, group: int, number: int, count: int) -> None:
     """Pack one pass of a block's pixels: multiply by the factors, then normalise each pixel."""
-    p = m.pairing
+    p = m.packing
     first, chunks = p.passes[number], p.passes[number + 1] - p.passes[number]
     factors, table = p.factors + group * p.group, p.chunks + first * CHUNK_WORDS
     for i in range(count + count % 2):  # tiles run an even number of rows, so pack one extra
@@ -145,7 +145,7 @@ def all_paired(packed: Pointer, rows: Vector) -> Vector:
 
 
 def tile(m: Any, a: Pointer, top: Vector) -> Pointer:
-    packed: Pointer = m.pairing.packed + top * m.pairing.pitch
+    packed: Pointer = m.packing.packed + top * m.packing.pitch
     return packed
 
 

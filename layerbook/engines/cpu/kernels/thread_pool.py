@@ -127,9 +127,12 @@ def repeat() -> Kernel:
         bases[at.SCRATCH] = address_of(bases) + plan[at.SCRATCH_START]
         bases[at.ARENA] = address_of(bases) + plan[at.THREAD_BYTES]
         for i in range(plan[at.ARRAYS]):
-            bases[at.FIRST_ARRAY + i] = (
-                resolve(r.arrays[2 * i], outer) + work_item * r.arrays[2 * i + 1]
-            )
+            array, rest = r.arrays + (at.SLICED_AXES + 1) * i, work_item
+            address = resolve(array[0], outer)
+            for axis in range(at.SLICED_AXES - 1, -1, -1):
+                address += rest % r.counts[axis] * array[1 + axis]
+                rest //= r.counts[axis]
+            bases[at.FIRST_ARRAY + i] = address
         for number in range(plan[at.STEPS]):
             if work_item == 0:
                 r.ticks[number] = _ticks()

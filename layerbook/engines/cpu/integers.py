@@ -1,0 +1,135 @@
+"""Weights for the integer GEMMs, which multiply two or four times as many terms as an FMA.
+
+The kernel scales each pixel's inputs as it packs them, so nothing is calibrated. A long sum is
+taken in passes, each with scales of its own.
+
+For Half, inputs and weights are int16. A pixel's inputs get a 2-norm of INPUT_NORM, and an output's
+weights one of WEIGHT_NORM, so by Cauchy-Schwarz their int32 sum cannot overflow. That is about as
+exact as float16 while the inputs that an output ignores are not the only large ones. A pixel where
+they might be, or that is not finite, is multiplied in floats.
+
+For Int8, the weights are those of the layer, and a pixel's inputs span 255 steps that include 0.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import ceil, sqrt
+
+import numpy as np
+
+from layerbook.engines.buffers import aligned_empty, round_up
+from layerbook.engines.cpu import balancing
+from layerbook.engines.cpu.arguments import SPREAD_UNIT, WEIGHT_NORM
+from layerbook.engines.cpu.fast_paths import has_whole_column
+from layerbook.engines.cpu.variants import Variant
+from layerbook.ops.graph import FLOAT, Array
+
+# Terms in a pass. Of more, int16 would keep fewer bits than float16 does.
+_MOST_TERMS = {16: 512, 8: 1024}
+_IGNORED = 2.0**-10  # relative to an output's typical weight; one in 1,300 trained ones is smaller
+
+
+@dataclass(frozen=True)
+class Runs:
+    """The order of the reduction axis: runs of inputs that are adjacent in memory, in passes."""
+
+    taps: int
+    channels: int
+    variant: Variant
+
+    @cached_property
+    def passes(self) -> list[Array]:
+        """For each run in each pass: its first term, its length, and its place among the packed."""
+        most = _MOST_TERMS[self.variant.bits]
+        longest = round_up(ceil(self.channels / ceil(self.channels / most)), 16)
+        tap, channel = np.mgrid[: self.taps, : self.channels : longest].reshape(2, -1)
+        runs = np.stack(
+            [tap * self.channels + channel, np.minimum(self.channels - channel, longest)], 1
+        )
+        found = []
+        for some in np.array_split(runs, ceil(len(runs) / max(most // runs[0, 1], 1))):
+            padded = -(-some[:, 1] // self.variant.terms) * self.variant.terms
+            found.append(np.column_stack([some, np.cumsum(padded) - padded]))
+        return found
+
+    def words(self, runs: Array) -> int:
+        return ceil(int(runs[-1, 1:].sum()) / self.variant.terms)
+
+
+@dataclass(frozen=True, eq=False)
+class Integers:
+    runs: Runs
+    factors: Array
+    """(groups, taps, channels): the scale taken out of each weight row, to apply to inputs."""
+    panels: Array
+    """(groups, panels, rows, width) words. Each pass ends in its columns' scales and sums."""
+    least_spreads: list[int]
+    """For each group: the least 1-norm / 2-norm of a pixel that is rounded, times SPREAD_UNIT."""
+
+    @property
+    def variant(self) -> Variant:
+        return self.runs.variant
+
+    @property
+    def passes(self) -> int:
+        return len(self.runs.passes)
+
+
+def in_integers(weights: Array, variant: Variant, width: int) -> Integers | None:
+    """Pack (groups, taps, channels, columns), or None if rounding would often be inaccurate."""
+    groups, taps, channels, columns = weights.shape
+    runs, count = Runs(taps, channels, variant), ceil(columns / width)
+    height = sum(runs.words(each) + variant.trailer for each in runs.passes)
+    factors = aligned_empty((groups, taps * channels), FLOAT)
+    panels = aligned_empty((groups, count, height, width), FLOAT)
+    least_spreads = [0] * groups
+    for group, matrix in enumerate(weights):
+        b = np.zeros((taps * channels, count * width), FLOAT)
+        b[:, :columns].reshape(matrix.shape)[...] = matrix
+        largest = np.maximum(b.max(0), -b.min(0))
+        if not 2.0**-40 < largest.max() < 2.0**40:  # NaN too
+            return None
+        factors[group], start = 1, 0
+        if variant.bits == 16:
+            with np.errstate(all="ignore"):
+                if has_whole_column(b):
+                    return None
+                factors[group] = balancing.sizes(b)[0]
+                b *= balancing.inverse(factors[group])[:, None]
+        for each in runs.passes:
+            taken = np.zeros((runs.words(each) * variant.terms, b.shape[1]), FLOAT)
+            for first, length, place in each:
+                taken[place : place + length] = b[first : first + length]
+            scales = largest / np.float32(127)
+            if variant.bits == 16:
+                scales, ignored = _measured(taken)
+                if balancing.is_pruned(ignored, len(taken)):
+                    return None
+                spread = int((sqrt(ignored) + 0.5) * SPREAD_UNIT) if ignored else 0
+                least_spreads[group] = max(least_spreads[group], spread)
+            for part in _packed(taken, scales, variant):
+                part = part.reshape(-1, count, width).swapaxes(0, 1)
+                panels[group, :, start : start + part.shape[1]] = part
+                start += part.shape[1]
+    return Integers(runs, factors.reshape(groups, taps, channels), panels, least_spreads)
+
+
+def _measured(b: Array) -> tuple[Array, int]:
+    """Each column's scale for int16, and the most rows in use that one of them ignores."""
+    size = np.abs(b)
+    norms, is_live = np.sqrt(np.einsum("ij,ij->j", b, b, dtype=float)), size.any(1)
+    small = np.count_nonzero(size < (norms * _IGNORED / sqrt(len(b))).astype(FLOAT), 0)
+    ignored = max(int(small.max()) - int(np.count_nonzero(~is_live)), 0)
+    return np.maximum(size.max(0) / 32767, norms / WEIGHT_NORM).astype(FLOAT), ignored
+
+
+def _packed(b: Array, scales: Array, variant: Variant) -> tuple[Array, Array]:
+    """The words of one pass, and its trailer."""
+    scales = np.where(scales < 2.0**-120, 0, scales)  # whose inverse would overflow
+    with np.errstate(divide="ignore"):
+        whole = np.rint(b * balancing.inverse(scales))
+    if variant.bits == 16:  # an infinite input must not meet a 0 that was not one
+        whole = np.where(whole == 0, np.sign(b), whole)
+    values = whole.astype(f"i{variant.bits // 8}").reshape(-1, variant.terms, b.shape[1])
+    words = np.ascontiguousarray(values.swapaxes(1, 2)).view(FLOAT)
+    return words, np.array([scales, whole.sum(0)], FLOAT)

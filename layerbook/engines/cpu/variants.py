@@ -1,0 +1,48 @@
+"""The variants of the GEMM's inner loop, and which of them this processor has.
+
+Every variant multiplies a vector of 32-bit words of weights by one word of inputs, and adds that to
+32-bit sums. They differ in what a word holds, and so in how the operands are packed.
+"""
+
+from typing import NamedTuple
+
+from layerbook.engines.cpu import target
+from layerbook.engines.cpu.arguments import PAIRED_ROWS
+
+
+class Variant(NamedTuple):
+    name: str
+    bits: int  # of an operand. With fewer than 32 it is an integer, and so are the sums.
+    rows: int  # of a register tile
+    words: int  # of each operand that a step takes
+    trailer: int  # rows of words that follow each pass in a panel of weights
+    cost: float  # of a term, where an FMA's is 1
+    instruction: str = ""  # for integers: one of `kernels.integers.INSTRUCTIONS`
+
+    @property
+    def terms(self) -> int:
+        """Of the sum, in a word."""
+        return 32 // self.bits
+
+
+PLAIN = Variant("", 32, target.TILE_ROWS, 1, 0, 1)
+PAIRED = Variant("paired", 32, PAIRED_ROWS, 3, 2, 0.73)
+
+
+def _integers(bits: int, cost: float, instruction: str) -> Variant:
+    return Variant(f"int{bits}", bits, target.TILE_ROWS, 1, 2, cost, instruction)
+
+
+# Each with whether this processor has it, and the fastest first. Without VNNI, AVX-512 and Arm
+# multiply 16-bit integers no faster than floats.
+_INTEGERS = [
+    (_integers(8, 0.25, "vpdpbusd"), target.VNNI),
+    (_integers(8, 0.25, "sdot"), target.DOT_PRODUCT),
+    (_integers(16, 0.5, "vpdpwssd"), target.VNNI),
+    (_integers(16, 0.6, "vpmaddwd"), target.AVX2 and not target.AVX512),
+]
+
+
+def narrowest(bits: int) -> Variant:
+    """The fastest variant whose operands have at least this many bits. It may be the plain one."""
+    return next((each for each, is_here in _INTEGERS if is_here and each.bits >= bits), PLAIN)
