@@ -8,10 +8,10 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from layerbook import pretrained
 from layerbook.cli.app import app, report, say
 from layerbook.cli.options import (
     InputShapes,
-    Model,
     Output,
     OutputFlag,
     Overwrite,
@@ -27,7 +27,7 @@ from layerbook.layers.shapes import FREE_LENGTH, example_shapes
 from layerbook.ops.graph import Array
 from layerbook.ops.types import is_float
 from layerbook.serialization import load, save
-from layerbook.serialization.files import locate
+from layerbook.serialization.files import check_destination, locate, naming
 
 # The batches and free lengths that --compare aims for: even and odd, small and large, not square.
 _SIZES = (2, [FREE_LENGTH]), (3, [5, 7]), (5, [17, 12]), (1, [33, 46]), (1, [301, 257])
@@ -35,7 +35,12 @@ _SIZES = (2, [FREE_LENGTH]), (3, [5, 7]), (5, [17, 12]), (1, [33, 46]), (1, [301
 
 @app.command()
 def convert(
-    model: Model,
+    model: Annotated[
+        str,
+        typer.Argument(
+            help="A zoo name, a model file, hf://owner/name/file, timm:NAME or transformers:NAME."
+        ),
+    ],
     output: Output = None,
     flag: OutputFlag = None,
     input_shape: InputShapes = None,
@@ -47,13 +52,20 @@ def convert(
     ] = 1e-4,
     overwrite: Overwrite = False,
 ) -> None:
-    """Read our JSON, MindsEye's JSON or zip, or ONNX, and write our JSON or ONNX."""
+    """Read a model file of any format, or a model of timm or transformers; write JSON or ONNX."""
     output = chosen_output(model, output, flag, overwrite)
-    layer = with_input_shapes(load(model), input_shape)
+    checkpoint = None
+    if pretrained.is_named(model):
+        with naming(output):
+            check_destination(output)  # now, for the conversion may take minutes
+        checkpoint = pretrained.fetch(model)
+    layer = with_input_shapes(
+        _network(model, checkpoint) if checkpoint else load(model), input_shape
+    )
     if compare:  # first, for the output may take the original's place
         require_input_shape(layer, "--compare")
-        original = _Runner(model, layer)
-        trials = _trials(original)
+        original = checkpoint or _Runner(model, layer)
+        trials = _trials(layer, original)
     save(layer, output)
     say(f"wrote {output}")
     if compare:
@@ -63,22 +75,36 @@ def convert(
             say(f"  {_described(inputs)}: {gap:.2g}")
         gap = max(gaps)
         say(f"{converted} differs from {original} by {gap:.2g} of the largest output")
-        if any(runner.is_onnx and not runner.session for runner in (original, converted)):
+        if isinstance(original, _Runner) and any(
+            x.is_onnx and not x.session for x in (original, converted)
+        ):
             report("layerbook ran both; install onnxruntime for an independent check")
         if not gap <= tolerance:
             report(f"error: that is more than the tolerance, {tolerance:g}")
             raise typer.Exit(1)
 
 
-def _trials(original: "_Runner") -> list[tuple[list[Array], Sequence[Array]]]:
+def _network(source: str, checkpoint: pretrained.Checkpoint) -> Layer:
+    with naming(source):
+        network = checkpoint.network()
+    for note in checkpoint.notes:
+        report(f"note: {note}")
+    return network
+
+
+def _trials(
+    model: Layer, original: "_Runner | pretrained.Checkpoint"
+) -> list[tuple[list[Array], Sequence[Array]]]:
     """Inputs of each size that the model accepts, with the original's outputs for them."""
-    model, trials, errors = original.layer, [], []
+    trials, errors = [], []
     # A file that was made for one size of batch can only be given whole batches of that size.
-    unit = original.fixed_batch or stated_batch(model) or 1
+    unit = (isinstance(original, _Runner) and original.fixed_batch) or stated_batch(model) or 1
     sizes = dict.fromkeys(tuple(example_shapes(model, n * unit, lengths)) for n, lengths in _SIZES)
     for shapes in sizes:
         for below in 100, 2:  # the second suits the indices of any table
             inputs = random_inputs(model, shapes, below)
+            if isinstance(original, pretrained.Checkpoint):
+                inputs = original.plausible(inputs)
             try:
                 trials.append((inputs, original(inputs)))
                 break

@@ -50,18 +50,21 @@ def save(model: Layer, path: str | os.PathLike[str]) -> None:
         raise LayerbookError(f"save needs a layer and then a path, got a {type(model).__name__}")
     given = _as_path(path)
     with naming(path):
-        if hub.is_address(os.fspath(path)):
-            raise FormatError("the hub is only read from; save to a file, and upload that")
+        check_destination(path)
         check_labels(model)
-        match given.suffix.lower():
-            case ".json":
-                writing.write(model, disk.followed(given))
-            case ".onnx":
-                from layerbook.serialization import onnx
+        if given.suffix.lower() == ".json":
+            writing.write(model, disk.followed(given))
+        else:
+            from layerbook.serialization import onnx
 
-                disk.replace(disk.followed(given), onnx.to_bytes(model))
-            case _:
-                raise FormatError("the name must end in .json or .onnx, to say which to write")
+            disk.replace(disk.followed(given), onnx.to_bytes(model))
+
+
+def check_destination(path: str | os.PathLike[str]) -> None:
+    if hub.is_address(os.fspath(path)):
+        raise FormatError("the hub is only read from; save to a file, and upload that")
+    if Path(path).suffix.lower() not in (".json", ".onnx"):
+        raise FormatError("the name must end in .json or .onnx, to say which to write")
 
 
 def locate(source: str | os.PathLike[str]) -> Path:
