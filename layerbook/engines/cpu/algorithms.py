@@ -1,11 +1,13 @@
 """Algorithm selection: rewrites each op, by shape, into the CPU engine's own ops."""
 
+from dataclasses import replace
 from itertools import product
 from math import prod
 
 from layerbook.engines.buffers import channels_last, round_up
 from layerbook.engines.constants import derived
 from layerbook.engines.cpu import target
+from layerbook.engines.cpu.dilation import Piece, on_subimages, without_padding
 from layerbook.engines.cpu.fast_paths import tileable
 from layerbook.engines.cpu.ops import (
     Algorithm,
@@ -70,9 +72,7 @@ def choose(value: Value, fast_paths: bool) -> Value | None:
         return full(value.shape, 0, value.dtype) if inputs else None
     match op:
         case Convolution():
-            whole = tuple(range(axis.count) for axis in op.windows)
-            parts = [(inputs[1], op.windows, whole)]
-            return _convolve(value, op.groups, parts, fast_paths and inputs[1].constant)
+            return _convolution(value, op, fast_paths and inputs[1].constant)
         case TransposedConvolution():
             # Non-constant weights cannot be checked for suitability. They occur here only in a
             # training backward pass, whose results are summed over pixels, so the fast paths are
@@ -186,6 +186,17 @@ def _fold_gate(x: Value, packed: Value, windows: tuple[Sliding, ...]) -> tuple[V
     return x, packed
 
 
+def _convolution(value: Value, op: Convolution, fast_paths: bool) -> Value:
+    x, weight = value.inputs
+    undilated = tuple(replace(axis, dilation=1) for axis in op.windows)
+    may_tile = fast_paths and _suits_winograd(x, weight, undilated)
+    if may_tile and (y := on_subimages(_channels_last(x), weight, op.windows)) is not None:
+        return substituted(y, value.inputs, lambda part: choose(part, fast_paths))
+    pieces = without_padding(weight, op.windows) if op.groups == 1 else None
+    whole = tuple(range(axis.count) for axis in op.windows)
+    return _convolve(value, op.groups, pieces or [(weight, op.windows, whole)], fast_paths)
+
+
 def _direct(
     x: Value, b: Value, windows: tuple[Sliding, ...], fast_paths: bool, bits: int
 ) -> tuple[Value, Value, Scaled | None]:
@@ -208,7 +219,7 @@ def _direct(
 def _convolve(
     value: Value,
     groups: int,
-    parts: list[tuple[Value, tuple[Sliding, ...], tuple[range, ...]]],
+    parts: list[Piece],
     fast_paths: bool,
 ) -> Value:
     x, chosen, inputs, bits = value.inputs[0], [], [], needed_bits(value.inputs[1])

@@ -272,7 +272,19 @@ def test_a_new_image_size_compiles_no_kernel():
     assert set(library._addresses) == kernels
 
 
-NARROWER = """
+INTEGERS = """
+from layerbook.engines.cpu.variants import narrowest
+x = images(13, 1100)
+x[3, 5] = np.inf
+for precision, bits, tolerance in ("Half", 16, 1e-3), ("Int8", 8, 2e-2):
+    layer = L.FullyConnectedLayer(outputs=100, bias=False).initialized(0, (1100,))
+    if target.CONVERTS_HALF:
+        layer = layer.replace(precision=precision)
+        assert steps(layer, x)[0].startswith(narrowest(bits).name)
+        assert_close(layer(x), layer.compile("reference")(x), tolerance)
+"""
+NARROWER = (
+    """
 from tests.engines.cpu.test_engine import *
 assert target.VECTOR_BYTES == {}
 for precision in "Float", "Double":
@@ -281,6 +293,8 @@ for precision in "Float", "Double":
         run, x = layer.replace(precision=precision).initialized(0, shape[1:]), images(*shape)
         assert_close(run(x), run.compile("reference")(x))
 """
+    + INTEGERS
+)
 
 
 def test_narrower_vectors():
@@ -288,6 +302,12 @@ def test_narrower_vectors():
     paths = [(16, "generic", "")] + [(32, "haswell", "+avx2,+fma")] * target.AVX2
     for size, name, features in paths:
         python("-c", NARROWER.format(size), NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
+
+
+def test_integers_with_avx_vnni():
+    """A processor that lacks it takes the path without."""
+    script = f"from tests.engines.cpu.test_engine import *{INTEGERS}"
+    python("-c", script, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma,+avxvnni")
 
 
 @pytest.mark.parametrize(

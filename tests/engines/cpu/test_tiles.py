@@ -142,3 +142,21 @@ def test_equal_products_cancel(mode):
     links = {"0": ["a"], "1": ["b"], "2": ["0", "1"]}
     x = images(3, 100)
     assert not L.DAGNetwork(inputs=["a", "b"], layers=twins, links=links)(x, x.copy()).any()
+
+
+@pytest.mark.parametrize(
+    ("side", "fields", "expected"),
+    [
+        ((16, 31), {"dilation": 2, "padding": 2}, "winograd"),
+        ((23, 15), {"dilation": (3, 1), "padding": (3, 1)}, "winograd"),
+        ((9, 14), {"dilation": 6, "padding": 6}, "convolution 1x2"),
+        ((9, 9), {"dilation": 12, "padding": 12, "stride": 2}, "convolution 1x1"),
+        ((9, 9), {"dilation": 7, "padding": ((9, 3), (7, 14))}, "convolution"),
+    ],
+    ids=str,
+)
+def test_dilated_convolutions(side, fields, expected):
+    x = images(2, 32, *side)
+    layer = L.ConvolutionLayer(bands=32, window=3, bias=False, **fields).initialized(0, x.shape[1:])
+    assert any(expected in step for step in steps(layer, x))
+    assert_close(layer.compile("cpu")(x), layer.compile("reference")(x))
