@@ -98,6 +98,8 @@ def _floor_quotient(a: Length, b: Length) -> Length:
         return _atom("//", a, b)
     if b <= 0:
         return -a // -b if b else 1 // b
+    if max((c for m, c in terms_of(a).items() if m and c % b), default=0) < 0:
+        return -((b - 1 - a) // b)  # so that -(-H // 4) has the one usual form, (H + 3) // 4
     # Whole multiples of b come out, which leaves coefficients from 0 to b - 1.
     whole = polynomial((m, c // b) for m, c in terms_of(a).items())
     rest = {m: c % b for m, c in terms_of(a).items() if c % b}
