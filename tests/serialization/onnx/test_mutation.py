@@ -31,11 +31,33 @@ SHAPE_ARITHMETIC = """(float[1, 4, h, w] x) => (y, z) {
     a, b = Split<axis=1, num_outputs=2>(x)
     z = Expand(a, bands)
 }"""
+BRANCHES = """(float[n, t] x, int64 i) => (y) {
+    s = Shape<start=1>(x)
+    short = Less(s, four)
+    a = If(short) <
+        then_branch = p () => (b) { b = Concat<axis=1>(x, x) },
+        else_branch = q () => (b) { b = own.Leaky(x) }
+    >
+    pieces = SplitToSequence(a, one)
+    row = SequenceAt(pieces, zero)
+    low = Less(i, one)
+    y = If(low) <
+        then_branch = r () => (b) { b = Einsum<equation="ij,ik->ij">(row, row) },
+        else_branch = u () => (b) { b = com.microsoft.QuickGelu(row) }
+    >
+}
+<domain: "own", opset_import: ["": 18]>
+Leaky<slope: float = 0.5>(x) => (y) { y = LeakyRelu<alpha: float = @slope>(x) }"""
+OLD = "(float[n, 2, 3] x) => (y) { a = Add<broadcast=1, axis=1>(x, b) y = Dropout<is_test=1>(a) }"
 
 
 def originals():
     whole = {"zero": 0, "one": 1, "axes": [0], "two": [2], "four": [4], "window": [2, 2, 3, 3]}
     yield graph(SHAPE_ARITHMETIC, w=noise(1, 1, 1, 2), bands=[2, 1, 1], **whole)
+    branching = graph(BRANCHES, **whole)
+    branching.opset_import.add(domain="own", version=1)
+    yield branching
+    yield graph(OLD, 6, b=noise(2))
     for case in {(type(c.architecture), c.shapes[0][1:]): c for c in CASES if c.shapes}.values():
         layer = case.layer.replace(input_shape=[shape[1:] for shape in case.shapes])
         if not isinstance(layer, lb.layers.FractionalMaxPoolingLayer):
@@ -100,7 +122,7 @@ def load_mutants(folder, count):
     models, path, opened = list(originals()), Path(folder) / "mutant.onnx", 0
     for seed in range(count):
         rng = random.Random(seed)
-        path.write_bytes(mutated(rng.choice(models) if seed % 3 else models[0], rng))
+        path.write_bytes(mutated(rng.choice(models if seed % 3 else models[:3]), rng))
         try:
             opened += isinstance(lb.load(path), lb.Layer)
         except lb.LayerbookError as error:

@@ -1,6 +1,7 @@
 """What an ONNX file holds, checked: its opset, inputs, tensors and metadata."""
 
 import os
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -63,14 +64,19 @@ class ModelFile:
         graph = self.model.graph
         self.names = Names(graph)
         dequantize_first(graph, self.names)
-        self.graph = ordered(graph)
-        self._initializers = {
+        tensors = {
             name: tensor
             for each in (graph, *subgraphs(graph.node))
             for name, tensor in _initializers(each).items()
         }
-        needed = (name for name in self.graph.takes if name in self._initializers)
-        self.weights = {name: self.array(self._initializers[name]) for name in needed}
+        self._initializers = set(tensors)
+        self.weights = {n: self.array(tensors[n]) for n in ordered(graph).takes if n in tensors}
+        # Protobuf frees memory only with a whole message, so one without the data takes its place.
+        for tensor in (each for each in tensors.values() if isinstance(each, TensorProto)):
+            tensor.ClearField("raw_data")
+            tensor.ClearField("float_data")
+        self.model = copy(self.model)
+        self.graph = ordered(self.model.graph)
         self.stored = max(sum(array.size for array in self.weights.values()) - self._filled, 0)
 
     def _rewritten_opset(self) -> int:
