@@ -18,7 +18,7 @@ _SETTLE = 0.1  # seconds for the last contestant's idle threads to stop spinning
 _function = None
 
 # A benchmark has nothing to report to anyone.
-os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1", NNCF_CI="1")
 sys.modules["openvino_telemetry"] = None
 
 

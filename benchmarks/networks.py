@@ -175,20 +175,21 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("models", nargs="*", help="by default, the zoo's pretrained ones")
+    parser.add_argument(
+        "models", nargs="*", help="by default, the zoo's classic convolutional ones"
+    )
     parser.add_argument("--others", action="store_true", help=f"run {', '.join(OTHERS)}")
     parser.add_argument("--side", type=int, help="of the images; by default 224, but for --others")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 16])
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--keep", metavar="FOLDER", help="keep the exports there, and reuse them")
     arguments, contest = parser.parse_args(), Contest()
-    pretrained = [name for name, path in files().items() if b'"repository"' in path.read_bytes()]
     sides = dict.fromkeys(arguments.models, 224) | (OTHERS if arguments.others else {})
 
     print(f"{target.describe()}; {THREADS} threads\n")
     ratios = *arguments.peers, "Fastest peer", "From ONNX"
     head("Model", "Side", "Batch", "Ours, ms", *ratios, "Difference")
-    for name, side in (sides or dict.fromkeys(pretrained, 224)).items():
+    for name, side in (sides or dict.fromkeys(peers.CONVOLUTIONAL, 224)).items():
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(arguments.keep or temporary)
             folder.mkdir(parents=True, exist_ok=True)

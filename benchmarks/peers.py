@@ -1,16 +1,25 @@
-"""The other engines, in true float32, as functions from a NumPy array to a NumPy array.
+"""The other engines, in true float32 unless asked otherwise, as functions on NumPy arrays.
 
 A peer may give a view of a buffer that its next call overwrites, which spares it work that we do.
 Each is imported where it is used, so that a process holds only the one that it times.
 """
 
 import json
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from harness import THREADS
 
 from layerbook.models import files
+
+CONVOLUTIONAL = (
+    "vgg16",
+    "resnet18",
+    "resnet50",
+    "mobilenetv2",
+    "efficientnet-b0",
+    "mobilenetv3-small",
+)
 
 
 def onnx_runtime(model, x, threads=THREADS, blocked=True, bound=False):
@@ -36,15 +45,61 @@ def onnx_runtime(model, x, threads=THREADS, blocked=True, bound=False):
     return run
 
 
-def open_vino(model, x, threads=THREADS):
+def onnx_runtime_function(model):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = THREADS
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    names = [each.name for each in session.get_inputs()]
+    return lambda *inputs: session.run(None, dict(zip(names, inputs)))[0]
+
+
+def open_vino_function(model, precision="f32", shape=None, threads=THREADS):
+    """With no precision, it works in the type that it prefers on this processor."""
     import openvino
 
     core = openvino.Core()
     model = core.read_model(model)
-    model.reshape(x.shape)
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
-    request = core.compile_model(model, "CPU", settings).create_infer_request()
-    return lambda: request.infer(openvino.Tensor(x, shared_memory=True), share_outputs=True)[0]
+    if shape:
+        model.reshape(shape)
+    settings = {"INFERENCE_PRECISION_HINT": precision} if precision else {}
+    compiled = core.compile_model(model, "CPU", settings | {"INFERENCE_NUM_THREADS": threads})
+    request = compiled.create_infer_request()
+    return lambda *inputs: request.infer(
+        [openvino.Tensor(x, shared_memory=True) for x in inputs], share_outputs=True
+    )[0]
+
+
+def open_vino(model, x, threads=THREADS):
+    return partial(open_vino_function(model, "f32", x.shape, threads), x)
+
+
+def quantize_with_nncf(source, target, batches):
+    import nncf
+    import openvino
+
+    nncf.disable_logging()
+    model = openvino.Core().read_model(source)
+    small = nncf.quantize(model, nncf.Dataset(batches), subset_size=len(batches))
+    openvino.save_model(small, target, compress_to_fp16=False)
+
+
+def quantize_static(source, target, batches):
+    import onnx
+    from onnxruntime import quantization
+
+    names = [each.name for each in onnx.load(source).graph.input]
+    feeds = (dict(zip(names, inputs)) for inputs in batches)
+
+    class Reader(quantization.CalibrationDataReader):
+        def get_next(self):
+            return next(feeds, None)
+
+    unsigned = quantization.QuantType.QUInt8  # which is its faster choice on x86
+    quantization.quantize_static(
+        source, target, Reader(), per_channel=True, activation_type=unsigned
+    )
 
 
 @cache
