@@ -82,7 +82,9 @@ def write_files(case, photos, precisions):
     """All that the contestants load, unless it was kept from an earlier run."""
     if case.name != "minilm" and not (array := case.folder / f"{case.name}.npy").exists():
         steps = lb.load(case.name).preprocessing
-        np.save(array, np.stack([preprocessed(opened(path, 2**26), steps) for path in photos]))
+        np.save(
+            array, np.stack([preprocessed(opened(path, 2**26), steps, 2**26) for path in photos])
+        )
     if not case.file(".onnx").exists():
         torch = peers.pytorch()
         example = tuple(map(torch.from_numpy, case.batches(0)[0]))

@@ -19,6 +19,8 @@ from layerbook.engines.cpu.kernels.vectors import (
 )
 from layerbook.ops.fusion import FusedExpression
 
+_STRIP, _BLOCK = 8, 12  # rows, and vectors of channels
+
 
 def depthwise(
     size: int, stride: int, dilation: int, expression: FusedExpression, kinds: tuple[str, ...]
@@ -85,29 +87,36 @@ def depthwise(
         when(d.totals.address() > 0, add_up)
 
     @inline
-    def convolve_row(d: Any, operands: Any, line: int, start: int, stop: int) -> None:
-        channels, out = d.out.channels, d.out.pixels
-        image, y = line // out.height, line % out.height
-        top = y * d.row_stride - d.x.top
-        first = max(-(top // d.row_dilation), 0)  # filter rows first..last are not in the padding
-        last = min(-((top - d.x.pixels.height) // d.row_dilation), d.window_height)
-        for x in range(0, out.width, DEPTHWISE_PIXELS):
+    def convolve(d: Any, operands: Any, image: int, y: int, x: int, start: int, stop: int) -> None:
+        channels, top = d.out.channels, y * d.row_stride - d.x.top
+        first, last = 0, d.window_height  # filter rows first..last are not in the padding
+        while top + first * d.row_dilation < 0:
+            first += 1
+        while top + (last - 1) * d.row_dilation >= d.x.pixels.height:
+            last -= 1
+        for u in range(first, last):
+            locate(d.x, image, top + u * d.row_dilation, x * stride, d.elements + u * row_words)
+        for each in range(start, stop, lanes):
+            channel, sums = min(each, channels - lanes), zeros()  # the last vector overlaps
             for u in range(first, last):
-                locate(d.x, image, top + u * d.row_dilation, x * stride, d.elements + u * row_words)
-            for each in range(start, stop, lanes):
-                channel, sums = min(each, channels - lanes), zeros()  # the last vector overlaps
-                for u in range(first, last):
-                    weights = d.weights + (u * size * channels + channel)
-                    sums = add_row(sums, d.elements + u * row_words, channel, weights, channels)
-                write(sums, d, operands, (image, y, x, channel, each - channel))
+                weights = d.weights + (u * size * channels + channel)
+                sums = add_row(sums, d.elements + u * row_words, channel, weights, channels)
+            write(sums, d, operands, (image, y, x, channel, each - channel))
 
     @kernel
     def run(words: Any, bases: int, work_item: int) -> None:
         d = read(words, bases)
-        operands = open_operands(d.out, bases)
+        operands, out = open_operands(d.out, bases), d.out.pixels
         low, high = span(d.channels, work_item // d.lines.work_items)
-        start, stop = span(d.lines, work_item % d.lines.work_items)
-        for line in range(start, stop):
-            convolve_row(d, operands, line, low, high)
+        line, stop = span(d.lines, work_item % d.lines.work_items)
+        while line < stop:
+            # Going down a strip of tiles finds most of a tile's inputs still in the nearest cache.
+            image, top = line // out.height, line % out.height
+            rows = min(stop - line, out.height - top, _STRIP)
+            for x in range(0, out.width, DEPTHWISE_PIXELS):
+                for left in range(low, high, _BLOCK * lanes):
+                    for y in range(top, top + rows):
+                        convolve(d, operands, image, y, x, left, min(left + _BLOCK * lanes, high))
+            line += rows
 
     return run

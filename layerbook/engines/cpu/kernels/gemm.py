@@ -199,6 +199,9 @@ def gemm(
                     column, channel = group * m.groups.out + left, group * m.groups.channel + left
                     if not more and not m.own_block:
                         expect(m.out.pixels.data, operands, places, column)
+                    has_floats = is_rounded and not all_rounded(tile)
+                    if has_floats:  # first, while the registers are free
+                        in_floats(m, a, group, number, top, tile, b)
                     if paired and not all_paired(tile, rows):
                         sums = mixed_tile(zeros(), tile, offsets, steps, b, ahead, pace)
                     elif rows > 4:
@@ -208,8 +211,7 @@ def gemm(
                     else:
                         sums = two_rows(zeros(), tile, offsets, steps, b, ahead, pace)
                     sums, ahead = settled(sums, tile, end), ahead + steps * terms * pace
-                    if is_rounded and not all_rounded(tile):
-                        in_floats(m, a, group, number, top, tile, b)
+                    if has_floats:
                         sums = resumed(sums, m.packing.spare)
                     waiting = m.partial + ((panel - first) * room + top) * width
                     if number:

@@ -246,15 +246,20 @@ def all_rounded(packed: Any) -> Vector:
 def in_floats(variant: Variant, width: int) -> Any:
     """Numba code that multiplies the pixels of a tile that could not be rounded. Others get 0."""
     bits, terms = variant.bits, variant.terms
-    zeros = traced(lambda: splat(0, FLOAT, width))
+    columns = range(0, width, _LANES)
+    zeros = traced(lambda: (splat(0, FLOAT, _LANES),) * len(columns))
 
     @traced
-    def added(sums: Vector, x: Vector, b: Pointer, term: Vector) -> Vector:
-        words = (b + (term >> (terms.bit_length() - 1)) * width).load(width).bits_as(INDEX)
-        weights = (words << (32 - bits - (term & (terms - 1)) * bits)) >> (32 - bits)
-        return weights.cast(FLOAT) * x + sums
+    def added(sums: Any, x: Vector, b: Pointer, term: Vector) -> Any:
+        b += (term >> (terms.bit_length() - 1)) * width
+        shift = 32 - bits - (term & (terms - 1)) * bits
+        words = ((b + column).load(_LANES).bits_as(INDEX) for column in columns)
+        return tuple((w << shift >> (32 - bits)).cast(FLOAT) * x + y for w, y in zip(words, sums))
 
-    write = traced(lambda out, sums, scales: out.store(sums * scales.load(width)))
+    @traced
+    def write(out: Pointer, sums: Any, scales: Pointer) -> None:
+        for column, y in zip(columns, sums):
+            (out + column).store(y * (scales + column).load(_LANES))
 
     @inline
     def multiply(m: Any, a: Any, group: int, number: int, top: int, packed: Any, b: Any) -> None:
