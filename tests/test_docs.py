@@ -24,6 +24,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
         "training.md",
         "files.md",
         "running.md",
+        "attention.md",
         "recurrence.md",
         "pytorch.md",
     ],
