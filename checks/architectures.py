@@ -215,6 +215,7 @@ def swin():
         image_size=64, embed_dim=8, depths=[2, 2], num_heads=[2, 4], window_size=4
     )
     model = transformers.SwinForImageClassification(config)
+    model.set_attn_implementation("eager")  # as for T5
     return image_case(model, [(64, 64)], "logits", axes={0: "batch"})
 
 
