@@ -16,6 +16,7 @@ from layerbook.cli.options import (
     OutputFlag,
     Overwrite,
     chosen_output,
+    parsed_shape,
     random_inputs,
     require_input_shape,
     with_input_shapes,
@@ -59,9 +60,9 @@ def convert(
         with naming(output):
             check_destination(output)  # now, for the conversion may take minutes
         checkpoint = pretrained.fetch(model)
-    layer = with_input_shapes(
-        _network(model, checkpoint) if checkpoint else load(model), input_shape
-    )
+        layer = _network(model, checkpoint, input_shape)
+    else:
+        layer = with_input_shapes(load(model), input_shape)
     if compare:  # first, for the output may take the original's place
         require_input_shape(layer, "--compare")
         original = checkpoint or _Runner(model, layer)
@@ -84,8 +85,10 @@ def convert(
             raise typer.Exit(1)
 
 
-def _network(source: str, checkpoint: pretrained.Checkpoint) -> Layer:
+def _network(source: str, checkpoint: pretrained.Checkpoint, shapes: list[str] | None) -> Layer:
     with naming(source):
+        if shapes:
+            checkpoint.resize([parsed_shape(text) for text in shapes])
         network = checkpoint.network()
     for note in checkpoint.notes:
         report(f"note: {note}")
@@ -147,9 +150,13 @@ class _Runner:
         self.session: Any = None
         self.is_onnx = path.lower().endswith(".onnx")
         if self.is_onnx and importlib.util.find_spec("onnxruntime"):
-            start = importlib.import_module("onnxruntime").InferenceSession
+            runtime = importlib.import_module("onnxruntime")
+            start, options = runtime.InferenceSession, runtime.SessionOptions()
+            options.log_severity_level = 4  # it would print each error as well as raise it
             file = locate(path)
-            self.session = self._in_runtime(start, file, providers=["CPUExecutionProvider"])
+            self.session = self._in_runtime(
+                start, file, options, providers=["CPUExecutionProvider"]
+            )
 
     def __str__(self) -> str:
         return f"{self.path} in {'ONNX Runtime' if self.session else 'layerbook'}"

@@ -48,7 +48,7 @@ def with_input_shapes(model: Layer, shapes: list[str] | None) -> Layer:
     """The model with the input shape that the command line gives, if it gives one."""
     if not shapes:
         return model
-    parsed = [_shape(text) for text in shapes]
+    parsed = [parsed_shape(text) for text in shapes]
     return model.replace(input_shape=parsed[0] if len(parsed) == 1 else parsed).check()
 
 
@@ -75,7 +75,7 @@ def random_inputs(model: Layer, shapes: Sequence[Sequence[int]], below: int = 2)
     return arrays
 
 
-def _shape(text: str) -> SampleShape:
+def parsed_shape(text: str) -> SampleShape:
     words = re.findall(r"[^\s,x()\[\]]+", text.lower())
     lengths = [int(word) if re.fullmatch(r"[0-9]{1,10}", word) else word for word in words]
     free = ("any", "null", "none")

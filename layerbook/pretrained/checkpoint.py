@@ -1,5 +1,6 @@
 """A library's module, with all that is needed to make a model file of it."""
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -7,11 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layerbook.errors import LayerbookError
+from layerbook.errors import FormatError, LayerbookError
 from layerbook.layers import DAGNetwork, Layer
+from layerbook.layers.fields import SampleShape
 from layerbook.layers.signature import BATCH
 from layerbook.ops.graph import Array
 from layerbook.serialization.pytorch import from_torch
+
+_IMAGE_SIZES = {2: "H", 3: "W"}
 
 
 class Argument(NamedTuple):
@@ -19,10 +23,27 @@ class Argument(NamedTuple):
     free: dict[int, str]
     """The name of each axis that is to be free, if the module allows that."""
 
+    def resized(self, shape: SampleShape) -> "Argument":
+        lengths = [n or own for n, own in zip(shape, self.example.shape[1:])]
+        names = (_IMAGE_SIZES if len(shape) == 3 else {}) | self.free
+        free = {axis: name for axis, name in names.items() if not axis or not shape[axis - 1]}
+        return Argument(np.resize(self.example, (len(self.example), *lengths)), free)
+
 
 def image(shape: Sequence[int], is_free: bool = True) -> Argument:
-    sizes = {2: "H", 3: "W"} if is_free else {}
+    sizes = _IMAGE_SIZES if is_free else {}
     return Argument(np.zeros((2, *shape), np.float32), {0: BATCH} | sizes)
+
+
+def licence_of(name: str) -> str | None:
+    """As the model card of a repository or a folder has it."""
+    from huggingface_hub import ModelCard
+
+    with suppress(Exception):  # a card may be missing or malformed, and is not needed
+        card = ModelCard.load(os.path.join(name, "README.md") if os.path.isdir(name) else name).data
+        licence = card.get("license_name") or card.get("license")
+        return licence if isinstance(licence, str) else ", ".join(licence)
+    return None
 
 
 @dataclass
@@ -64,17 +85,30 @@ class Checkpoint:
             arrays["token_type_ids"] = np.sort(arrays["token_type_ids"] % 2)
         return [*arrays.values()]
 
+    def resize(self, shapes: Sequence[SampleShape]) -> None:
+        """Ask for samples of these shapes, in which None is a free length."""
+        ranks = [each.example.ndim - 1 for each in self.arguments.values()]
+        if [*map(len, shapes)] != ranks:
+            takes = (f"{name} {each.example.shape[1:]}" for name, each in self.arguments.items())
+            raise FormatError(f"--input-shape needs shapes like those of {', '.join(takes)}")
+        self.arguments = {
+            name: each.resized(shape) for (name, each), shape in zip(self.arguments.items(), shapes)
+        }
+
     def network(self) -> Layer:
-        """With as many free lengths as the module allows: all, or the batch, or none."""
+        """With as many free lengths as the module allows. An image's are given up first."""
         wanted = [each.free for each in self.arguments.values()]
-        batches = [{0: axes[0]} for axes in wanted]
-        for free in [wanted, batches] if wanted != batches else [wanted]:
+        choices = [
+            [{axis: name for axis, name in axes.items() if axis < rank} for axes in wanted]
+            for rank in (4, 2, 1, 0)
+        ]
+        *freer, fixed = (free for i, free in enumerate(choices) if free not in choices[:i])
+        for free in freer:
             with suppress(LayerbookError):
                 network = self._converted(free)
                 break
         else:
-            free = [{} for _ in wanted]
-            network = self._converted(free)
+            network = self._converted(free := fixed)
         inputs = [*network.input_ports()]
         if free != wanted:
             shapes = " and ".join(f"({', '.join(map(str, x.shape or ()))})" for x in inputs)

@@ -8,7 +8,7 @@ from typing import Any
 import timm
 
 from layerbook.layers.preprocessing import Preprocessing
-from layerbook.pretrained.checkpoint import Checkpoint, image
+from layerbook.pretrained.checkpoint import Checkpoint, image, licence_of
 
 
 def fetch(name: str) -> Checkpoint:
@@ -28,7 +28,7 @@ def fetch(name: str) -> Checkpoint:
         "name": full_name,
         "description": config.get("description") or f"{full_name}, from timm",
         "source": repository and f"https://huggingface.co/{repository}",
-        "licence": config.get("license"),
+        "licence": licence_of(name.partition(":")[2]) if ":" in name else config.get("license"),
         "labels": _labels(module, is_timms) if is_classifier else None,
         "scores": "Values" if not is_classifier else "Logits" if is_timms else None,
         "preprocessing": (steps := _preprocessing(data)),

@@ -3,19 +3,17 @@
 import inspect
 import os
 import re
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
-from huggingface_hub import ModelCard
 
 from layerbook.errors import FormatError, listing
 from layerbook.layers.signature import BATCH
 from layerbook.pretrained import processors
-from layerbook.pretrained.checkpoint import Argument, Checkpoint, image
+from layerbook.pretrained.checkpoint import Argument, Checkpoint, image, licence_of
 
 _OWN_CODE = "it needs its repository's own code, which layerbook never runs"
 _EXAMPLE_TOKENS = 11
@@ -33,14 +31,15 @@ def fetch(name: str) -> Checkpoint:
         "name": os.path.basename(os.path.abspath(name)),
         "description": f"{type(module).__name__}, from transformers",
         "source": None if is_folder else f"https://huggingface.co/{name}",
-        "licence": _licence(name, is_folder),
+        "licence": licence_of(name),
         **_classes(module),
     }
     arguments, notes = _sequences(module), []
     has_two_towers = hasattr(module.config, "vision_config") and "pixel_values" in taken
     if module.main_input_name == "pixel_values" or has_two_towers:
         steps, shape = processors.read(name, module.config)
-        pixels = image(shape)
+        # Windows are padded and shifted by the size, which is slow to trace and leaves few sizes.
+        pixels = image(shape, is_free=not hasattr(module.config, "window_size"))
         if "input_ids" in arguments:  # as for CLIP, which compares each text with each image
             pixels.free[0] = "M"
         arguments["pixel_values"], fields["preprocessing"] = pixels, steps
@@ -122,7 +121,8 @@ def _sequences(module: Any) -> dict[str, Argument]:
     elif main == "input_features" and config.model_type == "whisper":
         shape = 2, config.num_mel_bins, 2 * config.max_source_positions
         arguments[main] = Argument(np.zeros(shape, np.float32), {0: BATCH})
-    if config.is_encoder_decoder:
+    # Heads for classes and answers make their decoder's input from the encoder's.
+    if config.is_encoder_decoder and not re.search("Classif|Answer", type(module).__name__):
         earlier = np.ones((2, _EXAMPLE_TOKENS - 4), np.int64)
         arguments["decoder_input_ids"] = Argument(earlier, {0: BATCH, 1: "S"})
     return arguments
@@ -145,11 +145,3 @@ def _classes(module: Any) -> dict[str, Any]:
     elif config.problem_type == "regression" or len(labels) == 1:
         scores = "Values"
     return {"labels": labels if are_names else None, "scores": scores}
-
-
-def _licence(name: str, is_folder: bool) -> str | None:
-    with suppress(Exception):  # a card may be missing or malformed, and is not needed
-        card = ModelCard.load(os.path.join(name, "README.md") if is_folder else name).data
-        licence = card.get("license_name") or card.get("license")
-        return licence if isinstance(licence, str) else ", ".join(licence)
-    return None

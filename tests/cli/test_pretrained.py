@@ -45,3 +45,11 @@ def test_sizes_are_free_where_the_module_allows(command, monkeypatch, tmp_path, 
     assert model.signature.inputs[0].shape == shape
     assert (model.labels, [*model.parameters()]) == (("a", "b", "c"), [*module.state_dict()])
     assert model({"input": np.ones((5, 3, 8, 8), np.float32)}).shape == (5, 3)
+
+
+def test_other_sizes_can_be_asked_for():
+    checkpoint = Checkpoint("timm", Residual(None), {"x": image((3, 8, 8), is_free=False)}, {})
+    checkpoint.resize([(3, 5, None)])
+    assert checkpoint.network().signature.inputs[0].shape == ("N", 3, 5, "W")
+    with pytest.raises(lb.FormatError, match=r"like those of x \(3, 5, 8\)"):
+        checkpoint.resize([(5, 8)])

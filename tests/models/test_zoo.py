@@ -142,3 +142,10 @@ def test_a_model_in_a_downloaded_snapshot_loads_through_its_links(tmp_path, cach
     for number, file in enumerate([weights_of(path), path]):
         (snapshot / file.name).symlink_to(file.rename(blobs / str(number)))
     assert lb.load(snapshot / "model.json") == model()
+
+
+def test_minilm_gives_the_embedding_of_transformers_however_it_is_padded():
+    ids = np.array([[101, 1037, 2986, 2143, 1012, 102, 0, 0]])  # "A fine film."
+    (y,) = from_hub("minilm").compile("reference")({"input_ids": ids, "attention_mask": ids > 0})
+    assert y[:4] == pytest.approx([-0.04685, 0.002101, -0.008631, -0.024747], abs=1e-5)
+    assert np.linalg.norm(y) == pytest.approx(1)
