@@ -29,9 +29,10 @@ class ResizeLayer(Layer):
     size: SpatialExtent | None = None
     scale: Factors | None = None
     """A length n becomes floor(n * scale)."""
-    arithmetic: Literal["Double", "Float"] = "Double"
+    arithmetic: Literal["Double", "Float", "PyTorch"] = "Double"
     """The type in which lengths and Nearest's positions are worked out. Double gives PyTorch's
-    lengths. Float gives ONNX Runtime's lengths and cells, and copies an input whose size stays."""
+    lengths. Float gives ONNX Runtime's lengths and cells, and copies an input whose size stays.
+    PyTorch gives that library's lengths and cells, which it too finds in float32."""
     fit: Literal["Stretch", "Inside", "Cover"] = "Stretch"
     """Inside and Cover keep the aspect ratio, so the output lies within `size` or covers it."""
     alignment: Alignment | None = None
@@ -65,6 +66,9 @@ class ResizeLayer(Layer):
             raise ValueError("takes alignment or region, not both")
         if any(start > stop for start, stop in self.region or ()):
             raise ValueError("a region cannot start after it stops")
+        is_in_pytorch = not self.region and self.aligned_by in ("Asymmetric", "HalfPixel")
+        if self.arithmetic == "PyTorch" and self.mode == "Nearest" and not is_in_pytorch:
+            raise ValueError("PyTorch's Nearest is aligned as Asymmetric or HalfPixel")
         smooth = ["Linear", "Cubic"]
         return self.only_in_modes(
             rounding=["Nearest"], antialias=smooth, edges=smooth, coefficient=["Cubic"]
@@ -91,6 +95,7 @@ class ResizeLayer(Layer):
             self.edges == "Repeat",
             self.region and per_axis(self.region, rank, "region"),
             self.value,
+            self.arithmetic == "PyTorch",
         )
 
     def lower(self, scope: Scope, x: Value, like: Value | None = None) -> Value:

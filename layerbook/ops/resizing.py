@@ -1,6 +1,6 @@
 """Resizing by interpolation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import floor
 from typing import Literal
 
@@ -33,6 +33,7 @@ class Resize(Composite):
     repeat_edges: bool
     regions: tuple[tuple[float, float], ...] | None
     value: float
+    as_pytorch: bool = False  # whether positions are worked out as PyTorch's kernels do
 
     def result(self, *inputs: Value) -> tuple[Shape, DType]:
         (x,) = inputs
@@ -58,10 +59,23 @@ class Resize(Composite):
         stretched, scales = self._stretched(spatial, spatial if is_copied else self.sizes)
         rule = self.alignment, self.rounding, self.cubic, self.antialias, self.repeat_edges
         regions = self.regions or [None] * len(spatial)
-        return tuple(
+        windows = tuple(
             Interpolation(n, length, m, *rule, region, scale if self.in_float32 else None)
             for n, length, m, region, scale in zip(spatial, lengths, stretched, regions, scales)
         )
+        return (
+            tuple(self._in_pytorch(w, len(spatial)) for w in windows)
+            if self.as_pytorch
+            else windows
+        )
+
+    def _in_pytorch(self, axis: Interpolation, rank: int) -> Interpolation:
+        """Some of its kernels ignore a scale that leaves a length as it is, or just doubles it."""
+        is_linear = not (self.rounding or self.cubic or self.antialias)
+        is_nearest_image = self.rounding == "Floor" and rank == 2
+        if axis.count / axis.length in ((1, 2) if is_nearest_image else (1,) if is_linear else ()):
+            axis = replace(axis, stretched=axis.count)
+        return replace(axis, float32_step=axis.length / axis.stretched) if self.rounding else axis
 
     def _lengths(self, spatial: Shape) -> Shape:
         if self.sizes is None:

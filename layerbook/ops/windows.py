@@ -206,7 +206,8 @@ class Interpolation(Windows):
     `stretched` is the new length before it was rounded to `count`. Weights are linear, or those of
     Keys' cubic with the coefficient `cubic`. A `region` is the part of the axis that is read, as
     shares of the way from its first element to its last. With a `float32_scale`, the nearest
-    elements are found from that in float32, as ONNX Runtime finds them.
+    elements are found from that in float32, as ONNX Runtime finds them. PyTorch multiplies by its
+    reciprocal instead, which is the `float32_step`.
     """
 
     stretched: float
@@ -217,6 +218,7 @@ class Interpolation(Windows):
     repeat_edges: bool = True
     region: tuple[float, float] | None = None
     float32_scale: float | None = None
+    float32_step: float | None = None
 
     def position(self, j: Any) -> Any:
         """Where on the axis output element j lies. j may be an array, or a value in a graph."""
@@ -241,7 +243,12 @@ class Interpolation(Windows):
         j = np.arange(self.count, dtype=np.float64)
         if self.rounding is None:
             return self._weighted(self.position(j))
-        if self.float32_scale and max(self.length, self.count) < 2**23:
+        position: Any
+        if self.float32_step:
+            centre = 0.0 if self.alignment == "Asymmetric" else 0.5
+            found = np.float32(self.float32_step) * (j + centre).astype(np.float32)
+            position, slack = np.asarray(found, np.float64) - centre, 0.0
+        elif self.float32_scale and max(self.length, self.count) < 2**23:
             position, slack = self._float32_position(j), _RUNTIME_HALF_TOLERANCE
         else:  # a scale such as 7 / 3 is inexact, which must not move a position off a border
             position, slack = self.position(j).round(8), 0.0

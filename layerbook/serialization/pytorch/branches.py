@@ -13,6 +13,7 @@ from unittest.mock import patch
 import sympy
 import torch
 from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 _FROM_PYTHON = "bool_", "expect_true"  # what asks for a truth, unless PyTorch's C++ does
 # Modules that only pass a question about lengths on.
@@ -34,6 +35,7 @@ class Branches:
     def active(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(self._noting_uses())
+            stack.enter_context(_without_needless_guards())
             for name in "__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__":
                 stack.enter_context(self._noting_comparisons(name))
             yield
@@ -67,6 +69,28 @@ class Branches:
             return result
 
         return patch.object(torch.SymInt, name, noting)
+
+
+def _without_needless_guards() -> Any:
+    """Answers questions about sizes from the example, unless they could fix or tie a symbol.
+
+    Trying to prove each one is most of the time that an export takes, and can take minutes.
+    """
+    evaluate = ShapeEnv.evaluate_sym_node
+
+    def quickly(shape_env: ShapeEnv, node: SymNode, *args: Any, **kwargs: Any) -> Any:
+        asked, answer = node.expr, node.hint
+        is_equality = isinstance(asked, sympy.Eq if answer else sympy.Ne)
+        if isinstance(answer, bool) and not (is_equality and all(map(_is_simple, asked.args))):
+            return answer
+        return evaluate(shape_env, node, *args, **kwargs)
+
+    return patch.object(ShapeEnv, "evaluate_sym_node", quickly)
+
+
+def _is_simple(size: Any) -> bool:
+    """Whether a size has only sums and products of symbols, so that PyTorch may solve for one."""
+    return bool(size.is_Atom or ((size.is_Add or size.is_Mul) and all(map(_is_simple, size.args))))
 
 
 def _is_in_forward() -> bool:

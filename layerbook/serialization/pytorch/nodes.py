@@ -16,7 +16,6 @@ from layerbook import dims
 from layerbook import layers as L
 from layerbook.errors import FormatError, LayerbookError
 from layerbook.serialization.building.operators.table import Unsupported
-from layerbook.serialization.building.paths import prefixes
 from layerbook.serialization.building.values import ShapeTensor, Variable
 from layerbook.serialization.pytorch import mutation
 from layerbook.serialization.pytorch.graphs import (
@@ -156,7 +155,7 @@ class Translation:
         parameters = [
             x for x in map(self.values.get, node.all_input_nodes) if isinstance(x, Parameter)
         ]
-        builder.module = _home(module_of(node), parameters)
+        builder.module = self.state.home(node, parameters)
         with self.state.holding(parameters):
             results = self._applied(node, function, args, kwargs)
         finished = [self._finished(node, y, example) for y, example in zip(results, examples)]
@@ -219,13 +218,6 @@ class Translation:
 
 
 _NOT_CONSTANT = Variable, ShapeTensor, dims.Dim, Unsupported
-
-
-def _home(module: str, parameters: Sequence[Parameter]) -> str:
-    """A module may apply the weights of one inside it, as attention does those of its out_proj."""
-    owners = {each.key.removesuffix(".weight").removesuffix(".bias") for each in parameters}
-    is_layer = len(owners) == 1 and parameters[0].key.endswith(".weight")
-    return owners.pop() if is_layer and module in ("", *prefixes(*owners)) else module
 
 
 def _ends_no_grad(node: fx.Node) -> bool:

@@ -1,6 +1,7 @@
 """PyTorch's symbolic sizes as lengths, and its relations between them as conditions."""
 
 import operator
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from itertools import permutations
@@ -14,6 +15,7 @@ from layerbook import dims
 from layerbook.dims import Length
 from layerbook.dims.algebra import names_in, polynomial, terms_of
 from layerbook.dims.facts import Relation
+from layerbook.dims.solving import always_equal
 from layerbook.errors import FormatError
 from layerbook.layers import Port
 from layerbook.layers.signature import with_every_length_named
@@ -83,6 +85,7 @@ class Sizes:
         self.builder = builder
         self.conditions: list[str] = []
         self._known: dict[Any, Any] = {}
+        self._zeros: dict[str, bool] = {}
         self._examples: dict[Any, int] = {}
         axes = [
             (n, length)
@@ -199,7 +202,7 @@ class Sizes:
             difference = -difference
         if relation == "!=" and dims.known_at_least(difference, 0):
             difference, relation = difference - 1, ">="
-        if facts.proved(difference, relation):
+        if facts.proved(difference, relation) or (relation == "==" and self._is_zero(difference)):
             return
         if relation == "==" and (bound := _as_bound(difference)) is not None:
             difference, relation = bound, ">="
@@ -208,10 +211,17 @@ class Sizes:
         text = f"{above} {relation} {below}"
         if not names_in(above):
             text = f"{below} {relation.replace('>', '<')} {above}"
+        text = re.sub(r"^(\w+) == (\d+)\*\(\1//\2\)$", r"\1 % \2 == 0", text)
         if not facts.expect(difference, relation, lambda: text):
             raise FormatError(f"it needs {text}, which can never hold")
         if text not in self.conditions:
             self.conditions.append(text)
+
+    def _is_zero(self, difference: Length) -> bool:
+        """By a slower proof, for lengths that PyTorch merely writes in another way."""
+        if (text := repr(difference)) not in self._zeros:
+            self._zeros[text] = always_equal(difference, 0)
+        return self._zeros[text]
 
     def confirm(self, shape: Sequence[Length], believed: Sequence[Any]) -> None:
         """Requires a tensor to have the shape that PyTorch went on with.

@@ -12,7 +12,9 @@ from torch.export.graph_signature import InputKind
 from layerbook.errors import FormatError
 from layerbook.ops.graph import Array
 from layerbook.serialization.building.builder import Builder
+from layerbook.serialization.building.paths import enclosing, prefixes
 from layerbook.serialization.building.values import Variable
+from layerbook.serialization.pytorch.graphs import module_of
 from layerbook.serialization.pytorch.tensors import array_of
 
 
@@ -45,6 +47,13 @@ class State:
                 if (key := keys[_identity(x)]) not in copies:
                     copies[key] = self._copied(x, key, spec.kind)
                 self.values[node] = copies[key]
+        uses = [
+            (x.key, module_of(user))
+            for node, x in self.values.items()
+            if isinstance(x, Parameter)
+            for user in node.users
+        ]
+        self._strays = {key for key, _ in uses} - {key for key, at in uses if _lies_in(key, at)}
 
     def _copied(self, x: torch.Tensor, key: str, kind: InputKind) -> Parameter | Array:
         try:
@@ -56,6 +65,21 @@ class State:
         if kind == InputKind.PARAMETER and array.dtype.kind == "f" and array.size:
             return Parameter(array, key, not x.requires_grad)
         return array
+
+    def home(self, node: fx.Node, parameters: Sequence[Parameter]) -> str:
+        """The module that a node's layers go in. It is the one that ran it, with two exceptions.
+
+        A module may apply the weights of one inside it, as attention does those of its out_proj.
+        And a key must lie within its layer's network, so if a weight is used only away from its
+        owner, as BART's embedding is, the first use goes there.
+        """
+        module, keys = module_of(node), [each.key for each in parameters]
+        strays, self._strays = self._strays.intersection(keys), self._strays.difference(keys)
+        owner = enclosing(*(key.rpartition(".")[0] for key in keys))
+        is_layer = any(key == f"{owner}.weight" for key in keys)
+        if is_layer and (strays or _lies_in(owner, module)):
+            return owner
+        return enclosing(module, owner) if strays else module
 
     def holds(self, node: fx.Node) -> bool:
         return node in self.values
@@ -81,6 +105,10 @@ class State:
         for y in builder.variables[before:] if parameters and not trainable else ():
             if y.layer and y.layer.parameters():
                 y.layer = y.layer.replace(frozen=True)
+
+
+def _lies_in(path: str, module: str) -> bool:
+    return not module or module in prefixes(path)
 
 
 def _identity(x: Any) -> object:

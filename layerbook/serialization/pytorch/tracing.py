@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 from layerbook.errors import FormatError
 from layerbook.serialization.pytorch.branches import Branches
 from layerbook.serialization.pytorch.examples import Example
+from layerbook.serialization.pytorch.shape_rules import keeping_lengths_free
 
 aten = torch.ops.aten
 
@@ -114,7 +115,7 @@ def _exported(
     with ExitStack() as stack:
         stack.enter_context(_in_inference(module))
         stack.enter_context(branches.active())
-        stack.enter_context(_without_unrolling())
+        stack.enter_context(keeping_lengths_free())
         stack.enter_context(_with_free_len(module))
         stack.enter_context(module.register_forward_hook(lambda _, __, y: _plain(y)))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
@@ -191,23 +192,3 @@ def _with_free_len(module: torch.nn.Module) -> Iterator[None]:
                 names["len"] = free_len
                 stack.callback(names.pop, "len")
         yield
-
-
-@contextmanager
-def _without_unrolling() -> Iterator[None]:
-    """PyTorch finds a recurrence's shapes by running every step, which fixes the length."""
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
-    operators = aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input
-    with ExitStack() as stack:
-        for each in operators:
-            stack.callback(each._dispatch_cache.clear)
-            stack.enter_context(patch.dict(each.py_kernels, {key: _recurrent_shapes}))
-            each._dispatch_cache.clear()
-        yield
-
-
-def _recurrent_shapes(x: Any, state: Any, *settings: Any) -> tuple[Any, ...]:
-    states = [state] if isinstance(state, torch.Tensor) else state
-    directions = 2 if settings[-2] else 1
-    y = x.new_empty((*x.shape[:2], directions * states[0].shape[2]))
-    return y, *map(torch.empty_like, states)

@@ -95,6 +95,16 @@ def test_it_keeps_names_types_keys_and_layers(tagger):
     assert isinstance(layers["offsets"], L.ConstantLayer)
 
 
+def test_a_weight_that_is_used_only_away_from_its_owner_keeps_its_key():
+    shared = nn.Linear(2, 2)
+    inner = Steps(lambda m, x, w: m.own(m.borrowed(x.sin()).cos() * w), own=nn.Linear(2, 2))
+    module = Steps(lambda m, x: m.inner(x, m.scale) + x, shared=shared, inner=inner)
+    inner.borrowed, module.scale = shared, nn.Parameter(torch.randn(2))
+    model = lb.from_torch(module, x := torch.randn(3, 2))
+    assert model.parameters().keys() == dict(module.named_parameters()).keys()
+    assert_same_gradients(model, module, x)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 def test_it_copies_weights_of_any_float_type(dtype):
     module = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 3), nn.LayerNorm(3)).to(dtype)

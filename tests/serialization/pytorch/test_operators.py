@@ -1,5 +1,7 @@
 """ATen's operators against PyTorch. An export is slow, so each module holds a whole group."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -27,6 +29,7 @@ def elementwise(_, x, y, n):
         "alpha": torch.add(x, y, alpha=2) + torch.rsub(x, y, alpha=3) + (1 - x),
         "powers": 2**x + x**3 + x.abs() ** y,
         "clamped": x.clamp(-0.5, 0.3) + x.clamp(min=y) + x.clamp_max(0.1) + F.threshold(x, 0.1, 2),
+        "rarer": [x.hypot(y), x.exp2(), x.round(decimals=1), F.rrelu(x), n << 2, -n >> 1],
         "lerp": torch.lerp(x, y, 0.3) + torch.addcmul(x, x, y, value=2),
         "masked": x.masked_fill(y > 0, -torch.inf),
         "promoted": [
@@ -54,6 +57,7 @@ def reductions(_, x, y, n):
         "order": [*x.topk(2), *x.topk(1, 1, False), *x.sort(1), x.argsort(descending=True)],
         "running": [x.cumsum(1), (n > 1).cumsum(-1), x.cumprod(2)],
         "numbers": x * (y.max().item() + 1),
+        "ranks": [*x.median(1), *x.kthvalue(2), *x.aminmax(dim=1), x.std()],
         "softmax": [x.softmax(1), x.log_softmax(-1)],
         "products": [x @ y.mT, x @ y[0, 0], torch.baddbmm(x[..., :3], x, y.mT, beta=2, alpha=3)],
         "einsum": [torch.einsum("bij,bkj->bik", x, y), torch.einsum("...i,...i", x, y)],
@@ -84,6 +88,8 @@ def movement(_, x, y, n):
             x.index_select(2, n[0, 0]),
             x[n[:, 0, 0] * 0, :, n[:, 1, 1]],
         ],
+        "by_batch": [torch.linspace(-1, 1, batch) / math.sqrt(batch), torch.eye(batch, 2)],
+        "along": x.take_along_dim(n[:, :, :1], 2),
         "windows": [x.unfold(2, 2, 2), x.diagonal(1, 1, 2), (x * 2).as_strided((2, 2), (1, 3), 1)],
         "scattered": [
             x.scatter_add(1, places, y[:, :2]),
@@ -143,6 +149,10 @@ def windows(_, x, y, n):
         ],
         "unpooled": F.max_unpool2d(pooled, maxima, 2),
         "resized": resized,
+        "in_float32": [
+            F.interpolate(image.flatten(2)[..., :14], 46),  # 23 * (14 / 46) comes to just under 7
+            F.interpolate(image, scale_factor=1.1, mode="bilinear"),  # which copies
+        ],
         "aligned": [
             F.interpolate(image, scale_factor=2, mode="bilinear", align_corners=True),
             F.interpolate(image, (3, 3), mode="bicubic", antialias=True),
@@ -206,7 +216,7 @@ def test_modules_with_weights_agree_with_pytorch():
                 m.standard(x),
                 m.volume(image[:, None]),
             ],
-            "recurrent": [sequence, hidden, cell, *m.gru(x), m.rnn(x)[0]],
+            "recurrent": [sequence, hidden, cell, *m.gru(x), m.rnn(x)[0], *m.cell(x[:, 0])],
             "attention": [
                 *m.attention(x, y, y, key_padding_mask=n[..., 0] > n[:, :1, 0]),
                 m.block(x),
@@ -228,6 +238,7 @@ def test_modules_with_weights_agree_with_pytorch():
         lstm=nn.LSTM(4, 4, 2, batch_first=True, bidirectional=True, proj_size=2),
         first=nn.Parameter(torch.randn(4, 1, 2)),
         gru=nn.GRU(4, 3, bias=False, batch_first=True),
+        cell=nn.LSTMCell(4, 2),
         rnn=nn.RNN(4, 2, nonlinearity="relu"),
         attention=nn.MultiheadAttention(4, 2, batch_first=True),
         block=nn.TransformerEncoderLayer(4, 2, 6, batch_first=True),

@@ -142,6 +142,7 @@ def resized(
     wanted: dict[int, Any],
     regions: dict[int, Any],
     fields: dict[str, Any],
+    arithmetic: str = "Float",
 ) -> Operand:
     """`wanted` has a scale for each axis that changes, or else its new length."""
     moving = sorted({*wanted, *(axis for axis, ends in regions.items() if ends != (0, 1))})
@@ -167,7 +168,7 @@ def resized(
 
     layer = ResizeLayer(**fields, **target)
     if _depends_on_float32(layer):
-        layer = layer.replace(arithmetic="Float")
+        layer = layer.replace(arithmetic=arithmetic)
     inputs = tuple(map(arranged, [x, *like]))
     if layer.fit == "Stretch" or is_fixed(*(n for each in inputs for n in each.shape[2:])):
         y = builder.add(layer, *inputs, dtype=x.dtype)

@@ -18,6 +18,8 @@ def resize(w: Writer, op: Resize, y: Value, x: Value) -> str | None:
     cubic = op.cubic is not None
     if y.dtype != FLOAT or op.regions or op.fit != "Stretch" or (cubic and x.ndim != 4):
         return None
+    if op.as_pytorch and op.scales:  # whose rules for lengths that stay are not ONNX's
+        return None
     if not op.in_float32:
         if not all(map(_is_exact, x.shape[2:], op.scales or ())):
             return None
@@ -81,5 +83,9 @@ def _nearest_by_index(w: Writer, op: Resize, y: Value, x: Value) -> str:
         up = {"Floor": 0, "Ceil": unit - 1, "HalfUp": unit // 2, "HalfDown": (unit - 1) // 2}
         scaled = ops.count((m,), INT64) * slope + (offset + up[op.rounding or "Floor"])
         indices = ops.clip(ops.truncate_divide(scaled, unit), 0, n - 1)
+        if op.as_pytorch and not op.scales:
+            step = ops.full((), n, FLOAT) / ops.full((), m, FLOAT)
+            places = (ops.count((m,), FLOAT) + (op.alignment == "HalfPixel") / 2) * step
+            indices = ops.clip(ops.cast(places, INT64), 0, n - 1)
         handle = w.node("Gather", handle, indices, axis=axis)
     return handle

@@ -8,7 +8,8 @@ import numpy as np
 
 from layerbook import layers as L
 from layerbook.dims import Dim
-from layerbook.ops.graph import FLOAT, HALF, DType
+from layerbook.errors import FormatError
+from layerbook.ops.graph import DOUBLE, FLOAT, HALF, DType
 from layerbook.ops.types import BOOL, INT64
 from layerbook.serialization.building.builder import Builder
 from layerbook.serialization.building.operators import OPERATORS, arithmetic
@@ -142,6 +143,28 @@ def erf_complement(builder: Builder, x: Operand, *, out: DType) -> Operand:
     return subtract(builder, 1, _plain("Erf", {}, builder, x, out=out), out=out)
 
 
+@aten("exp2")
+def power_of_two(builder: Builder, x: Operand, *, out: DType) -> Operand:
+    return power(builder, 2, x, out=out)
+
+
+@aten("hypot")
+def hypotenuse(builder: Builder, a: Operand, b: Operand, *, out: DType) -> Any:
+    """In float64, where the squares of narrower floats neither overflow nor vanish."""
+    squares = (power(builder, x, 2, out=DOUBLE) for x in (a, b))
+    return _plain("Sqrt", {}, builder, add(builder, *squares, out=DOUBLE), out=DOUBLE)
+
+
+@aten("round.decimals")
+def rounded(builder: Builder, x: Operand, *, decimals: int, out: DType) -> Operand:
+    whole = _rounding("Round", builder, multiply(builder, x, 10.0**decimals, out=out))
+    return divide(builder, whole, 10.0**decimals, out=out)
+
+
+aten("__lshift__ bitwise_left_shift")(partial(_plain, "BitShift", {"direction": "LEFT"}))
+aten("__rshift__ bitwise_right_shift")(partial(_plain, "BitShift", {"direction": "RIGHT"}))
+
+
 def _rounding(name: str, builder: Builder, x: Operand) -> Any:
     return OPERATORS[name](builder, x) if x.dtype.kind == "f" else x
 
@@ -166,6 +189,13 @@ def gelu(builder: Builder, x: Variable, *, approximate: Any) -> Operand:
 @aten("leaky_relu")
 def leaky_relu(builder: Builder, x: Operand, slope: float) -> Operand:
     return arithmetic.activation("LeakyReLU", builder, x, alpha=slope)
+
+
+@aten("rrelu")
+def random_leaky_relu(builder: Builder, x: Operand, low: float, high: float, *rest: Any) -> Operand:
+    if rest[0]:
+        raise FormatError("it draws slopes even in inference; pass it training=self.training")
+    return leaky_relu(builder, x, (low + high) / 2)
 
 
 @aten("elu")

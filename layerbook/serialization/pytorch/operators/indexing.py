@@ -12,6 +12,7 @@ from layerbook.dims import Length
 from layerbook.errors import FormatError
 from layerbook.ops.elementwise import broadcast_shapes
 from layerbook.ops.graph import DType
+from layerbook.ops.movement import with_length
 from layerbook.ops.types import INT64, limits
 from layerbook.serialization.building.builder import Builder
 from layerbook.serialization.building.operators import OPERATORS, indexing
@@ -27,7 +28,13 @@ from layerbook.serialization.pytorch.operators.elementwise import (
     multiply,
     where,
 )
-from layerbook.serialization.pytorch.operators.movement import permute, section
+from layerbook.serialization.pytorch.operators.movement import (
+    flatten,
+    pad_with,
+    permute,
+    section,
+    transpose,
+)
 from layerbook.serialization.pytorch.operators.table import aten, stored, typed
 
 _UPDATES = {
@@ -130,6 +137,19 @@ def gather(builder: Builder, x: Operand, axis: int, indices: Operand) -> Operand
     return indexing.gather_elements(builder, x, indices, axis=axis)
 
 
+@aten("take_along_dim")
+def take_along(builder: Builder, x: Operand, indices: Operand, axis: int | None) -> Operand:
+    if axis is None:
+        return take_along(builder, flatten(builder, x, 0, -1), flatten(builder, indices, 0, -1), 0)
+    x = broadcast(builder, x, with_length(indices.shape, axis := axis_in(x.ndim, axis), 1))
+    return gather(builder, x, axis, broadcast(builder, indices, with_length(x.shape, axis, 1)))
+
+
+@aten("eye")
+def identity(builder: Builder, *lengths: Length, out: DType) -> Any:
+    return OPERATORS["EyeLike"](builder, full(builder, [lengths[0], lengths[-1]], out=out))
+
+
 @aten("scatter")
 def scatter(
     builder: Builder, x: Operand, axis: int, indices: Operand, values: Any, *, reduce: Any = None
@@ -200,6 +220,17 @@ def unfold(builder: Builder, x: Operand, axis: int, size: int, step: int) -> Ope
     count = (x.shape[axis := axis_in(x.ndim, axis)] - size) // step + 1
     y = _taken(builder, x, axis, _evenly_spaced(builder, [count, size], [step, 1]))
     return permute(builder, y, _order(y.ndim, [axis + 1], x.ndim))
+
+
+@aten("im2col")
+def patches(builder: Builder, x: Operand, window: list[int], *rest: list[int]) -> Operand:
+    dilation, padding, stride = rest
+    y = pad_with(builder, x, [padding[1]] * 2 + [padding[0]] * 2, 0)
+    for axis, size, gap, step in zip((x.ndim - 2, x.ndim), window, dilation, stride):
+        count = (y.shape[axis] - gap * (size - 1) - 1) // step + 1
+        y = _taken(builder, y, axis, _evenly_spaced(builder, [size, count], [gap, step]))
+    y = transpose(builder, y, -3, -2)
+    return reshaped(builder, y, (*y.shape[:-5], prod(y.shape[-5:-2]), prod(y.shape[-2:])))
 
 
 @aten("as_strided")

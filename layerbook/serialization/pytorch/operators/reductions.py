@@ -11,9 +11,10 @@ from layerbook.ops.graph import DType
 from layerbook.ops.types import BOOL
 from layerbook.serialization.building.builder import Builder
 from layerbook.serialization.building.operators import OPERATORS, ordering
-from layerbook.serialization.building.operators.movement import reshaped, unsqueezed
+from layerbook.serialization.building.operators.movement import reshaped, squeezed, unsqueezed
 from layerbook.serialization.building.values import Operand, Variable
 from layerbook.serialization.pytorch.operators import elementwise
+from layerbook.serialization.pytorch.operators.movement import section
 from layerbook.serialization.pytorch.operators.table import aten, typed, vector
 
 
@@ -38,6 +39,11 @@ for _name, _ours in {
     aten(_name)(partial(reduced, _ours))
 
 
+@aten("aminmax")
+def bounds(builder: Builder, x: Operand, *, dim: int | None, keepdim: bool) -> list[Operand]:
+    return [reduced(side, builder, x, dim, keepdim, out=x.dtype) for side in ("Min", "Max")]
+
+
 def _quantified(name: str, builder: Builder, x: Operand, *where: Any) -> Any:
     return reduced(name, builder, x, *where, out=BOOL)
 
@@ -56,7 +62,8 @@ def variance(
     if correction == 0:
         return reduced("Mean", builder, squares, axes, keepdim, out=x.dtype)  # type: ignore[no-any-return]
     count = prod(x.shape[axis] for axis in _axes(x, axes))
-    freedom = dims.maximum(count - (1 if correction is None else correction), 0)
+    lost = 1 if correction is None else correction
+    freedom = dims.maximum(count - (int(lost) if lost == int(lost) else lost), 0)
     total = reduced("Sum", builder, squares, axes, keepdim, out=x.dtype)
     return elementwise.divide(builder, total, freedom, out=x.dtype)
 
@@ -119,6 +126,21 @@ def sort(builder: Builder, x: Variable, axis: int, descending: bool) -> Any:
 @aten("sort.stable")
 def stable_sort(builder: Builder, x: Variable, *, dim: int, descending: bool) -> Any:
     return sort(builder, x, dim, descending)
+
+
+@aten("kthvalue.default")
+def ranked(builder: Builder, x: Variable, k: Any, axis: int, keep: bool) -> list[Operand]:
+    last = [section(builder, y, axis, -1, None) for y in top_k(builder, x, k, axis, False)]
+    return last if keep else [squeezed(builder, y, [axis]) for y in last]
+
+
+@aten("median.dim")
+def median(builder: Builder, x: Variable, axis: int, keep: bool) -> list[Operand]:
+    """The lower of two middle values, or the first NaN."""
+    middle = ranked(builder, x, (x.shape[axis] + 1) // 2, axis, keep)
+    highest = _extreme("Max", builder, x, axis, keep)
+    is_nan = elementwise.differs(builder, highest[0], highest[0])
+    return [elementwise.where(builder, is_nan, a, b, out=b.dtype) for a, b in zip(highest, middle)]
 
 
 def _running(name: str, builder: Builder, x: Operand, axis: int, *, out: DType) -> Any:

@@ -41,7 +41,22 @@ def _recurrence(
     return torch_recurrent(builder, mode, x, states, weights, *settings, activation=activation)
 
 
-aten("lstm.input")(partial(_recurrence, "LSTM", "Tanh"))
-aten("gru.input")(partial(_recurrence, "GRU", "Tanh"))
-aten("rnn_tanh.input")(partial(_recurrence, "RNN", "Tanh"))
-aten("rnn_relu.input")(partial(_recurrence, "RNN", "ReLU"))
+def _cell(mode: Any, activation: str, builder: Builder, x: Operand, state: Any, *given: Any) -> Any:
+    """A recurrence of one step."""
+
+    def sequence(y: Operand) -> Operand:
+        return unsqueezed(builder, y, [0])
+
+    weights = [each for each in given if each is not None]
+    states = [*map(sequence, state)] if isinstance(state, list) else sequence(state)
+    settings = len(weights) > 2, 1, 0.0, False, False, False
+    _, *last = _recurrence(mode, activation, builder, sequence(x), states, weights, *settings)
+    return [squeezed(builder, y, [0]) for y in last]
+
+
+for _name, _kind in {
+    "lstm": ("LSTM", "Tanh"), "gru": ("GRU", "Tanh"), "rnn_tanh": ("RNN", "Tanh"),
+    "rnn_relu": ("RNN", "ReLU"),
+}.items():  # fmt: skip
+    aten(f"{_name}.input")(partial(_recurrence, *_kind))
+    aten(f"{_name}_cell")(partial(_cell, *_kind))

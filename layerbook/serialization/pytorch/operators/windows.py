@@ -134,7 +134,7 @@ def _resize(fields: Any, builder: Builder, x: Variable, size: Any, *rest: Any) -
         fields = fields | ({"alignment": "Corners"} if corners else {})
     scales = rest[0] if isinstance(rest[0], list) else rest
     wanted = dict(enumerate(map(float, scales) if all(scales) else size, 2))
-    return resizing.resized(builder, x, wanted, {}, fields)
+    return resizing.resized(builder, x, wanted, {}, fields, "PyTorch")
 
 
 _SMOOTHED = {"antialias": True, "edges": "Exclude"}
