@@ -7,19 +7,18 @@ any, a subprocess compiles instead, and the user's own Numba is left alone.
 
 import atexit
 import contextlib
+import gc
 import importlib
 import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from llvmlite import binding
-
-from layerbook.engines.cpu import target
+from layerbook.engines.cpu import backend, target
 from layerbook.errors import DeviceError
 
 # Numba's settings, recorded if this module was the first to import it.
@@ -28,18 +27,10 @@ _default_settings: dict[str, Any] = {}
 
 def compiled(name: str, settings: tuple[Hashable, ...], symbol: str) -> bytes:
     """An object file that defines `symbol`. Only one thread may call this at a time."""
-    if _numba_is_at_its_defaults():
-        return _compiled_here(name, settings, symbol)
+    with _without_garbage_collection():
+        if _numba_is_at_its_defaults():
+            return _compiled_here(name, settings, symbol)
     return _compiled_by_helper(name, settings, symbol)
-
-
-def target_machine() -> Any:
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    binding.initialize_native_asmparser()
-    return binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-        target.NAME, target.FEATURES, opt=3, codemodel="jitdefault", jit=True
-    )
 
 
 def _numba_is_at_its_defaults() -> bool:
@@ -55,26 +46,22 @@ def _numba_is_at_its_defaults() -> bool:
 
 
 def _compiled_here(name: str, settings: tuple[Hashable, ...], symbol: str) -> bytes:
-    machine = target_machine()
     module_name, factory = name.split(".")
     module = importlib.import_module(f"{__package__}.kernels.{module_name}")
-    kernel = getattr(module, factory)(*settings)
-    code = binding.parse_assembly(kernel.inspect_llvm())
-    for item in [*code.functions, *code.global_variables]:
-        if item.name == kernel.native_name:
-            item.name = symbol
-        elif not item.is_declaration:
-            item.linkage = "internal"
-    builder = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options())
-    passes = binding.create_new_module_pass_manager()
-    # Kernels never raise, so these passes remove Numba's exception path and its calls into Python.
-    passes.add_ipsccp_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_global_dead_code_eliminate_pass()
-    passes.run(code, builder)
-    outside = [f.name for f in code.functions if f.is_declaration]
-    assert all(f.startswith("llvm.") or f in ("erf",) for f in outside), (name, outside)
-    return bytes(machine.emit_object(code))
+    modules = getattr(module, factory)(*settings)
+    return backend.object_code(modules, symbol, target.NAME, target.FEATURES)
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Compiling makes so many short-lived objects that collecting took an eighth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _compiled_by_helper(*request: Any) -> bytes:

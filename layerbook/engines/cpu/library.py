@@ -18,7 +18,7 @@ from typing import Any
 from llvmlite import binding
 
 from layerbook.engines.cache import cache_folder
-from layerbook.engines.cpu import compiler, target
+from layerbook.engines.cpu import backend, compiler, target
 
 _DIGEST = 32  # each file starts with a SHA-256, since corrupt code would crash the process
 _addresses: dict[tuple[Hashable, ...], int] = {}
@@ -59,7 +59,7 @@ def _load(name: str, settings: tuple[Hashable, ...]) -> int:
 def _build_key() -> str:
     """Everything that a kernel's machine code depends on, apart from its own settings."""
     here = Path(__file__).parent
-    names = "arguments.py", "compiler.py", "library.py", "target.py"
+    names = "arguments.py", "backend.py", "compiler.py", "library.py", "target.py"
     sources = [*sorted(here.glob("kernels/*.py")), *(here / name for name in names)]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources))
     machine = binding.get_process_triple(), target.NAME, target.FEATURES
@@ -91,4 +91,5 @@ def _announce() -> None:
 @cache
 def _loader() -> Any:
     """The JIT linker. It is never freed, because idle workers wait inside code that it owns."""
-    return binding.create_mcjit_compiler(binding.parse_assembly(""), compiler.target_machine())
+    machine = backend.target_machine(target.NAME, target.FEATURES)
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), machine)

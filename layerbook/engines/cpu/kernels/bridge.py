@@ -11,21 +11,19 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar, get_type_hints
 
 import numpy as np
 from llvmlite import ir
-from numba import cfunc, njit, types
+from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 from numba.np.numpy_support import as_dtype, from_dtype
 
 from layerbook.engines.cpu.arguments import BASE_SHIFT, WORD
+from layerbook.engines.cpu.kernels.frontend import lowered, with_c_entry
 from layerbook.engines.cpu.kernels.pointers import Pointer
 from layerbook.engines.cpu.kernels.vectors import Vector, builder, llvm_type
 from layerbook.ops.graph import DType
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
-Kernel: TypeAlias = Any
-
-_OPTIONS = {"error_model": "numpy", "_nrt": False}  # no exceptions, and no reference counts
-
+Kernel: TypeAlias = list[str]  # modules of LLVM IR
 
 _PARAMETERS = types.CPointer(types.int64), types.int64, types.int64
 
@@ -35,18 +33,36 @@ def kernel(function: Callable[[Any, Any, Any], None]) -> Kernel:
 
     A step's kernel receives its argument record, the table of base addresses and a work item.
     """
-    return cfunc(types.void(*_PARAMETERS), **_OPTIONS)(function)
+    return with_c_entry(lowered(function, _PARAMETERS, types.void))
 
 
 def builtin(function: Callable[[Any, Any, Any], int]) -> Kernel:
     """Compile as a METH_FASTCALL function: (self, arguments, count) to an object's address."""
-    return cfunc(types.int64(*_PARAMETERS), **_OPTIONS)(function)
+    return with_c_entry(lowered(function, _PARAMETERS, types.int64))
 
 
 def inline(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Compile a Numba function that is inlined into the kernels that call it."""
-    wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return njit(forceinline=True, **wrappers, **_OPTIONS)(function)  # type: ignore[no-any-return]
+    compiled = cache(lambda *kinds: lowered(function, kinds))
+
+    def emit(context: Any, emitter: Any, signature: Any, values: Any) -> Any:
+        callee = compiled(*signature.args)
+        context.add_linking_libs([callee.library])
+        return context.call_internal(emitter, callee.fndesc, signature, values)
+
+    return _intrinsic(function, lambda *kinds: compiled(*kinds).signature.return_type, emit)  # type: ignore[no-any-return]
+
+
+def _intrinsic(function: Any, result_type: Callable[..., Any], emit: Callable[..., Any]) -> Any:
+    def typer(context: Any, *kinds: Any) -> Any:
+        kinds = tuple(map(types.unliteral, kinds))
+        return result_type(*kinds)(*kinds), emit
+
+    # Numba reads the number of arguments from the signature.
+    context = inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    own = inspect.signature(function).parameters.values()
+    typer.__signature__ = inspect.Signature([context, *own])  # type: ignore[attr-defined]
+    return intrinsic(typer)
 
 
 class VectorType(types.Type):  # type: ignore[misc]
@@ -115,17 +131,7 @@ def traced(function: Callable[..., Any]) -> Callable[..., Any]:
 
     It runs as Python at compile time and emits LLVM instructions, so its loops are unrolled.
     """
-    result_type, emit = _bridged(function)
-
-    def typer(context: Any, *kinds: Any) -> Any:
-        kinds = tuple(map(types.unliteral, kinds))
-        return result_type(*kinds)(*kinds), emit
-
-    # Numba reads the number of arguments from the signature.
-    context = inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    own = inspect.signature(function).parameters.values()
-    typer.__signature__ = inspect.Signature([context, *own])  # type: ignore[attr-defined]
-    return intrinsic(typer)  # type: ignore[no-any-return]
+    return _intrinsic(function, *_bridged(function))  # type: ignore[no-any-return]
 
 
 def _define_operator(symbol: Any, meaning: Any, left: Any, right: Any) -> None:

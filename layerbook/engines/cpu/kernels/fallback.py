@@ -113,7 +113,7 @@ def fallback(expression: FusedExpression, kinds: tuple[str, ...]) -> Kernel:
         Positions number the pixels tile by tile. Returns the next position, the number of pixels
         queued and the number of lanes used.
         """
-        out, side_input, area, queued, used = f.out.pixels, f.out.side_input, f.size**2, 0, 0
+        out, side_input, area, queued, used = f.out.pixels, f.out.side_input, f.size * f.size, 0, 0
         for number in range(position // area, stop):
             verdict = f.tiles.verdicts[number]
             if verdict == ACCURATE:
@@ -148,7 +148,7 @@ def fallback(expression: FusedExpression, kinds: tuple[str, ...]) -> Kernel:
     def run(words: Any, bases: int, work_item: int) -> None:
         f = read(words, bases)
         operands, (start, stop) = open_operands(f.out, bases), span(f.tiles.share, work_item)
-        position, queued, used = gather(f, start * f.size**2, stop)
+        position, queued, used = gather(f, start * f.size * f.size, stop)
         while queued:
             _fill_panel(f, used)
             invoke(f.gemm, f.gemm_arguments, bases, 0)
