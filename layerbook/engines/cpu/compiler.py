@@ -1,38 +1,111 @@
-"""Compiles a kernel to an object file, always with Numba's default settings.
+"""Compiles kernels to object files: Numba lowers each to IR, and then LLVM makes machine code.
+
+The two halves take about as long as each other, so when a model needs many kernels, a subprocess
+runs LLVM on one while Numba lowers the next.
 
 Numba's settings are process-wide, and some are fixed at import. Many would break or slow our
 kernels, such as NUMBA_DISABLE_JIT, NUMBA_OPT and NUMBA_BOUNDSCHECK. If the user may have changed
-any, a subprocess compiles instead, and the user's own Numba is left alone.
+any, a subprocess lowers kernels instead, and the user's own Numba is left alone.
 """
 
-import atexit
 import contextlib
 import gc
 import importlib
 import os
-import pickle
-import subprocess
+import queue
 import sys
+import threading
 from collections.abc import Hashable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from layerbook.engines.cpu import backend, target
+from layerbook.engines.cpu.helper import FAILURES, Helper
 from layerbook.errors import DeviceError
+
+# Characters of IR that take LLVM about a quarter of a second. A helper starts in a third of it.
+_WORTH_A_HELPER = 700_000
 
 # Numba's settings, recorded if this module was the first to import it.
 _default_settings: dict[str, Any] = {}
 
 
-def compiled(name: str, settings: tuple[Hashable, ...], symbol: str) -> bytes:
-    """An object file that defines `symbol`. Only one thread may call this at a time."""
-    with _without_garbage_collection():
-        if _numba_is_at_its_defaults():
-            return _compiled_here(name, settings, symbol)
-    return _compiled_by_helper(name, settings, symbol)
+class Backlog:
+    """Kernels that are lowered, and wait for LLVM. Only one thread may use it at a time."""
+
+    def __init__(self) -> None:
+        self._requests: dict[str, tuple[Any, ...]] = {}
+        self._objects: dict[str, bytes] = {}
+        self._unclaimed: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._size = 0
+        self._thread: threading.Thread | None = None
+
+    def __contains__(self, symbol: str) -> bool:
+        return symbol in self._requests
+
+    def add(self, name: str, settings: tuple[Hashable, ...], symbol: str) -> None:
+        """Start on `kernels.<name>(*settings)`, whose object file will define `symbol`."""
+        modules = lowered(name, settings)
+        self._requests[symbol] = modules, symbol, target.NAME, target.FEATURES
+        self._unclaimed.put(symbol)
+        self._size += sum(map(len, modules))
+        if not self._thread and self._size > _WORTH_A_HELPER and _can_compile_in_parallel():
+            thread = threading.Thread(None, self._feed_helper, "layerbook-llvm", daemon=True)
+            with contextlib.suppress(RuntimeError):  # if it cannot start, `objects` does it all
+                thread.start()
+                self._thread = thread
+
+    def objects(self) -> dict[str, bytes]:
+        """Every object file, by symbol. This thread shares what is left, and the helper ends."""
+        try:
+            with contextlib.suppress(queue.Empty):
+                while symbol := self._unclaimed.get_nowait():
+                    self._objects[symbol] = backend.object_code(*self._requests[symbol])
+        finally:
+            self._unclaimed.put(None)
+        if self._thread:
+            self._thread.join()
+        for symbol in self._requests.keys() - self._objects.keys():  # if the helper failed
+            self._objects[symbol] = backend.object_code(*self._requests[symbol])
+        return self._objects
+
+    def _feed_helper(self) -> None:
+        with contextlib.suppress(*FAILURES):
+            helper = Helper(backend.object_code, os.environ, quiet=True)
+            try:
+                while symbol := self._unclaimed.get():
+                    self._objects[symbol] = helper(*self._requests[symbol])
+            finally:
+                helper.stop()
 
 
+def _can_compile_in_parallel() -> bool:
+    # In a frozen application, or a server that embeds Python, the executable is something else.
+    is_python = Path(sys.executable or "").name.lower().startswith("python")
+    return is_python and not getattr(sys, "frozen", False) and target.cores() > 1
+
+
+def lowered(name: str, settings: tuple[Hashable, ...]) -> list[str]:
+    """The modules of LLVM IR of `kernels.<name>(*settings)`."""
+    if _numba_is_at_its_defaults():
+        return _lowered_here(name, settings)
+    return _lowered_by_helper(name, settings)
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Numba makes so many short-lived objects that collecting took a quarter of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_garbage_collection()
 def _numba_is_at_its_defaults() -> bool:
     variables = any(name.startswith("NUMBA_") for name in os.environ)
     if variables or target.IS_CHOSEN or os.path.isfile(".numba_config.yaml"):
@@ -45,77 +118,37 @@ def _numba_is_at_its_defaults() -> bool:
     return settings == _default_settings
 
 
-def _compiled_here(name: str, settings: tuple[Hashable, ...], symbol: str) -> bytes:
+@_without_garbage_collection()
+def _lowered_here(name: str, settings: tuple[Hashable, ...]) -> list[str]:
     module_name, factory = name.split(".")
-    module = importlib.import_module(f"{__package__}.kernels.{module_name}")
-    modules = getattr(module, factory)(*settings)
-    return backend.object_code(modules, symbol, target.NAME, target.FEATURES)
+    module = importlib.import_module(f"layerbook.engines.cpu.kernels.{module_name}")
+    modules: list[str] = getattr(module, factory)(*settings)
+    return modules
 
 
-@contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Compiling makes so many short-lived objects that collecting took an eighth of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-def _compiled_by_helper(*request: Any) -> bytes:
+def _lowered_by_helper(name: str, settings: tuple[Hashable, ...]) -> list[str]:
     helper = None
     try:
         helper = _helper(os.getpid())
-        assert helper.stdin and helper.stdout
-        helper.stdin.write(pickle.dumps(request))
-        helper.stdin.flush()
-        return bytes(pickle.load(helper.stdout))
+        return list(helper(name, settings))
     except BaseException as error:
         # Discard the subprocess. After Ctrl-C, its late answer would be read as the answer to the
         # next request.
         _helper.cache_clear()
         if helper:
-            _stop(helper)
-        if isinstance(error, OSError | EOFError | pickle.UnpicklingError):
+            helper.stop()
+        if isinstance(error, FAILURES):
             raise DeviceError(
-                f"the process that compiles kernels failed on {request[0]} for {target.NAME}: "
+                f"the process that compiles kernels failed on {name} for {target.NAME}: "
                 f"{error}; unset any NUMBA_CPU_NAME and NUMBA_CPU_FEATURES, or use device reference"
             ) from error
         raise
 
 
 @cache
-def _helper(owner: int) -> "subprocess.Popen[bytes]":
-    """The compiler subprocess, cached by process id so that a fork does not share its pipes."""
-    here = Path(__file__).parent
-    folders = [str(here.parents[2]), *filter(None, sys.path)]
+def _helper(owner: int) -> Helper:
+    """The subprocess that runs Numba, cached by process id so that a fork has its own."""
     environment = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")}
-    environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(folder) for folder in folders)
     if target.IS_CHOSEN:
         environment |= {"NUMBA_CPU_NAME": target.NAME, "NUMBA_CPU_FEATURES": target.FEATURES}
-    helper = subprocess.Popen(
-        [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env=environment,
-        cwd=here,  # a folder with no .numba_config.yaml
-        start_new_session=True,  # so that Ctrl-C reaches only the user's process
-    )
-    atexit.register(lambda: _stop(helper) if os.getpid() == owner else None)
-    return helper
-
-
-def _stop(helper: "subprocess.Popen[bytes]") -> None:
-    with contextlib.suppress(OSError), helper:  # leaving it closes the pipes and waits
-        helper.kill()
-
-
-def serve() -> None:
-    """The compiler subprocess's main loop: answer requests until the parent exits."""
-    answers, sys.stdout = sys.stdout.buffer, sys.stderr
-    with contextlib.suppress(EOFError, BrokenPipeError):
-        while True:
-            answers.write(pickle.dumps(_compiled_here(*pickle.load(sys.stdin.buffer))))
-            answers.flush()
+    return Helper(_lowered_here, environment)

@@ -6,10 +6,12 @@ every kernel is cached, Numba is never imported.
 """
 
 import contextlib
+import ctypes
 import hashlib
 import logging
 import os
 import threading
+from collections import defaultdict
 from collections.abc import Hashable
 from functools import cache
 from pathlib import Path
@@ -21,38 +23,94 @@ from layerbook.engines.cache import cache_folder
 from layerbook.engines.cpu import backend, compiler, target
 
 _DIGEST = 32  # each file starts with a SHA-256, since corrupt code would crash the process
-_addresses: dict[tuple[Hashable, ...], int] = {}
+_addresses: dict[tuple[Hashable, ...], int] = {}  # of the kernels that are ready to call
+_slots: defaultdict[str, ctypes.c_int64] = defaultdict(ctypes.c_int64)  # by symbol; 0 until loaded
+_backlog = compiler.Backlog()
 _lock = threading.RLock()
 
-if hasattr(os, "register_at_fork"):  # never fork in the middle of a compilation
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
+
+class _Awaited(threading.local):
+    def __init__(self) -> None:
+        self.kernels: dict[tuple[Hashable, ...], str] = {}  # the symbol of each
+
+
+_awaited = _Awaited()  # what this thread has asked for since it last called `link`
 
 
 def address(name: str, *settings: Hashable) -> int:
-    """The address of the kernel `kernels.<name>(*settings)`, compiled or loaded if needed."""
+    """The address of a slot for the entry point of the kernel `kernels.<name>(*settings)`.
+
+    Kernels are called through slots, so that planning can go on while they compile. The same
+    thread must call `link` to fill them.
+    """
     key = (name, *settings)
-    if key not in _addresses:
-        with _lock:
-            if key not in _addresses:
-                _addresses[key] = _load(name, settings)
-    return _addresses[key]
+    if key in _addresses:
+        return _addresses[key]
+    with _lock:
+        if key not in _awaited.kernels:
+            digest = hashlib.sha256(repr((_build_key(), key)).encode()).hexdigest()
+            symbol = f"{name.replace('.', '_')}_{digest[:24]}"
+            _request(key, symbol)
+            _awaited.kernels[key] = symbol
+        return ctypes.addressof(_slots[_awaited.kernels[key]])
 
 
-def _load(name: str, settings: tuple[Hashable, ...]) -> int:
-    digest = hashlib.sha256(repr((_build_key(), name, settings)).encode()).hexdigest()
-    symbol = f"{name.replace('.', '_')}_{digest[:24]}"
-    path = cache_folder() / "kernels" / symbol
-    code = _read(path)
-    if code is None:
+def link() -> None:
+    """Finish every kernel that this thread has asked for."""
+    global _backlog
+    if not (kernels := _awaited.kernels):
+        return
+    _awaited.kernels = {}
+    with _lock:
+        for key, symbol in kernels.items():  # Ctrl-C or an error in another thread may lose some
+            _request(key, symbol)
+        backlog, _backlog = _backlog, compiler.Backlog()
+        for symbol, code in backlog.objects().items():
+            _write(folder() / symbol, code)
+            _load(symbol, code)
+        _addresses.update(
+            {key: ctypes.addressof(_slots[symbol]) for key, symbol in kernels.items()}
+        )
+
+
+def entry_point(name: str) -> int:
+    """The address of a kernel's machine code, for calling it from Python."""
+    slot = address(name)
+    link()
+    return ctypes.c_int64.from_address(slot).value
+
+
+def folder() -> Path:
+    return cache_folder() / "kernels"
+
+
+def _request(key: tuple[Any, ...], symbol: str) -> None:
+    if _slots[symbol].value or symbol in _backlog:
+        return
+    if code := _read(folder() / symbol):
+        _load(symbol, code)
+    else:
         _announce()
-        code = compiler.compiled(name, settings, symbol)
-        _write(path, code)
+        _backlog.add(key[0], key[1:], symbol)
+
+
+def _load(symbol: str, code: bytes) -> None:
     loader = _loader()
     loader.add_object_file(binding.ObjectFileRef.from_data(code))
     loader.finalize_object()
-    return int(loader.get_function_address(symbol))
+    _slots[symbol].value = loader.get_function_address(symbol)
+
+
+def _after_fork() -> None:
+    global _backlog
+    _backlog = compiler.Backlog()  # the old one's thread and helper are the parent's
+    _lock.release()
+
+
+if hasattr(os, "register_at_fork"):  # never fork in the middle of a compilation
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_after_fork
+    )
 
 
 @cache

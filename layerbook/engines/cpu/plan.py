@@ -11,6 +11,7 @@ from numpy import ascontiguousarray
 
 from layerbook.engines.buffers import Buffer, aligned_empty
 from layerbook.engines.cpu import arguments as at
+from layerbook.engines.cpu import library
 from layerbook.engines.cpu.arguments import WORD
 from layerbook.engines.cpu.recycling import LEAST_BYTES, Recycler
 from layerbook.engines.cpu.schedule import Schedule, Step
@@ -30,7 +31,6 @@ class CpuPlan:
     ) -> None:
         """`idle` is the engine's free list of working memories, one per concurrent call."""
         self.schedule, self.results, self._idle = schedule, results, idle
-        self._thread_pool = thread_pool()
         self._makers = [
             partial(recycler.empty if y.block.size >= LEAST_BYTES else np.empty, y.shape, y.dtype)
             for y in results
@@ -41,6 +41,8 @@ class CpuPlan:
         self._table, self.size, self._threads = schedule.plan_table(
             len(graph.inputs) + len(results)
         )
+        self._thread_pool = thread_pool()
+        library.link()
 
     def __call__(self, inputs: Sequence[Any]) -> list[Array]:
         try:

@@ -54,8 +54,9 @@ def _immortal(words: int) -> Array:
 class ThreadPool:
     def __init__(self) -> None:
         self.words = _immortal(at.WORKERS + MOST_THREADS * at.LINE)
-        self.run_plan = _builtin(library.address("thread_pool.run_plan"), self.words)
-        self._worker_loop = _KERNEL(library.address("thread_pool.worker_loop"))
+        library.address("thread_pool.worker_loop")  # so that both are compiled together
+        self.run_plan = _builtin(library.entry_point("thread_pool.run_plan"), self.words)
+        self._worker_loop = _KERNEL(library.entry_point("thread_pool.worker_loop"))
         self.reset()
 
     def reset(self) -> None:

@@ -85,5 +85,5 @@ def test_chosen_features_are_ones_that_can_run(asked, on, off, monkeypatch):
 def test_a_helper_that_fails_is_our_error(monkeypatch):
     monkeypatch.setenv("NUMBA_OPT", "0")
     with pytest.raises(lb.DeviceError, match="compiles kernels failed"):
-        compiler.compiled("thread_pool.absent", (), "absent")
+        compiler.lowered("thread_pool.absent", ())
     assert not compiler._helper.cache_info().currsize

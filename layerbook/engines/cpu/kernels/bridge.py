@@ -190,8 +190,9 @@ def span(share: Any, work_item: int) -> tuple[int, int]:
 
 
 @traced
-def invoke(function: Vector, words: Pointer, first: Vector, second: Vector) -> None:
-    """Call another kernel by its address."""
+def invoke(slot: Vector, words: Pointer, first: Vector, second: Vector) -> None:
+    """Call another kernel, given the address of the word that holds its address."""
+    function = Pointer.at(slot, WORD)[0]
     arguments = [words.value, first.value, second.value]
     signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
     builder.get().call(builder.get().inttoptr(function.value, signature.as_pointer()), arguments)

@@ -73,7 +73,7 @@ def _ticks() -> Vector:
 def _wait(pool: Any, spins: int) -> int:
     _pause()
     if spins % _SPINS_PER_YIELD == _SPINS_PER_YIELD - 1:
-        invoke(pool[at.YIELD], pool, 0, 0)
+        invoke(address_of(pool + at.YIELD), pool, 0, 0)
     return spins + 1
 
 
@@ -224,7 +224,7 @@ def run_plan() -> Kernel:
             for worker in range(1, plan[at.THREADS]):
                 state = pool + (at.WORKERS + worker * at.LINE)
                 if _read(state + at.ASLEEP) and _exchange(state + at.ASLEEP, 0):
-                    invoke(pool[at.UNLOCK], _words(state[at.SLEEP_LOCK]), 0, 0)
+                    invoke(address_of(pool + at.UNLOCK), _words(state[at.SLEEP_LOCK]), 0, 0)
         _walk(pool, job, 0)
         if together:
             _exchange(pool + at.JOB, 0)
@@ -232,7 +232,7 @@ def run_plan() -> Kernel:
             while _read(pool + at.ACTIVE_WORKERS):  # wait for workers before the memory is reused
                 spins = _wait(pool, spins)
             _exchange(pool + at.BUSY, 0)
-        invoke(pool[at.ACQUIRE_GIL], _words(interpreter), 0, 0)
+        invoke(address_of(pool + at.ACQUIRE_GIL), _words(interpreter), 0, 0)
         return call_c(pool[at.MAKE_INTEGER], 0)  # type: ignore[no-any-return]
 
     return run
@@ -261,7 +261,7 @@ def worker_loop() -> Kernel:
                 # A job may arrive just now. If the caller cleared the flag first, it will release
                 # the lock, so this thread must take it.
                 if _read(pool + at.GENERATION) == seen or not _exchange(state + at.ASLEEP, 0):
-                    invoke(pool[at.LOCK], _words(state[at.SLEEP_LOCK]), 1, 0)
+                    invoke(address_of(pool + at.LOCK), _words(state[at.SLEEP_LOCK]), 1, 0)
                 spins = 0
 
     return run
