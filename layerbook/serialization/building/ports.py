@@ -93,7 +93,8 @@ def _merged(equal: dict[str, str], old: str, new: str) -> dict[str, str]:
 
 def signature(builder: Builder, names: Sequence[str], outputs: Sequence[Variable]) -> Signature:
     def stated(axis: int, length: dims.Length) -> Any:
-        length = length if axis else builder.as_declared(length)
+        # Built again, min(T, 512) becomes T if a later node has required that.
+        length = substituted(length, {}) if axis else builder.as_declared(length)
         is_in_range = not is_fixed(length) or length < 2**31
         return builder.field(length) if builder.is_brief(length) and is_in_range else None
 
