@@ -14,18 +14,19 @@ import numpy as np
 
 from layerbook import devices
 from layerbook.arrays import converted, like_inputs, numeric, on_gpu
-from layerbook.engines import Engine, Plan
+from layerbook.engines import Engine, MeasuredPlan, Plan
 from layerbook.errors import DeviceError, LayerbookError, ShapeError, out_of_memory
 from layerbook.layers.base import Layer
 from layerbook.layers.fields import PRECISIONS
 from layerbook.layers.shapes import FREE_LENGTH, example_shapes
 from layerbook.layers.tree import Tree
 from layerbook.naming import Arrays, in_order
-from layerbook.ops.graph import FLOAT, DType, Shape, Value, elementwise_equality
+from layerbook.ops.graph import FLOAT, Constant, DType, Shape, Value, elementwise_equality
 from layerbook.ops.types import is_float
+from layerbook.plans import LEAST_PLANS, Memory, PlanCache
 from layerbook.program import Call, Program
 
-MOST_PLANS = 32  # kept for one compiled layer; the least recently used goes first
+_VALUE_BYTES = 1000  # of Python objects in a program and its plans, for each value of its graph
 _ONLY_NUMPY, _KIND = {np.ndarray}.issuperset, attrgetter("shape", "dtype")
 
 
@@ -41,11 +42,25 @@ class Prepared(NamedTuple):
         adopted = zip(map(self.engine.adopt, arrays), values, strict=True)
         return [x if x.dtype is v.dtype else converted(x, v.dtype) for x, v in adopted]
 
+    def memory(self) -> Memory | None:
+        """What keeping this costs, if the engine can say."""
+        values, arrays = self.program.graph.values, dict[int, int]()
+        for plan in filter(None, (self.forward, self.backward)):
+            if not isinstance(plan, MeasuredPlan):
+                return None
+            arrays |= plan.held()
+        arrays |= {id(x.op.array): x.op.array.nbytes for x in values if type(x.op) is Constant}
+        return Memory(len(values) * _VALUE_BYTES, arrays)
 
-@elementwise_equality(False)  # a layer's `lower` may run another model to work out a constant
+
 def prepare(lower: Callable[[Call], Program], engines: list[Engine], call: Call) -> Prepared:
     """Plan on the first of the engines that can run the whole program."""
-    program = lower(call)
+    # A layer's `lower` may run another model to work out a constant.
+    with elementwise_equality(False):
+        return _planned(lower(call), engines, call)
+
+
+def _planned(program: Program, engines: list[Engine], call: Call) -> Prepared:
     for engine in engines:
         try:
             forward = engine.prepare(program.graph)
@@ -133,8 +148,8 @@ class CompiledLayer:
 
     def _forget_plans(self) -> None:
         self._engine = self._engines[0] if len(self._engines) == 1 else None
-        self.prepared = lru_cache(MOST_PLANS)(partial(prepare, self.program, self._engines))
-        self._direct = lru_cache(MOST_PLANS)(partial(_direct, self.prepared))
+        self.prepared = PlanCache(partial(prepare, self.program, self._engines), Prepared.memory)
+        self._direct = lru_cache(LEAST_PLANS)(partial(_direct, self.prepared))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.layer, *self._settings)

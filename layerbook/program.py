@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,7 +93,7 @@ class Program:
             chosen = (item for tap in taps for item in tap.chosen(trace.results).items())
             self.output_names, self.outputs = zip(*chosen)
         for value in ordered(self.outputs):
-            if value.size > MOST_VALUES:
+            if prod(value.shape) > MOST_VALUES:
                 raise ShapeError(
                     f"{value.origin or 'the layer'} would make an array of shape {value.shape}, "
                     f"and one may hold {MOST_VALUES:,} values at most"

@@ -3,6 +3,7 @@
 from layerbook.dims.algebra import Dim, Length, UndecidedError, maximum, minimum, named, scaled
 from layerbook.dims.facts import (
     Facts,
+    are_numbers,
     expect_at_least,
     expect_broadcast,
     expect_equal,
@@ -15,8 +16,22 @@ from layerbook.dims.facts import (
 from layerbook.dims.parsing import evaluated
 
 __all__ = [
-    "Dim", "Facts", "Length", "UndecidedError", "evaluated", "expect_at_least", "expect_broadcast",
+    "Dim",
+    "Facts",
+    "Length",
+    "UndecidedError",
+    "are_numbers",
+    "evaluated",
+    "expect_at_least",
+    "expect_broadcast",
     "expect_equal",
-    "expect_same_shape", "known_at_least", "known_equal", "maximum", "minimum", "named",
-    "same_shape", "scaled", "tentatively",
+    "expect_same_shape",
+    "known_at_least",
+    "known_equal",
+    "maximum",
+    "minimum",
+    "named",
+    "same_shape",
+    "scaled",
+    "tentatively",
 ]  # fmt: skip

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Literal, NamedTuple
 
 from layerbook.dims.algebra import Dim, Length, UndecidedError, lowest, minimum, normalized, oracle
@@ -123,6 +124,7 @@ def current() -> Facts:
 
 
 oracle.default = _NoFacts()
+_ONLY_INTS = {int}.issuperset
 
 
 @contextmanager
@@ -170,7 +172,14 @@ def expect_broadcast(a: Length, b: Length) -> bool:
     return facts.expect((a - b) * (minimum(a, b) - 1), "==", lambda: f"{a} = {b}")
 
 
+def are_numbers(*shapes: Sequence[Length]) -> bool:
+    """Whether shapes have no free lengths, as in every call, so that nothing needs a proof."""
+    return _ONLY_INTS(map(type, chain(*shapes)))
+
+
 def expect_same_shape(a: Sequence[Length], b: Sequence[Length]) -> bool:
+    if are_numbers(a, b):
+        return tuple(a) == tuple(b)
     # Numbers go first, so that a mistake in them is never put down to the free lengths.
     pairs = sorted(zip(a, b), key=lambda pair: any(isinstance(n, Dim) for n in pair))
     return len(a) == len(b) and all(expect_equal(*pair) for pair in pairs)
@@ -190,4 +199,6 @@ def known_at_least(a: Length, b: Length) -> bool:
 
 def same_shape(a: Sequence[Length], b: Sequence[Length]) -> bool:
     """Whether two shapes are proved to be the same."""
-    return len(a) == len(b) and all(map(known_equal, a, b))
+    if len(a) != len(b):
+        return False
+    return tuple(a) == tuple(b) if are_numbers(a, b) else all(map(known_equal, a, b))

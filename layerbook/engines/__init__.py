@@ -1,5 +1,6 @@
 """Engines run op graphs. They know nothing of layers."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
@@ -8,6 +9,14 @@ from layerbook.ops.graph import Graph
 # A prepared graph: takes an array for each input and returns new arrays for the results.
 # Thread-safe.
 Plan: TypeAlias = Callable[[Sequence[Any]], list[Any]]
+
+
+class MeasuredPlan(ABC):
+    """A plan that can say what memory it keeps, so that many may be cached."""
+
+    @abstractmethod
+    def held(self) -> dict[int, int]:
+        """The bytes of each array that it keeps alive, by address. Other plans may share some."""
 
 
 class Engine(Protocol):

@@ -6,6 +6,7 @@ import bisect
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ ALIGNMENT = 64
 # The base address that a block's offset is relative to: address 0, or the arena (the working memory
 # of one call). Engines number their other bases from 2.
 ABSOLUTE, ARENA = 0, 1
+_FIRST = attrgetter("first")
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -30,7 +32,7 @@ def aligned_empty(shape: Shape, dtype: DType) -> Array:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Block:
     """An allocation, with the first and last steps of the plan that use it."""
 
@@ -42,7 +44,7 @@ class Block:
     owner: Any = None  # keeps a constant alive
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True, slots=True)  # never changed, but a frozen one is slow to make
 class Buffer:
     """A strided view of a block. `start` and the strides count elements, not bytes."""
 
@@ -80,15 +82,21 @@ class Buffer:
         return [next(ranked) if i in real else i for i in range(len(self.shape))]
 
     def is_dense(self, order: Sequence[int] | None = None) -> bool:
-        wanted = dense(self.shape, order)
-        return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, wanted))
+        wanted = 1
+        for axis in reversed(range(len(self.shape)) if order is None else order):
+            if self.shape[axis] != 1:
+                if self.strides[axis] != wanted:
+                    return False
+                wanted *= self.shape[axis] or 1
+        return True
 
     def is_adjacent(self, axis: int) -> bool:
         return self.shape[axis] == 1 or self.strides[axis] == 1
 
     def transposed(self, axes: Sequence[int]) -> Buffer:
-        shape, strides = (tuple(each[axis] for axis in axes) for each in (self.shape, self.strides))
-        return replace(self, shape=shape, strides=strides)
+        shape = tuple(map(self.shape.__getitem__, axes))
+        strides = tuple(map(self.strides.__getitem__, axes))
+        return Buffer(self.block, self.dtype, shape, strides, self.start)
 
     def sliced(self, axis: int, positions: range) -> Buffer:
         shape = with_length(self.shape, axis, len(positions))
@@ -104,8 +112,9 @@ class Buffer:
         )
 
     def broadcast(self, shape: Shape) -> Buffer:
-        own = (0 if n == 1 else stride for n, stride in zip(self.shape, self.strides))
-        return replace(self, shape=shape, strides=(*[0] * (len(shape) - len(self.shape)), *own))
+        own = [0 if n == 1 else stride for n, stride in zip(self.shape, self.strides)]
+        strides = (*[0] * (len(shape) - len(own)), *own)
+        return Buffer(self.block, self.dtype, shape, strides, self.start)
 
     def reshaped(self, shape: Shape) -> Buffer | None:
         """The same elements in another shape, or None if these strides would need a copy."""
@@ -120,13 +129,13 @@ class Buffer:
                 return None
             strides.append(stride)
             left, stride = left // n, stride * n
-        return replace(self, shape=shape, strides=tuple(reversed(strides)))
+        return Buffer(self.block, self.dtype, shape, tuple(reversed(strides)), self.start)
 
 
 def dense(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     strides, stride = [0] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):
-        strides[axis], stride = stride, stride * max(shape[axis], 1)
+        strides[axis], stride = stride, stride * (shape[axis] or 1)
     return tuple(strides)
 
 
@@ -174,9 +183,9 @@ def arrange_centred(blocks: Iterable[Block]) -> int:
     slots: list[list[Block]] = []  # the blocks that share each region, in order of use
     for block in sorted(blocks, key=lambda block: -block.size):
         for slot in slots:
-            i = bisect.bisect(slot, block.first, key=lambda other: other.first)
-            if all(
-                o.last < block.first or block.last < o.first for o in slot[max(i - 1, 0) : i + 1]
+            i = bisect.bisect(slot, block.first, key=_FIRST)
+            if (not i or slot[i - 1].last < block.first) and (
+                i == len(slot) or block.last < slot[i].first
             ):
                 slot.insert(i, block)
                 break

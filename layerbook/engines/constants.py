@@ -2,14 +2,26 @@
 
 import weakref
 from collections.abc import Callable, Hashable
+from functools import lru_cache, partial
+from itertools import count
 from typing import Any, TypeVar, cast
 
 from layerbook.engines.buffers import aligned_empty
 from layerbook.engines.reference import evaluate
-from layerbook.ops.graph import Array, Scalar, Value, ordered
+from layerbook.ops.graph import Array, Constant, DType, Graph, Scalar, Value, ordered, scalar
+from layerbook.ops.passes import expanded
 
 Made = TypeVar("Made")
 _known: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+# Where `make` gave None, which no plan can hold. An entry goes when one of its arrays does.
+_refused: dict[Hashable, list[weakref.ref[Array]]] = {}
+_MOST_REFUSED = 4096
+
+
+class _Key(tuple[Hashable, ...]):
+    """A key that keeps the arrays alive whose ids are in it."""
+
+    arrays: list[Array]
 
 
 def constant_array(value: Value) -> Array:
@@ -17,16 +29,32 @@ def constant_array(value: Value) -> Array:
     return derived(value, _aligned)
 
 
+def constant_bits(value: Value) -> int:
+    """The bits of a constant number, as an integer."""
+    if isinstance(value.op, Scalar):
+        return _scalar_bits(repr(value.op.number), value.op.number, value.dtype)
+    return int(constant_array(value).view(f"i{value.dtype.itemsize}"))
+
+
+@lru_cache(1024)
+def _scalar_bits(spelling: str, number: float, dtype: DType) -> int:
+    """The spelling tells apart numbers that are equal, such as 0.0 and -0.0."""
+    return int(constant_array(scalar(number, dtype)).view(f"i{dtype.itemsize}"))
+
+
 def derived(value: Value, make: Callable[..., Made], *settings: Hashable) -> Made:
     """`make(array, *settings)` for a constant value, cached while any plan holds the result."""
-    steps = ordered([value])
-    position = {step: i for i, step in enumerate(steps)}
-    recipe = tuple(
-        (_what(step), step.dtype, step.shape, *(position[x] for x in step.inputs)) for step in steps
-    )
-    made = _known.get(key := (make, settings, recipe))
-    if made is None and (made := make(evaluate([value], {})[0], *settings)) is not None:
-        _known[key] = made
+    key = make, settings, _recipe(value)
+    if (made := _known.get(key)) is None and key not in _refused:
+        made = make(evaluate(expanded(Graph((), (value,))).outputs, {})[0], *settings)
+        arrays = [x.op.array for x in ordered([value]) if isinstance(x.op, Constant)]
+        if made is not None:
+            kept = _Key(key)
+            kept.arrays, _known[kept] = arrays, made
+        else:
+            if len(_refused) >= _MOST_REFUSED:
+                _refused.clear()
+            _refused[key] = [weakref.ref(x, partial(_refused.pop, key)) for x in arrays]
     return cast(Made, made)
 
 
@@ -36,5 +64,20 @@ def _aligned(array: Array) -> Array:
     return copy
 
 
+def _recipe(value: Value) -> Hashable:
+    """What tells a constant from all others, however many times its graph is built."""
+    recipe: list[Hashable] = []
+    while len(value.inputs) == 1:  # most are a weight and a few views of it
+        recipe += value.op, value.dtype, value.shape
+        value = value.inputs[0]
+    if not value.inputs:
+        return *recipe, _what(value), value.dtype, value.shape
+    steps = ordered([value])
+    position = dict(zip(steps, count())).__getitem__
+    return *recipe, *[(_what(x), x.dtype, x.shape, *map(position, x.inputs)) for x in steps]
+
+
 def _what(value: Value) -> Hashable:
-    return repr(value.op.number) if isinstance(value.op, Scalar) else value.op
+    if isinstance(op := value.op, Constant):
+        return id(op.array)
+    return repr(op.number) if isinstance(op, Scalar) else op

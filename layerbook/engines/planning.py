@@ -9,9 +9,11 @@ from typing import NamedTuple
 from layerbook.engines.buffers import ARENA, Block, Buffer, dense
 from layerbook.engines.constants import constant_array
 from layerbook.ops.elementwise import Broadcast
-from layerbook.ops.graph import Graph, Shape, Value, ordered
+from layerbook.ops.graph import Graph, Shape, Value
 from layerbook.ops.indexing import Indexing
 from layerbook.ops.movement import Reshape, Slice, Transpose
+
+_VIEWS = Reshape, Transpose, Slice, Broadcast
 
 
 class IndexedTable(NamedTuple):
@@ -33,10 +35,10 @@ class BasePlanner(ABC):
             strides = layouts[i] if i < len(layouts) else dense(x.shape)
             self.buffers[x] = Buffer(block, x.dtype, x.shape, strides)
         self.inputs = [self.buffers[x] for x in graph.inputs]
-        for value in ordered(graph.results):
-            if value.inputs and not value.constant:
-                self.begin(value.origin)
-                self.buffers[value] = self._made(value)
+        for value in graph.computed:
+            self.begin(value.origin)
+            is_view = isinstance(value.op, _VIEWS)
+            self.buffers[value] = self._view(value) if is_view else self.emit(value)
         self.results = [
             self._result(value, first_array + len(self.inputs) + i, i >= len(graph.outputs))
             for i, value in enumerate(graph.results)
@@ -74,7 +76,7 @@ class BasePlanner(ABC):
         view = replace(flat, shape=selection, strides=strides)
         return IndexedTable(view, prod(indexed), flat.strides[op.leading])
 
-    def _made(self, value: Value) -> Buffer:
+    def _view(self, value: Value) -> Buffer:
         match value.op:
             case Reshape():
                 return self.reshaped(self.buffer(value.inputs[0]), value.shape)
@@ -82,9 +84,7 @@ class BasePlanner(ABC):
                 return self.buffer(value.inputs[0]).transposed(axes)
             case Slice(axis, positions=positions):
                 return self.buffer(value.inputs[0]).sliced(axis, positions)
-            case Broadcast():
-                return self.buffer(value.inputs[0]).broadcast(value.shape)
-        return self.emit(value)
+        return self.buffer(value.inputs[0]).broadcast(value.shape)
 
     def _result(self, value: Value, base: int, any_layout: bool) -> Buffer:
         """Give a result its own array: by redirecting its producer there, or else by a copy."""

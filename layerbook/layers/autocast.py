@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import Enum, auto
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from layerbook.ops.elementwise import Cast
@@ -51,6 +52,8 @@ class Autocast:
 
     def unrounded(self, x: Value) -> Value:
         """What x was before it was rounded to float16, if that is one of these values, or x."""
+        if not self._kinds:
+            return x
         if x.dtype == HALF and isinstance(x.op, Cast) and x.inputs[0] in self._kinds:
             return x.inputs[0]
         if x.dtype == HALF and isinstance(x.op, Reshape):  # by a layer that only routes values
@@ -61,16 +64,20 @@ class Autocast:
 
     def taken_by(self, layer: Layer, x: Value) -> Value | None:
         """The unrounded value that a layer takes in the place of its input x, if any."""
+        if not self._kinds:
+            return None
         kind = self._kinds.get(x := self.unrounded(x))
         return x if kind is Kind.POWER or (kind and not _is(layer, _MATRIX_PRODUCTS)) else None
 
     def hand_on(self, layer: Layer, inputs: Sequence[Value], values: Sequence[Value]) -> None:
         """A layer that took unrounded inputs does not round the values for a layer inside it."""
-        if any(self.taken_by(layer, x) is not None for x in inputs):
+        if self._kinds and any(self.taken_by(layer, x) is not None for x in inputs):
             self._kinds.update({x: self._kinds.get(x, Kind.OTHER) for x in values})
 
     def note(self, layer: Layer, inputs: Sequence[Value], y: Value, in_half: bool) -> None:
         """Record whether a layer's result y, from these inputs, is to be passed on unrounded."""
+        if not (in_half or self._kinds):
+            return
         taken = [self.taken_by(layer, x) for x in dict.fromkeys(inputs)]
         kinds = [self._kinds[x] for x in taken if x is not None]
         if in_half and _raises_to_a_power(layer, inputs):
@@ -83,7 +90,12 @@ class Autocast:
 
 
 def _is(layer: Layer, classes: set[str]) -> bool:
-    return any(kind.__name__ in classes for kind in type(layer).__mro__)
+    return not classes.isdisjoint(_class_names(type(layer)))
+
+
+@lru_cache(1024)
+def _class_names(kind: type) -> frozenset[str]:
+    return frozenset(each.__name__ for each in kind.__mro__)
 
 
 def _raises_to_a_power(layer: Layer, inputs: Sequence[Value]) -> bool:

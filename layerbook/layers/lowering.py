@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -112,10 +111,13 @@ class Scope:
     ) -> None:
         self.trace, self.layer, self.path, self.outer = trace, layer, path, outer
         self.depth: int = outer.depth + 1 if outer else 0
-        choices = trace.precision, layer.stated_precision(), enclosing
-        self.precision = next(dtype for dtype in choices if dtype is not None)
+        # False for a layer that another made on the spot.
+        self._is_in_tree = trace.tree.layers.get(path) is layer
+        stated = layer.stated_precision()
+        own = enclosing if stated is None else stated
+        self.precision: DType = own if trace.precision is None else trace.precision
         self.dtype = accumulator(self.precision)  # Half works in float32
-        is_inherited = layer.stated_precision() is None and outer is not None and outer.is_int8
+        is_inherited = stated is None and outer is not None and outer.is_int8
         is_own = layer.precision == "Int8" or is_inherited
         self.is_int8: bool = is_own if trace.precision is None else trace.is_int8
         self._lengths: dict[str, dims.Length] = outer._lengths if outer else trace.lengths
@@ -127,21 +129,16 @@ class Scope:
     @property
     def frozen(self) -> bool:
         if self._is_in_tree or self.outer is None:
-            return self._frozen(self.path)
+            return self.path in self.trace.tree.frozen
         return self.outer.frozen
 
-    @property
-    def _is_in_tree(self) -> bool:
-        """False for a layer that another made on the spot."""
-        return self.trace.tree.layers.get(self.path) is self.layer
-
-    def _frozen(self, path: str) -> bool:
-        tree = self.trace.tree
-        return any(tree.layers[at].frozen for at in tree.lineage(path))
+    def children(self) -> Iterable[tuple[str, Layer]]:
+        """This layer's `children`, which the tree has listed once for all calls."""
+        return self.trace.tree.children[self.path] if self._is_in_tree else self.layer.children()
 
     def apply(self, layer: Layer, *inputs: Value) -> Value:
         """The output of a layer that is a field of this one, or of one made on the spot."""
-        names = [name for name, child in self.layer.children() if child is layer]
+        names = [name for name, child in self.children() if child is layer]
         path = join(self.path, names[0]) if names else self.path
         self.trace.autocast.hand_on(self.layer, self.inputs, inputs)
         (output,) = self.enter(layer, path, inputs)
@@ -174,6 +171,8 @@ class Scope:
 
     def cast(self, x: Value) -> Value:
         """Round to this layer's precision, giving the type in which the layer works."""
+        if x.dtype is self.precision is self.dtype:
+            return x
         return self._widened_half(cast(x, self.precision))
 
     def _widened_half(self, x: Value) -> Value:
@@ -190,8 +189,11 @@ class Scope:
 
     def _operands(self, inputs: Sequence[Value]) -> list[Value]:
         """The inputs as `lower` takes them."""
-        data = {i: x for i, x in enumerate(inputs) if not self.layer.takes_as_is(i)}
-        if data and all(map(self._keeps, data.values())):
+        layer = self.layer
+        data = {i: x for i, x in enumerate(inputs) if not layer.takes_as_is(i)}
+        if not data:
+            return list(inputs)
+        if all(map(self._keeps, data.values())):
             dtype = promoted(*(x.dtype for x in data.values()))
             return [cast(x, dtype) if i in data else x for i, x in enumerate(inputs)]
         return [self.operand(x) if i in data else x for i, x in enumerate(inputs)]
@@ -243,13 +245,12 @@ class Scope:
         key = tree.owner(self.path, field)
         held = tree.weights[key]
         if key not in trace.slots:
-            value = placeholder(held.shape if isinstance(held, Tensor) else shape, self.dtype)
-            if isinstance(held, Tensor):
-                value = constant(held.array)
-            if isinstance(held, Tensor) and is_float(held.dtype):
-                wide = promoted(float_type(held.dtype), self.dtype)
-                value = placeholder(held.shape, wide) if trace.variable else cast(value, wide)
-            frozen = self._frozen(tree.holders[key])
+            if not isinstance(held, Tensor):
+                value = placeholder(shape, self.dtype)
+            elif is_float((value := constant(held.array)).dtype):
+                wide = promoted(float_type(value.dtype), self.dtype)
+                value = placeholder(value.shape, wide) if trace.variable else cast(value, wide)
+            frozen = tree.holders[key] in tree.frozen
             trace.slots[key] = Slot(
                 value, initial, trainable and not frozen and is_float(value.dtype)
             )
@@ -311,24 +312,32 @@ class Scope:
         self.trace.layers_run += 1
         if self.trace.layers_run > MOST_LAYERS:  # sharing lets a small file describe a vast network
             raise FormatError(f"a model may run {MOST_LAYERS} layers at most")
-        with self._locating():
-            _check_count(layer, inputs)
-            if layer.input_shape is not None or layer.signature:
-                own = bound_lengths(
-                    layer.signature, layer.input_shapes(), [x.shape for x in inputs], self._lengths
-                )
-                self._lengths = self._lengths | own
-            if self.outer is None:
-                self.trace.lengths = self._lengths
-            if layer.signature and layer.signature.inputs:
-                inputs = self.inputs = [*map(self._as_stated, inputs, layer.signature.inputs)]
-            data = self._operands(inputs)
-            with made_by(self.path), elementwise_equality(True):
-                result = self._lowered(data)
-                outputs = tuple(map(self._finished, self._as_tuple(result)))
+        facts = current()
+        outer, facts.where, self._refutations = facts.where, self.where, facts.refutations
+        try:
+            outputs = self._outputs(layer, inputs)
+        except ShapeError as error:
+            raise self._located(error) from None
+        finally:
+            facts.where = outer
         if self._is_in_tree:
             self.trace.results.setdefault(self.path, outputs)  # a shared layer's own use is first
         return outputs
+
+    def _outputs(self, layer: Layer, inputs: Sequence[Value]) -> tuple[Value, ...]:
+        _check_count(layer, inputs)
+        if layer.input_shape is not None or layer.signature:
+            own = bound_lengths(
+                layer.signature, layer.input_shapes(), [x.shape for x in inputs], self._lengths
+            )
+            self._lengths = self._lengths | own
+        if self.outer is None:
+            self.trace.lengths = self._lengths
+        if layer.signature and layer.signature.inputs:
+            inputs = self.inputs = [*map(self._as_stated, inputs, layer.signature.inputs)]
+        data = self._operands(inputs)
+        with made_by(self.path), elementwise_equality(True):
+            return tuple(map(self._finished, self._as_tuple(self._lowered(data))))
 
     def _lowered(self, inputs: list[Value]) -> Any:
         try:
@@ -343,6 +352,8 @@ class Scope:
         return self.layer.lower(self, *(Reshape(tuple(map(int, x.shape)))(x) for x in inputs))
 
     def _as_tuple(self, result: Any) -> Sequence[Value]:
+        if isinstance(result, Value):
+            return (result,)
         outputs = result if isinstance(result, tuple | list) else (result,)
         if not all(isinstance(y, Value) for y in outputs):
             raise LayerbookError(f"{self.where}: lower must return values, got {result!r:.60}")
@@ -366,17 +377,6 @@ class Scope:
             y = cast(y, promoted(y.dtype, dtype, FLOAT)) * layer.alpha
         autocast.note(layer, sources, y, dtype == HALF)
         return cast(y, dtype)
-
-    @contextmanager
-    def _locating(self) -> Iterator[None]:
-        facts = current()
-        outer, facts.where, self._refutations = facts.where, self.where, facts.refutations
-        try:
-            yield
-        except ShapeError as error:
-            raise self._located(error) from None
-        finally:
-            facts.where = outer
 
     def _located(self, error: ShapeError) -> ShapeError:
         if not error.where:

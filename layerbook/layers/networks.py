@@ -68,7 +68,7 @@ class PipelineNetwork(Network):
         return super().output_names(many) if is_own else self.layers[-1].output_names(many)
 
     def lower(self, scope: Scope, *inputs: Value) -> tuple[Value, ...]:
-        for name, layer in self.children():
+        for name, layer in scope.children():
             inputs = scope.enter(layer, join(scope.path, name), inputs)
         return inputs
 
@@ -179,8 +179,10 @@ class DAGNetwork(Network):
 
     def lower(self, scope: Scope, *inputs: Value) -> tuple[Value, ...]:
         results: dict[str, tuple[Value, ...]] = {n: (x,) for n, x in zip(self.inputs, inputs)}
-        for layer, (name, sources) in zip(self.layers, self.sources().items()):
-            results[name] = scope.enter(layer, join(scope.path, name), _gathered(sources, results))
+        layers = dict(scope.children())
+        for name, implied in implied_links(self.inputs, layers.items()).items():
+            taken = _gathered(self.links.get(name, implied), results)
+            results[name] = scope.enter(layers[name], join(scope.path, name), taken)
         return _gathered(self.output_sources(), results)
 
 

@@ -44,21 +44,26 @@ class Tree:
         self.root, self._misses = root, 0
         self.layers: dict[str, Layer] = {}
         self.parents: dict[str, str | None] = {}
+        self.children: dict[str, list[tuple[str, Layer]]] = {}
         self.weights: dict[str, Any] = {}
         self.holders: dict[str, str] = {}  # by key, the path of the layer that has the weight
         self._keys: dict[tuple[str, str], str] = {}
+        self.frozen: set[str] = set()  # the paths of frozen layers, and of all inside them
         self._add(root, root.root_path, None, "")
 
     def _add(self, layer: Layer, name: str, parent: str | None, network: str) -> None:
         if (path := join(parent or "", name)) in self.layers:
             raise FormatError(f"two layers have the path {path}; rename one")
         self.layers[path], self.parents[path] = layer, parent
+        if layer.frozen or parent in self.frozen:
+            self.frozen.add(path)
         for field in layer.weight_fields():
             key = self._keys[path, field] = layer.weight_key(network, path, field)
             if key in self.weights:
                 raise FormatError(f"two weights have the key {key}; rename one, or share it")
             self.weights[key], self.holders[key] = getattr(layer, field), path
-        for step, child in layer.children():
+        self.children[path] = list(layer.children())
+        for step, child in self.children[path]:
             self._add(child, step, path, path if layer.is_container else network)
 
     def key(self, path: str, field: str) -> str:
@@ -69,7 +74,7 @@ class Tree:
         return {key: held for key, held in self.weights.items() if isinstance(held, Tensor)}
 
     def missing(self) -> list[str]:
-        return [key for key, held in self.weights.items() if not isinstance(held, Tensor | Shared)]
+        return [key for key, held in self.weights.items() if not isinstance(held, (Tensor, Shared))]
 
     def path_of(self, name: str) -> str:
         """A layer's path from that path, or from a name that only one layer has."""

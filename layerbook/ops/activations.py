@@ -16,6 +16,7 @@ from layerbook.ops.elementwise import (
     where,
 )
 from layerbook.ops.graph import Composite, DType, Shape, Value
+from layerbook.ops.types import is_float
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ class Activation(Elementwise, Composite):
         return self.body.__name__
 
     def result(self, *inputs: Value) -> tuple[Shape, DType]:
-        y = self.definition(*inputs)
+        keeps_kind = len(inputs) == 1 and is_float(inputs[0].dtype)
+        y = inputs[0] if keeps_kind else self.definition(*inputs)
         return y.shape, y.dtype
 
     def definition(self, *inputs: Value) -> Value:

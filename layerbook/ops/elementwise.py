@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 
@@ -25,6 +26,12 @@ from layerbook.ops.types import BOOL, BYTE, float_type, holds, is_float, promote
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """NumPy's rule: shapes align at their last axis, and a length of 1 stretches."""
+    if dims.are_numbers(*shapes):
+        return _broadcast_numbers(*map(tuple, shapes))
+    return _broadcast_lengths(*shapes)
+
+
+def _broadcast_lengths(*shapes: Shape) -> Shape:
     result = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, length in enumerate(shape, len(result) - len(shape)):
@@ -35,6 +42,9 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
                 )
             result[axis] = common
     return tuple(result)
+
+
+_broadcast_numbers = lru_cache(256)(_broadcast_lengths)
 
 
 def _common_length(a: dims.Length, b: dims.Length) -> dims.Length | None:
@@ -80,12 +90,13 @@ class Function(Elementwise):
         if not is_float(dtype) and self.takes_floats and self.name not in _ALSO_ON_INTEGERS:
             dtype = float_type(dtype)
         working = BYTE if dtype == BOOL else dtype
-        return cast(super().__call__(*(_as_value(x, working) for x in inputs)), dtype)
+        operands = tuple([_as_value(x, working) for x in inputs])
+        return cast(Value(self, operands, *self.result(*operands)), dtype)
 
     def result(self, *inputs: Value) -> tuple[Shape, DType]:
         if not self.takes_floats and is_float(inputs[0].dtype):
             raise LayerbookError(f"{self.name} needs whole numbers, got {inputs[0].dtype}")
-        return broadcast_shapes(*(x.shape for x in inputs)), inputs[0].dtype
+        return broadcast_shapes(*[x.shape for x in inputs]), inputs[0].dtype
 
     def gradient(self, dy: Value, y: Value) -> Gradients:
         return self.derivative(dy, y, *y.inputs) if self.derivative else [None] * len(y.inputs)
@@ -106,7 +117,8 @@ class CompositeFunction(Function, Composite):
 
 def _common_type(operands: Sequence[Operand]) -> DType:
     """That of the values among them, widened only if it cannot hold the other operands."""
-    dtype = promoted(*(x.dtype for x in operands if isinstance(x, Value)))
+    if is_float(dtype := promoted(*[x.dtype for x in operands if isinstance(x, Value)])):
+        return dtype
     for x in operands:
         if not is_float(dtype) and not isinstance(x, Value | dims.Dim):
             given = np.asarray(x)
@@ -118,9 +130,10 @@ def _common_type(operands: Sequence[Operand]) -> DType:
 
 
 def _as_value(x: Operand, dtype: DType) -> Value:
-    if isinstance(x, int | float | dims.Dim):
-        return scalar(x, dtype)
-    return cast(x, dtype) if isinstance(x, Value) else constant(np.array(x, dtype))
+    if isinstance(x, Value):
+        return cast(x, dtype)
+    is_number = isinstance(x, (int, float, dims.Dim))
+    return scalar(x, dtype) if is_number else constant(np.array(x, dtype))
 
 
 @dataclass(frozen=True)

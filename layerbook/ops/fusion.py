@@ -3,9 +3,12 @@
 An expression may also join the op before it as an epilogue, or the reduction after it.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import lru_cache
+from itertools import count
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,15 +19,13 @@ from layerbook.ops.graph import (
     Op,
     Shape,
     Value,
-    made_by,
-    ordered,
     placeholder,
-    readers,
     rebuilt,
 )
 from layerbook.ops.reduction import Reduce
 
 LONGEST = 64  # instructions in an expression, which bounds its compile time
+_ELEMENTWISE = Function, Cast
 
 
 class Instruction(NamedTuple):
@@ -76,23 +77,26 @@ def fused(graph: Graph, takes_epilogue: Callable[[Value, Sequence[Value], Value]
     """Replace every non-constant cast, function and reduction by a Fused op.
 
     `takes_epilogue(value, operands, result)` says whether the kernel that computes a value can also
-    apply an expression to it that has these other operands and this result.
+    apply an expression to it that has these other operands and this result. If it can
+    for any, it must for no operands and a result like the value itself.
     """
-    values = ordered(graph.results)
-    users, results = readers(values), set(graph.results)
+    values, results = graph.computed, set(graph.results)
+    users: dict[Value, list[Value]] = defaultdict(list)
+    for value in values:
+        for x in value.inputs:
+            users[x].append(value)
+    elementwise = {value: None for value in values if isinstance(value.op, _ELEMENTWISE)}
+    hosts = {x for x in values if x not in elementwise and takes_epilogue(x, (), x)}
     # Ops that could be an epilogue. They are kept out of a following reduction, because an epilogue
     # saves a pass over memory and they are nearly free there.
     in_epilogue: set[Value] = set()
-
-    def only_in_expressions(x: Value) -> bool:
-        return x not in results and all(isinstance(user.op, Function | Cast) for user in users[x])
-
-    for value in values:
-        if isinstance(value.op, Function | Cast) and any(
-            (x in in_epilogue or takes_epilogue(x, [], value)) and only_in_expressions(x)
-            for x in value.inputs
-        ):
-            in_epilogue.add(value)
+    for x in values:
+        if (x in in_epilogue or x in hosts) and x not in results:
+            after = users[x]
+            if all(map(elementwise.__contains__, after)):
+                in_epilogue.update(
+                    after if x in in_epilogue else [y for y in after if takes_epilogue(x, (), y)]
+                )
     groups, group_of = _groups(values, users, results, in_epilogue)
 
     def read_only_by(x: Value, root: Value) -> bool:
@@ -100,25 +104,27 @@ def fused(graph: Graph, takes_epilogue: Callable[[Value, Sequence[Value], Value]
 
     new: dict[Value, Value] = {}
     for value in values:
-        with made_by(value.origin):
-            if value not in groups:
-                new[value] = rebuilt(value, new)
-                continue
+        if value not in group_of:
+            new[value] = rebuilt(value, new)
+        elif value in groups:
             members = groups[value][::-1]
-            inputs = [x for member in members for x in member.inputs]
-            operands = list(dict.fromkeys(x for x in inputs if group_of.get(x) is not value))
+            inside = set(members)
+            operands = [*{x: None for m in members for x in m.inputs if x not in inside}]
             first, arguments = None, operands
             for x in operands:
-                others = [other for other in operands if other is not x]
-                if not x.constant and read_only_by(x, value) and takes_epilogue(x, others, value):
-                    first, operands, arguments = x, [x, *others], [*x.inputs, *others]
-                    break
-            last = value.op if isinstance(value.op, Reduce) else None
-            op = Fused(_expression(operands, members), last=last)
-            if first is not None:
-                op = Fused(op.expression, first.op, len(first.inputs))
-            new[value] = Value(op, tuple(new[x] for x in arguments), value.shape, value.dtype)
-            new[value].origin = (value if first is None else first).origin
+                if x in hosts and read_only_by(x, value):
+                    others = [other for other in operands if other is not x]
+                    if takes_epilogue(x, others, value):
+                        first, operands, arguments = x, [x, *others], [*x.inputs, *others]
+                        break
+            expression = _expression(operands, members)
+            if first is None:
+                last = value.op if isinstance(value.op, Reduce) else None
+                op, origin = Fused(expression, last=last), value.origin
+            else:
+                op, origin = Fused(expression, first.op, len(first.inputs)), first.origin
+            inputs = tuple(map(new.get, arguments, arguments))
+            new[value] = Value(op, inputs, value.shape, value.dtype, origin)
     return graph.replaced(new)
 
 
@@ -135,36 +141,37 @@ def _groups(
     groups: dict[Value, list[Value]] = {}
     group_of: dict[Value, Value] = {}
     for value in reversed(values):
-        if not is_fusible(value):
+        if isinstance(value.op, _ELEMENTWISE):
+            after = users[value]
+            root = None if value in results else group_of.get(after[0])
+            if root is not None and (len(after) == 1 or len({*map(group_of.get, after)}) == 1):
+                reduces = isinstance(root.op, Reduce)
+                # Fuse only at the same shape: a broadcast value would be recomputed for each copy.
+                if (
+                    (root.inputs[0] if reduces else root).shape == value.shape
+                    and len(groups[root]) < LONGEST
+                    and not (reduces and value in in_epilogue)
+                ):
+                    group_of[value] = root
+                    groups[root].append(value)
+                    continue
+        elif not isinstance(value.op, Reduce):
             continue
-        root = value
-        candidates = {group_of.get(user) for user in users[value]}
-        if len(candidates) == 1 and value not in results and not isinstance(value.op, Reduce):
-            (theirs,) = candidates
-            # Fuse only at the same shape: a broadcast value would be recomputed for each copy.
-            if (
-                theirs is not None
-                and _span(theirs) == value.shape
-                and len(groups[theirs]) < LONGEST
-                and not (value in in_epilogue and isinstance(theirs.op, Reduce))
-            ):
-                root = theirs
-        group_of[value] = root
-        groups.setdefault(root, []).append(value)
+        group_of[value], groups[value] = value, [value]
     return groups, group_of
 
 
-def _span(root: Value) -> tuple[int, ...]:
-    return root.inputs[0].shape if isinstance(root.op, Reduce) else root.shape
-
-
 def _expression(operands: list[Value], members: list[Value]) -> FusedExpression:
-    position = {value: i for i, value in enumerate([*operands, *members])}
-    instructions = (
-        Instruction(
-            getattr(m.op, "name", "cast"), m.dtype.name, tuple(position[x] for x in m.inputs)
-        )
+    position = dict(zip(operands + members, count())).__getitem__
+    steps = [
+        (getattr(m.op, "name", "cast"), m.dtype, *map(position, m.inputs))
         for m in members
         if not isinstance(m.op, Reduce)
-    )
-    return FusedExpression(tuple(x.dtype.name for x in operands), tuple(instructions))
+    ]
+    return _spelt_out(tuple([x.dtype for x in operands]), *steps)
+
+
+@lru_cache(1024)  # a network has the same few expressions over and over
+def _spelt_out(inputs: tuple[DType, ...], *steps: tuple[Any, ...]) -> FusedExpression:
+    instructions = (Instruction(name, dtype.name, tuple(rest)) for name, dtype, *rest in steps)
+    return FusedExpression(tuple(dtype.name for dtype in inputs), tuple(instructions))

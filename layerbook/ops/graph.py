@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Container, Iterable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from numbers import Number
+from operator import attrgetter
 from typing import Any, ClassVar, NoReturn, TypeAlias
 
 import numpy as np
@@ -24,6 +26,7 @@ Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]  # with Dims for free lengths, in a graph that no engine will run
 Operand: TypeAlias = "Value | float"
 Rule: TypeAlias = Callable[["Value"], "Value | None"]  # a replacement, or None to keep a value
+OpKinds: TypeAlias = "type[Op] | tuple[type[Op], ...]"
 Gradients: TypeAlias = Sequence["Value | None"]
 
 INDEX, BITS = np.dtype("int32"), np.dtype("uint32")
@@ -31,33 +34,38 @@ INDEX, BITS = np.dtype("int32"), np.dtype("uint32")
 # The elementwise functions by name. They register here so that Value's operators can reach them.
 FUNCTIONS: dict[str, Callable[..., Value]] = {}
 
+_OP = attrgetter("op")
 _origin = ContextVar("origin", default="")
 _elementwise_equality = ContextVar("elementwise_equality", default=False)
 
 
-@contextmanager
-def _setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
+class _Setting:
+    """Sets a variable inside a `with`. Planning enters so many that a generator is too slow."""
+
+    __slots__ = ("token", "value", "variable")
+
+    def __init__(self, variable: ContextVar[Any], value: object) -> None:
+        self.variable, self.value = variable, value
+
+    def __enter__(self) -> None:
+        self.token = self.variable.set(self.value)
+
+    def __exit__(self, *error: object) -> None:
+        self.variable.reset(self.token)
 
 
 def made_by(layer: str) -> AbstractContextManager[None]:
     """Attribute new values to a layer, for error messages and printed plans."""
-    return _setting(_origin, layer)
+    return _Setting(_origin, layer)
 
 
-@contextmanager
-def elementwise_equality(enabled: bool) -> Iterator[None]:
+def elementwise_equality(enabled: bool) -> AbstractContextManager[None]:
     """Choose what `==` between two values means.
 
     A layer's `lower` compares their elements, as NumPy does. Passes and engines keep values in
     lists and tuples, whose `in` and `==` must ask whether two are the same node of the graph.
     """
-    with _setting(_elementwise_equality, enabled):
-        yield
+    return _Setting(_elementwise_equality, enabled)
 
 
 class NoContentsError(LayerbookError, TypeError):
@@ -84,7 +92,8 @@ class Op:
         return None
 
     def __call__(self, *inputs: Value) -> Value:
-        return Value(self, inputs, *self.result(*inputs))
+        shape, dtype = self.result(*inputs)
+        return Value(self, inputs, shape, dtype)
 
 
 class Composite(Op):
@@ -120,10 +129,24 @@ class Value:
 
     __slots__ = ("constant", "dtype", "inputs", "op", "origin", "shape")
 
-    def __init__(self, op: Op, inputs: tuple[Value, ...], shape: Shape, dtype: DType) -> None:
-        self.op, self.inputs, self.shape, self.dtype = op, inputs, shape, dtype
-        self.origin = _origin.get()
-        self.constant: bool = not isinstance(op, Placeholder) and all(x.constant for x in inputs)
+    def __init__(
+        self,
+        op: Op,
+        inputs: tuple[Value, ...],
+        shape: Shape,
+        dtype: DType,
+        origin: str | None = None,
+    ) -> None:
+        self.op = op
+        self.inputs = inputs
+        self.shape = shape
+        self.dtype = dtype
+        self.origin: str = _origin.get() if origin is None else origin
+        for x in inputs:
+            if not x.constant:
+                self.constant: bool = False
+                return
+        self.constant = not isinstance(op, Placeholder)
 
     @property
     def ndim(self) -> int:
@@ -270,25 +293,49 @@ class Graph:
     def results(self) -> tuple[Value, ...]:
         return self.outputs + self.saved
 
-    def rewritten(self, rule: Rule) -> Graph:
-        """The graph with `rule` applied to each value, inputs first."""
-        new: dict[Value, Value] = {}
-        for old in ordered(self.results):
-            with made_by(old.origin):
+    @cached_property
+    def values(self) -> list[Value]:
+        """All that the results depend on, in topological order."""
+        return ordered(self.results)
+
+    @cached_property
+    def computed(self) -> list[Value]:
+        """Those of `values` that each call works out: neither inputs nor constants."""
+        values = self.__dict__.get("values") or ordered(self.results, into_constants=False)
+        return [value for value in values if value.inputs and not value.constant]
+
+    def rewritten(self, rule: Rule, kinds: OpKinds = Op, only_computed: bool = False) -> Graph:
+        """The graph with `rule` applied to each value whose op is of these kinds, inputs first."""
+        values = self.computed if only_computed else self.values
+        if not any(issubclass(each, kinds) for each in set(map(type, map(_OP, values)))):
+            return self
+        new: dict[Value, Value] = {}  # only those that change
+        with made_by(""):
+            for old in values:
                 value = rebuilt(old, new)
-                replacement = rule(value)
-            new[old] = value if replacement is None else replacement
+                if isinstance(old.op, kinds):
+                    _origin.set(old.origin)
+                    if (replacement := rule(value)) is not None:
+                        value = replacement
+                if value is not old:
+                    new[old] = value
         return self.replaced(new)
 
     def replaced(self, new: dict[Value, Value]) -> Graph:
-        outputs, saved = (tuple(new[x] for x in part) for part in (self.outputs, self.saved))
+        if not new:
+            return self
+        outputs, saved = (tuple(map(new.get, part, part)) for part in (self.outputs, self.saved))
         return Graph(self.inputs, outputs, saved)
 
 
 def rebuilt(value: Value, new: dict[Value, Value]) -> Value:
     """`value` with its inputs replaced."""
-    inputs = tuple(new.get(x, x) for x in value.inputs)
-    return value if inputs == value.inputs else Value(value.op, inputs, value.shape, value.dtype)
+    inputs = value.inputs
+    for x in inputs:
+        if x in new and new[x] is not x:
+            inputs = tuple(map(new.get, inputs, inputs))
+            return Value(value.op, inputs, value.shape, value.dtype, value.origin)
+    return value
 
 
 def replayed(results: Sequence[Value], given: dict[Value, Value]) -> tuple[Value, ...]:
@@ -300,18 +347,26 @@ def replayed(results: Sequence[Value], given: dict[Value, Value]) -> tuple[Value
     return tuple(new[x] for x in results)
 
 
-def ordered(results: Iterable[Value], leaves: Container[Value] = ()) -> list[Value]:
+def ordered(
+    results: Iterable[Value], leaves: Container[Value] = (), into_constants: bool = True
+) -> list[Value]:
     """The values that `results` depend on, in topological order, stopping at `leaves`."""
     done: dict[Value, None] = {}
-    stack = [(value, False) for value in reversed(list(results))]
-    while stack:  # not recursive: networks are deeper than Python's stack
-        value, ready = stack.pop()
-        if ready or value in leaves:
-            done[value] = None
-        elif value not in done:
-            stack.append((value, True))
-            stack.extend((x, False) for x in reversed(value.inputs))
-    return list(done)
+    # Not recursive: networks are deeper than Python's stack.
+    stack, left = [], iter(results)
+    while True:
+        for x in left:
+            if x not in done:
+                if x.inputs and x not in leaves and (into_constants or not x.constant):
+                    stack.append((x, left))
+                    left = iter(x.inputs)
+                    break
+                done[x] = None
+        else:
+            if not stack:
+                return list(done)
+            x, left = stack.pop()
+            done[x] = None
 
 
 def readers(values: Iterable[Value]) -> dict[Value, list[Value]]:

@@ -16,13 +16,13 @@ from layerbook.ops.types import promoted
 
 def axis_of(x: Value, axis: int) -> int:
     """Normalise an axis that may be negative, and check that it exists."""
-    if not -x.ndim <= axis < x.ndim:
-        raise ShapeError(f"needs an input with an axis {axis}, got one of rank {x.ndim}")
-    return axis % x.ndim
+    if not -(rank := len(x.shape)) <= axis < rank:
+        raise ShapeError(f"needs an input with an axis {axis}, got one of rank {rank}")
+    return axis % rank
 
 
 def axes_of(x: Value, axes: int | Sequence[int]) -> tuple[int, ...]:
-    found = tuple(axis_of(x, axis) for axis in ([axes] if isinstance(axes, int) else axes))
+    found = tuple([axis_of(x, axis) for axis in ([axes] if isinstance(axes, int) else axes)])
     if len(set(found)) < len(found):
         raise ShapeError(f"axes {axes} name one axis twice in an input of rank {x.ndim}")
     return found
@@ -58,7 +58,7 @@ class Transpose(View):
         (x,) = inputs
         if len(self.axes) != x.ndim:
             raise ShapeError(f"needs an input of rank {len(self.axes)}, got one of rank {x.ndim}")
-        return tuple(x.shape[axis] for axis in self.axes), x.dtype
+        return tuple(map(x.shape.__getitem__, self.axes)), x.dtype
 
     def gradient(self, dy: Value, y: Value) -> Gradients:
         return [transpose(dy, np.argsort(self.axes).tolist())]
@@ -170,6 +170,8 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
 def pad(x: Value, axis: int, before: int, after: int, number: float = 0) -> Value:
     """Add elements that hold `number` at the ends of an axis. A negative amount crops."""
     axis = axis_of(x, axis)
+    if dims.same_shape((before, after), (0, 0)):
+        return x
     start, stop = (
         []
         if dims.known_equal(amount, 0)

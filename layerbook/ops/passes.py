@@ -1,13 +1,23 @@
 """Graph passes that prepare a graph for an engine without changing its results."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Hashable, Sequence
 
-from layerbook.ops.graph import Composite, Graph, Op, Rule, Value, ordered, rebuilt
+from layerbook.ops.graph import (
+    Composite,
+    Constant,
+    Graph,
+    Op,
+    Rule,
+    Value,
+    ordered,
+    placeholder,
+    rebuilt,
+)
 from layerbook.ops.reduction import Detach
 from layerbook.ops.verifier import verified
 
 
-def expanded(graph: Graph, native: Container[Op] = ()) -> Graph:
+def expanded(graph: Graph, native: Container[Op] = (), only_computed: bool = False) -> Graph:
     """The graph with only the composites that an engine has kernels for. It has no gradients."""
 
     def expands(value: Value) -> bool:
@@ -16,16 +26,49 @@ def expanded(graph: Graph, native: Container[Op] = ()) -> Graph:
             return isinstance(op, Detach)
         return not op.has_kernels and (op not in native or value.constant)
 
+    # Composites that are alike, as in the blocks of a network, share one definition.
+    definitions: dict[Hashable, _Definition] = {}
+
     def expand(value: Value) -> Value | None:
         if not expands(value):
             return None
-        if not isinstance(value.op, Composite):
-            return value.inputs[0]
-        definition = value.op.definition(*value.inputs)
-        assert definition is not None
-        return substituted(definition, value.inputs, expand)
+        op, inputs = value.op, value.inputs
+        if not isinstance(op, Composite):
+            return inputs[0]
+        key = op, *[(x.shape, x.dtype, x.constant) for x in inputs]
+        if (definition := definitions.get(key)) is None:
+            definition = definitions[key] = _Definition(op, inputs, expand)
+        return definition(inputs)
 
-    return verified("expansion", graph, graph.rewritten(expand), removes=expands)
+    after = graph.rewritten(expand, (Composite, Detach), only_computed)
+    definitions.clear()  # `expand` refers to itself, so they would wait for the garbage collector
+    return verified(
+        "expansion",
+        graph,
+        after,
+        removes=lambda x: expands(x) and not (only_computed and x.constant),
+    )
+
+
+class _Definition:
+    """A composite's definition, worked out once and copied for any inputs of the same kinds."""
+
+    def __init__(self, op: Composite, like: Sequence[Value], expand: Rule) -> None:
+        self.inputs = tuple(
+            Value(Op(), (), x.shape, x.dtype) if x.constant else placeholder(x.shape, x.dtype)
+            for x in like
+        )
+        result = op.definition(*self.inputs)
+        assert result is not None
+        graph = Graph(self.inputs, (substituted(result, self.inputs, expand),))
+        graph = _merged(graph, graph.values)
+        self.result, self.steps = graph.outputs[0], [x for x in graph.values if x.inputs]
+
+    def __call__(self, inputs: Sequence[Value]) -> Value:
+        new = dict(zip(self.inputs, inputs))
+        for x in self.steps:
+            new[x] = Value(x.op, tuple(map(new.get, x.inputs, x.inputs)), x.shape, x.dtype)
+        return new.get(self.result, self.result)
 
 
 def inlined(graph: Graph, kind: type[Composite]) -> Graph:
@@ -35,7 +78,7 @@ def inlined(graph: Graph, kind: type[Composite]) -> Graph:
         definition = value.op.definition(*value.inputs) if isinstance(value.op, kind) else None
         return None if definition is None else substituted(definition, value.inputs, expand)
 
-    return graph.rewritten(expand)
+    return graph.rewritten(expand, kind)
 
 
 def substituted(result: Value, inputs: Sequence[Value], rule: Rule) -> Value:
@@ -49,8 +92,25 @@ def substituted(result: Value, inputs: Sequence[Value], rule: Rule) -> Value:
     return new[result]
 
 
-def deduplicated(graph: Graph) -> Graph:
+def deduplicated(graph: Graph, only_computed: bool = False) -> Graph:
     """Common subexpression elimination: each op on the same inputs is computed once."""
-    seen: dict[tuple[Op, tuple[Value, ...]], Value] = {}
-    merged = graph.rewritten(lambda value: seen.setdefault((value.op, value.inputs), value))
-    return verified("deduplication", graph, merged)
+    return verified(
+        "deduplication", graph, _merged(graph, graph.computed if only_computed else graph.values)
+    )
+
+
+def _merged(graph: Graph, values: list[Value]) -> Graph:
+    # Ops are slow to hash and compare, so values are first told apart by their inputs.
+    firsts: dict[Hashable, Value] = {}
+    others: dict[Hashable, Value] = {}
+    new: dict[Value, Value] = {}
+    for old in values:
+        value = rebuilt(old, new) if new else old
+        op = value.op
+        key = value.inputs or (id(op.array) if isinstance(op, Constant) else op)
+        first = firsts.setdefault(key, value)
+        if first is not value:
+            value = first if first.op == op else others.setdefault((op, key), value)
+        if value is not old:
+            new[old] = value
+    return graph.replaced(new)

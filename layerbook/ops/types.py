@@ -3,6 +3,7 @@
 bfloat16 is only stored. It is widened to float32 as it enters a graph.
 """
 
+from functools import cache
 from importlib import import_module
 from math import inf
 from typing import Any, Literal, TypeAlias, get_args
@@ -35,11 +36,13 @@ def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or (dtype.kind not in "biu" and dtype.name == "bfloat16")
 
 
+@cache
 def float_type(dtype: DType) -> DType:
     """The native float type that an array of this type becomes where a float is needed."""
     return np.dtype(dtype.char) if dtype.kind == "f" else np.result_type(dtype, FLOAT)
 
 
+@cache
 def promoted(*dtypes: DType) -> DType:
     """The widest float among these, or else the narrowest type that holds all of their values."""
     floats = [dtype for dtype in dtypes if is_float(dtype)]
@@ -49,6 +52,7 @@ def promoted(*dtypes: DType) -> DType:
     return common
 
 
+@cache
 def accumulator(dtype: DType) -> DType:
     """The type in which values are summed or multiplied together."""
     if is_float(dtype):

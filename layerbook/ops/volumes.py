@@ -39,6 +39,8 @@ def without_volumes(graph: Graph, laid_out: Layout = lambda planes: planes) -> G
 
     `laid_out` gives planes in the layout that the engine's convolutions read, once for all taps.
     """
+    if not any(len(value.shape) == 5 for value in graph.computed):
+        return graph
     planes = graph.rewritten(_Folding(laid_out).rule)
     return verified("folding volumes", graph, planes, removes=_has_3d_windows)
 

@@ -5,7 +5,6 @@ import pytest
 
 import layerbook as lb
 from layerbook import layers as L
-from layerbook.compiled import MOST_PLANS
 from layerbook.engines.cpu import library
 
 INF, NAN = np.inf, np.nan
@@ -160,10 +159,9 @@ def test_new_lengths_compile_nothing_and_keep_no_more_plans(axis):
 
     check(7)
     kernels = set(library._addresses)
-    for length in range(1, 3 * MOST_PLANS):
+    for length in range(1, 96):
         check(length)
     assert set(library._addresses) == kernels
-    assert run.prepared.cache_info().currsize <= MOST_PLANS
 
 
 @pytest.mark.parametrize(

@@ -188,8 +188,9 @@ def _fold_gate(x: Value, packed: Value, windows: tuple[Sliding, ...]) -> tuple[V
 
 def _convolution(value: Value, op: Convolution, fast_paths: bool) -> Value:
     x, weight = value.inputs
-    undilated = tuple(replace(axis, dilation=1) for axis in op.windows)
-    may_tile = fast_paths and _suits_winograd(x, weight, undilated)
+    is_dilated = any(axis.dilation > 1 for axis in op.windows)
+    undilated = (replace(axis, dilation=1) for axis in op.windows)
+    may_tile = fast_paths and is_dilated and _suits_winograd(x, weight, tuple(undilated))
     if may_tile and (y := on_subimages(_channels_last(x), weight, op.windows)) is not None:
         return substituted(y, value.inputs, lambda part: choose(part, fast_paths))
     pieces = without_padding(weight, op.windows) if op.groups == 1 else None

@@ -6,7 +6,7 @@ from math import ceil, isqrt
 
 import numpy as np
 
-from layerbook.engines.buffers import Block, Buffer, channels_last, round_up
+from layerbook.engines.buffers import Block, Buffer, channels_last, dense, round_up
 from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import library, target
 from layerbook.engines.cpu.gemm import (
@@ -17,6 +17,7 @@ from layerbook.engines.cpu.gemm import (
     dense_output,
     element_offsets,
     gemm_call,
+    grid_offsets,
     plain,
 )
 from layerbook.engines.cpu.ops import Convolve
@@ -47,12 +48,13 @@ def convolve(
 ) -> None:
     # The epilogue's full-size operands are dense and channels-last. Slicing this view at address 0
     # gives each part's offset and strides within them.
-    whole = Buffer.new(out.shape, out.dtype, channels_last(len(out.shape)))
-    nowhere = replace(whole, block=Block(0, at.ABSOLUTE))
+    strides = dense(out.shape, channels_last(len(out.shape)))
+    nowhere = Buffer(Block(0, at.ABSOLUTE), out.dtype, out.shape, strides)
     for part, (x, weights) in zip(op.parts, inputs):
         own, side_input = out, nowhere
         for axis, positions in enumerate(part.positions, 2):
-            own, side_input = own.sliced(axis, positions), side_input.sliced(axis, positions)
+            if positions != range(out.shape[axis]):
+                own, side_input = own.sliced(axis, positions), side_input.sliced(axis, positions)
         output = at.Destination(
             pixels(own), out.shape[1], list(epilogue.operands), pixels(side_input)
         )
@@ -92,8 +94,8 @@ def _direct(
 ) -> None:
     groups, a = b.panels.shape[0], pixels(x)
     depth, channels = x.shape[1] // groups, out.channels // groups
-    u, t, channel = np.ogrid[: down.size, : across.size, :depth]
-    offsets = u * down.dilation * a.row + t * across.dilation * a.column + channel * x.strides[1]
+    steps = down.dilation * a.row, across.dilation * a.column, x.strides[1]
+    offsets = grid_offsets((down.size, across.size, depth), steps)
     a = a._replace(row=a.row * down.stride, column=a.column * across.stride)
     count = x.shape[0] * out.pixels.height * out.pixels.width
     layout = at.Groups(groups, depth * x.strides[1], channels, channels)

@@ -5,6 +5,8 @@ so they round differently. This module makes the checks that depend on the graph
 The kernels check the data as they run, and fall back to the direct sum per pixel.
 """
 
+from functools import lru_cache
+
 import numpy as np
 
 from layerbook.ops.activations import Activation
@@ -22,7 +24,7 @@ from layerbook.ops.elementwise import (
     sign,
     subtract,
 )
-from layerbook.ops.graph import Array, Graph, Scalar, Value, ordered
+from layerbook.ops.graph import FLOAT, Array, Graph, Scalar, Value, placeholder
 from layerbook.ops.linear import Convolution, MatMul, TransposedConvolution
 from layerbook.ops.ordering import ArgMax, ArgSort
 from layerbook.ops.passes import inlined
@@ -34,6 +36,7 @@ from layerbook.ops.types import is_float
 
 _PRODUCTS = MatMul, Convolution, TransposedConvolution, Attention, Recurrence
 _COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
+_STEPPED = {op.name for op in (sign, floor, rint, rint_straight_through, fmod)}
 _NEGLIGIBLE = 2.0**-10  # relative to nearby weights; one in 1,500 trained weights is smaller
 _MOST_NEGLIGIBLE = 1 / 32  # the share of negligible weights above which a filter counts as pruned
 _WHOLE_BITS = 8  # with weights and inputs of this many bits, float32 sums are exact
@@ -48,8 +51,10 @@ def allows_fast_paths(graph: Graph) -> bool:
     """
     if graph.saved:
         return False
+    if any(_hides_ties(x.op, len(x.inputs)) for x in graph.computed if type(x.op) is Activation):
+        graph = inlined(graph, Activation)
     inexact: set[Value] = set()
-    for value in ordered(inlined(graph, Activation).results):
+    for value in graph.values:
         if not inexact.isdisjoint(value.inputs):
             if _depends_on_ties(value):
                 return False
@@ -59,19 +64,30 @@ def allows_fast_paths(graph: Graph) -> bool:
     return True
 
 
+@lru_cache(256)
+def _hides_ties(op: Activation, arity: int) -> bool:
+    """Whether the search for ties could find anything inside this activation."""
+    inputs = tuple(placeholder((), FLOAT) for _ in range(arity))
+    inside = inlined(Graph(inputs, (op(*inputs),)), Activation)
+    compares = any(getattr(x.op, "name", "") in _COMPARISONS for x in inside.values)
+    (y,) = inside.outputs
+    is_telling = y.op == absolute or _is_difference(y) or _is_negated(y)
+    return compares or is_telling or any(map(_depends_on_ties, inside.values))
+
+
 def _depends_on_ties(value: Value) -> bool:
     op = value.op
-    if isinstance(op, Function) and op.name in _COMPARISONS:
+    if isinstance(op, Function):
+        if op.name not in _COMPARISONS:
+            return op.name in _STEPPED
         # Comparing with a constant is safe: piecewise activations do so, and are continuous at the
         # threshold.
         varying = {x for x in value.inputs if not x.constant}
         return len(varying) == 2 or any(map(_is_difference, varying))
     if isinstance(op, GridSample):
         return op.mode == "Nearest"
-    if op in (sign, floor, rint, rint_straight_through, fmod) or (
-        isinstance(op, Cast) and not is_float(op.dtype)
-    ):
-        return True
+    if isinstance(op, Cast):
+        return not is_float(op.dtype)
     return isinstance(op, ArgMax | ArgSort | ArgPool | ArgPoolInRegions) or (
         isinstance(op, Pool) and op.mode == "MaxAbs"
     )

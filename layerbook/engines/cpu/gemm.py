@@ -1,5 +1,8 @@
 """Plans GEMMs: cache blocking, and the split into work items."""
 
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from functools import lru_cache, reduce
 from itertools import accumulate
 from math import ceil, prod
 from typing import Any, NamedTuple
@@ -10,17 +13,18 @@ from layerbook.engines.buffers import Buffer, dense, round_up
 from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import target
 from layerbook.engines.cpu.arguments import WORD
-from layerbook.engines.cpu.integers import Integers
+from layerbook.engines.cpu.integers import Integers, Runs
 from layerbook.engines.cpu.ops import Scaled
-from layerbook.engines.cpu.pairing import Pairs
+from layerbook.engines.cpu.pairing import Pairs, Terms
 from layerbook.engines.cpu.schedule import KernelCall, Schedule
 from layerbook.engines.cpu.variants import PLAIN, Variant
 from layerbook.ops.fusion import FusedExpression
-from layerbook.ops.graph import FLOAT, Array, DType
+from layerbook.ops.graph import FLOAT, Array, DType, Shape
 
 _PASS_BYTES = 128 << 10  # weights per pass (K block); every tile of a block rereads them
 _BLOCK_BYTES = 256 << 10  # rows of A per block; every panel of a chunk rereads them
 _LEAST_BLOCK = 96  # pixels per block, to amortise fetching the weights
+_NO_PACKING = at.Packing(*[0] * len(at.Packing._fields))
 
 
 class Epilogue(NamedTuple):
@@ -34,22 +38,41 @@ class Epilogue(NamedTuple):
     operands: tuple[Any, ...] = ()
     row_sums: Buffer | None = None  # if set, a depthwise convolution also sums each row into it
 
+    @property
+    def key(self) -> Hashable:
+        """With `buffers`, all that steps may take from it: see `Schedule.once`."""
+        numbers = [None if isinstance(x, Buffer) else x for x in self.operands]
+        return self.expression, self.kinds, self.row_sums is None, *numbers
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [x for x in (*self.operands, self.row_sums) if isinstance(x, Buffer)]
+
     def described(self, name: str) -> str:
         return " ".join(
             [name, *dict.fromkeys(step.function for step in self.expression.instructions)]
         )
 
 
-class Weights(NamedTuple):
+@dataclass
+class Weights:
     """A GEMM's B operand. `operand` is the packed panels, or the factors of scaled ones."""
 
     operand: Buffer
     scaled: Scaled | None
     unpacked: Buffer | None = None  # (out, in, 3, 3), for the fallback from Winograd's tiles
 
-    @property
-    def panels(self) -> Buffer:
-        return Buffer.of(self.scaled.panels, self.scaled) if self.scaled else self.operand
+    def __post_init__(self) -> None:
+        # Layers with equal keys share their steps, which must read weights only through `buffers`.
+        self.key: Hashable = None
+        self.panels, self.buffers = self.operand, [self.operand]
+        if scaled := self.scaled:
+            self.key = scaled.terms if isinstance(scaled, Pairs) else scaled.runs
+            self.panels = Buffer.of(scaled.panels, scaled)
+            self.least_spreads = Buffer.of(scaled.least_spreads)
+            self.buffers += self.panels, self.least_spreads
+        if self.unpacked:
+            self.buffers.append(self.unpacked)
 
     @property
     def variant(self) -> Variant:
@@ -74,8 +97,13 @@ def dense_output(out: at.Pixels, channels: int, epilogue: Epilogue) -> at.Destin
 
 def element_offsets(a: Buffer, axis: int) -> Array:
     """The offset of every element along `axis` and the axes after it."""
-    steps = (np.arange(n) * stride for n, stride in zip(a.shape[axis:], a.strides[axis:]))
-    return np.asarray(sum(np.ix_(*steps)))
+    return grid_offsets(a.shape[axis:], a.strides[axis:])
+
+
+def grid_offsets(shape: Shape, strides: Shape) -> Array:
+    """The offsets of a strided array's elements, as a vector in C order."""
+    steps = [np.arange(n) * stride for n, stride in zip(shape, strides) if n != 1]
+    return reduce(np.add.outer, steps).ravel() if steps else np.zeros(1, WORD)
 
 
 def matmul(
@@ -140,19 +168,20 @@ def gemm_call(
     epilogue: Epilogue,
 ) -> KernelCall:
     panels, block, offsets = b.panels, round_up(cut.pixels.largest, b.variant.rows), offsets.ravel()
-    width, packing = panels.shape[-1], at.Packing(*[0] * len(at.Packing._fields))
+    width, packing = panels.shape[-1], _NO_PACKING
     if isinstance(b.scaled, Pairs):
-        passes, packing = _for_pairs(schedule, b.scaled, b.operand, offsets, block)
+        passes, packing = _for_pairs(schedule, b.scaled, b, offsets, block)
     elif b.scaled:
-        passes, packing = _for_integers(schedule, b.scaled, b.operand, offsets, block)
+        passes, packing = _for_integers(schedule, b.scaled, b, offsets, block)
     else:
-        passes = np.array_split(offsets, b.passes(offsets.size))
-    waiting = (len(passes) > 1) * block * cut.panels.largest * width
+        each, longer = divmod(offsets.size, count := b.passes(offsets.size))
+        passes = _Passes(_words(offsets), [i * each + min(i, longer) for i in range(count + 1)])
+    waiting = (len(passes.starts) > 2) * block * cut.panels.largest * width
     arguments = at.Gemm(
         a=a,
-        offsets=_words(np.concatenate(passes)),
-        passes=len(passes),
-        starts=[0, *accumulate(map(len, passes))],
+        offsets=passes.offsets,
+        passes=len(passes.starts) - 1,
+        starts=passes.starts,
         b=panels,
         panel_size=prod(panels.shape[2:]),
         out=out,
@@ -168,48 +197,84 @@ def gemm_call(
     return KernelCall(kernel, arguments)
 
 
-def _for_pairs(
-    schedule: Schedule, pairs: Pairs, factors: Buffer, offsets: Array, block: int
-) -> tuple[list[Array], at.Packing]:
-    """Each pass's offsets into a packed tile of A, and the arguments for packing one."""
-    terms = pairs.terms
+class _Passes(NamedTuple):
+    """Where each term of a sum is, and where in that list each pass starts and the last ends."""
+
+    offsets: Buffer
+    starts: list[int]
+
+
+class _Tables(NamedTuple):
+    """What packing needs to know of the order of the terms. It is the same at every size."""
+
+    passes: _Passes  # into the packed inputs
+    chunks: Array  # as in `at.Packing`, but for the offset in a
+    first_chunks: list[int]
+    pitch: int
+
+    @classmethod
+    def of(cls, passes: list[Array], chunks: Array, counts: Iterable[int], pitch: int) -> "_Tables":
+        joined = _Passes(_words(np.concatenate(passes)), [0, *accumulate(map(len, passes))])
+        return cls(joined, np.column_stack([chunks[:, 0], chunks]), [0, *accumulate(counts)], pitch)
+
+    def chunks_in(self, offsets: Array) -> Buffer:
+        chunks = self.chunks.copy()
+        chunks[:, 0] = offsets[chunks[:, 0]]
+        return _words(chunks)
+
+
+@lru_cache(256)
+def _pair_tables(terms: Terms) -> _Tables:
     tap, channel, count = terms.chunks
-    first = tap * terms.channels + channel
+    chunks = np.stack([tap * terms.channels + channel, count, -(-count // 3)], 1)
     pitch = at.PACKED_HEAD // at.PAIRED_ROWS + len(terms.passes[0]) * at.CHUNK
-    packing = at.Packing(
-        factors=factors,
-        group=terms.taps * terms.channels,
-        chunks=_words(np.stack([offsets[first], first, count, -(-count // 3)], 1)),
-        passes=[0, *accumulate(map(len, terms.passes))],
-        packed=schedule.scratch(block * pitch, FLOAT),
-        pitch=pitch,
-        least_spreads=pairs.least_spreads,
-        spare=0,
-    )
     steps = map(terms.steps, terms.passes)
-    return [chunk * at.PAIRED_ROWS * at.CHUNK + lane for chunk, lane, _ in steps], packing
+    passes = [chunk * at.PAIRED_ROWS * at.CHUNK + lane for chunk, lane, _ in steps]
+    return _Tables.of(passes, chunks, map(len, terms.passes), pitch)
 
 
-def _for_integers(
-    schedule: Schedule, integers: Integers, factors: Buffer, offsets: Array, block: int
-) -> tuple[list[Array], at.Packing]:
-    """Each pass's offsets into a packed pixel, and the arguments for packing one."""
-    passes, variant = integers.runs.passes, integers.variant
-    runs, words = np.concatenate(passes), [*map(integers.runs.words, passes)]
+@lru_cache(256)
+def _integer_tables(runs: Runs) -> _Tables:
+    words = [*map(runs.words, runs.passes)]
     # The last store of a run may reach a vector past its end. An odd number of cache lines keeps
     # the pixels of a tile in different cache sets.
     pitch = round_up(max(words) + 8, 16) | 16
-    packing = at.Packing(
-        factors=factors,
-        group=offsets.size,
-        chunks=_words(np.column_stack([offsets[runs[:, 0]], runs])),
-        passes=[0, *accumulate(map(len, passes))],
-        packed=schedule.scratch(block * (pitch + at.PACKED_HEAD // 4), FLOAT),
-        pitch=pitch,
-        least_spreads=integers.least_spreads,
-        spare=schedule.scratch(variant.rows * integers.panels.shape[-1], FLOAT),
+    chunks = np.concatenate(runs.passes)
+    return _Tables.of([*map(np.arange, words)], chunks, map(len, runs.passes), pitch)
+
+
+def _for_pairs(
+    schedule: Schedule, pairs: Pairs, b: Weights, offsets: Array, block: int
+) -> tuple[_Passes, at.Packing]:
+    """Each pass's offsets into a packed tile of A, and the arguments for packing one."""
+    tables = _pair_tables(pairs.terms)
+    return tables.passes, at.Packing(
+        factors=b.operand,
+        group=pairs.terms.taps * pairs.terms.channels,
+        chunks=tables.chunks_in(offsets),
+        passes=tables.first_chunks,
+        packed=schedule.scratch(block * tables.pitch, FLOAT),
+        pitch=tables.pitch,
+        least_spreads=b.least_spreads,
+        spare=0,
     )
-    return [*map(np.arange, words)], packing
+
+
+def _for_integers(
+    schedule: Schedule, integers: Integers, b: Weights, offsets: Array, block: int
+) -> tuple[_Passes, at.Packing]:
+    """Each pass's offsets into a packed pixel, and the arguments for packing one."""
+    tables = _integer_tables(integers.runs)
+    return tables.passes, at.Packing(
+        factors=b.operand,
+        group=offsets.size,
+        chunks=tables.chunks_in(offsets),
+        passes=tables.first_chunks,
+        packed=schedule.scratch(block * (tables.pitch + at.PACKED_HEAD // 4), FLOAT),
+        pitch=tables.pitch,
+        least_spreads=b.least_spreads,
+        spare=schedule.scratch(integers.variant.rows * integers.panels.shape[-1], FLOAT),
+    )
 
 
 def _words(table: Array) -> Buffer:

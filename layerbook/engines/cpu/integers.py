@@ -19,7 +19,7 @@ import numpy as np
 
 from layerbook.engines.buffers import aligned_empty, round_up
 from layerbook.engines.cpu import balancing
-from layerbook.engines.cpu.arguments import SPREAD_UNIT, WEIGHT_NORM
+from layerbook.engines.cpu.arguments import SPREAD_UNIT, WEIGHT_NORM, WORD
 from layerbook.engines.cpu.fast_paths import has_whole_column
 from layerbook.engines.cpu.variants import Variant
 from layerbook.ops.graph import FLOAT, Array
@@ -63,7 +63,7 @@ class Integers:
     """(groups, taps, channels): the scale taken out of each weight row, to apply to inputs."""
     panels: Array
     """(groups, panels, rows, width) words. Each pass ends in its columns' scales and sums."""
-    least_spreads: list[int]
+    least_spreads: Array
     """For each group: the least 1-norm / 2-norm of a pixel that is rounded, times SPREAD_UNIT."""
 
     @property
@@ -82,7 +82,7 @@ def in_integers(weights: Array, variant: Variant, width: int) -> Integers | None
     height = sum(runs.words(each) + variant.trailer for each in runs.passes)
     factors = aligned_empty((groups, taps * channels), FLOAT)
     panels = aligned_empty((groups, count, height, width), FLOAT)
-    least_spreads = [0] * groups
+    least_spreads = np.zeros(groups, WORD)
     for group, matrix in enumerate(weights):
         b = np.zeros((taps * channels, count * width), FLOAT)
         b[:, :columns].reshape(matrix.shape)[...] = matrix

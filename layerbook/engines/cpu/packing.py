@@ -4,6 +4,7 @@ Packing is written as ops, so it is folded once for constant weights and run on 
 others. Only constant weights can be paired (`pairing.py`) or be integers (`integers.py`).
 """
 
+from functools import lru_cache
 from math import ceil, prod
 
 import numpy as np
@@ -42,6 +43,7 @@ _WINDOW_TRANSFORMS = {
 }
 
 
+@lru_cache(1024)
 def panel_width(columns: int, dtype: DType) -> int:
     """The panel width with the lowest estimated cost for this many output columns."""
     widths = (vectors * target.lanes(dtype) for vectors in range(target.TILE_VECTORS, 0, -1))

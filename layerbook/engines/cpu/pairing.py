@@ -21,7 +21,7 @@ from math import ceil
 import numpy as np
 
 from layerbook.engines.buffers import aligned_empty
-from layerbook.engines.cpu.arguments import CHUNK, LIFT, PAIRED_WIDTH
+from layerbook.engines.cpu.arguments import CHUNK, LIFT, PAIRED_WIDTH, WORD
 from layerbook.engines.cpu.balancing import inverse, is_pruned, sizes
 from layerbook.engines.cpu.fast_paths import has_whole_column
 from layerbook.engines.cpu.variants import PAIRED, Variant
@@ -73,7 +73,7 @@ class Pairs:
     """(groups, taps, channels): the scale taken out of each weight row, to apply to inputs."""
     panels: Array
     """(groups, panels, rows, width). Each pass ends in two rows: sum(b0 b1), and column scales."""
-    least_spreads: list[int]
+    least_spreads: Array
     """For each group: a pixel is paired only if sum(|inputs|) / max(|inputs|) reaches this."""
     variant: Variant = PAIRED
 
@@ -96,7 +96,7 @@ def paired(weights: Array) -> Pairs | None:
     # swamps the true result.
     signs = np.ones(depth + 1, FLOAT)
     signs[np.concatenate(passes)[::2, 0]] = -1
-    signs, least_spreads = signs[:depth], [0] * groups
+    signs, least_spreads = signs[:depth], np.zeros(groups, WORD)
     for group, matrix in enumerate(weights):
         b = padded[:depth, :columns]
         b.reshape(matrix.shape)[...] = matrix

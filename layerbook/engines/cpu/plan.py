@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy import ascontiguousarray
 
+from layerbook.engines import MeasuredPlan
 from layerbook.engines.buffers import Buffer, aligned_empty
 from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import library
@@ -20,7 +21,7 @@ from layerbook.errors import out_of_memory
 from layerbook.ops.graph import Array, Graph
 
 
-class CpuPlan:
+class CpuPlan(MeasuredPlan):
     def __init__(
         self,
         graph: Graph,
@@ -61,6 +62,9 @@ class CpuPlan:
         self._thread_pool.run_plan(memory, self._table, *map(ascontiguousarray, inputs), *results)
         self._idle.append(memory)
         return results
+
+    def held(self) -> dict[int, int]:
+        return self.schedule.held() | {self._table.ctypes.data: self._table.nbytes}
 
     def timed(self, inputs: Sequence[Any]) -> Array:
         """Run once and return the seconds that each of `steps` took. Not thread-safe."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from layerbook.engines.buffers import Buffer, channels_last
-from layerbook.engines.constants import constant_array
+from layerbook.engines.constants import constant_bits
 from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import (
     convolutions,
@@ -31,15 +31,17 @@ from layerbook.engines.cpu.slicing import EachSlice, Result, sliced
 from layerbook.engines.planning import BasePlanner
 from layerbook.errors import DeviceError
 from layerbook.ops.activations import sigmoid
-from layerbook.ops.elementwise import Broadcast, broadcast_shapes
+from layerbook.ops.attention import Attention
+from layerbook.ops.elementwise import Broadcast, Cast, broadcast_shapes
 from layerbook.ops.fusion import Fused, fused, is_fusible
-from layerbook.ops.graph import HALF, Constant, Graph, Shape, Value, ordered
+from layerbook.ops.graph import HALF, Constant, Graph, Shape, Value
 from layerbook.ops.indexing import Gather, Indexing
 from layerbook.ops.movement import Concat
 from layerbook.ops.ordering import ArgSort
 from layerbook.ops.passes import deduplicated, expanded
 from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool
 from layerbook.ops.reduction import Reduce
+from layerbook.ops.scan import Scan
 from layerbook.ops.verifier import verified
 from layerbook.ops.volumes import without_volumes
 
@@ -56,18 +58,19 @@ def plan_graph(
     `whole` is False for the inner graph that runs on one slice of a batch, or one step of a Scan.
     """
     if whole:
-        graph = verified("attention", graph, graph.rewritten(partial(by_head, threads=threads)))
-        graph = expanded(graph, _NATIVE)
+        heads = graph.rewritten(partial(by_head, threads=threads), Attention)
+        graph = expanded(verified("attention", graph, heads), _NATIVE)
         if not graph.saved and not layouts:  # a gradient is that of the roundings as they are
-            graph = verified("relaxing", graph, graph.rewritten(unrounded))
+            graph = verified("relaxing", graph, graph.rewritten(unrounded, Cast))
         graph = deduplicated(graph)
         graph = verified("batch slicing", graph, sliced(graph, threads))
-        looped = graph.rewritten(partial(scan.as_loop, threads=threads))
+        looped = graph.rewritten(partial(scan.as_loop, threads=threads), Scan)
         graph = verified("loop selection", graph, looped)
     chosen = without_volumes(graph, for_convolution).rewritten(
-        partial(choose, fast_paths=fast_paths)
+        partial(choose, fast_paths=fast_paths), only_computed=True
     )
-    graph = deduplicated(expanded(verified("algorithm selection", graph, chosen), _NATIVE))
+    graph = expanded(verified("algorithm selection", graph, chosen), _NATIVE, only_computed=True)
+    graph = deduplicated(graph, only_computed=True)
     graph = verified("fusion", graph, fused(graph, _takes_epilogue), removes=is_fusible)
     planner = _Planner(graph, Schedule(threads), fast_paths)
     planner.plan(graph, layouts, at.FIRST_ARRAY)
@@ -94,7 +97,7 @@ def _kind(operand: Value, product: Value) -> str | None:
 
 
 def _takes_epilogue(value: Value, operands: Sequence[Value], result: Value) -> bool:
-    if not isinstance(value.op, Convolve | Product) or isinstance(result.op, Reduce):
+    if not isinstance(value.op, (Convolve, Product)) or isinstance(result.op, Reduce):
         return False
     alike = (value.shape, value.dtype) == (result.shape, result.dtype)
     return alike and all(_kind(operand, value) for operand in operands)
@@ -116,8 +119,8 @@ def _is_global_average(value: Value) -> bool:
 
 class _Planner(BasePlanner):
     def __init__(self, graph: Graph, schedule: Schedule, fast_paths: bool) -> None:
-        self.schedule, self.fast_paths, values = schedule, fast_paths, ordered(graph.results)
-        if not target.CONVERTS_HALF and any(value.dtype == HALF for value in values):
+        self.schedule, self.fast_paths, values = schedule, fast_paths, graph.computed
+        if not target.CONVERTS_HALF and any(value.dtype == HALF for value in graph.values):
             raise DeviceError(
                 "Half needs a processor with F16C; use Float, or the reference device"
             )
@@ -150,9 +153,7 @@ class _Planner(BasePlanner):
         source = value.inputs[0] if isinstance(value.op, Broadcast) else value
         if not source.constant or source.shape:
             return self.buffer(value)
-        return loops.Number(
-            int(constant_array(source).view(f"i{source.dtype.itemsize}")), source.dtype
-        )
+        return loops.Number(constant_bits(source), source.dtype)
 
     def dense(self, value: Value, order: Sequence[int] | None = None) -> Buffer:
         x, copies = self.buffer(value), self.copies.setdefault(value, [])
@@ -294,6 +295,13 @@ class _Planner(BasePlanner):
             return loops.reduce(
                 self.schedule, op.expression, [sums], (2,), "Sum", sums.shape, elements
             )
+        key = op.expression, op.last, *[type(x) is loops.Number and x for x in operands]
+        buffers = [x for x in operands if isinstance(x, Buffer)]
+        plan = partial(self.loop_nests, value, op, operands)
+        # A value in a container has a place that its operands do not decide.
+        return plan() if value in self.containers else self.schedule.once(key, buffers, plan)
+
+    def loop_nests(self, value: Value, op: Fused, operands: Sequence[loops.Operand]) -> Buffer:
         if op.last:
             shape = broadcast_shapes(*(x.shape for x in value.inputs))
             mode, axes, divisor = op.last.mode, op.last.axes, 1
@@ -325,7 +333,11 @@ class _Planner(BasePlanner):
         a = self.adjacent(a, range(3)) if op.first.scaled else a
         out = Buffer.new(value.shape, value.dtype)
         weights = gemm.Weights(b, op.first.scaled)
-        gemm.matmul(self.schedule, a, op.first.row_axes or 1, weights, out, epilogue)
+        rows = op.first.row_axes or 1
+        plan = partial(gemm.matmul, self.schedule, a, rows, weights, out, epilogue)
+        self.schedule.once(
+            (rows, weights.key, epilogue.key), [a, out, *weights.buffers, *epilogue.buffers], plan
+        )
         return out
 
     def convolution(
@@ -346,7 +358,10 @@ class _Planner(BasePlanner):
             self.row_sums[value] = Buffer.new((*value.shape[:3], 1), value.dtype, order)
             epilogue = epilogue._replace(row_sums=self.row_sums[value])
         out = self.allocate(value, order)
-        convolutions.convolve(self.schedule, op, buffers, out, epilogue)
+        parts = [(part._replace(scaled=None), b.key) for part, (_, b) in zip(op.parts, buffers)]
+        used = [each for x, b in buffers for each in (x, *b.buffers)]
+        plan = partial(convolutions.convolve, self.schedule, op, buffers, out, epilogue)
+        self.schedule.once((op.groups, epilogue.key, *parts), [out, *used, *epilogue.buffers], plan)
         return out
 
     def concat(self, value: Value, axis: int) -> Buffer:
@@ -360,7 +375,9 @@ class _Planner(BasePlanner):
         for x, part in zip(value.inputs, parts):
             place = out.sliced(axis, range(start, start + x.shape[axis]))
             if part != place:
-                loops.copy(self.schedule, part, place)
+                source = [part] if isinstance(part, Buffer) else []
+                plan = partial(loops.copy, self.schedule, part, place)
+                self.schedule.once(("copy", None if source else part), [place, *source], plan)
             start += x.shape[axis]
         return out
 

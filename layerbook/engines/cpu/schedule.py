@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
 
 from layerbook.engines.buffers import (
     ALIGNMENT,
@@ -21,7 +23,11 @@ from layerbook.engines.cpu.arguments import WORD
 from layerbook.errors import out_of_memory
 from layerbook.ops.graph import Array, DType
 
+Result = TypeVar("Result", bound=Buffer | None)
+
 _PAGE = 4096
+_MOST_OFFSET = 2**at.BASE_SHIFT
+_CALLS = range(1, at.STEP_WORDS, 3)  # where each call starts in its step's row of the table
 
 # Work is measured in rough processor cycles. A work item smaller than this costs more to hand to
 # another thread than to run.
@@ -38,14 +44,56 @@ class KernelCall(NamedTuple):
 
 
 class Step(NamedTuple):
+    """What a profile says of a step."""
+
     work_items: int
-    calls: tuple[KernelCall, ...]
     origin: str
     description: str
     flops: int  # for a GEMM or convolution, as the direct algorithm counts them
     saving: float = 1  # direct multiplications / those of the algorithm used
     inner: tuple[Step, ...] = ()  # the steps that it runs on each slice of a batch
     ticks: Array | None = None  # see arguments.Repeat
+
+
+class _Encoded:
+    """The words of a step's calls, for any blocks that its buffers may lie in."""
+
+    def __init__(self, calls: Sequence[KernelCall]) -> None:
+        self.words: list[int] = []
+        self.links: list[int] = []  # which words hold the position of another
+        self.pointers: list[int] = []  # which hold an offset into a block
+        self.blocks: list[Block] = []  # one for each pointer
+        # For each call: its kernel, the position of its arguments, and its repeats.
+        self.calls = [
+            (library.address(*call.kernel), self._record(call.arguments), call.repeats)
+            for call in calls
+        ]
+
+    def _record(self, items: Sequence[Any]) -> int:
+        """Append a record, and after it the lists that it points to. Returns its position."""
+        start, lists = len(self.words), list[tuple[int, list[Any]]]()
+        self._fields(items, lists)
+        for position, inner in lists:
+            self.words[position] = self._record(inner)
+            self.links.append(position)
+        return start
+
+    def _fields(self, items: Sequence[Any], lists: list[tuple[int, list[Any]]]) -> None:
+        words = self.words
+        for item in items:
+            if (kind := type(item)) is int:
+                words.append(item)
+            elif kind is Buffer:
+                self.pointers.append(len(words))
+                self.blocks.append(item.block)
+                words.append(item.start * item.dtype.itemsize)
+            elif kind is list:
+                lists.append((len(words), item))
+                words.append(0)
+            elif isinstance(item, tuple):
+                self._fields(item, lists)
+            else:
+                words.append(int(item))
 
 
 class PlanTable(NamedTuple):
@@ -62,18 +110,51 @@ class Schedule:
     scratch_size: int = 0
     origin: str = ""
     _scratch_used: int = 0
+    _encoded: list[tuple[_Encoded, list[Block]]] = field(default_factory=list)  # for each step
+    _planned: dict[Hashable, tuple[list[Block], range, Any]] = field(default_factory=dict)
 
     def add(self, description: str, work_items: int, *calls: KernelCall, flops: int = 0) -> None:
         """Add a step, whose work items each make these calls in order. A barrier follows."""
         self._scratch_used = 0
-        if not work_items:
-            return
-        for buffer in _buffers(calls):
-            block = buffer.block
+        if work_items:
+            encoded = _Encoded(calls)
+            self._append(Step(work_items, self.origin, description, flops), encoded, encoded.blocks)
+
+    def _append(self, step: Step, encoded: _Encoded, blocks: list[Block]) -> None:
+        number = len(self.steps)
+        for block in blocks:
+            if block.first < 0:
+                block.first = number
+            block.last = number
             self.blocks[block] = None
-            block.first = len(self.steps) if block.first < 0 else block.first
-            block.last = len(self.steps)
-        self.steps.append(Step(work_items, calls, self.origin, description, flops))
+        self.steps.append(step)
+        self._encoded.append((encoded, blocks))
+
+    def once(self, key: Hashable, buffers: Sequence[Buffer], plan: Callable[[], Result]) -> Result:
+        """Call `plan`, or add copies of the steps that an earlier one with this key added.
+
+        The steps may depend only on `key` and on the layouts of `buffers`. Any other memory that
+        they use must be theirs alone, or a table that is made from those. So must their result.
+        """
+        given = [x.block for x in buffers]
+        key = key, *[(x.dtype, x.shape, x.strides, x.start, given.index(x.block)) for x in buffers]
+        if (found := self._planned.get(key)) is None:
+            first, out = len(self.steps), plan()
+            self._planned[key] = given, range(first, len(self.steps)), out
+            return out
+        earlier, numbers, out = found
+        new = dict(zip(earlier, given))
+        for number in numbers:
+            step, (encoded, blocks) = self.steps[number], self._encoded[number]
+            for block in blocks:
+                if block not in new:
+                    new[block] = Block(block.size) if block.base == at.ARENA else block
+            step = Step(step.work_items, self.origin, *step[2:])
+            self._append(step, encoded, [*map(new.__getitem__, blocks)])
+        if out is not None:
+            block = new.get(out.block) or Block(out.block.size)
+            return cast(Result, Buffer(block, out.dtype, out.shape, out.strides, out.start))
+        return out
 
     def amend(self, **fields: Any) -> None:
         """Set more fields of the step that was added last."""
@@ -102,6 +183,14 @@ class Schedule:
             work_items - work_items % self.threads if work_items > self.threads else work_items,
         )
 
+    def held(self) -> dict[int, int]:
+        """The sizes of the constants that the steps read, by address. Inner plans' are included."""
+        sizes = {block.offset: block.size for block in self.blocks if block.base == at.ABSOLUTE}
+        for block in self.blocks:
+            if type(block.owner) is tuple:  # an inner plan's table and its schedule
+                sizes |= block.owner[1].held()
+        return sizes
+
     def plan_table(self, arrays: int) -> PlanTable:
         """Assign every block's offset, and serialise the plan as the thread pool reads it."""
         threads = min(self.threads, max((step.work_items for step in self.steps), default=1))
@@ -113,53 +202,31 @@ class Schedule:
         arena = first_thread + threads * each
         blocks = [block for block in self.blocks if block.base == at.ARENA]
         size = arena + (arrange_centred if threads > 1 else arrange)(blocks)
-        if size >= 2**at.BASE_SHIFT:
+        if size >= _MOST_OFFSET:
             raise out_of_memory(size)
         head = len(self.steps), threads, arrays, counters, first_thread, each, scratch, arena
-        return PlanTable(self._table(head), size, threads)
+        table = self._table(head)
+        self._encoded, self._planned = [], {}  # many plans may be kept, so each is kept small
+        return PlanTable(table, size, threads)
 
     def _table(self, head: Sequence[int]) -> Array:
-        words: list[Any] = [*head, *[0] * (at.STEP_WORDS * len(self.steps))]
-        inner: list[int] = []  # indices of the words that point into the table itself
-
-        def append(items: Sequence[Any]) -> int:
-            start, flat = len(words), list(_flattened(items))
-            words.extend(flat)
-            for i, item in enumerate(flat, start):
-                if isinstance(item, list):
-                    words[i] = append(item)
-                    inner.append(i)
-                elif isinstance(item, Buffer):
-                    assert 0 <= item.offset < 2**at.BASE_SHIFT
-                    words[i] = item.block.base << at.BASE_SHIFT | item.offset
-            return start
-
-        for number, step in enumerate(self.steps):
-            row = at.PLAN_HEAD + number * at.STEP_WORDS
-            words[row] = step.work_items
-            for i, call in zip(range(row + 1, row + at.STEP_WORDS, 3), step.calls):
-                words[i : i + 3] = library.address(*call.kernel), 0, call.repeats
-                words[i + 1] = append(call.arguments)
-                inner.append(i + 1)
-        table = aligned_empty((len(words),), WORD)
+        words = [*head, *[0] * (at.STEP_WORDS * len(self.steps))]
+        links: list[int] = []  # which words point into the table itself
+        for number, (encoded, blocks) in enumerate(self._encoded):
+            row, start = at.PLAN_HEAD + number * at.STEP_WORDS, len(words)
+            words[row] = self.steps[number].work_items
+            for i, (kernel, arguments, repeats) in zip(_CALLS, encoded.calls):
+                words[row + i : row + i + 3] = kernel, start + arguments, repeats
+                links.append(row + i + 1)
+            words += encoded.words
+            for i in encoded.links:
+                words[start + i] += start
+                links.append(start + i)
+            for i, block in zip(encoded.pointers, blocks):
+                offset = words[start + i] + block.offset
+                assert 0 <= offset < _MOST_OFFSET
+                words[start + i] = block.base << at.BASE_SHIFT | offset
+        table, inner = aligned_empty((len(words),), WORD), np.array(links, np.intp)
         table[:] = words
         table[inner] = table[inner] * WORD.itemsize + table.ctypes.data
         return table
-
-
-def _flattened(items: Sequence[Any]) -> Iterator[Any]:
-    for item in items:
-        if isinstance(item, tuple):
-            yield from _flattened(item)
-        else:
-            yield item
-
-
-def _buffers(items: Sequence[Any]) -> Iterator[Buffer]:
-    for item in items:
-        if isinstance(item, Buffer):
-            yield item
-        elif isinstance(item, KernelCall):
-            yield from _buffers(item.arguments)
-        elif isinstance(item, tuple | list):
-            yield from _buffers(item)
