@@ -69,11 +69,22 @@ def _from_module(
 def _guards(program: ExportedProgram) -> list[Any]:
     """What a program that was exported elsewhere has assumed of its free lengths."""
     shape_env = shape_env_of(program)
-    guards = [shape_env.replace(each.expr) for each in shape_env.guards] if shape_env else []
+    if program._guards_code:
+        _replay_guards(program)
+    guards = [each.expr for each in shape_env.guards] if shape_env else []
     for size, bounds in program.range_constraints.items():
         guards += [size >= bounds.lower] if bounds.lower > 2 else []
         guards += [size <= bounds.upper] if bounds.upper < 2**31 else []
     return guards
+
+
+def _replay_guards(program: ExportedProgram) -> None:
+    """A program that was loaded has its guards only as code. Running that records them again."""
+    nodes = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
+    inputs = [node.meta["val"] for node, spec in nodes if spec.kind == InputKind.USER_INPUT]
+    if (check := getattr(program.module(), "_guards_fn", None)) is None:
+        raise FormatError("the program's guards cannot be read; save it with its example_inputs")
+    check(*inputs)
 
 
 def _network(source: Traced, free: Sequence[examples.Axes] | None) -> Layer:
@@ -94,7 +105,7 @@ def _network(source: Traced, free: Sequence[examples.Axes] | None) -> Layer:
             *source.conditions,
             *(g for g in flat.guards if not isinstance(g, sympy.Ne)),
         ):
-            sizes.assume(relation)
+            sizes.assume(shape_env_of(program).replace(relation))
         walk = Translation(sizes, state, state.values | dict(zip(inputs.values(), builder.inputs)))
         walk.walk(flat.graph, [y for y in results.values() if isinstance(y, fx.Node)])
         if problems := walk.problems():

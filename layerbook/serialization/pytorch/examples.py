@@ -75,6 +75,8 @@ def given(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) 
             dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
         example = Example(pytree.tree_map(_own, (tuple(args), kwargs)), [])
         by_name = specifications._combine_args(module, *example.arguments)
+        if isinstance(dynamic_shapes, dict):  # which may name what goes to **kwargs
+            by_name = example.arguments[1] | by_name
         stated = {} if dynamic_shapes is None else _stated(by_name, dynamic_shapes)
     except (TypeError, ValueError, RuntimeError) as error:
         what = "example inputs" if dynamic_shapes is None else "example inputs and dynamic_shapes"
@@ -92,8 +94,9 @@ def _stated(arguments: dict[str, Any], dynamic_shapes: Any) -> dict[int, Axes]:
             axes = shape.items() if isinstance(shape, dict) else enumerate(shape)
             found[id(x)] = {axis_in(x.ndim, axis): n for axis, n in axes if _is_free(n)}
 
+    if is_named := isinstance(dynamic_shapes, dict):  # an argument that it leaves out is fixed
+        arguments = {name: x for name, x in arguments.items() if name in dynamic_shapes}
     specifications._check_dynamic_shapes(arguments, dynamic_shapes)
-    is_named = isinstance(dynamic_shapes, dict)
     tree = arguments if is_named else type(dynamic_shapes)(arguments.values())
     specifications._tree_map_with_path(note, tree, dynamic_shapes, tree_name="inputs")
     return found

@@ -133,7 +133,7 @@ class FlatGraph:
         if any(node.target is target for node in body.graph.nodes):
             return None
         body.graph.eliminate_dead_code()
-        self.guards += [mode.shape_env.replace(g.expr) for g in mode.shape_env.guards[before:]]
+        self.guards += [g.expr for g in mode.shape_env.guards[before:]]
         return body
 
 

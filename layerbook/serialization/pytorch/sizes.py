@@ -169,7 +169,7 @@ class Sizes:
     def assume(self, relation: Any) -> None:
         """Requires a SymPy relation. One that has no expression fixes the lengths in it."""
         if not relation.free_symbols <= self._examples.keys():
-            return  # it is about a length that was fixed later, or about the data
+            return  # it is about the data
         try:
             for difference, kind in list(self._differences(relation)):
                 self.require(difference, kind)

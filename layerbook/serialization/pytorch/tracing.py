@@ -52,7 +52,7 @@ def traced(module: torch.nn.Module, example: Example) -> Traced:
             if (general := export(as_jit=True)).equalities() < first.equalities():
                 first, export = general, partial(export, as_jit=True)
     needless = _needless(export, first)
-    kept = [first.settled(each) for each in first.branches.conditions if each not in needless]
+    kept = [each for each in first.branches.conditions if each not in needless]
     return Traced(first.program, kept)
 
 
@@ -119,6 +119,8 @@ def _exported(
         stack.enter_context(_with_free_len(module))
         stack.enter_context(module.register_forward_hook(lambda _, __, y: _plain(y)))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
+        # Export's ranges go unused, and it fails to work them out for arguments in **kwargs.
+        stack.enter_context(patch("torch.export._trace._get_range_constraints", return_value={}))
         if as_jit:
             stack.enter_context(patch("torch.jit.is_tracing", lambda: True))
         try:

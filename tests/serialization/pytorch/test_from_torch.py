@@ -175,6 +175,29 @@ def test_an_exported_program_keeps_its_ranges(decomposed, tmp_path):
             model(np.zeros((batch, 4, 3, 5), "f"))
 
 
+def test_a_loaded_program_keeps_its_guards(tmp_path):
+    module = Steps(lambda _, x: x * 2 if x.shape[0] % 2 else x + 1)
+    program = torch.export.export(module, (torch.randn(3),), dynamic_shapes=[({0: Dim.AUTO},)])
+    torch.export.save(program, tmp_path / "m.pt2")
+    model = lb.from_torch(torch.export.load(tmp_path / "m.pt2"))
+    assert_same_outputs(model, module, torch.randn(5))
+    with pytest.raises(lb.ShapeError, match="got N = 4"):
+        model(np.zeros(4, "f"))
+
+
+def test_nested_and_extra_keyword_arguments_are_named():
+    class Adder(nn.Module):
+        def forward(self, parts, **others):
+            return {"total": parts["first"] + parts["rest"][0] + others["extra"], "none": None}
+
+    x, shapes = torch.ones(1), {"extra": {0: Dim("count")}}
+    parts = {"first": x, "rest": [x]}
+    model = lb.from_torch(Adder(), parts, extra=x, unused=True, dynamic_shapes=shapes)
+    inputs = {"parts_first": [1.0], "parts_rest_0": [2.0], "extra": [3.0, 4.0]}
+    assert model.compile("reference")(inputs).tolist() == [6, 7]
+    assert [y.name for y in model.signature.outputs] == ["total"]
+
+
 def test_each_refused_operator_is_reported_once():
     def function(m, x):
         m.calls.add_(1)
