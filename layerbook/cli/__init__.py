@@ -2,13 +2,26 @@
 
 import sys
 
-from layerbook.cli import bench, check, convert, devices, diff, init, run, schema, show, zoo
+from layerbook.cli import (
+    bench,
+    check,
+    compile,
+    convert,
+    devices,
+    diff,
+    init,
+    run,
+    schema,
+    show,
+    zoo,
+)
 from layerbook.cli.app import app, report
 from layerbook.errors import LayerbookError
 
 __all__ = [
     "bench",
     "check",
+    "compile",
     "convert",
     "devices",
     "diff",

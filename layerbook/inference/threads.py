@@ -1,12 +1,12 @@
 """The local executor: threads decode the next batches while the model runs this one."""
 
-import os
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
 
+from layerbook.engines.cores import cores, within_quota
 from layerbook.inference.files import Input
 from layerbook.inference.predictor import Predictor, Sample
 from layerbook.inference.rows import Batch
@@ -17,7 +17,7 @@ _MOST_DECODERS = 8  # each may hold a whole photo, so this bounds memory
 
 def execute(predictor: Predictor, inputs: Iterable[Input]) -> Generator[Batch, None, None]:
     """The inputs' rows, in order, a batch at a time."""
-    decoders = min(predictor.config.threads or os.cpu_count() or 1, _MOST_DECODERS)
+    decoders = min(predictor.config.threads or within_quota(cores()), _MOST_DECODERS)
     pool = ThreadPoolExecutor(decoders, "layerbook-decode")
 
     def samples() -> Iterator[Sample]:

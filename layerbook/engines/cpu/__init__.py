@@ -4,6 +4,7 @@ from typing import Any
 
 from layerbook.arrays import to_host
 from layerbook.engines import Plan
+from layerbook.engines.cores import within_quota
 from layerbook.engines.cpu import target
 from layerbook.engines.cpu.fast_paths import allows_fast_paths
 from layerbook.engines.cpu.plan import CpuPlan
@@ -18,7 +19,7 @@ class CpuEngine:
 
     def __init__(self, threads: int | None = None) -> None:
         # More threads than cores could only wait for each other.
-        self.threads = min(threads or target.cores(), target.cores())
+        self.threads = min(threads or within_quota(target.cores()), target.cores())
         self._idle: list[Array] = []
         self._recycler = Recycler()
 

@@ -20,6 +20,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from layerbook.engines.cores import cores, within_quota
 from layerbook.engines.cpu import backend, target
 from layerbook.engines.cpu.helper import FAILURES, Helper
 from layerbook.errors import DeviceError
@@ -83,7 +84,7 @@ class Backlog:
 def _can_compile_in_parallel() -> bool:
     # In a frozen application, or a server that embeds Python, the executable is something else.
     is_python = Path(sys.executable or "").name.lower().startswith("python")
-    return is_python and not getattr(sys, "frozen", False) and target.cores() > 1
+    return is_python and not getattr(sys, "frozen", False) and within_quota(cores()) > 1
 
 
 def lowered(name: str, settings: tuple[Hashable, ...]) -> list[str]:

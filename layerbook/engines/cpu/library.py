@@ -21,6 +21,7 @@ from llvmlite import binding
 
 from layerbook.engines.cache import cache_folder
 from layerbook.engines.cpu import backend, compiler, target
+from layerbook.errors import LayerbookError
 
 _DIGEST = 32  # each file starts with a SHA-256, since corrupt code would crash the process
 _addresses: dict[tuple[Hashable, ...], int] = {}  # of the kernels that are ready to call
@@ -82,6 +83,15 @@ def entry_point(name: str) -> int:
 
 def folder() -> Path:
     return cache_folder() / "kernels"
+
+
+def saved() -> int:
+    """How many kernels this process has used. It is an error if the cache lacks any of them."""
+    if not all(_read(folder() / symbol) for symbol in _slots):
+        raise LayerbookError(
+            f"cannot write kernels to {folder()}; set LAYERBOOK_CACHE to a writable folder"
+        )
+    return len(_slots)
 
 
 def _request(key: tuple[Any, ...], symbol: str) -> None:

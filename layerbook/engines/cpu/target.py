@@ -5,6 +5,8 @@ import platform
 
 from llvmlite import binding
 
+from layerbook.engines.cores import cores as cores
+from layerbook.engines.cores import within_quota
 from layerbook.ops.graph import DType
 
 X86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -23,7 +25,7 @@ def _host_features() -> dict[str, bool]:
         return {}
 
 
-def _chosen_features(asked: str, host: dict[str, bool]) -> dict[str, bool]:
+def _chosen_features(asked: str, host: dict[str, bool], generic: bool = False) -> dict[str, bool]:
     """Parse a list such as "+avx2,-fma" into a consistent set that this processor can run.
 
     Features that the processor lacks are turned off, even if a CPU name implies them. A code path
@@ -39,7 +41,8 @@ def _chosen_features(asked: str, host: dict[str, bool]) -> dict[str, bool]:
             if features.get(path[-1]):
                 whole = all(features.get(name, True) for name in path)
                 features |= dict.fromkeys(path, True) if whole else {path[-1]: False}
-    return features
+    # A generic processor implies nothing, so all that have these features can share its kernels.
+    return {name: on for name, on in features.items() if on or name in chosen or not generic}
 
 
 def _flattened(features: dict[str, bool]) -> str:
@@ -51,7 +54,9 @@ def _flattened(features: dict[str, bool]) -> str:
 # in Numba, a name alone keeps this processor's features, unless it is "generic".
 _NAME = os.environ.get("NUMBA_CPU_NAME", "").strip().lower()
 _ASKED = os.environ.get("NUMBA_CPU_FEATURES", "" if _NAME == "generic" else None)
-_FEATURES = _host_features() if _ASKED is None else _chosen_features(_ASKED, _host_features())
+_FEATURES = _host_features()
+if _ASKED is not None:
+    _FEATURES = _chosen_features(_ASKED, _FEATURES, _NAME == "generic")
 
 IS_CHOSEN = bool(_NAME) or _ASKED is not None
 NAME: str = _NAME or binding.get_host_cpu_name()
@@ -78,12 +83,6 @@ def lanes(dtype: DType) -> int:
     return VECTOR_BYTES // max(dtype.itemsize, 4)  # float16 is widened before any arithmetic
 
 
-def cores() -> int:
-    """The number of cores that this process may use."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1
-
-
 def describe() -> str:
     vectors = "AVX-512" if AVX512 else "AVX2" if AVX2 else "SSE" if X86 else "NEON"
-    return f"{NAME}, {vectors}, {cores()} cores"
+    return f"{NAME}, {vectors}, {within_quota(cores())} cores"
