@@ -117,6 +117,12 @@ def stated_shapes(
     return shapes
 
 
+def axis_letters(shape: Sequence[object]) -> str:
+    if len(shape) == 4 and shape[1] is None and shape[3] is not None:
+        return "NHWC"
+    return {2: "NC", 3: "NCL", 4: "NCHW"}.get(len(shape), "N" + "D" * 32)
+
+
 def with_every_length_named(shapes: Sequence[PortShape]) -> list[PortShape]:
     """In place of each null, a name that no other length has. Inputs share their batch."""
     taken = {n for shape in shapes for n in shape if isinstance(n, str)}
@@ -126,19 +132,11 @@ def with_every_length_named(shapes: Sequence[PortShape]) -> list[PortShape]:
         taken.add(name)
         return name
 
-    def letters(shape: PortShape) -> str:
-        channels_last = len(shape) == 4 and shape[1] is None and shape[3] is not None
-        return (
-            "NHWC"
-            if channels_last
-            else {2: "NC", 3: "NCL", 4: "NCHW"}.get(len(shape), "N" + "D" * 32)
-        )
-
     batch = fresh(BATCH) if any(shape[:1] == (None,) for shape in shapes) else None
     return [
         tuple(
             n if n is not None else fresh(letter) if axis else batch
-            for axis, (n, letter) in enumerate(zip(shape, letters(shape)))
+            for axis, (n, letter) in enumerate(zip(shape, axis_letters(shape)))
         )
         for shape in shapes
     ]

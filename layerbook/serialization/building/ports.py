@@ -4,10 +4,13 @@ ONNX Runtime does not check that lengths with one name are equal, and files use 
 images of different sizes may both be [n, 3, h, w]. So every free length starts with a name of its
 own, and gets the file's name back where the graph itself ties it to its namesake. First axes
 get it back unless the graph gives them different parts to play, as a matrix of all pairs does.
+
+The symbols of torch.export, such as s21, are different: it gives two lengths one symbol only where
+the module needs them to be equal.
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -15,9 +18,10 @@ from layerbook import dims
 from layerbook.dims.algebra import names_in, substituted
 from layerbook.dims.parsing import is_name
 from layerbook.layers import Port, Signature
-from layerbook.layers.signature import BATCH, with_every_length_named
+from layerbook.layers.signature import BATCH, axis_letters, with_every_length_named
 from layerbook.ops.types import DType
 from layerbook.serialization.building.builder import Builder
+from layerbook.serialization.building.patterns.positions import left_over
 from layerbook.serialization.building.values import Unranked, Variable, is_fixed
 
 
@@ -28,15 +32,26 @@ class GraphInput(NamedTuple):
 
 
 class InputNames:
-    """A name for each free length of the inputs. With `trusted`, samples keep the file's names."""
+    """A name for each free length of the inputs. With `trusted`, samples keep the file's names.
 
-    def __init__(self, inputs: Sequence[GraphInput], trusted: bool) -> None:
+    `symbols` are those of torch.export, which are trusted too, and get plainer names.
+    """
+
+    def __init__(
+        self, inputs: Sequence[GraphInput], trusted: bool, symbols: Container[str] = ()
+    ) -> None:
         first_axes = [x.shape[0] for x in inputs if x.shape]
         is_batch_fixed = all(isinstance(n, int) for n in first_axes)
         self.batch: Any = first_axes[0] if first_axes and is_batch_fixed else None
         taken = {BATCH} if self.batch else set()
         stated = dict.fromkeys(n for x in inputs for n in x.shape if isinstance(n, str))
-        own = {n: _unique(identifier(n), taken) for n in stated if identifier(n)}
+        own = {
+            n: _unique(identifier(n), taken) for n in stated if identifier(n) and n not in symbols
+        }
+        for x in inputs:
+            for n, letter in zip(x.shape, usual_names(x.shape, x.dtype)):
+                if isinstance(n, str) and n in symbols and n not in own:
+                    own[n] = _unique(letter, taken)
         self._namesakes: dict[str, str] = {}  # by name, the first that the file names alike
         self._batches: list[str] = []  # the names of first axes
 
@@ -46,10 +61,10 @@ class InputNames:
             if axis and declared not in own:
                 return None  # it is named below, as any model's unnamed length is
             first = new = own.get(declared) or _unique(BATCH, taken)
-            if first in self._namesakes and not (trusted and axis):
+            if first in self._namesakes and not ((trusted and axis) or declared in symbols):
                 new = _unique(first, taken)
             self._namesakes[new] = first
-            if axis == 0:
+            if axis == 0 and new not in self._batches:
                 self._batches.append(new)
             return new
 
@@ -72,6 +87,13 @@ class InputNames:
                 met = dims.known_equal(substituted(difference, {second: dims.named(first)}), 0)
                 if met and self._namesakes[first] == self._namesakes[second]:
                     equal = _merged(equal, second, first)
+        # A mask that is indexed by the positions of other inputs is meant to have their lengths.
+        presumed = self.presumed()
+        for rest in (rest for y in builder.variables for rest in left_over(builder, y)):
+            same = {n: presumed[n] for n in sorted(names_in(rest) & presumed.keys())}
+            if dims.known_equal(substituted(rest, {n: dims.named(same[n]) for n in same}), 0):
+                for old, new in same.items():
+                    equal = _merged(equal, old, equal.get(new, new))
         together = [set().union(*map(names_in, x.shape)) for x in builder.variables]
         for name in self._batches:
             first = self._namesakes[name]
@@ -85,6 +107,14 @@ class InputNames:
         batches = dict.fromkeys(self._batches, next(iter(self._batches), ""))
         equal = {n: batches.get(m, m) for n, m in self._namesakes.items()}
         return {n: m for n, m in equal.items() if n != m}
+
+
+def usual_names(shape: Sequence[Any], dtype: DType) -> str:
+    """The customary letter for each axis of an input whose fixed lengths are ints."""
+    is_text = len(shape) == 2 and dtype.kind != "f"
+    if is_text or (len(shape) == 3 and isinstance(shape[2], int) and not isinstance(shape[1], int)):
+        return "NTC"
+    return axis_letters([n if isinstance(n, int) else None for n in shape])
 
 
 def _merged(equal: dict[str, str], old: str, new: str) -> dict[str, str]:

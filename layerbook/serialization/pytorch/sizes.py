@@ -4,7 +4,7 @@ import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
-from itertools import permutations
+from itertools import count, permutations
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from layerbook.layers.signature import with_every_length_named
 from layerbook.ops.types import BOOL, DOUBLE, INT64
 from layerbook.serialization.building.builder import Builder
 from layerbook.serialization.building.operators import OPERATORS
-from layerbook.serialization.building.ports import identifier
+from layerbook.serialization.building.ports import identifier, usual_names
 from layerbook.serialization.building.values import Operand, Variable, elements_of, static
 from layerbook.serialization.pytorch.examples import Axes
 from layerbook.serialization.pytorch.tensors import dtype_of
@@ -60,9 +60,10 @@ def ports_for(inputs: dict[str, torch.Tensor], free: Sequence[Axes]) -> list[Por
             if name := not hasattr(length, "root") and identifier(getattr(length, "__name__", "")):
                 names.setdefault(shape[axis], name)
     for x, shape in zip(inputs.values(), sizes):
-        is_text = x.ndim == 2 and not x.is_floating_point()
-        if is_text and not shape[1].is_number and "T" not in names.values():
-            names.setdefault(shape[1], "T")
+        letters = usual_names([int(n) if n.is_number else n for n in shape], dtype_of(x.dtype))
+        if letters[1] == "T" and not shape[1].is_number:
+            unused = (f"T{i if i > 1 else ''}" for i in count(1))
+            names.setdefault(shape[1], next(n for n in unused if n not in names.values()))
         stated = tuple(int(n) if n.is_number else names.get(n) for n in shape)
         *_, own = with_every_length_named([tuple(names.values()), stated])
         names = {n: str(name) for n, name in zip(shape, own) if not n.is_number} | names

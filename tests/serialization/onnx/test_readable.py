@@ -92,7 +92,7 @@ def test_a_vision_transformer_fits_130_lines(tmp_path):
     assert len((tmp_path / "model.json").read_text().splitlines()) <= 130
     names = [layer.name for layer in Tree(model).layers["blocks.11"].layers]
     assert names == ["norm1", "attn", "add1", "norm2", "mlp.fc1", "mlp.fc2", "add2"]
-    assert set(module.state_dict()) - set(model.parameters()) == {"token", "position"}
+    assert set(module.state_dict()) - set(model.parameters()) == {"position"}
 
 
 def projections():
@@ -119,6 +119,10 @@ def multihead(**options):
 LEAST = torch.finfo().min
 
 
+def later(scores):
+    return torch.ones(scores.shape[-2:]).triu(1).bool()
+
+
 @pytest.mark.parametrize(
     ("module", "fields"),
     [
@@ -129,6 +133,18 @@ LEAST = torch.finfo().min
         (eager(lambda s, m: s.masked_fill(m > -1, LEAST) + m), {"mask": None, "bias": True}),
         (eager(lambda s, m: s + torch.where(m > 1, 0, LEAST)), {"mask": "Pairs", "bias": False}),
         (eager(lambda s, _: s.masked_fill(torch.ones_like(s).tril() == 0, LEAST)), {}),
+        (eager(lambda s, m: s.masked_fill(m > 0, -1e9) / 2), {"scale": None, "masked_score": -5e8}),
+        (eager(lambda s, m: s.masked_fill(m > 0, -9).masked_fill(later(s), -9)), {"bias": False}),
+        (eager(lambda s, _: s.masked_fill(later(s), -np.inf)), {"causal": True, "mask": None}),
+        # These leave some queries no key, and such a query attends to all keys alike.
+        (
+            eager(lambda s, m: (s + (m > -1) * LEAST).masked_fill(later(s), LEAST)),
+            {"causal": False},
+        ),
+        (
+            eager(lambda s, m: (s + (m > -1) * LEAST).masked_fill(later(s), LEAST) + m),
+            {"bias": True},
+        ),
         (multihead(batch_first=True), {"mode": "Self"}),
         (multihead(), {"mode": "Self"}),
     ],
@@ -208,3 +224,39 @@ def test_shortening_reshapes_and_transposes_changes_nothing(seed, tmp_path):
     text = f"(float[2, 6, 8] t0) => (t{len(nodes)}) {{ {' '.join(nodes)} }}"
     model = loaded(graph(text, **shapes), tmp_path)
     assert_same(model, runtime(tmp_path / "model.onnx"), noise(2, 6, 8))
+
+
+def test_values_that_broadcast_the_scores_are_no_regrouping(tmp_path):
+    text = """(float[2, 1, 3, 4] q, float[2, 1, 4, 3] k, float[1, 2, 3, 4] v, float[3] b) => (y) {
+        s = MatMul(q, k)  t = Add(s, b)  p = Softmax<axis=-1>(t)  y = MatMul(p, v)
+    }"""
+    inputs = noise(2, 1, 3, 4), noise(2, 1, 4, 3), noise(1, 2, 3, 4), noise(3)
+    assert_same(loaded(graph(text), tmp_path), runtime(tmp_path / "model.onnx"), *inputs)
+
+
+def test_a_frozen_bias_stays_out_of_a_trained_product():
+    parts = {"w": nn.Parameter(torch.randn(3, 4)), "b": nn.Parameter(torch.randn(4), False)}
+    model = lb.from_torch(Calling(lambda m, x: x @ m.w + m.b, **parts), torch.randn(2, 3))
+    y, backward = model.compile("reference").vjp(noise(2, 3))
+    assert set(backward(y).parameters) == {"w"}
+
+
+@pytest.mark.parametrize("is_free", [False, True])
+def test_the_default_exporter_gives_plain_lengths_and_a_trained_token(is_free, tmp_path):
+    def forward(self, x, mask):
+        rows, columns = (torch.arange(n) for n in x.shape[:2])
+        kept = mask[rows[:, None], columns] if is_free else mask
+        return torch.cat([self.token.expand(x.shape[0], -1, -1), x * kept[..., None]], 1)
+
+    module = Calling(forward, token=nn.Parameter(torch.randn(1, 1, 4))).eval()
+    axes = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC} if is_free else {}
+    with warnings.catch_warnings(action="ignore"):
+        inputs = torch.randn(2, 3, 4), torch.randn(2, 3)
+        options = {"dynamic_shapes": [(axes, axes)], "verbose": False}
+        torch.onnx.export(module, inputs, tmp_path / "model.onnx", **options)
+    model = lb.load(tmp_path / "model.onnx")
+    assert {key: x.shape for key, x in model.parameters().items()} == {"token": (1, 1, 4)}
+    x, mask = (port.shape for port in model.signature.inputs)
+    assert (x, mask[0]) == ((("N", "T", 4), "N") if is_free else ((2, 3, 4), 2))
+    inputs = noise(5, 3, 4), noise(5, 3)
+    assert_same(model, lambda *x: [module(*map(torch.tensor, x)).detach().numpy()], *inputs)

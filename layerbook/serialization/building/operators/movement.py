@@ -209,12 +209,16 @@ def concat(builder: Builder, first: Operand, *rest: Operand, axis: int) -> Opera
 
 def _beside(builder: Builder, x: Operand, data: Variable, axis: int) -> Variable:
     """A part to join to data. A constant that every sample has, like a class token, is repeated."""
-    if isinstance(x, np.ndarray) and axis and builder.batch and not is_fixed(data.shape[0]):
+    if not isinstance(x, np.ndarray):
+        return builder.variable(x)
+    is_learnt = builder.is_learnt(x)
+    if axis and (is_learnt or (builder.batch and not is_fixed(data.shape[0]))):
         builder.allow(x.shape)
         if (x == x[:1]).all():
+            one = builder.weight_as_data(x[:1]) if is_learnt else x[:1]
             batch = builder.for_any_batch(len(x), data.shape[0])
-            x = broadcast(builder, x[:1], (batch, *x.shape[1:]))
-    return builder.variable(x)
+            return builder.variable(broadcast(builder, one, (batch, *x.shape[1:])))
+    return builder.weight_as_data(x) if is_learnt else builder.variable(x)
 
 
 @operator("Tile")

@@ -1,5 +1,6 @@
 """Attention, where it is spelt out as two matrix products with a softmax between them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from math import prod
@@ -37,7 +38,6 @@ class _Mask(NamedTuple):
     condition: Variable
     keeps: bool  # whether the scores stay where the condition is true
     fill: float
-    is_last: bool  # no other mask or bias comes after it
 
 
 @dataclass
@@ -48,8 +48,7 @@ class _Scores:
     batch: Shape  # the leading axes, as the last mask or bias sees them
     scale: float = 1.0
     cap: float | None = None
-    biases: tuple[Any, ...] = ()  # variables, and weights as arrays
-    masks: tuple[_Mask, ...] = ()
+    changes: tuple[Any, ...] = ()  # in order: masks, and biases as variables or a weight's array
 
 
 def _scores(rewriter: Rewriter, x: Variable, found: _Scores, depth: int) -> _Scores | None:
@@ -64,12 +63,12 @@ def _scores(rewriter: Rewriter, x: Variable, found: _Scores, depth: int) -> _Sco
         return back(source[0], replace(found, scale=found.scale * source[1]))
     if x.layer == L.ActivationLayer(mode="Tanh") and not found.cap and found.scale > 0:
         return back(x.inputs[0], replace(found, cap=found.scale))
-    if found.cap or found.scale != 1:
+    if found.cap:
         return None
 
-    def with_(shape: Shape, **added: Any) -> _Scores | None:
+    def with_(shape: Shape, change: Any) -> _Scores | None:
         """An earlier mask or bias must fit the batch shape that the later ones have."""
-        batch = found.batch if found.biases or found.masks else x.shape[:-2]
+        batch = found.batch if found.changes else x.shape[:-2]
         own = shape[:-2]
         while own and dims.known_equal(own[0], 1):
             own = own[1:]
@@ -77,24 +76,27 @@ def _scores(rewriter: Rewriter, x: Variable, found: _Scores, depth: int) -> _Sco
             return None
         if len(shape) > len(batch) + 2:
             return None
-        return replace(found, batch=batch, **added)
+        return replace(found, batch=batch, changes=(change, *found.changes))
 
     options: list[tuple[Variable, _Scores | None]] = []
     match x.layer, x.inputs:
-        case L.SumLayer(mode="Sum", factors=None), [a, b]:
-            options = [(s, with_(t.shape, biases=(t, *found.biases))) for s, t in ((a, b), (b, a))]
-        case L.BiasLayer(mode="Element", frozen=False) as layer, [s]:
+        case L.SumLayer(mode="Sum", factors=None), [a, b] if found.scale == 1:
+            options = [(s, with_(t.shape, t)) for s, t in ((a, b), (b, a))]
+        case L.BiasLayer(mode="Element", frozen=False) as layer, [s] if found.scale == 1:
             (bias,) = layer.parameters().values()
-            options = [(s, with_(bias.shape, biases=(bias.array, *found.biases)))]
-        case L.SelectLayer(), [condition, a, b] if condition.dtype == BOOL:
+            options = [(s, with_(bias.shape, bias.array))]
+        case L.SelectLayer(), [condition, a, b] if condition.dtype == BOOL and 0 < found.scale <= 1:
             for s, other, keeps in (a, b, True), (b, a, False):
-                fill = single_number(other)
-                is_last = not (found.biases or found.masks)
-                if fill is not None and (is_last or fill < SWAMPING):
-                    masks = _Mask(condition, keeps, fill, is_last), *found.masks
-                    options.append((s, with_(condition.shape, masks=masks)))
+                if (fill := single_number(other)) is not None:
+                    mask = _Mask(condition, keeps, fill * found.scale)
+                    if mask.fill < SWAMPING or _are_one_mask([mask, *found.changes]):
+                        options.append((s, with_(condition.shape, mask)))
     fitting = ((s, more) for s, more in options if more and dims.same_shape(s.shape, x.shape))
     return next(filter(None, (back(s, more) for s, more in fitting)), None)
+
+
+def _are_one_mask(changes: Sequence[Any]) -> bool:
+    return all(isinstance(each, _Mask) and each.fill == changes[-1].fill for each in changes[::-1])
 
 
 def _softmax_before(rewriter: Rewriter, x: Variable) -> Variable | None:
@@ -126,7 +128,7 @@ def spelt_out(rewriter: Rewriter, y: Variable) -> Variable | None:
         keys, b = rewriter.as_part_of(keys).add(keys.layer, source), b * factor
     sequences, batch = [query, keys, y.inputs[1]], found.batch
     is_regrouped = not all(dims.same_shape(x.shape[:-2], batch) for x in sequences)
-    if not all(dims.known_equal(prod(x.shape[:-2]), prod(batch)) for x in sequences):
+    if not all(dims.known_equal(prod(x.shape[:-2]), prod(batch)) for x in (*sequences, y)):
         # They broadcast, as when heads share their keys, which must then be all that they do.
         steps = found.product, softmax, y.inputs[0], y
         if not all(dims.same_shape(x.shape[:-2], batch) for x in steps):
@@ -149,15 +151,19 @@ def spelt_out(rewriter: Rewriter, y: Variable) -> Variable | None:
 
 def _masking(builder: Builder, found: _Scores) -> dict[str, Any]:
     """The mask and the bias of an AttentionLayer that does all that was found."""
-    fields: dict[str, Any] = {}
-    biases = [builder.weight_as_data(x) if isinstance(x, np.ndarray) else x for x in found.biases]
-    for condition, keeps, fill, is_last in found.masks:
-        if not is_last:
-            both = [np.array(n, found.product.dtype) for n in (0, fill)]
-            biases.append(arithmetic.where(builder, condition, *both[:: 1 if keeps else -1]))
+    changes, fields = found.changes, dict[str, Any]()
+    # The last masks become the layer's own. Earlier ones put their fill in the bias so far.
+    last = next(i for i in range(len(changes) + 1) if _are_one_mask(changes[i:]))
+    bias: Any = None
+    for change in changes[:last]:
+        if isinstance(change, _Mask):
+            zero, fill = (np.array(n, found.product.dtype) for n in (0, change.fill))
+            both = [zero if bias is None else bias, fill][:: 1 if change.keeps else -1]
+            bias = arithmetic.where(builder, change.condition, *both)
         else:
-            mask = condition if keeps else negated(builder, condition)
-            fields = {"mask": mask, "masked_score": fill}
-    if biases:
-        fields["bias"] = reduce(partial(arithmetic.add, builder), biases)
-    return fields
+            term = builder.weight_as_data(change) if isinstance(change, np.ndarray) else change
+            bias = term if bias is None else arithmetic.add(builder, bias, term)
+    if masks := [c if keeps else negated(builder, c) for c, keeps, _ in changes[last:]]:
+        mask = reduce(partial(builder.add, L.LogicLayer(mode="And"), dtype=BOOL), masks)
+        fields = {"mask": mask, "masked_score": changes[-1].fill}
+    return fields | {"bias": bias}

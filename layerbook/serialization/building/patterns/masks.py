@@ -56,8 +56,10 @@ def plain_mask(rewriter: Rewriter, y: Variable) -> Variable | None:
         scores = *y.shape[:-1], sequences[1].shape[-2]
         terms = [x for x in _terms(mask) if not _is_always_true(builder, x, scores)]
         others = [x for x in terms if not _is_causal(builder, x, scores)]
-        # With a finite fill, a query whose keys are all masked attends to later keys too.
-        if len(others) < len(terms) and (fill == -inf or (fill < SWAMPING and not others)):
+        # With a finite fill, a query attends to later keys too if all its own are masked, which a
+        # bias can do as well.
+        is_only_mask = fill < SWAMPING and not (others or bias)
+        if len(others) < len(terms) and (fill == -inf or is_only_mask):
             fields["causal"], terms = True, others
         mask = None if not terms else unbroadcast(mask) if terms[1:] else terms[0]
         if mask:
@@ -104,12 +106,30 @@ def _is_causal(builder: Builder, mask: Variable, scores: Shape) -> bool:
         return dims.same_shape((found.first, *found.steps), (*[0] * (len(scores) - 1), 1, -1))
     if not dims.same_shape(mask.shape[-2:], scores[-2:]):
         return False
-    match mask.layer:
-        case L.ConstantLayer(value=value):
-            return bool(((value.array != 0) == np.tri(mask.shape[-2], mask.shape[-1])).all())
-        case L.TriangleLayer(mode="Lower", diagonal=0):
-            return bool(single_number(mask.inputs[0]))
-    return False
+    if isinstance(mask.layer, L.ConstantLayer):
+        return bool(((mask.layer.value.array != 0) == np.tri(mask.shape[-2], mask.shape[-1])).all())
+    return _is_triangle(mask)
+
+
+def _is_triangle(x: Variable) -> bool:
+    """Whether x is nonzero just on and below its diagonal, by way of `tril` or `triu`."""
+    is_inverted = False
+    while True:
+        match x.layer, x.inputs:
+            case L.TriangleLayer(mode=mode, diagonal=diagonal), [ones]:
+                wanted = ("Upper", 1) if is_inverted else ("Lower", 0)
+                return (mode, diagonal) == wanted and bool(single_number(ones))
+            case L.LogicLayer(mode="Not"), [source]:
+                is_inverted = not is_inverted
+            case L.ComparisonLayer(mode="Equal"), [source, zero] if single_number(zero) == 0:
+                is_inverted = not is_inverted
+            case L.CastLayer(dtype="bool") | L.ReshapeLayer(), [source, *_]:
+                pass
+            case _:
+                return False
+        if not dims.same_shape(source.shape[-2:], x.shape[-2:]):
+            return False
+        x = source
 
 
 def _by_key(mask: Variable, scores: Shape) -> Variable | None:

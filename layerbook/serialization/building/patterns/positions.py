@@ -4,6 +4,7 @@ Masks are often built this way. Knowing what they come to saves a table of all p
 lets the graph prove that samples stay apart.
 """
 
+from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
@@ -85,32 +86,39 @@ def _ramp(builder: Builder, x: Variable, depth: int) -> Ramp | None:
     return None
 
 
+def _coordinates(y: Variable) -> tuple[Variable, ...]:
+    """If y is gathered from a table's single elements, its indices along each axis."""
+    if not isinstance(y.layer, L.GatherLayer) or y.layer.indices is not None:
+        return ()
+    table, indices = y.inputs
+    if y.layer.mode == "Points" and not y.layer.batch_axes:
+        coordinates = indices.inputs if isinstance(indices.layer, L.ConcatLayer) else (indices,)
+        are_single = all(dims.same_shape(x.shape, (*indices.shape[:-1], 1)) for x in coordinates)
+        return coordinates if are_single and len(coordinates) == table.ndim else ()
+    is_vector = y.layer == L.GatherLayer(axis=0) and dims.known_equal(prod(table.shape[1:]), 1)
+    return (indices,) if is_vector else ()
+
+
+def left_over(builder: Builder, y: Variable) -> Iterator[Length]:
+    """For each axis that a gather counts its way along, how many entries lie past its last."""
+    for axis, x in enumerate(_coordinates(y)):
+        if (own := ramp(builder, x, x.shape)) and dims.known_equal(own.first, 0):
+            last = sum(step * (n - 1) for step, n in zip(own.steps, x.shape))
+            yield y.inputs[0].shape[axis] - 1 - last
+
+
 def gather_in_order(rewriter: Rewriter, y: Variable) -> Variable | None:
     """A gather that takes every element once, at evenly spaced places, is a view."""
-    if not isinstance(y.layer, L.GatherLayer) or y.layer.indices is not None:
+    if not (coordinates := _coordinates(y)):
         return None
-    (table, indices), builder = y.inputs, rewriter.builder
-    if not dims.known_equal(prod(y.shape), prod(table.shape)):
-        return None
-    if y.layer.mode == "Points" and not y.layer.batch_axes:
-        is_joined = isinstance(indices.layer, L.ConcatLayer)
-        coordinates = indices.inputs if is_joined else (indices,)
-        shape = *indices.shape[:-1], 1
-        are_single = all(dims.same_shape(x.shape, shape) for x in coordinates)
-        if len(coordinates) != table.ndim or not are_single:
-            return None
-    elif y.layer == L.GatherLayer(axis=0) and dims.known_equal(prod(table.shape[1:]), 1):
-        coordinates, shape = (indices,), indices.shape
-    else:
+    table, builder, shape = y.inputs[0], rewriter.builder, coordinates[0].shape
+    is_whole = dims.known_equal(prod(y.shape), prod(table.shape))
+    if not (is_whole and dims.same_shape([*left_over(builder, y)], [0] * len(coordinates))):
         return None
     place = Ramp(0, (0,) * len(shape))
     for axis, x in enumerate(coordinates):
         own = ramp(builder, x, shape)
-        last = own and sum(step * (n - 1) for step, n in zip(own.steps, shape))
-        if not own or not dims.known_equal(own.first, 0):
-            return None
-        if not dims.known_equal(last, table.shape[axis] - 1):
-            return None
+        assert own is not None
         place = place.plus(own.times(prod(table.shape[axis + 1 :])))
     runs = tuple(merged([Run(n, step)]) for n, step in zip(shape, place.steps))
     view = View(table, runs).reshaped(y.shape)

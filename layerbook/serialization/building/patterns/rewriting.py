@@ -88,7 +88,7 @@ def _joined(x: Variable, then: L.Layer) -> L.Layer | None:
     if isinstance(then, L.ActivationLayer) and then.mode not in ("PReLU", "Linear"):
         plain = then == L.ActivationLayer(mode=then.mode)
         return first.replace(activation=then.mode if plain else then)
-    if isinstance(then, L.BiasLayer) and first.bias is False:
+    if isinstance(then, L.BiasLayer) and first.bias is False and first.frozen == then.frozen:
         if isinstance(first, L.FullyConnectedLayer) and x.ndim > 2:
             fits = then.mode == "Element" and then.parameters()["bias"].shape == (first.outputs,)
         else:

@@ -23,13 +23,15 @@ from layerbook.serialization.onnx.reading import (  # noqa: F401 (they register 
     quantized,
 )
 from layerbook.serialization.onnx.reading.file import ModelFile
+from layerbook.serialization.onnx.reading.provenance import export_symbols
 from layerbook.serialization.onnx.reading.walk import Walk
 
 
 def read(path: Path) -> Layer:
     """The network in an ONNX file. Raises a FormatError that lists all that is unsupported."""
     file = ModelFile(Path(path))
-    names = InputNames(file.inputs(), trusted=file.model.producer_name == "layerbook")
+    is_ours = file.model.producer_name == "layerbook"
+    names = InputNames(file.inputs(), is_ours, export_symbols(file.model.graph))
 
     def walked(batch: int | None, equal: dict[str, str]) -> tuple[Walk, list[Variable]]:
         walk = Walk(file, IdiomBuilder(names.ports(equal), batch, file.opset, file.stored))

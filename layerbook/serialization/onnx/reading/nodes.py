@@ -15,11 +15,11 @@ from layerbook.serialization.building.builder import Builder
 from layerbook.serialization.building.operators import OPERATORS
 from layerbook.serialization.building.operators.sequences import TensorList
 from layerbook.serialization.building.operators.table import Unsupported
-from layerbook.serialization.building.values import Static, Variable, number
+from layerbook.serialization.building.values import ShapeTensor, Static, Variable, number
 from layerbook.serialization.onnx.reading.file import ModelFile, dtype_of
 from layerbook.serialization.onnx.reading.graphs import Node, shown
 from layerbook.serialization.onnx.reading.modules import Modules, label
-from layerbook.serialization.onnx.reading.provenance import TAKE_WEIGHTS, Provenance, Use
+from layerbook.serialization.onnx.reading.provenance import TAKE_DATA, TAKE_WEIGHTS, Provenance, Use
 
 _CONSTANT, _STATIC = (Array, Array | None), (Static, Static | None)
 
@@ -113,12 +113,37 @@ class NodeReader:
             slots += slots[-1:] * len(names)
         if len(names) > len(slots):
             raise FormatError(f"takes {len(slots)} inputs at most, got {len(names)}")
-        inputs = [self._input(node, name, slot) for name, slot in zip(names, slots)]
         self.builder.learnt = []
+        data = self._weights_as_data(node) if node.op_type in TAKE_DATA else {}
+        inputs = [
+            data[position] if position in data else self._input(node, name, slot)
+            for position, (name, slot) in enumerate(zip(names, slots))
+        ]
         on_data = any(isinstance(self.values.get(name), Variable) for name in names)
         return (
             self._as_weights(node, inputs) if on_data and node.op_type in TAKE_WEIGHTS else inputs
         )
+
+    def _weights_as_data(self, node: onnx.NodeProto) -> dict[int, Any]:
+        """By position, the weights among the operands of a node that cannot be folded."""
+        given, found = [self.values.get(name) for name in node.input], {}
+        if not any(isinstance(x, Variable | ShapeTensor) for x in given):
+            return {}
+        operands = given if node.op_type in ("Concat", "Div") else given[:1]
+        for position, (name, x) in enumerate(zip(node.input, operands)):
+            if not (isinstance(x, np.ndarray) and x.dtype.kind == "f" and x.size):
+                continue
+            use = self.provenance.use(node, position, self.values)
+            if use.learnt and np.isfinite(x).all():
+                array, key = self._owned(name, use), self.provenance.key(name, use, self.values)
+                if node.op_type == "Concat":  # which sees whether every sample has the same
+                    self.builder.learnt.append(array)
+                    self.builder.name_weight(array[:1], key)
+                self.builder.name_weight(array, key)
+                found[position] = (
+                    array if node.op_type == "Concat" else self.builder.weight_as_data(array)
+                )
+        return found
 
     def _as_weights(self, node: onnx.NodeProto, inputs: list[Any]) -> list[Any]:
         """The inputs, with an array of its own for each weight, which the builder is told of."""

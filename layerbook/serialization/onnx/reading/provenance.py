@@ -26,8 +26,11 @@ _ARITHMETIC = {"Add", "Sub", "Mul", "Sum"}
 _RECURRENT = {"LSTM", "GRU", "RNN"}
 GATHERS = {"Gather", "GatherElements", "GatherND"}
 TAKE_WEIGHTS = _PRODUCTS | _RECURRENT | _NORMALIZATIONS | _ARITHMETIC | GATHERS | {"PRelu"}
+# These have no field for a weight, but may take one as data, such as a class token.
+TAKE_DATA = {"Concat", "Div", "Expand", "Resize", "Slice", "Tile"}
 
 _WEIGHT_NAME = re.compile(r"(^|[._/])(weight|bias|gamma|beta)$")
+_TOKEN_NAME = re.compile(r"(^|[._/])(tokens?|class_embedding)$")
 _FILTER_NAME = re.compile(r"(^|[._/])(blur|sobel|gaussian|laplacian|dct|filt)(_[^./]+)?$")
 _MASK_NAME = re.compile(r"(^|[._/])masks?\d*$")
 _BUFFER_NAME = re.compile(
@@ -108,7 +111,7 @@ class Provenance:
         return self._sources.get(name, frozenset())
 
     def use(self, node: onnx.NodeProto, position: int, values: Mapping[str, Any]) -> Use:
-        """How a node in TAKE_WEIGHTS uses the array of floats that is this one of its inputs."""
+        """How a node in TAKE_WEIGHTS or TAKE_DATA uses this input, which is an array of floats."""
         name = node.input[position]
         floats = [each for each in self.sources(name) if values[each].dtype.kind == "f"]
         notes = {self._notes[each] for each in floats}
@@ -125,6 +128,8 @@ class Provenance:
             return Use(True)
         if self._exported:
             return self._from_export(node, position, floats, values)
+        if node.op_type in TAKE_DATA:
+            return Use(True) if any(_TOKEN_NAME.search(str(each)) for each in floats) else FIXED
         if not self._seems_learnt(node, name, floats, values):
             return FIXED
         return Use(True, self._owner(node, position, values))
@@ -140,6 +145,13 @@ class Provenance:
         if self._is_parameter.get(name) and (argument := self._argument(node, position)):
             return str(self._targets.get(argument, ""))
         return name
+
+    def key(self, name: str, use: Use, values: Mapping[str, Any]) -> str:
+        """The name of the parameter that a constant was made from."""
+        if isinstance(use.owner, str) and self._is_parameter.get(use.owner):
+            return use.owner
+        floats = (str(each) for each in self.sources(name) if values[each].dtype.kind == "f")
+        return min(floats, default="")
 
     def tied_table(self, name: str, values: Mapping[str, Any]) -> str | None:
         """The table of a lookup, if this constant is the transpose that an exporter made of it."""
@@ -264,6 +276,12 @@ class Provenance:
         constants = [each for each in node.input if isinstance(values.get(each), np.ndarray)]
         trained = not all(_is_uniform(values[each]) for each in constants)
         return position, tuple(constants if trained else node.output)
+
+
+def export_symbols(graph: onnx.GraphProto) -> set[str]:
+    """The names that PyTorch's default exporter has made up for free lengths."""
+    ranges = _property(graph, "pkg.torch.export.ExportedProgram.range_constraints")
+    return set(re.findall(r"\bs\d+\b", ranges))
 
 
 def _property(holder: Any, key: str) -> str:
