@@ -1,5 +1,6 @@
 """Neural networks as readable, schema-checked JSON, with a fast engine to run them."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from layerbook import layers, ops
@@ -15,14 +16,15 @@ from layerbook.training import fit
 
 if TYPE_CHECKING:
     from layerbook.inference import run
+    from layerbook.quantizing import quantize
 else:
 
     def __getattr__(name):
-        if name != "run":
+        packages = {"run": "inference", "quantize": "quantizing"}
+        if name not in packages:
             raise AttributeError(f"module 'layerbook' has no attribute {name!r}")
-        from layerbook.inference import run  # only now, because it brings Pillow
-
-        return run
+        # Only now, because they bring Pillow.
+        return getattr(import_module(f"layerbook.{packages[name]}"), name)
 
 
 from_json = Layer.from_json
@@ -46,6 +48,7 @@ __all__ = [
     "layers",
     "load",
     "ops",
+    "quantize",
     "register",
     "run",
     "save",

@@ -27,6 +27,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
         "attention.md",
         "recurrence.md",
         "pytorch.md",
+        "quantisation.md",
     ],
 )
 def test_examples_run(name, tmp_path, monkeypatch):

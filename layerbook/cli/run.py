@@ -37,7 +37,7 @@ def run(
     threads: Annotated[
         int | None, Option(help="All cores by default; on Ray, each worker's.")
     ] = None,
-    precision: Annotated[str | None, Option(help="Double, Float or Half.")] = None,
+    precision: Annotated[str | None, Option(help="Double, Float, Half or Int8.")] = None,
     batch_size: Annotated[int | None, Option(help="The most inputs to run at once.")] = None,
     executor: Annotated[str | None, Option(help="local (the default) or ray.")] = None,
     workers: Annotated[int | None, Option(help="The most Ray workers to use.")] = None,

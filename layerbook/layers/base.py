@@ -92,6 +92,8 @@ class Layer(Record):
 
     That is Half only if every weight is float16 too.
     """
+    output_precision: Literal["Double", "Float"] | None = None
+    """Gives float outputs in this type, so that a Half model can stand in for a Float one."""
     alpha: float = 1.0
     """A factor on the output, applied last."""
     frozen: bool = False

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from layerbook import dims, ops
-from layerbook.errors import ShapeError
+from layerbook.errors import ShapeError, WeightsError
 from layerbook.layers.activation import Activation, activated
 from layerbook.layers.base import Layer, register
 from layerbook.layers.fields import Count, OptionalWeight, Weight
@@ -16,6 +16,7 @@ from layerbook.ops.elementwise import Cast
 from layerbook.ops.graph import FLOAT, HALF, Array, Shape
 from layerbook.ops.movement import axis_of, swap_last
 from layerbook.ops.quantization import rint_straight_through
+from layerbook.tensor import Tensor
 
 # A product of fewer input channels, such as a depthwise convolution, would gain no speed from int8.
 LEAST_INT8_INPUTS = 16
@@ -30,12 +31,24 @@ def he_normal(fan_in: int) -> Initial:
     return initial
 
 
+def _check_scaled(scope: Scope) -> None:
+    """Scales that are left over from other weights would give wrong answers without a sign."""
+    tree, has_weight = scope.trace.tree, "weight" in scope.layer.weight_fields()
+    held = tree.weights[tree.owner(scope.path, "weight")] if has_weight else None
+    if not has_weight or (isinstance(held, Tensor) and held.dtype != np.int8):
+        raise WeightsError(
+            f"{scope.where}: weight_scale needs a stored weight of type int8, got {held!r}; "
+            "for any other, set weight_scale to false"
+        )
+
+
 class AffineLayer(Layer):
     """A layer that computes activation(op(x, weight) + bias). Engines do it in one kernel."""
 
     def in_bits(self, scope: Scope, weight: Value, axis: int, inputs: int) -> Value:
         """The weight as the product takes it. `axis` has the outputs, each of so many `inputs`."""
         if "weight_scale" in self.weight_fields():
+            _check_scaled(scope)
             scales = scope.weight("weight_scale", (weight.shape[axis],), 1.0, trainable=False)
             weight = weight * ops.along(scales, axis, weight.ndim)
         elif not (scope.is_int8 and dims.known_at_least(inputs, LEAST_INT8_INPUTS)):
@@ -68,7 +81,7 @@ class FullyConnectedLayer(AffineLayer):
     transposed: bool = False
     """Whether the weight is stored as (inputs, outputs), as GPT-2's are."""
     weight_scale: OptionalWeight = False
-    """For each output, what its weights are multiplied by. They can then be stored as int8."""
+    """For each output, what its weights are multiplied by. They must then be int8."""
 
     def lower(self, scope: Scope, x: Value) -> Value:
         if x.ndim < 2:

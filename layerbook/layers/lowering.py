@@ -16,6 +16,7 @@ from layerbook.dims.facts import current
 from layerbook.errors import FormatError, LayerbookError, ShapeError, suggestion
 from layerbook.jsontext import DEEPEST, MOST_LAYERS
 from layerbook.layers.autocast import Autocast
+from layerbook.layers.fields import PRECISIONS
 from layerbook.layers.signature import Port, bound_lengths
 from layerbook.layers.tree import Tree, join
 from layerbook.ops.elementwise import Cast, cast, equal, floor, where
@@ -244,6 +245,11 @@ class Scope:
             raise LayerbookError(f"{self.where}: there is no field {field} of type Weight in use")
         key = tree.owner(self.path, field)
         held = tree.weights[key]
+        if tree.scale_of(tree.key(self.path, field)) != tree.scale_of(key):
+            raise LayerbookError(
+                f"{self.where}: a layer that shares {key} must have the same weight_scale as its "
+                "owner, or else neither may have one"
+            )
         if key not in trace.slots:
             if not isinstance(held, Tensor):
                 value = placeholder(shape, self.dtype)
@@ -320,6 +326,9 @@ class Scope:
             raise self._located(error) from None
         finally:
             facts.where = outer
+        if layer.output_precision and self.trace.precision is None:
+            with made_by(self.path):
+                outputs = tuple(_given_as(y, layer.output_precision) for y in outputs)
         if self._is_in_tree:
             self.trace.results.setdefault(self.path, outputs)  # a shared layer's own use is first
         return outputs
@@ -386,6 +395,13 @@ class Scope:
             error.where = self.where + (f" after {' and '.join(sources)}" if sources else "")
             error.blocks_loading &= current().refutations == self._refutations
         return error
+
+
+def _given_as(y: Value, precision: str) -> Value:
+    """A float output in a wider type, without the rounding to float16 that would come first."""
+    if not is_float(y.dtype):
+        return y
+    return cast(y.inputs[0] if y.op == Cast(HALF) else y, PRECISIONS[precision])
 
 
 def _fits(x: Value, dtype: DType) -> Value:

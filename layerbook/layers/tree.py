@@ -130,6 +130,12 @@ class Tree:
             raise FormatError(f"{key}: {owner} is itself shared; refer to {further.key} instead")
         return owner
 
+    def scale_of(self, key: str) -> str | None:
+        """The stored key of the `weight_scale` that a weight is multiplied by, if it has one."""
+        path = self.holders[key]
+        is_scaled = (path, "weight_scale") in self._keys and key == self.key(path, "weight")
+        return self.owner(path, "weight_scale") if is_scaled else None
+
     def check_references(self) -> None:
         problems: list[str] = []
         for path, layer in self.layers.items():

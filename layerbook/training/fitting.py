@@ -101,6 +101,7 @@ def fit(
     *samples, targets = data = _data(inputs, targets)
     shapes = [x.shape[1:] for x in samples]
     model = model.initialized(seed, shapes)
+    _check_not_quantized(Tree(model))
     is_safe, fixed = Batching.of(model, shapes)
     if fixed and (min(batch_size, len(targets)) != fixed or len(targets) % fixed):
         raise ShapeError(
@@ -130,6 +131,19 @@ def fit(
                 on_epoch(epoch, total / len(targets))
     trained = model.with_parameters(trainer.trained())
     return with_scores(trained, objective.scores, objective.outdated)
+
+
+def _check_not_quantized(tree: Tree) -> None:
+    """Integer weights are never trained, which should not come as a surprise."""
+    if stuck := [
+        key
+        for key, path in tree.holders.items()
+        if tree.scale_of(key) and not any(tree.layers[at].frozen for at in tree.lineage(path))
+    ]:
+        raise WeightsError(
+            f"these weights are stored as int8, so cannot be trained: {listing(stuck)}. Train the "
+            "original model and quantize it again, or make their layers frozen"
+        )
 
 
 def _data(inputs: Any, targets: Any) -> list[Array]:

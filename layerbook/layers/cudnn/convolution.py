@@ -110,7 +110,7 @@ class ConvolutionLayer(ConvolvingLayer):
     """activation(convolution + bias), with a weight of shape (bands, inputs / groups, *window)."""
 
     weight_scale: OptionalWeight = False
-    """For each band, what its weights are multiplied by. They can then be stored as int8."""
+    """For each band, what its weights are multiplied by. They must then be int8."""
 
     def lower(self, scope: Scope, x: Value, weight: Value | None = None) -> Value:
         windows = sliding(plane_of(x), self.window, self.stride, self.dilation, self.padding)
