@@ -35,11 +35,15 @@ def _check_scaled(scope: Scope) -> None:
     """Scales that are left over from other weights would give wrong answers without a sign."""
     tree, has_weight = scope.trace.tree, "weight" in scope.layer.weight_fields()
     held = tree.weights[tree.owner(scope.path, "weight")] if has_weight else None
-    if not has_weight or (isinstance(held, Tensor) and held.dtype != np.int8):
+    if not has_weight or (isinstance(held, Tensor) and not _fits_int8(held.array)):
         raise WeightsError(
-            f"{scope.where}: weight_scale needs a stored weight of type int8, got {held!r}; "
-            "for any other, set weight_scale to false"
+            f"{scope.where}: weight_scale needs a weight of whole numbers that fit int8, got "
+            f"{held!r}; for any other, set weight_scale to false"
         )
+
+
+def _fits_int8(weight: Array) -> bool:
+    return weight.dtype == np.int8 or np.array_equal(weight, np.rint(weight).clip(-128, 127))
 
 
 class AffineLayer(Layer):

@@ -39,6 +39,9 @@ from layerbook.quantizing.samples import Inputs, Samples, samples_of
 from layerbook.quantizing.survey import Survey, surveyed
 
 _MOST_SURVEYED = 16
+# A layer may take this many times as large a share of the allowed error as it has of the gain. In
+# resnet50, one would take half of the first for a sixtieth of the second.
+_DEAREST = 5
 _ATTEMPTS = 4  # with some layers in Int8, before none is
 
 
@@ -193,9 +196,9 @@ def _learn(run: CompiledLayer, samples: Samples, promises: Sequence[Promise]) ->
 
 
 def _chosen(costs: Mapping[str, float], gains: Mapping[str, float], budget: float) -> list[str]:
-    chosen = []
+    chosen, total = [], sum(gains.values())
     for path in sorted(costs, key=lambda path: costs[path] / gains[path]):
-        if costs[path] < budget:
+        if costs[path] < min(budget, _DEAREST * gains[path] / total):
             chosen.append(path)
             budget -= costs[path]
     return chosen

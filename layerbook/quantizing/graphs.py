@@ -26,7 +26,8 @@ def prepared_for(run: CompiledLayer, inputs: Inputs) -> Prepared:
 
 def for_each_shape(plan: Callable[[Prepared], _Made]) -> Callable[[Prepared], _Made]:
     """The function, keeping its latest results."""
-    return lru_cache(_PLANS)(plan)
+    cached: Callable[..., _Made] = lru_cache(_PLANS)(plan)
+    return cached
 
 
 def outputs_of(run: CompiledLayer, inputs: Inputs) -> list[Array]:

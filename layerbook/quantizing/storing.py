@@ -13,6 +13,7 @@ from layerbook.quantizing.graphs import by_output
 from layerbook.tensor import Tensor
 
 _WIDE = "Float", "Double"
+_STATISTICS = "running_mean", "running_var"  # which Half does not round
 
 
 def in_float(model: AnyLayer) -> AnyLayer:
@@ -41,18 +42,19 @@ def halved(tree: Tree, out_of_range: Container[str]) -> tuple[dict[str, Tensor],
     narrow = {key: _in_half(held.array) for key, held in tree.tensors().items()}
     wide, users = set(), dict[str, list[str]]()
     for path, layer in tree.layers.items():
-        keys = [tree.owner(path, field) for field in layer.weight_fields()]
+        fields = [field for field in layer.weight_fields() if field not in _STATISTICS]
+        keys = [tree.owner(path, field) for field in fields]
         is_stated = any(tree.layers[at].precision in _WIDE for at in [*tree.lineage(path)][:-1])
         is_unfit = path in out_of_range or any(narrow[key] is None for key in keys)
         if is_stated or (is_unfit and not layer.is_container):
             wide.add(path)
         for key in keys:
             users.setdefault(key, []).append(path)
-    # Vectors, such as biases and statistics, are too small to be worth any error.
+    # Vectors, such as biases, are too small to be worth any error.
     return {
         key: Tensor.adopt(array)
         for key, array in narrow.items()
-        if array is not None and array.ndim > 1 and wide.isdisjoint(users[key])
+        if array is not None and array.ndim > 1 and key in users and wide.isdisjoint(users[key])
     }, wide
 
 
@@ -61,7 +63,8 @@ def _in_half(array: Array) -> Array | None:
     if not is_float(array.dtype):
         return array
     peak = max(array.max(initial=0), -array.min(initial=0))
-    return array.astype(HALF) if peak == 0 or 2.0**-12 < peak <= np.finfo(HALF).max else None
+    is_tiny = array.ndim > 1 and 0 < peak < 2.0**-12  # a tiny bias hardly matters
+    return None if is_tiny or peak > np.finfo(HALF).max else array.astype(HALF)
 
 
 def narrowed(

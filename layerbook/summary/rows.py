@@ -95,6 +95,8 @@ class Row:
                 yield "causal"
             if layer.heads:
                 yield counted(layer.heads, "head")
+        if layer.precision == "Int8":
+            yield layer.precision
 
 
 def terse(kind: str) -> str:
@@ -125,6 +127,7 @@ def outline(tree: Tree, measures: Measures) -> Row:
         lowered = key in measures.shapes
         if key in measures.statistics if lowered else name.startswith("running_"):
             return Held(name, key, "statistics", shape)
+        frozen = frozen or tree.scale_of(key) is not None  # integers are never trained
         return Held(name, key, "frozen" if frozen else "trainable", shape)
 
     def row(layer: Layer, path: str, name: str, depth: int, frozen: bool) -> Row:

@@ -136,9 +136,7 @@ def fit(
 def _check_not_quantized(tree: Tree) -> None:
     """Integer weights are never trained, which should not come as a surprise."""
     if stuck := [
-        key
-        for key, path in tree.holders.items()
-        if tree.scale_of(key) and not any(tree.layers[at].frozen for at in tree.lineage(path))
+        key for key, path in tree.holders.items() if tree.scale_of(key) and path not in tree.frozen
     ]:
         raise WeightsError(
             f"these weights are stored as int8, so cannot be trained: {listing(stuck)}. Train the "

@@ -226,7 +226,7 @@ def test_fit_needs_int8_layers_to_be_frozen(quantized):
 
 def test_scales_cannot_be_parted_from_their_integers(quantized):
     model, small, _ = quantized
-    with pytest.raises(lb.WeightsError, match="needs a stored weight of type int8"):
+    with pytest.raises(lb.WeightsError, match="whole numbers that fit int8"):
         small.with_parameters(model.parameters())(normal(1, 32))
     sharing = small.layers[0], dense("tied", weight=lb.Shared("a.weight"))
     with pytest.raises(lb.LayerbookError, match="same weight_scale"):

@@ -11,7 +11,7 @@ from layerbook.dims.parsing import LONGEST
 from layerbook.dims.solving import solve
 from layerbook.errors import ShapeError, WeightsError, listing
 from layerbook.layers import ActivationLayer, Layer, PipelineNetwork
-from layerbook.layers.fields import PortShape
+from layerbook.layers.fields import PRECISIONS, PortShape
 from layerbook.layers.linear import AffineLayer
 from layerbook.layers.lowering import Scope, Trace
 from layerbook.layers.shapes import symbolic_inputs
@@ -107,7 +107,8 @@ def _lowered(tree: Tree, ports: tuple[Port, ...], renaming: bool = False) -> Low
 
 def _types(model: Layer, ports: Sequence[Port]) -> list[DType]:
     """Those that are stated, unless the model has since been given a precision that none has."""
-    precision = model.stated_precision()
+    # A model that gives wider floats than it works in stands in for one that also takes them.
+    precision = PRECISIONS.get(model.output_precision or model.precision)
     stated = [named(p.dtype) if p.dtype and p.dtype != "bfloat16" else None for p in ports]
     if precision and not any(port.dtype == precision.name for port in ports):
         stated = [port.exact_type for port in ports]
