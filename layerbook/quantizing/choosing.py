@@ -198,7 +198,8 @@ def _learn(run: CompiledLayer, samples: Samples, promises: Sequence[Promise]) ->
 def _chosen(costs: Mapping[str, float], gains: Mapping[str, float], budget: float) -> list[str]:
     chosen, total = [], sum(gains.values())
     for path in sorted(costs, key=lambda path: costs[path] / gains[path]):
-        if costs[path] < min(budget, _DEAREST * gains[path] / total):
+        # A cost of 0 means that the samples do not exercise the layer, so nothing is known of it.
+        if 0 < costs[path] < min(budget, _DEAREST * gains[path] / total):
             chosen.append(path)
             budget -= costs[path]
     return chosen

@@ -99,6 +99,11 @@ def test_a_sensitive_layer_is_left_in_half():
     assert agreement(model, small, x[64:], "cpu") > 0.9
 
 
+def test_samples_that_show_nothing_leave_every_layer_in_half():
+    _, report = lb.quantize(classifier(scores="Logits"), np.zeros((9, 32)), report=True)
+    assert {*report.precisions.values()} == {"Half"}
+
+
 def test_what_half_cannot_promise_stays_as_it_is(caplog):
     model = classifier(scores="Values")
     assert lb.quantize(model, normal(8, 32), error=1e-6) is model
