@@ -11,6 +11,7 @@ from layerbook.arrays import numeric, to_host
 from layerbook.errors import LayerbookError, ShapeError, WeightsError, listing
 from layerbook.layers.fields import PRECISIONS
 from layerbook.layers.lowering import Trace
+from layerbook.layers.repeats import CopyingScope
 from layerbook.layers.tree import Tap, Tree
 from layerbook.ops.elementwise import cast
 from layerbook.ops.gradient import differentiate
@@ -86,7 +87,9 @@ class Program:
             for x, (shape, dtype) in zip(self.data, call.inputs)
             if not is_float(dtype)
         }
-        self.outputs = trace.lower(self.data, auto)
+        is_inference = not (call.training or call.variable or call.draws)
+        self.outputs = trace.lower(self.data, auto, CopyingScope if is_inference else None)
+        trace.originals.clear()
         self.input_names = tree.root.input_names(len(self.data))
         self.output_names = tree.root.output_names(len(self.outputs))
         if taps:

@@ -187,7 +187,8 @@ def expect_same_shape(a: Sequence[Length], b: Sequence[Length]) -> bool:
 
 def known_equal(a: Length, b: Length) -> bool:
     """Whether equality is proved. This is for choices that are right either way."""
-    difference = a - b
+    if type(difference := a - b) is int:
+        return not difference
     return bool(
         current().proved(difference, "==") if isinstance(difference, Dim) else not difference
     )
@@ -199,6 +200,4 @@ def known_at_least(a: Length, b: Length) -> bool:
 
 def same_shape(a: Sequence[Length], b: Sequence[Length]) -> bool:
     """Whether two shapes are proved to be the same."""
-    if len(a) != len(b):
-        return False
-    return tuple(a) == tuple(b) if are_numbers(a, b) else all(map(known_equal, a, b))
+    return len(a) == len(b) and all(map(known_equal, a, b))

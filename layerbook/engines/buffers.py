@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import bisect
+import ctypes
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import compress
 from math import prod
 from operator import attrgetter
 from typing import Any
@@ -25,10 +28,17 @@ def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
+def address(array: Array) -> int:
+    try:  # several times quicker than `array.ctypes`, and a plan takes hundreds
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    except (TypeError, ValueError):  # it is read-only, strided or empty
+        return array.ctypes.data
+
+
 def aligned_empty(shape: Shape, dtype: DType) -> Array:
     size = prod(shape) * dtype.itemsize
     raw = np.empty(size + ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % ALIGNMENT
+    start = -address(raw) % ALIGNMENT
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
@@ -62,7 +72,7 @@ class Buffer:
     @classmethod
     def of(cls, array: Array, owner: object = None) -> Buffer:
         """A view of a NumPy array's memory. `owner`, if given, is kept alive instead of it."""
-        block = Block(array.nbytes, ABSOLUTE, array.ctypes.data, owner=owner or array)
+        block = Block(array.nbytes, ABSOLUTE, address(array), -1, -1, owner or array)
         return cls(block, array.dtype, array.shape, dense(array.shape))
 
     @property
@@ -133,6 +143,11 @@ class Buffer:
 
 
 def dense(shape: Shape, order: Sequence[int] | None = None) -> Shape:
+    return _dense(shape, None if order is None else tuple(order))
+
+
+@lru_cache(1024)
+def _dense(shape: Shape, order: Shape | None) -> Shape:
     strides, stride = [0] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis], stride = stride, stride * (shape[axis] or 1)
@@ -204,8 +219,7 @@ def arrange_centred(blocks: Iterable[Block]) -> int:
 def largest_order(views: Iterable[Buffer], shape: Shape) -> list[int]:
     """The axis order of the largest view. Ties go to channels-last, as convolutions write."""
 
-    def rank(x: Buffer) -> tuple[int, list[int]]:
-        return prod(n for n, stride in zip(x.shape, x.strides) if stride), x.order
-
-    ranks = (rank(x.broadcast(shape)) for x in views)
-    return max(ranks, default=(0, list(range(len(shape)))))[1]
+    wide = [x.broadcast(shape) for x in views]
+    sizes = [prod(compress(shape, x.strides)) for x in wide]
+    largest = (x.order for x, size in zip(wide, sizes) if size == max(sizes))
+    return max(largest, default=list(range(len(shape))))

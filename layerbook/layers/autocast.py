@@ -50,6 +50,10 @@ class Autocast:
     def __init__(self) -> None:
         self._kinds: dict[Value, Kind] = {}
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._kinds
+
     def unrounded(self, x: Value) -> Value:
         """What x was before it was rounded to float16, if that is one of these values, or x."""
         if not self._kinds:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -81,6 +81,7 @@ class Trace:
     uses: Counter[str] = field(default_factory=Counter)
     autocast: Autocast = field(default_factory=Autocast)
     layers_run: int = 0
+    originals: dict[Hashable, Any] = field(default_factory=dict)  # see `repeats.py`
     lengths: dict[str, dims.Length] = field(
         default_factory=dict
     )  # by name; the signature adds its own

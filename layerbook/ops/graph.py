@@ -104,6 +104,8 @@ class Composite(Op):
     """
 
     has_kernels: ClassVar[bool] = False  # in every engine, so that `passes.expanded` leaves it
+    # Whether the definition looks at how its inputs were made, and not only at their kinds.
+    looks_back: ClassVar[bool] = False
 
     def definition(self, *inputs: Value) -> Value | None:
         """None only for settings at which an op that `has_kernels` is itself primitive."""
@@ -312,7 +314,7 @@ class Graph:
         new: dict[Value, Value] = {}  # only those that change
         with made_by(""):
             for old in values:
-                value = rebuilt(old, new)
+                value = rebuilt(old, new) if old.inputs else old
                 if isinstance(old.op, kinds):
                     _origin.set(old.origin)
                     if (replacement := rule(value)) is not None:
@@ -330,12 +332,13 @@ class Graph:
 
 def rebuilt(value: Value, new: dict[Value, Value]) -> Value:
     """`value` with its inputs replaced."""
-    inputs = value.inputs
-    for x in inputs:
-        if x in new and new[x] is not x:
-            inputs = tuple(map(new.get, inputs, inputs))
-            return Value(value.op, inputs, value.shape, value.dtype, value.origin)
-    return value
+    inputs, changes = [], False
+    for old in value.inputs:
+        inputs.append(x := new.get(old, old))
+        changes = changes or x is not old
+    return (
+        Value(value.op, tuple(inputs), value.shape, value.dtype, value.origin) if changes else value
+    )
 
 
 def replayed(results: Sequence[Value], given: dict[Value, Value]) -> tuple[Value, ...]:

@@ -91,6 +91,7 @@ class Lookup(Composite):
     """Rows of a matrix. Inputs: the matrix, and ids of any shape that are known to be in range."""
 
     padding: int | None  # the row that gets no gradient
+    looks_back = True
 
     def result(self, *inputs: Value) -> tuple[Shape, DType]:
         table, ids = inputs

@@ -35,6 +35,8 @@ def expanded(graph: Graph, native: Container[Op] = (), only_computed: bool = Fal
         op, inputs = value.op, value.inputs
         if not isinstance(op, Composite):
             return inputs[0]
+        if op.looks_back:
+            return _defined(op, inputs, expand)
         key = op, *[(x.shape, x.dtype, x.constant) for x in inputs]
         if (definition := definitions.get(key)) is None:
             definition = definitions[key] = _Definition(op, inputs, expand)
@@ -50,6 +52,12 @@ def expanded(graph: Graph, native: Container[Op] = (), only_computed: bool = Fal
     )
 
 
+def _defined(op: Composite, inputs: Sequence[Value], expand: Rule) -> Value:
+    definition = op.definition(*inputs)
+    assert definition is not None
+    return substituted(definition, inputs, expand)
+
+
 class _Definition:
     """A composite's definition, worked out once and copied for any inputs of the same kinds."""
 
@@ -58,9 +66,7 @@ class _Definition:
             Value(Op(), (), x.shape, x.dtype) if x.constant else placeholder(x.shape, x.dtype)
             for x in like
         )
-        result = op.definition(*self.inputs)
-        assert result is not None
-        graph = Graph(self.inputs, (substituted(result, self.inputs, expand),))
+        graph = Graph(self.inputs, (_defined(op, self.inputs, expand),))
         graph = _merged(graph, graph.values)
         self.result, self.steps = graph.outputs[0], [x for x in graph.values if x.inputs]
 

@@ -68,7 +68,7 @@ def choose(value: Value, fast_paths: bool) -> Value | None:
     op, inputs = value.op, value.inputs
     if value.constant or isinstance(op, EachSlice):
         return None
-    if not value.size or (isinstance(op, _LINEAR) and not all(x.size for x in inputs)):
+    if 0 in value.shape or (isinstance(op, _LINEAR) and any(0 in x.shape for x in inputs)):
         return full(value.shape, 0, value.dtype) if inputs else None
     match op:
         case Convolution():
@@ -100,7 +100,7 @@ def _is_per_channel_affine(product: Value, bias: Value) -> bool:
 
     Other sums round each product first, so that a * b - a * b is exactly 0.
     """
-    return product.op == multiply and bias.constant and bias.size > 1
+    return bias.constant and product.op == multiply and bias.size > 1
 
 
 def _simpler_pooling(op: Pool, x: Value) -> Value | None:

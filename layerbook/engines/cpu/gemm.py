@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import cache, lru_cache, reduce
 from itertools import accumulate
 from math import ceil, prod
 from typing import Any, NamedTuple
@@ -87,6 +87,7 @@ class Weights:
         return f"{self.variant.name} {name}".lstrip()
 
 
+@cache
 def plain(dtype: DType) -> FusedExpression:
     return FusedExpression((dtype.name,))
 

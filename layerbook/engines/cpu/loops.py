@@ -9,6 +9,7 @@ import numpy as np
 from layerbook.engines.buffers import Buffer, Loop, largest_order, merged, round_up
 from layerbook.engines.cpu import library, target
 from layerbook.engines.cpu.arguments import LoopNest
+from layerbook.engines.cpu.gemm import plain
 from layerbook.engines.cpu.schedule import KernelCall, Schedule
 from layerbook.ops.fusion import FusedExpression
 from layerbook.ops.graph import DType, Shape
@@ -43,7 +44,7 @@ def copy(schedule: Schedule, source: Operand, out: Buffer) -> None:
             body = "elementwise.transpose", out.dtype.itemsize
             _add_loop_nest(schedule, "transpose", body, [out, source], loops, out.size / 2, chunks)
             return
-    apply(schedule, FusedExpression((out.dtype.name,)), [source], out)
+    apply(schedule, plain(out.dtype), [source], out)
 
 
 def apply(
@@ -126,7 +127,7 @@ def _reduce(
     _add_loop_nest(schedule, name, body, [partial, *arrays[1:]], loops, work, chunks, head, size)
     if copies > 1:
         again = merged([(copies, (0, size)), (size, (1, 1))])
-        _reduce(schedule, FusedExpression((out.dtype.name,)), mode, divisor, [out, partial], again)
+        _reduce(schedule, plain(out.dtype), mode, divisor, [out, partial], again)
 
 
 def leading_order(operands: Sequence[Operand], shape: Shape) -> list[int]:

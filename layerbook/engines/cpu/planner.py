@@ -46,6 +46,7 @@ from layerbook.ops.verifier import verified
 from layerbook.ops.volumes import without_volumes
 
 _LONGEST_ROW = 2048  # the longest row summed in one run, to bound rounding error
+_GLOBAL_AVERAGE = Reduce("Avg", (2, 3))
 # Functions that are not expanded into primitives, because `kernels.mathematics` has faster code.
 _NATIVE = sigmoid, multiply_add
 
@@ -82,8 +83,8 @@ def plan_graph(
 
 def _kind(operand: Value, product: Value) -> str | None:
     """How an epilogue reads this operand: as "number", "channel" or "full"; None if it cannot."""
-    axis = 1 if isinstance(product.op, Convolve) else product.ndim - 1
-    shape = (1,) * (product.ndim - operand.ndim) + operand.shape
+    axis = 1 if isinstance(product.op, Convolve) else -1
+    shape = (1,) * (len(product.shape) - len(operand.shape)) + operand.shape
     if operand.dtype != product.dtype:
         return None
     if operand.constant and not operand.shape:
@@ -110,11 +111,7 @@ def _outermost(x: Buffer, axes: int) -> list[int]:
 
 def _is_global_average(value: Value) -> bool:
     op = value.op
-    return (
-        isinstance(op, Fused)
-        and not op.expression.instructions
-        and op.last == Reduce("Avg", (2, 3))
-    )
+    return isinstance(op, Fused) and not op.expression.instructions and op.last == _GLOBAL_AVERAGE
 
 
 class _Planner(BasePlanner):
@@ -156,8 +153,9 @@ class _Planner(BasePlanner):
         return loops.Number(constant_bits(source), source.dtype)
 
     def dense(self, value: Value, order: Sequence[int] | None = None) -> Buffer:
-        x, copies = self.buffer(value), self.copies.setdefault(value, [])
-        for each in x, *copies:
+        if (x := self.buffer(value)).is_dense(order):
+            return x
+        for each in (copies := self.copies.setdefault(value, [])):
             if each.is_dense(order):
                 return each
         copies.append(self.copied(x, Buffer.new(x.shape, x.dtype, order)))
@@ -177,8 +175,12 @@ class _Planner(BasePlanner):
         return self.copied(x, Buffer.new(x.shape, x.dtype, order))
 
     def copied(self, x: Buffer, out: Buffer) -> Buffer:
-        loops.copy(self.schedule, x, out)
+        self.copy(x, out)
         return out
+
+    def copy(self, x: loops.Operand, out: Buffer) -> None:
+        number, buffers = (None, [x, out]) if isinstance(x, Buffer) else (x, [out])
+        self.schedule.once(("copy", number), buffers, partial(loops.copy, self.schedule, x, out))
 
     def allocate(self, value: Value, order: Sequence[int]) -> Buffer:
         """A buffer for a value, inside the Concat that contains it where possible.
@@ -314,7 +316,7 @@ class _Planner(BasePlanner):
         return out
 
     def product(self, value: Value, op: Fused) -> Buffer:
-        assert isinstance(op.first, Convolve | Product)
+        assert isinstance(op.first, (Convolve, Product))
         arguments, operands = value.inputs[: op.arity], value.inputs[op.arity :]
         bare = Value(op.first, arguments, value.shape, value.dtype)
         order = channels_last(value.ndim) if isinstance(op.first, Convolve) else None
@@ -375,9 +377,7 @@ class _Planner(BasePlanner):
         for x, part in zip(value.inputs, parts):
             place = out.sliced(axis, range(start, start + x.shape[axis]))
             if part != place:
-                source = [part] if isinstance(part, Buffer) else []
-                plan = partial(loops.copy, self.schedule, part, place)
-                self.schedule.once(("copy", None if source else part), [place, *source], plan)
+                self.copy(part, place)
             start += x.shape[axis]
         return out
 
