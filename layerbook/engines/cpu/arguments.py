@@ -406,4 +406,5 @@ ENDED = LINE // 2
 # The thread pool: addresses of C functions that it calls, its state, then one LINE per worker.
 YIELD, LOCK, UNLOCK, RELEASE_GIL, ACQUIRE_GIL, MAKE_INTEGER = range(6)
 BUSY, JOB, GENERATION, ACTIVE_WORKERS, WORKERS = LINE, 2 * LINE, 2 * LINE + 1, 3 * LINE, 4 * LINE
+JOBS_DONE = GENERATION + 1
 ASLEEP, SLEEP_LOCK = range(2)

@@ -70,9 +70,14 @@ def _ticks() -> Vector:
 
 
 @inline
+def _yields(spins: int) -> bool:
+    return spins % _SPINS_PER_YIELD == _SPINS_PER_YIELD - 1
+
+
+@inline
 def _wait(pool: Any, spins: int) -> int:
     _pause()
-    if spins % _SPINS_PER_YIELD == _SPINS_PER_YIELD - 1:
+    if _yields(spins):
         invoke(address_of(pool + at.YIELD), pool, 0, 0)
     return spins + 1
 
@@ -85,7 +90,7 @@ def _do(step: Any, bases: Any, work_item: int) -> None:
 
 
 @inline
-def _walk(pool: Any, job: Any, worker: int) -> None:
+def _walk(pool: Any, job: Any, worker: int, jobs_done: int) -> None:
     plan = _words(job[at.PLAN])
     threads, arrays = plan[at.THREADS], plan[at.ARRAYS]
     bases = _words(job[at.THREAD_MEMORY] + worker * plan[at.THREAD_BYTES])
@@ -113,7 +118,16 @@ def _walk(pool: Any, job: Any, worker: int) -> None:
             finished[at.ENDED] = _ticks()  # by whoever finishes: the caller may be descheduled
         spins = 0
         while _read(finished) < work_items:
+            # A busy process may keep the core for milliseconds. So a worker leaves the job while it
+            # yields, and the caller can finish and return without it.
+            away = worker > 0 and _yields(spins)
+            if away:
+                _fetch_add(pool + at.ACTIVE_WORKERS, -1)
             spins = _wait(pool, spins)
+            if away:
+                _fetch_add(pool + at.ACTIVE_WORKERS, 1)
+                if _read(pool + at.JOBS_DONE) != jobs_done:  # the job's memory may be gone
+                    return
 
 
 def repeat() -> Kernel:
@@ -225,9 +239,10 @@ def run_plan() -> Kernel:
                 state = pool + (at.WORKERS + worker * at.LINE)
                 if _read(state + at.ASLEEP) and _exchange(state + at.ASLEEP, 0):
                     invoke(address_of(pool + at.UNLOCK), _words(state[at.SLEEP_LOCK]), 0, 0)
-        _walk(pool, job, 0)
+        _walk(pool, job, 0, 0)
         if together:
             _exchange(pool + at.JOB, 0)
+            _fetch_add(pool + at.JOBS_DONE, 1)
             spins = 0
             while _read(pool + at.ACTIVE_WORKERS):  # wait for workers before the memory is reused
                 spins = _wait(pool, spins)
@@ -249,9 +264,10 @@ def worker_loop() -> Kernel:
             if generation != seen:
                 seen = generation
                 _fetch_add(pool + at.ACTIVE_WORKERS, 1)
+                jobs_done = _read(pool + at.JOBS_DONE)  # first, since it changes after JOB is 0
                 job = _read(pool + at.JOB)
                 if job and worker < _words(_words(job)[at.PLAN])[at.THREADS]:
-                    _walk(pool, _words(job), worker)
+                    _walk(pool, _words(job), worker, jobs_done)
                     spins = 0
                 _fetch_add(pool + at.ACTIVE_WORKERS, -1)
             elif spins < _SPINS_AWAKE:
