@@ -26,7 +26,7 @@ from layerbook.ops.graph import (
     ordered,
     placeholder,
 )
-from layerbook.ops.indexing import index_check
+from layerbook.ops.indexing import Indexing, index_check
 from layerbook.ops.random import random_key
 from layerbook.ops.types import float_type, is_float, named
 
@@ -101,7 +101,7 @@ class Program:
                     f"{value.origin or 'the layer'} would make an array of shape {value.shape}, "
                     f"and one may hold {MOST_VALUES:,} values at most"
                 )
-            if check := index_check(value):
+            if isinstance(value.op, Indexing) and (check := index_check(value)):
                 trace.checks.append((f"{value.origin or 'the layer'}: {check[0]}", check[1]))
         if unused := [name for name, path in self.paths.items() if path not in trace.draws]:
             when = "" if call.training else " unless training=True"

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 from layerbook.engines.buffers import aligned_empty
 from layerbook.engines.reference import evaluate
 from layerbook.ops.graph import Array, Constant, DType, Graph, Scalar, Value, ordered, scalar
+from layerbook.ops.movement import Reshape
 from layerbook.ops.passes import expanded
 
 Made = TypeVar("Made")
@@ -68,7 +69,8 @@ def _recipe(value: Value) -> Hashable:
     """What tells a constant from all others, however many times its graph is built."""
     recipe: list[Hashable] = []
     while len(value.inputs) == 1:  # most are a weight and a few views of it
-        recipe += value.op, value.dtype, value.shape
+        # A reshape is told by its shape, and a class is far quicker to hash than an op.
+        recipe += Reshape if type(value.op) is Reshape else value.op, value.dtype, value.shape
         value = value.inputs[0]
     if not value.inputs:
         return *recipe, _what(value), value.dtype, value.shape

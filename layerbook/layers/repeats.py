@@ -46,6 +46,8 @@ def _block(tree: Tree, path: str, blocks: dict[str, Block]) -> Block | None:
     is_ours = kind.__module__.startswith(f"{__package__}.") and kind.__name__ != "SharedLayer"
     if not is_ours or any(join(path, step) not in blocks for step in steps):
         return None
+    if layer.output_precision and not weights:  # it may undo a cast that was made before the block
+        return None
     held = [getattr(layer, field) for field in weights]
     if any(isinstance(each, Shared) for each in held):
         return None

@@ -306,16 +306,21 @@ class Graph:
         values = self.__dict__.get("values") or ordered(self.results, into_constants=False)
         return [value for value in values if value.inputs and not value.constant]
 
+    @cached_property
+    def _op_classes(self) -> set[type[Op]]:
+        return set(map(type, map(_OP, self.values)))
+
     def rewritten(self, rule: Rule, kinds: OpKinds = Op, only_computed: bool = False) -> Graph:
         """The graph with `rule` applied to each value whose op is of these kinds, inputs first."""
         values = self.computed if only_computed else self.values
-        if not any(issubclass(each, kinds) for each in set(map(type, map(_OP, values)))):
+        classes = set(map(type, map(_OP, values))) if only_computed else self._op_classes
+        if not (wanted := {each for each in classes if issubclass(each, kinds)}):
             return self
         new: dict[Value, Value] = {}  # only those that change
         with made_by(""):
             for old in values:
                 value = rebuilt(old, new) if old.inputs else old
-                if isinstance(old.op, kinds):
+                if type(old.op) in wanted:
                     _origin.set(old.origin)
                     if (replacement := rule(value)) is not None:
                         value = replacement

@@ -73,7 +73,7 @@ class _Definition:
     def __call__(self, inputs: Sequence[Value]) -> Value:
         new = dict(zip(self.inputs, inputs))
         for x in self.steps:
-            new[x] = Value(x.op, tuple(map(new.get, x.inputs, x.inputs)), x.shape, x.dtype)
+            new[x] = Value(x.op, tuple([new.get(y, y) for y in x.inputs]), x.shape, x.dtype)
         return new.get(self.result, self.result)
 
 
@@ -111,7 +111,7 @@ def _merged(graph: Graph, values: list[Value]) -> Graph:
     others: dict[Hashable, Value] = {}
     new: dict[Value, Value] = {}
     for old in values:
-        value = rebuilt(old, new) if new else old
+        value = rebuilt(old, new) if new and old.inputs else old
         op = value.op
         key = value.inputs or (id(op.array) if isinstance(op, Constant) else op)
         first = firsts.setdefault(key, value)

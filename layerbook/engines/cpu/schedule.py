@@ -185,10 +185,12 @@ class Schedule:
 
     def held(self) -> dict[int, int]:
         """The sizes of the constants that the steps read, by address. Inner plans' are included."""
-        sizes = {block.offset: block.size for block in self.blocks if block.base == at.ABSOLUTE}
+        sizes = {}
         for block in self.blocks:
-            if type(block.owner) is tuple:  # an inner plan's table and its schedule
-                sizes |= block.owner[1].held()
+            if block.base == at.ABSOLUTE:
+                sizes[block.offset] = block.size
+                if type(block.owner) is tuple:  # an inner plan's table and its schedule
+                    sizes |= block.owner[1].held()
         return sizes
 
     def plan_table(self, arrays: int) -> PlanTable:
@@ -212,7 +214,8 @@ class Schedule:
     def _table(self, head: Sequence[int]) -> Array:
         words = [*head, *[0] * (at.STEP_WORDS * len(self.steps))]
         links: list[int] = []  # which words point into the table itself
-        for number, (encoded, blocks) in enumerate(self._encoded):
+        pointers: list[int] = []
+        for number, (encoded, _) in enumerate(self._encoded):
             row, start = at.PLAN_HEAD + number * at.STEP_WORDS, len(words)
             words[row] = self.steps[number].work_items
             for i, (kernel, arguments, repeats) in zip(_CALLS, encoded.calls):
@@ -222,11 +225,13 @@ class Schedule:
             for i in encoded.links:
                 words[start + i] += start
                 links.append(start + i)
-            for i, block in zip(encoded.pointers, blocks):
-                offset = words[start + i] + block.offset
-                assert 0 <= offset < _MOST_OFFSET
-                words[start + i] = block.base << at.BASE_SHIFT | offset
+            pointers += [start + i for i in encoded.pointers]
+        blocks = [block for _, some in self._encoded for block in some]
         table, inner = aligned_empty((len(words),), WORD), np.array(links, np.intp)
         table[:] = words
+        places = np.array(pointers, np.intp)
+        offsets = table[places] + np.array([block.offset for block in blocks], WORD)
+        assert not (offsets >> at.BASE_SHIFT).any()
+        table[places] = np.array([block.base for block in blocks], WORD) << at.BASE_SHIFT | offsets
         table[inner] = table[inner] * WORD.itemsize + table.ctypes.data
         return table
