@@ -26,7 +26,7 @@ from layerbook.ops.types import is_float
 from layerbook.plans import LEAST_PLANS, Memory, PlanCache
 from layerbook.program import Call, Program
 
-_VALUE_BYTES = 1000  # of Python objects in a program and its plans, for each value of its graph
+_VALUE_BYTES = 700  # of Python objects that a plan keeps for each value; MiniLM measures 650
 _ONLY_NUMPY, _KIND = {np.ndarray}.issuperset, attrgetter("shape", "dtype")
 
 

@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 LEAST_PLANS = 32  # are kept whatever they hold
 MOST_PLANS = 1024
-BUDGET = 128 << 20  # bytes that plans may hold, beyond what the latest one does
+BUDGET = 256 << 20  # bytes that plans may hold, beyond what the latest one does
 
 Key = TypeVar("Key", bound=Hashable)
 Kept = TypeVar("Kept")
