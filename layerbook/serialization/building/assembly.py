@@ -22,6 +22,7 @@ from layerbook.serialization.building.paths import (
 )
 from layerbook.serialization.building.patterns import simplified
 from layerbook.serialization.building.values import Variable, layer_of
+from layerbook.tensor import Tensor
 
 
 def assembled(
@@ -36,11 +37,28 @@ def assembled(
     found = paths_of(steps, taken, builder.key_of)
     paths = {step: found[step] for step in steps}
     root = grouped(paths, taken)
+    _keep_projections_keys(builder, paths, taken)
     layers = (
         {x: layer_of(x) for x in steps} if is_part else _Keys(paths, builder.key_of).settled(root)
     )
     fields = own_fields | {"precision": PRECISION_NAMES[builder.dtype]}
     return Wiring(paths, layers, inputs, outputs).network(root, inputs, outputs, fields)
+
+
+def _keep_projections_keys(
+    builder: Builder, paths: Mapping[Variable, str], taken: set[str]
+) -> None:
+    """A layer that has moved into another keeps the keys that its own path would have given it."""
+    for step, path in paths.items():
+        for _, child in layer_of(step):
+            own = tidied(child.name) if isinstance(child, Layer) and child.name else ""
+            if own and enclosing(path, own) != path:
+                keys = {join(own, field): getattr(child, field) for field in child.weight_fields()}
+                if taken.isdisjoint([own, *keys]):
+                    taken |= {own, *keys}
+                    for key, weight in keys.items():
+                        if isinstance(weight, Tensor):
+                            builder.name_weight(weight.array, key)
 
 
 def _input_names(inputs: Sequence[Variable]) -> dict[Variable, str]:

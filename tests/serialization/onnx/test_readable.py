@@ -156,6 +156,7 @@ def test_an_attention_is_one_layer(module, fields, tmp_path):
     assert {field: getattr(layer, field) for field in fields} == fields
     assert layer.heads == 3 and layer.output and (layer.qkv or layer.query)
     assert not {"MatMul", "Softmax", "FullyConnected"} & set(kinds(model))
+    assert hasattr(module, "attention") or set(model.parameters()) == set(module.state_dict())
 
 
 @pytest.mark.parametrize(
@@ -260,3 +261,21 @@ def test_the_default_exporter_gives_plain_lengths_and_a_trained_token(is_free, t
     assert (x, mask[0]) == ((("N", "T", 4), "N") if is_free else ((2, 3, 4), 2))
     inputs = noise(5, 3, 4), noise(5, 3)
     assert_same(model, lambda *x: [module(*map(torch.tensor, x)).detach().numpy()], *inputs)
+
+
+def test_an_index_for_each_sample_needs_no_list_of_samples():
+    module = Calling(lambda _, x: x[torch.arange(x.shape[0]), x[..., 0].argmax(1)])
+    model = lb.from_torch(module, torch.randn(2, 5, 4))
+    assert "Range" not in kinds(model)
+    assert_same(model, lambda x: [module(torch.tensor(x)).numpy()], noise(3, 5, 4))
+
+
+def test_a_key_padding_mask_is_a_mask_of_keys():
+    def forward(self, x):
+        return self.part(x, x, x, key_padding_mask=x[..., 0] > 1, need_weights=False)[0]
+
+    module = Calling(forward, part=nn.MultiheadAttention(4, 2, batch_first=True)).eval()
+    model = lb.from_torch(module, torch.randn(2, 5, 4))
+    (layer,) = (each for each in leaves(model) if isinstance(each, L.AttentionLayer))
+    assert (layer.mask, layer.bias) == ("Keys", False)
+    assert_same(model, lambda x: [module(torch.tensor(x)).detach().numpy()], noise(3, 5, 4))

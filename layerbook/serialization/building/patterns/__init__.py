@@ -22,7 +22,7 @@ from layerbook.serialization.building.values import Variable
 _PASSES = (
     (elementwise.normalization, elementwise.affine, elementwise.tanh_gelu, attention.spelt_out),
     (positions.gather_in_order, rotary.rotation, rotary.grouped_heads),
-    (masks.plain_mask,),
+    (masks.plain_mask, positions.gather_by_sample),
     (heads.joined,),
     (movement.shortest, movement.pixel_shuffle, movement.on_last_axis, movement.one_entry),
     (heads.with_projections,),

@@ -1,6 +1,7 @@
 """The simplest form of an attention's mask and bias, which is also the smallest in memory."""
 
 from collections.abc import Iterator
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -11,6 +12,7 @@ from layerbook import layers as L
 from layerbook.ops.graph import Shape
 from layerbook.ops.types import BOOL
 from layerbook.serialization.building.builder import Builder
+from layerbook.serialization.building.operators.movement import reshaped
 from layerbook.serialization.building.patterns.positions import margin
 from layerbook.serialization.building.patterns.rewriting import Rewriter
 from layerbook.serialization.building.values import Variable, number
@@ -73,7 +75,13 @@ def plain_mask(rewriter: Rewriter, y: Variable) -> Variable | None:
 def _as_mask(rewriter: Rewriter, bias: Variable) -> tuple[Variable, float] | None:
     """The mask and the masked score that a bias of 0 and a vast negative number stands for."""
     builder = rewriter.builder
-    if isinstance(bias.layer, L.ConstantLayer) and (values := bias.layer.value.array).size:
+    if isinstance(bias.layer, L.ReshapeLayer):
+        source = bias.inputs[0]
+        found = None if isinstance(source.layer, L.ReshapeLayer) else _as_mask(rewriter, source)
+        if found and dims.same_shape(found[0].shape, source.shape):
+            mask = partial(reshaped, builder, found[0], bias.shape)
+            return rewriter.once(("mask", bias), lambda: builder.variable(mask())), found[1]
+    elif isinstance(bias.layer, L.ConstantLayer) and (values := bias.layer.value.array).size:
         if (fill := number(values.min())) < SWAMPING and np.isin(values, (0, values.min())).all():
             return rewriter.once(("mask", bias), lambda: builder.variable(values == 0)), fill
     elif isinstance(bias.layer, L.SelectLayer) and (condition := bias.inputs[0]).dtype == BOOL:

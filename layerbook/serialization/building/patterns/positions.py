@@ -18,7 +18,7 @@ from layerbook.ops.types import INT64
 from layerbook.serialization.building.builder import Builder
 from layerbook.serialization.building.patterns.rewriting import Rewriter
 from layerbook.serialization.building.patterns.views import Run, View, merged
-from layerbook.serialization.building.values import Variable
+from layerbook.serialization.building.values import Variable, axis_in
 
 _DEEPEST = 10
 
@@ -123,6 +123,25 @@ def gather_in_order(rewriter: Rewriter, y: Variable) -> Variable | None:
     runs = tuple(merged([Run(n, step)]) for n, step in zip(shape, place.steps))
     view = View(table, runs).reshaped(y.shape)
     return view.made(builder) if view and view.recipe() is not None else None
+
+
+def gather_by_sample(rewriter: Rewriter, y: Variable) -> Variable | None:
+    """x[arange(N), i] takes from each sample at its own index, and so keeps samples apart."""
+    if y.layer != L.GatherLayer(mode="Points"):
+        return None
+    (table, indices), builder = y.inputs, rewriter.builder
+    if not isinstance(indices.layer, L.ConcatLayer) or min(indices.ndim, len(indices.inputs)) < 2:
+        return None
+    rows, *others = indices.inputs
+    own = dims.same_shape(rows.shape, (table.shape[0], *indices.shape[1:-1], 1)) and ramp(
+        builder, rows, rows.shape
+    )
+    if not own or not dims.same_shape((own.first, *own.steps), (0, 1, *[0] * (rows.ndim - 1))):
+        return None
+    if axis_in(indices.ndim, indices.layer.axis) != indices.ndim - 1:
+        return None
+    rest = builder.add(indices.layer, *others) if others[1:] else others[0]
+    return builder.add(L.GatherLayer(mode="Points", batch_axes=1), table, rest, dtype=y.dtype)
 
 
 def margin(builder: Builder, x: Variable, shape: Shape) -> Ramp | None:

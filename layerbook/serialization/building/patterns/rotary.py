@@ -4,7 +4,10 @@ from typing import Any
 
 from layerbook import dims
 from layerbook import layers as L
+from layerbook.serialization.building.builder import Builder
+from layerbook.serialization.building.operators.movement import reshaped
 from layerbook.serialization.building.patterns.rewriting import Rewriter
+from layerbook.serialization.building.patterns.views import View, same_runs
 from layerbook.serialization.building.values import Variable, axis_in, is_fixed
 
 
@@ -61,29 +64,27 @@ def rotation(rewriter: Rewriter, y: Variable) -> Variable | None:
     return rewriter.as_part_of(y).add(L.RotaryLayer(), x, *tables)
 
 
-def _unrepeated(x: Variable) -> Variable | None:
+def _unrepeated(builder: Builder, x: Variable) -> Variable | None:
     """What x is, before each of its heads was repeated."""
-    if not isinstance(x.layer, L.ReshapeLayer) or x.ndim != 4:
-        return None
-    copies = x.inputs[0]
-    if not isinstance(copies.layer, L.BroadcastLayer) or copies.ndim != 5:
+    view = View.of(x)
+    copies = view.base
+    if not isinstance(copies.layer, L.BroadcastLayer) or (x.ndim, copies.ndim) != (4, 5):
         return None
     spread, (batch, heads, times, *rest) = copies.inputs[0], copies.shape
-    is_spread = isinstance(spread.layer, L.ReshapeLayer) and is_fixed(heads, times)
     fits = (
-        is_spread
+        is_fixed(heads, times)
+        and same_runs(view.runs, View.whole(copies).runs)
         and dims.same_shape(spread.shape, (batch, heads, 1, *rest))
-        and dims.same_shape(spread.inputs[0].shape, (batch, heads, *rest))
         and dims.same_shape(x.shape, (batch, heads * times, *rest))
     )
-    return spread.inputs[0] if fits else None
+    return builder.variable(reshaped(builder, spread, (batch, heads, *rest))) if fits else None
 
 
 def grouped_heads(rewriter: Rewriter, y: Variable) -> Variable | None:
     """An attention shares keys and values among its heads itself, with no copies."""
     if not isinstance(y.layer, L.AttentionLayer) or y.layer.heads or y.layer.mode != "Separate":
         return None
-    query, key, value = y.inputs[0], *map(_unrepeated, y.inputs[1:3])
+    query, key, value = y.inputs[0], *(_unrepeated(rewriter.builder, x) for x in y.inputs[1:3])
     if not (key and value and dims.same_shape(key.shape[:2], value.shape[:2])):
         return None
     if not dims.same_shape(query.shape[:2], y.inputs[1].shape[:2]):

@@ -7,11 +7,18 @@ from layerbook.serialization.onnx.reading.graphs import DOMAINS, Node, shown
 _LACK = re.compile(r"supported|must be a constant|at most|export the model|depends on|intricate")
 _CUT = "cut the graph before it with onnx.utils.extract_model, and do the rest in your own code"
 _SIZE = "the size of its output depends on the data"
+_RANDOM = [
+    "Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
+    "RandomUniformLike",
+]  # fmt: skip
 _REMEDIES = {
     "NonZero": f"{_SIZE}; export a mask with torch.where in the place of x[mask], or {_CUT}",
     "Unique": f"{_SIZE}; {_CUT}",
     "NonMaxSuppression": f"{_SIZE}; export the detector without this last step, or {_CUT}",
     "Loop": "export the model with its loop unrolled, or export one step and repeat that yourself",
+    **dict.fromkeys(
+        _RANDOM, "it draws random numbers; export the model with its noise as an input"
+    ),
 }
 
 
