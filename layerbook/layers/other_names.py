@@ -25,6 +25,7 @@ _LAYERS = {
     "AdaptivePoolingLayer with mode Max": "adaptivemaxpool",
     "AdaptivePoolingLayer with mode Avg": "adaptiveavgpool",
     "UnpoolingLayer": "maxunpool",
+    "AttentionLayer": "multiheadattention selfattention",
     "DeformableConvolutionLayer": "deformconv",
     "RegionAlignLayer": "roialign",
     "FoldLayer": "col2im",
