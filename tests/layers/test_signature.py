@@ -28,10 +28,7 @@ TEXT = """{
     {"class": "ProductLayer", "name": "masked", "mode": "Product"},
     {"class": "SliceLayer", "name": "cut", "stop": "T // 2"}
   ],
-  "links": {
-    "add": ["tokens", "positions"],
-    "masked": ["add", "mask"]
-  }
+  "links": {"add": ["tokens", "positions"], "masked": ["add", "mask"]}
 }
 """  # noqa: E501
 MODEL = lb.from_json(TEXT)

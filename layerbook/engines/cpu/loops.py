@@ -183,7 +183,7 @@ def _name(expression: FusedExpression) -> str:
     return " ".join(dict.fromkeys(step.function for step in expression.instructions)) or "copy"
 
 
-_COSTLY = {"exp", "expm1", "sigmoid", "log", "log1p", "tanh", "erf", "power", "sin", "cos"}
+_COSTLY = {"exp", "expm1", "sigmoid", "gelu", "log", "log1p", "tanh", "erf", "power", "sin", "cos"}
 
 
 def _work(expression: FusedExpression, loops: Sequence[Loop]) -> float:

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from layerbook.engines.cpu.integers import Integers
 from layerbook.engines.cpu.pairing import Pairs
+from layerbook.ops.activations import gelu
 from layerbook.ops.elementwise import CompositeFunction
 from layerbook.ops.graph import DType, Op, Shape, Value
 from layerbook.ops.movement import View
@@ -18,6 +19,9 @@ Scaled = Pairs | Integers
 multiply_add = CompositeFunction(
     "multiply_add", None, lambda a, b, c: a * b + c
 )  # an FMA if there is one
+
+
+native_gelu = CompositeFunction("gelu", None, gelu.__wrapped__)  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)

@@ -24,17 +24,17 @@ from layerbook.engines.cpu import (
 from layerbook.engines.cpu.algorithms import choose, for_convolution
 from layerbook.engines.cpu.arguments import WORD
 from layerbook.engines.cpu.attention import by_head
-from layerbook.engines.cpu.ops import Convolve, Patches, Product, Reorder, multiply_add
+from layerbook.engines.cpu.ops import Convolve, Patches, Product, Reorder, multiply_add, native_gelu
 from layerbook.engines.cpu.relaxing import unrounded
 from layerbook.engines.cpu.schedule import KernelCall, PlanTable, Schedule
 from layerbook.engines.cpu.slicing import EachSlice, Result, sliced
 from layerbook.engines.planning import BasePlanner
 from layerbook.errors import DeviceError
-from layerbook.ops.activations import sigmoid
+from layerbook.ops.activations import Activation, sigmoid
 from layerbook.ops.attention import Attention
 from layerbook.ops.elementwise import Broadcast, Cast, broadcast_shapes
 from layerbook.ops.fusion import Fused, fused, is_fusible
-from layerbook.ops.graph import HALF, Constant, Graph, Shape, Value
+from layerbook.ops.graph import FLOAT, HALF, Constant, Graph, Shape, Value
 from layerbook.ops.indexing import Gather, Indexing
 from layerbook.ops.movement import Concat
 from layerbook.ops.ordering import ArgSort
@@ -48,7 +48,7 @@ from layerbook.ops.volumes import without_volumes
 _LONGEST_ROW = 2048  # the longest row summed in one run, to bound rounding error
 _GLOBAL_AVERAGE = Reduce("Avg", (2, 3))
 # Functions that are not expanded into primitives, because `kernels.mathematics` has faster code.
-_NATIVE = sigmoid, multiply_add
+_NATIVE = sigmoid, multiply_add, native_gelu
 
 
 def plan_graph(
@@ -59,8 +59,8 @@ def plan_graph(
     `whole` is False for the inner graph that runs on one slice of a batch, or one step of a Scan.
     """
     if whole:
-        heads = graph.rewritten(partial(by_head, threads=threads), Attention)
-        graph = expanded(verified("attention", graph, heads), _NATIVE)
+        own = graph.rewritten(partial(_whole, threads), (Attention, Activation))
+        graph = expanded(verified("composite selection", graph, own), _NATIVE)
         if not graph.saved and not layouts:  # a gradient is that of the roundings as they are
             graph = verified("relaxing", graph, graph.rewritten(unrounded, Cast))
         graph = deduplicated(graph)
@@ -79,6 +79,13 @@ def plan_graph(
     if len(steps) > 1 or any(step.flops for step in steps):
         library.address("thread_pool.repeat")  # compile now what a larger batch needs
     return planner.schedule, planner.results
+
+
+def _whole(threads: int, value: Value) -> Value | None:
+    """The CPU's own form of a composite op, if it has one."""
+    if isinstance(value.op, Activation) and value.op.name == "gelu" and value.dtype == FLOAT:
+        return native_gelu(*value.inputs)
+    return by_head(value, threads)
 
 
 def _kind(operand: Value, product: Value) -> str | None:

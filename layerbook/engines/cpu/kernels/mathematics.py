@@ -27,6 +27,7 @@ from layerbook.ops.types import BOOL, BYTE, is_float, limits
 _PI_HIGH = round(math.pi * 2**28) / 2**28
 _PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)  # sin(fl(pi)) is the rounding error of fl(pi)
 _LN2_HIGH, _LN2_LOW = 355 / 512, -2.12194440054690582767878541823e-4
+_GELU_REACH = 5.6  # beyond which the tail is lost beside 1 in float32
 
 
 def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
@@ -97,13 +98,27 @@ def expm1(x: Vector) -> Vector:
 
 
 def sigmoid(x: Vector) -> Vector:
-    """In float32 with AVX-512 this takes half the instructions of `exp`, and errs by 2e-7."""
-    if not target.AVX512 or x.dtype == DOUBLE or x.lanes < (lanes := target.lanes(x.dtype)):
+    if not target.AVX512 or x.dtype == DOUBLE or x.lanes < target.lanes(x.dtype):
         return 1 / (1 + exp(-x))
-    powers = split(x * (-1 / math.log(2)), lanes)
-    series = [1, *_fitted(lambda f: (2**f - 1) / f, 0, 1, 4)]
+    return 1 / (1 + _rough_exp2(x * (-1 / math.log(2))))
+
+
+def _rough_exp2(x: Vector) -> Vector:
+    """2 ** x in float32, to 2e-7. With AVX-512 it takes half the instructions of `exp`."""
+    if not target.AVX512 or x.lanes < (lanes := target.lanes(x.dtype)):
+        return exp(x * math.log(2))
+    powers, series = split(x, lanes), [1, *_fitted(lambda f: (2**f - 1) / f, 0, 1, 4)]
     e = _polynomial(concatenated([*map(_fraction, powers)]), series)
-    return 1 / (1 + concatenated([*map(_scaled, split(e, lanes), powers)]))
+    return concatenated([*map(_scaled, split(e, lanes), powers)])
+
+
+def gelu(x: Vector) -> Vector:
+    """In float32, from the logarithm of the normal distribution's tail: half the work of `erf`."""
+    size = abs(x)
+    logarithm = _fitted(lambda t: math.log2(math.erfc(t / math.sqrt(2))) / t, 0, _GELU_REACH, 9)
+    tail = _rough_exp2(_polynomial(size, logarithm) * size - 1)
+    tail = where(size < _GELU_REACH, tail, 0)
+    return x * where(x > 0, 1 - tail, tail)
 
 
 def log(x: Vector) -> Vector:
@@ -259,6 +274,7 @@ PRIMITIVES: dict[str, Callable[..., Vector]] = {
     **{
         f.__name__: f for f in (exp, expm1, sigmoid, log, log1p, tanh, erf, power, maximum, minimum)
     },
+    "gelu": gelu,
     "add": _rounded("fadd", operator.add),
     "subtract": _rounded("fsub", operator.sub),
     "multiply": _rounded("fmul", operator.mul),
