@@ -15,6 +15,7 @@ class Variant(NamedTuple):
     bits: int  # of an operand. With fewer than 32 it is an integer, and so are the sums.
     rows: int  # of a register tile
     words: int  # of each operand that a step takes
+    prefetches: int  # cache lines of later weights that a step may ask for
     trailer: int  # rows of words that follow each pass in a panel of weights
     cost: float  # of a term, where an FMA's is 1
     instruction: str = ""  # for integers: one of `kernels.integers.INSTRUCTIONS`
@@ -25,12 +26,12 @@ class Variant(NamedTuple):
         return 32 // self.bits
 
 
-PLAIN = Variant("", 32, target.TILE_ROWS, 1, 0, 1)
-PAIRED = Variant("paired", 32, PAIRED_ROWS, 3, 2, 0.73)
+PLAIN = Variant("", 32, target.TILE_ROWS, 1, 1, 0, 1)
+PAIRED = Variant("paired", 32, PAIRED_ROWS, 3, 3, 2, 0.73)
 
 
 def _integers(bits: int, cost: float, instruction: str) -> Variant:
-    return Variant(f"int{bits}", bits, target.TILE_ROWS, 1, 2, cost, instruction)
+    return Variant(f"int{bits}", bits, target.TILE_ROWS, 1, 2, 2, cost, instruction)
 
 
 # Each with whether this processor has it, and the fastest first. Without VNNI, AVX-512 and Arm

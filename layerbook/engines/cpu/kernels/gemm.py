@@ -80,11 +80,13 @@ def _fma(total: Vector, a: Vector, b: Vector) -> Vector:
 
 
 @cache
-def _accumulator(method: Callable[..., Any], terms: int, width: int, rows: int) -> Any:
+def _accumulator(method: Callable[..., Any], variant: Variant, width: int, rows: int) -> Any:
+    terms, lines = variant.words, variant.prefetches
+
     @traced
     def step(sums: Any, tile: Any, k: Vector, b: Pointer, ahead: Pointer, pace: Vector) -> Any:
-        for term in range(terms):
-            (ahead + pace * term).prefetch()
+        for line in range(lines):
+            (ahead + pace * line).prefetch()
         return (*map(tuple, method(sums[:rows], tile, k, b)), *sums[rows:])
 
     @inline
@@ -93,7 +95,7 @@ def _accumulator(method: Callable[..., Any], terms: int, width: int, rows: int) 
     ) -> Any:
         for k in range(steps):
             sums = step(sums, tile, offsets[k], b, ahead, pace)
-            b, ahead = b + terms * width, ahead + terms * pace
+            b, ahead = b + terms * width, ahead + lines * pace
         return sums
 
     return accumulate
@@ -116,12 +118,12 @@ def gemm(
     read, line = reader(Gemm, dtype), _LINE // dtype.itemsize
     lanes = _LINE // dtype.itemsize if paired else target.lanes(dtype)
     height, terms, trailer, prepare = variant.rows, variant.words, variant.trailer, method.prepare
-    tile_at = traced(method.tile)
+    tile_at, lines = traced(method.tile), variant.prefetches
     settled = traced(lambda sums, tile, trailer: method.settled(sums, tile, trailer))
     full_tile, four_rows, two_rows = (
-        _accumulator(method.step, terms, width, n) for n in (height, 4, 2)
+        _accumulator(method.step, variant, width, n) for n in (height, 4, 2)
     )
-    mixed_tile = _accumulator(pairing.mixed_step, terms, width, height)
+    mixed_tile = _accumulator(pairing.mixed_step, variant, width, height)
     all_paired, columns = pairing.all_paired, range(0, width, lanes)
     is_rounded, all_rounded = bool(variant.instruction), integers.all_rounded
     in_floats = integers.in_floats(variant, width)
@@ -182,7 +184,7 @@ def gemm(
         a = m.a.data + group * m.groups.a
         panels = m.b + group * m.panels.units * m.panel_size
         # While the tiles of one panel run, each prefetches a part of the next panel.
-        pace = min(-(-width * height // room), line)
+        pace = min(-(-width * terms * height // (room * lines)), line)
         for number in range(m.passes):
             done, steps = m.starts[number], m.starts[number + 1] - m.starts[number]
             offsets, more = m.offsets + done, number + 1 < m.passes
@@ -210,7 +212,7 @@ def gemm(
                         sums = four_rows(zeros(), tile, offsets, steps, b, ahead, pace)
                     else:
                         sums = two_rows(zeros(), tile, offsets, steps, b, ahead, pace)
-                    sums, ahead = settled(sums, tile, end), ahead + steps * terms * pace
+                    sums, ahead = settled(sums, tile, end), ahead + steps * lines * pace
                     if has_floats:
                         sums = resumed(sums, m.packing.spare)
                     waiting = m.partial + ((panel - first) * room + top) * width
