@@ -20,6 +20,7 @@ _RESHAPING = {
     movement.unsqueeze, creation.same, creation.detached,
 }  # fmt: skip
 _SPLITTING = movement.split, movement.split_by, movement.chunk, movement.unbind
+_COPYING_OR_NOT = "reshape", "reshape_as", "flatten", "contiguous"  # as the strides require
 _DROPOUTS = "dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"
 
 
@@ -35,9 +36,8 @@ def base_of(node: fx.Node) -> fx.Node | None:
         return source
     if not getattr(target, "is_view", False):
         return None
-    if target._opname not in ("reshape", "reshape_as", "flatten", "contiguous", "to"):
+    if target._opname not in (*_COPYING_OR_NOT, "to"):
         return source
-    # These copy or not, as the strides and types require.
     args, kwargs = example_of((node.args, node.kwargs))
     with args[0].fake_mode:
         return source if torch._C._is_alias_of(target(*args, **kwargs), args[0]) else None
@@ -49,6 +49,18 @@ def views_of(node: fx.Node) -> Iterator[fx.Node]:
         if base_of(user) is node:
             yield user
             yield from views_of(user)
+
+
+def doubtful_bases(node: fx.Node) -> list[fx.Node]:
+    """The nodes whose memory this copy would share if one of their free lengths were 1."""
+    source: Any = node.args[0] if node.args else None
+    if getattr(node.target, "_opname", "") not in _COPYING_OR_NOT:
+        return []
+    if not any(isinstance(n, torch.SymInt) for n in example_of(source).shape):
+        return []
+    while base := base_of(source):
+        source = base
+    return [source, *views_of(source)]
 
 
 def is_same_tensor(node: fx.Node) -> bool:

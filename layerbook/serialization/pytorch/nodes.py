@@ -68,7 +68,7 @@ class Translation:
                 with self._reporting(node):
                     self.values[node] = y = self._result(node)
                     if y is not None and writes(node.target) and mutation.is_same_tensor(node):
-                        self._write(node, y)
+                        self._write(node, y, outputs)
 
     @contextmanager
     def _reporting(self, node: fx.Node) -> Iterator[None]:
@@ -97,9 +97,9 @@ class Translation:
         x = self.values[node]
         return self.state.as_data(x) if isinstance(x, Parameter) else x
 
-    def _write(self, node: fx.Node, new: Any) -> None:
+    def _write(self, write: fx.Node, new: Any, outputs: Sequence[fx.Node]) -> None:
         """Gives a tensor new values, and so the one whose memory it shares."""
-        changed = {node: new}
+        node, changed = write, {write: new}
         while base := mutation.base_of(node):
             if (args := self._arguments(node)) is None:
                 return
@@ -108,6 +108,12 @@ class Translation:
             node = base
         if node.op == "placeholder" and self.state.holds(node):
             raise FormatError("it changes the module's own state; pass that in and out instead")
+        for other in mutation.doubtful_bases(node):
+            if other in outputs or any(user > write for user in other.users):
+                raise FormatError(
+                    f"it writes in place to the result of {node.target}, which is a view at some "
+                    "sizes and a copy at others, and the original is read again; write to a clone"
+                )
         self._stale |= self.values.keys() & mutation.views_of(node)
         self._stale -= changed.keys()
         self.values |= changed

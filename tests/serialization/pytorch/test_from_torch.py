@@ -239,3 +239,20 @@ def test_pytorch_is_imported_only_when_needed():
     code = "import sys; sys.modules['torch'] = None; import layerbook; layerbook.from_torch(0)"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "LayerbookError: from_torch needs PyTorch" in result.stderr
+
+
+def test_a_write_that_reaches_the_original_only_at_a_batch_of_one_is_refused():
+    class Doubling(nn.Module):
+        reads_again = True
+
+        def forward(self, x):
+            y = x + 1
+            z = y.t().contiguous().mul_(2)  # a copy, unless there is one row
+            return z + y.t() if self.reads_again else z
+
+    module, x = Doubling(), torch.randn(3, 4)
+    with pytest.raises(lb.FormatError, match="a view at some sizes and a copy at others"):
+        lb.from_torch(module, x, dynamic_shapes=[{0: Dim("N")}])
+    module.reads_again = False
+    model = lb.from_torch(module, x, dynamic_shapes=[{0: Dim("N")}])
+    np.testing.assert_allclose(model(x[:1].numpy()), module(x[:1]))
