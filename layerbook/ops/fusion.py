@@ -117,7 +117,7 @@ def fused(graph: Graph, takes_epilogue: Callable[[Value, Sequence[Value], Value]
                     if takes_epilogue(x, others, value):
                         first, operands, arguments = x, [x, *others], [*x.inputs, *others]
                         break
-            expression = _expression(operands, members)
+            expression = expression_of(operands, members)
             if first is None:
                 last = value.op if isinstance(value.op, Reduce) else None
                 op, origin = Fused(expression, last=last), value.origin
@@ -161,7 +161,7 @@ def _groups(
     return groups, group_of
 
 
-def _expression(operands: list[Value], members: list[Value]) -> FusedExpression:
+def expression_of(operands: list[Value], members: list[Value]) -> FusedExpression:
     position = dict(zip(operands + members, count())).__getitem__
     steps = [
         (getattr(m.op, "name", "cast"), m.dtype, *map(position, m.inputs))

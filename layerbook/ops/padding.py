@@ -1,13 +1,15 @@
 """Padding, with a number or with copies of the input."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal, TypeAlias
 
 from layerbook import dims
 from layerbook.errors import ShapeError
 from layerbook.ops.elementwise import broadcast
-from layerbook.ops.graph import Composite, DType, Shape, Value
+from layerbook.ops.graph import Composite, DType, Gradients, Shape, Value
 from layerbook.ops.movement import concat, flip, pad, reshape, section, with_length
+from layerbook.ops.reduction import reduce
 
 PadMode: TypeAlias = Literal["Constant", "Reflect", "Symmetric", "Edge", "Wrap"]
 
@@ -48,6 +50,35 @@ class Pad(Composite):
                 before, after = before - head, after - tail
             x = pad(x, axis, before, after, self.value)
         return x
+
+    def differentiable(self, *inputs: Value) -> Value | None:
+        """The gradient has a rule of its own where the two ends copy different elements."""
+        lengths = (inputs[0].shape[axis] - 2 * (self.mode == "Reflect") for axis in self.axes)
+        apart = all(min(ends) >= 0 and sum(ends) <= n for ends, n in zip(self.amounts, lengths))
+        copies = self.repeat and self.mode != "Constant"
+        return None if apart and copies else self.definition(*inputs)
+
+    def gradient(self, dy: Value, y: Value) -> Gradients:
+        for axis, (before, after) in zip(self.axes, self.amounts):
+            dy = self._folded(dy, axis, before, after) if before or after else dy
+        return [dy]
+
+    def _folded(self, dy: Value, axis: int, before: int, after: int) -> Value:
+        """dy without its padding, which is added to the elements that it was copied from."""
+        end = dy.shape[axis] - after
+        head, middle, tail = (section(dy, axis, *at) for at in pairwise((0, before, end, None)))
+        if self.mode == "Wrap":
+            head, tail = tail, head
+        elif self.mode == "Edge":
+            head, tail = (reduce("Sum", x, axis) if x.shape[axis] else x for x in (head, tail))
+        else:
+            head, tail = flip(head, axis), flip(tail, axis)
+        first = int(self.mode == "Reflect")
+        last = end - before - first
+        cuts = 0, first, first + head.shape[axis], last - tail.shape[axis], last, None
+        parts = [section(middle, axis, *at) for at in pairwise(cuts)]
+        parts[1], parts[3] = parts[1] + head, parts[3] + tail
+        return concat([x for x in parts if x.shape[axis]], axis)
 
     def _extended(self, x: Value, axis: int, before: int, after: int) -> Value:
         if not before and not after:

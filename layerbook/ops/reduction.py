@@ -1,7 +1,7 @@
 """Reductions, and the ops built directly on them, such as softmax."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf, prod
 from typing import Literal, get_args
 
@@ -87,21 +87,64 @@ detach = Detach()
 
 
 @dataclass(frozen=True)
+class RowGradient(Composite):
+    """One of the gradients of an op that works along `axes`. An engine may make all in one kernel.
+
+    The first input is dy. The others have its shape, or one value for each row, or for each column.
+    A part is made of primitive functions of those, and of sums and averages of such functions along
+    `axes`. All but the first may end in a sum along the other axes.
+    """
+
+    axes: tuple[int, ...]
+    part: int = 0
+
+    def parts(self, *inputs: Value) -> list[Value]:
+        raise TypeError(f"{self} has no definition")
+
+    def with_part(self, part: int) -> "RowGradient":
+        return replace(self, part=part)
+
+    def definition(self, *inputs: Value) -> Value:
+        return self.parts(*inputs)[self.part]
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        y = self.definition(*inputs)
+        return y.shape, y.dtype
+
+
+@dataclass(frozen=True)
 class Softmax(Composite):
     axes: tuple[int, ...]
     log: bool = False
 
     def definition(self, *inputs: Value) -> Value:
-        shifted, axes = _shifted(inputs[0], self.axes), self.axes
+        (x,), axes = inputs, self.axes
+        largest = reduce("Max", x, axes)  # subtracting it keeps exp from overflowing
         if not self.log:
-            e = exp(shifted)
+            e = exp(x - largest)
             return e / reduce("Sum", e, axes)
         # Each maximum adds exactly 1 to the sum, which would absorb small terms and round its own
         # log-probability to 0. So one 1 is left out of the sum, and log1p adds it back.
-        top = equal(shifted, 0)
-        # At a maximum, `shifted` has the value and slope of exp - 1.
-        rest = reduce("Sum", where(top, shifted, exp(shifted)), axes)
-        return shifted - log1p(rest + (reduce("Sum", top, axes) - 1))
+        gap = largest - x  # not x - largest, which would be shared with the last line and so stored
+        rest = reduce("Sum", where(gap, exp(-gap), 0), axes)
+        return x - largest - log1p(rest + (reduce("Sum", equal(x, largest), axes) - 1))
+
+    def differentiable(self, *inputs: Value) -> None:
+        return None
+
+    def gradient(self, dy: Value, y: Value) -> Gradients:
+        return [_SoftmaxGradient(self.axes, log=self.log)(dy, y)]
+
+
+@dataclass(frozen=True)
+class _SoftmaxGradient(RowGradient):
+    log: bool = False
+
+    def parts(self, *inputs: Value) -> list[Value]:
+        dy, y = inputs
+        if self.log:
+            return [dy - exp(y) * reduce("Sum", dy, self.axes)]
+        return [(dy - reduce("Sum", dy * y, self.axes)) * y]
 
 
 def softmax(x: Value, axes: int | Sequence[int]) -> Value:
@@ -110,8 +153,3 @@ def softmax(x: Value, axes: int | Sequence[int]) -> Value:
 
 def log_softmax(x: Value, axes: int | Sequence[int]) -> Value:
     return Softmax(tuple(sorted(axes_of(x, axes))), log=True)(x)
-
-
-def _shifted(x: Value, axes: int | Sequence[int]) -> Value:
-    """Keeps exp from overflowing. The shift cancels out, so it needs no gradient."""
-    return x - detach(reduce("Max", x, axes))

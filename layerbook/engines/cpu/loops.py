@@ -1,6 +1,7 @@
 """Plans copies, elementwise expressions and reductions as tiled loop nests."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from math import prod
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from layerbook.ops.graph import DType, Shape
 # The longest reductions in one tile, along a row and down a column. Longer ones are split, which
 # bounds rounding error and lets threads share them.
 _LONGEST_ROW, _LONGEST_COLUMN = 1 << 17, 1 << 10
+_SHORT_ROW = 4
 _TRANSPOSED_TILE = 128  # elements on a side, so that both arrays' lines stay in the cache
 
 
@@ -42,7 +44,7 @@ def copy(schedule: Schedule, source: Operand, out: Buffer) -> None:
             if loops[-1][0] < _TRANSPOSED_TILE:
                 chunks = round_up(_TRANSPOSED_TILE**2 // loops[-1][0], 16), _TRANSPOSED_TILE
             body = "elementwise.transpose", out.dtype.itemsize
-            _add_loop_nest(schedule, "transpose", body, [out, source], loops, out.size / 2, chunks)
+            add_loop_nest(schedule, "transpose", body, [out, source], loops, out.size / 2, chunks)
             return
     apply(schedule, plain(out.dtype), [source], out)
 
@@ -54,7 +56,10 @@ def apply(
         return
     arrays = [out, *_readable(schedule, operands, out.shape, out.order)]
     loops = _loops(out.order, arrays)
-    if not loops or loops[-1][1][0] != 1:  # the kernel needs an inner output stride of 1
+    # The kernel needs an inner output stride of 1. It gathers a whole vector from a strided row,
+    # however short, so such a row is faster one element at a time.
+    length, strides = loops[-1] if loops else (0, (0,))
+    if strides[0] != 1 or (length <= _SHORT_ROW and not {0, 1}.issuperset(strides)):
         loops.append((1, (1,) * len(arrays)))
     loops = _with_rows(loops, len(arrays))
     work = _work(expression, loops)
@@ -62,7 +67,7 @@ def apply(
     wanted = -(-schedule.work_items(work) // prod(length for length, _ in loops[:-2]))
     chunks = -(-rows // wanted), round_up(-(-columns // -(-wanted // rows)), 64)
     body = "elementwise.apply", expression, _numbers(operands)
-    _add_loop_nest(schedule, _name(expression), body, arrays, loops, work, chunks)
+    add_loop_nest(schedule, _name(expression), body, arrays, loops, work, chunks)
 
 
 def reduce(
@@ -124,7 +129,7 @@ def _reduce(
     body = "elementwise.reduce", expression, _numbers(arrays[1:]), mode
     head = along_rows, 1 if copies > 1 else divisor
     name, loops = f"{_name(expression)}, {mode.lower()}", [*outer, rows, inner]
-    _add_loop_nest(schedule, name, body, [partial, *arrays[1:]], loops, work, chunks, head, size)
+    add_loop_nest(schedule, name, body, [partial, *arrays[1:]], loops, work, chunks, [size], head)
     if copies > 1:
         again = merged([(copies, (0, size)), (size, (1, 1))])
         _reduce(schedule, plain(out.dtype), mode, divisor, [out, partial], again)
@@ -192,7 +197,7 @@ def _work(expression: FusedExpression, loops: Sequence[Loop]) -> float:
     return prod(length for length, _ in loops[:-1]) * (vectors * cycles + 2)
 
 
-def _add_loop_nest(
+def add_loop_nest(
     schedule: Schedule,
     name: str,
     body: tuple[Any, ...],
@@ -200,15 +205,19 @@ def _add_loop_nest(
     loops: Sequence[Loop],
     work: float,
     chunks: tuple[int, int],
+    copy_sizes: Sequence[int] = (),
     head: tuple[int, int] = (0, 0),
-    copy_size: int = 0,
 ) -> None:
-    """Add a step whose last two loops are a tile's rows and columns, cut into `chunks`."""
+    """Add a step whose last two loops are a tile's rows and columns, cut into `chunks`.
+
+    The first arrays may be reduced into. Each chunk then writes its own partial result, and these
+    lie `copy_sizes` apart.
+    """
     inner = loops[-2:]
     steps = list(loops[:-2])
     for (length, strides), chunk in zip(inner, chunks):
-        out = strides[0] * chunk or copy_size  # each chunk of a reduction writes its own partial
-        steps.append((max(-(-length // chunk), 1), (out, *(s * chunk for s in strides[1:]))))
+        apart = (s * chunk or size for s, size in zip_longest(strides, copy_sizes, fillvalue=0))
+        steps.append((max(-(-length // chunk), 1), tuple(apart)))
     operands: list[object] = []
     frame = [int(word) for word in head]
     for i, x in enumerate(arrays):

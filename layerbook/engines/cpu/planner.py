@@ -25,7 +25,9 @@ from layerbook.engines.cpu.algorithms import choose, for_convolution
 from layerbook.engines.cpu.arguments import WORD
 from layerbook.engines.cpu.attention import by_head
 from layerbook.engines.cpu.ops import Convolve, Patches, Product, Reorder, multiply_add, native_gelu
+from layerbook.engines.cpu.padding import in_one_pass
 from layerbook.engines.cpu.relaxing import unrounded
+from layerbook.engines.cpu.rows import EachRow, by_row, each_row
 from layerbook.engines.cpu.schedule import KernelCall, PlanTable, Schedule
 from layerbook.engines.cpu.slicing import EachSlice, Result, sliced
 from layerbook.engines.planning import BasePlanner
@@ -38,9 +40,10 @@ from layerbook.ops.graph import FLOAT, HALF, Constant, Graph, Shape, Value
 from layerbook.ops.indexing import Gather, Indexing
 from layerbook.ops.movement import Concat
 from layerbook.ops.ordering import ArgSort
+from layerbook.ops.padding import Pad
 from layerbook.ops.passes import deduplicated, expanded
 from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool
-from layerbook.ops.reduction import Reduce
+from layerbook.ops.reduction import Reduce, RowGradient
 from layerbook.ops.scan import Scan
 from layerbook.ops.verifier import verified
 from layerbook.ops.volumes import without_volumes
@@ -59,7 +62,7 @@ def plan_graph(
     `whole` is False for the inner graph that runs on one slice of a batch, or one step of a Scan.
     """
     if whole:
-        own = graph.rewritten(partial(_whole, threads), (Attention, Activation))
+        own = graph.rewritten(partial(_whole, threads), (Attention, Activation, RowGradient, Pad))
         graph = expanded(verified("composite selection", graph, own), _NATIVE)
         if not graph.saved and not layouts:  # a gradient is that of the roundings as they are
             graph = verified("relaxing", graph, graph.rewritten(unrounded, Cast))
@@ -83,6 +86,10 @@ def plan_graph(
 
 def _whole(threads: int, value: Value) -> Value | None:
     """The CPU's own form of a composite op, if it has one."""
+    if isinstance(value.op, RowGradient):
+        return by_row(value)
+    if isinstance(value.op, Pad):
+        return in_one_pass(value)
     if isinstance(value.op, Activation) and value.op.name == "gelu" and value.dtype == FLOAT:
         return native_gelu(*value.inputs)
     return by_head(value, threads)
@@ -223,6 +230,9 @@ class _Planner(BasePlanner):
                 return self.product(value, op)
             case Convolve() | Product():
                 return self.product(value, Fused(gemm.plain(value.dtype), op, len(inputs)))
+            case EachRow():
+                self.slices[value] = each_row(self.schedule, op, [*map(self.dense, inputs)])
+                return self.slices[value][0]
             case EachSlice():
                 return self.each_slice(value, op)
             case scan.Loop():

@@ -12,6 +12,7 @@ from layerbook.engines.cpu import arguments as at
 from layerbook.engines.cpu import target
 from layerbook.engines.cpu.arguments import WORD
 from layerbook.engines.cpu.convolutions import pixels
+from layerbook.engines.cpu.padding import Copies
 from layerbook.engines.cpu.schedule import KernelCall, Schedule
 from layerbook.ops.graph import INDEX, Array, DType
 from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool
@@ -69,7 +70,7 @@ def _usual_elements(windows: Windows) -> int:
             return windows.size
         case Covering(windows=Sliding() as forward):
             return -(-forward.size // forward.stride)
-        case Interpolation(rounding=str()):
+        case Interpolation(rounding=str()) | Copies():
             return 1
         case Interpolation(cubic=None):
             return 2
@@ -208,7 +209,7 @@ def _alike_rows(down: Windows) -> tuple[Array, int]:
     if down.count == 1 or rows.weights is not None:
         return np.arange(down.count), 0
     apart = np.diff(rows.first)
-    usual = int(np.median(apart))
+    usual = max(int(np.median(apart)), 0)  # reflected rows run backwards
     alike = (apart == usual) & (np.diff(rows.sizes) == 0) & (np.diff(down.divisors()) == 0)
     return np.flatnonzero(~np.r_[False, alike]), usual
 

@@ -27,6 +27,7 @@ from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool
 from layerbook.ops.reduction import Reduce
 
 _SLICE_BYTES = 256 << 10  # target size of a slice's largest value; a slice has one sample or more
+_LEAST_TERMS = 16  # in a slice's part of a sum over the batch; fewer would save no memory traffic
 _WORTHWHILE_BYTES = 1 << 20  # a smaller batch fits the cache as it is
 _LIGHT = 1 << 16  # this many weights stay in the cache from one slice to the next
 
@@ -69,22 +70,18 @@ def sliced(graph: Graph, threads: int) -> Graph:
         return graph
     values = ordered(graph.results)
     inside = _leading_part(values, batch)
-    passes = [x for x in inside if not isinstance(x.op, Elementwise | View)]
     peak = max((x.size * x.dtype.itemsize for x in inside), default=0)
     size = _slice_size(batch, peak // batch, threads)
-    # A single pass over memory has no intermediate values to keep in the cache.
-    lone = len(passes) == 1 and (isinstance(passes[0].op, Reduce) or len(inside) == 1)
-    if (
-        not passes
-        or (lone and not isinstance(passes[0].op, Convolution))
-        or peak < _WORTHWHILE_BYTES
-        or not size
-    ):
+    if peak < _WORTHWHILE_BYTES or not size:
+        return graph
+    sums = _sums_over_batch(values, inside, batch, size)
+    if not _reads_again([*inside, *sums]):
         return graph
 
-    read = {x for value in values if value not in inside for x in value.inputs} | {*graph.saved}
+    read = {x for y in values if y not in inside and y not in sums for x in y.inputs}
+    read.update(graph.saved)
     outputs = [x for x in inside if x in graph.outputs]
-    saved = [x for x in inside if x in read and x not in graph.outputs]
+    saved = [*(x for x in inside if x in read and x not in graph.outputs), *sums]
     arguments: dict[tuple[Value, bool], Value] = {}
     new: dict[Value, Value] = {}
 
@@ -106,6 +103,9 @@ def sliced(graph: Graph, threads: int) -> Graph:
         with made_by(value.origin):
             inputs = tuple(map(argument, value.inputs, _cuts(value, batch)))
             new[value] = Value(op, inputs, shape, value.dtype)
+    for value in sums:
+        with made_by(value.origin):
+            new[value] = value.op(argument(value.inputs[0], True))
     inner = Graph(
         tuple(arguments.values()), *(tuple(new[x] for x in xs) for xs in (outputs, saved))
     )
@@ -116,8 +116,41 @@ def sliced(graph: Graph, threads: int) -> Graph:
     for value in values:
         if value not in inside:
             with made_by(value.origin):
-                new[value] = rebuilt(value, new)
+                new[value] = value.op(new[value]) if value in sums else rebuilt(value, new)
     return graph.replaced(new)
+
+
+def _reads_again(values: list[Value]) -> bool:
+    """Whether they make several passes over memory. One pass has nothing to keep in the cache."""
+    passes = [x for x in values if not isinstance(x.op, Elementwise | View)]
+    if len(passes) != 1:
+        return bool(passes)
+    (lone,) = passes
+    if not isinstance(lone.op, Reduce):
+        return len(values) > 1 or isinstance(lone.op, Convolution)
+    later = {lone}
+    for value in values:
+        if not later.isdisjoint(value.inputs):
+            later.add(value)
+    return any(x.size > lone.size for x in later)
+
+
+def _sums_over_batch(
+    values: list[Value], inside: dict[Value, None], batch: int, size: int
+) -> dict[Value, None]:
+    """Sums, such as a bias's gradient, whose terms a slice has in the cache. Each adds its own."""
+    sums = [
+        y
+        for y in values
+        if isinstance(y.op, Reduce)
+        and (y.op.mode, y.op.axes[:1], y.inputs[0].shape[:1]) == ("Sum", (0,), (batch,))
+        and y.inputs[0].size // batch * size >= _LEAST_TERMS * y.size > 0
+    ]
+    if not sums:
+        return {}
+    at_hand = {x for value in inside for x in (value, *value.inputs) if not x.constant}
+    earlier = set(ordered(inside))  # the slices need these whole
+    return {y: None for y in sums if y.inputs[0] in at_hand and y not in earlier}
 
 
 def _slice_size(batch: int, sample_bytes: int, threads: int) -> int:

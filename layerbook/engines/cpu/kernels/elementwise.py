@@ -43,9 +43,10 @@ from layerbook.ops.graph import DType
 from layerbook.ops.types import BYTE, is_float, limits
 
 # Sums are accumulated in blocks of this many vectors, to limit rounding error.
-_BLOCK = 64
+BLOCK = 64
 _TOGETHER = 4  # rows reduced together, to hide the latency of each accumulation
-_AHEAD = 2048  # prefetch distance in bytes
+AHEAD = 2048  # prefetch distance in bytes
+_DOWN_AHEAD = 512  # the same in a reduction down columns, which reads many rows at once
 _ROW_BLOCK = 8  # rows that are read side by side, few enough for the prefetcher to follow
 
 
@@ -79,14 +80,14 @@ def loop_nest() -> Kernel:
     return run
 
 
-def _operands(frame: Pointer, count: int) -> tuple[Any, ...]:
+def operands_of(frame: Pointer, count: int) -> tuple[Any, ...]:
     """Each operand's address, row stride and column stride."""
     return tuple(
         tuple(frame[FRAME_HEAD + OPERAND * i + j] for j in range(OPERAND)) for i in range(count)
     )
 
 
-def _pointer(operand: Any, dtype: DType, row: Vector) -> Pointer:
+def row_start(operand: Any, dtype: DType, row: Vector) -> Pointer:
     offset: Vector = row * operand[1]
     return Pointer.at(operand[0], dtype) + offset
 
@@ -95,11 +96,11 @@ def _load(
     operand: Any, dtype: DType, rows: Sequence[Vector], column: Vector, count: Vector, lanes: int
 ) -> Any:
     """Load the same columns of each row as one vector. Several rows need column stride 0 or 1."""
-    starts, stride = [_pointer(operand, dtype, row) for row in rows], operand[2]
+    starts, stride = [row_start(operand, dtype, row) for row in rows], operand[2]
 
     def prefetch() -> None:
         for start in starts:
-            (start + column + _AHEAD // dtype.itemsize).prefetch(nearest=True)
+            (start + column + AHEAD // dtype.itemsize).prefetch(nearest=True)
 
     def adjacent() -> Any:
         if len(rows) > 1:  # the hardware prefetcher is too slow to start on short rows
@@ -147,12 +148,12 @@ def _evaluator(
 def apply(expression: FusedExpression, numbers: tuple[bool, ...]) -> Kernel:
     """A body that evaluates the expression over a tile. The output's column stride is 1."""
     lanes, values = _evaluator(expression, numbers)
-    operands_in = traced(lambda frame: _operands(frame, 1 + len(numbers)))
+    operands_in = traced(lambda frame: operands_of(frame, 1 + len(numbers)))
 
     @traced
     def write(operands: Any, row: Vector, column: Vector, count: Vector) -> None:
         y = values(operands, [row], column, count)
-        (_pointer(operands[0], y.dtype, row) + column).store(y, count)
+        (row_start(operands[0], y.dtype, row) + column).store(y, count)
 
     @kernel
     def body(frame: Any, rows: int, columns: int) -> None:
@@ -169,7 +170,7 @@ def reduce(expression: FusedExpression, numbers: tuple[bool, ...], mode: str) ->
     (lanes, values), (identity, step) = _evaluator(expression, numbers), REDUCTIONS[mode]
     dtype = np.dtype(expression.dtype)
     identity, is_real = max(identity, limits(dtype)[0]), is_float(dtype)
-    operands_in = traced(lambda frame: _operands(frame, 1 + len(numbers)))
+    operands_in = traced(lambda frame: operands_of(frame, 1 + len(numbers)))
     empty = traced(lambda: splat(identity, dtype, lanes))
     combine = traced(lambda total, more: step(total, more))
 
@@ -197,14 +198,14 @@ def reduce(expression: FusedExpression, numbers: tuple[bool, ...], mode: str) ->
             results = folded_to(height, step, total)
             results = results / divisor if mode == "Sum" and is_real else results
             for i, row in enumerate(rows):
-                _pointer(operands[0], dtype, row)[0] = results.lane(i)
+                row_start(operands[0], dtype, row)[0] = results.lane(i)
 
         @inline
         def totals(operands: Any, top: int, count: int, columns: int, divisor: int) -> None:
             for row in range(top, top + count):
                 rows, total, left = rows_from(row, count), start(), 0
                 while True:
-                    part, right = start(), min(left + _BLOCK * lanes, columns)
+                    part, right = start(), min(left + BLOCK * lanes, columns)
                     for column in range(left, right, lanes):
                         part = accumulate(part, operands, rows, (column, columns - column))
                     total, left = combine(total, part) if left else part, right
@@ -228,6 +229,10 @@ def reduce(expression: FusedExpression, numbers: tuple[bool, ...], mode: str) ->
     @traced
     def accumulate(totals: Any, operands: Any, row: Vector, column: Vector, count: Vector) -> Any:
         """Rotate the accumulators, so that no addition waits for the previous one."""
+        for operand, name, number in zip(operands[1:], expression.inputs, numbers):
+            if not number:  # two arrays make more streams than the hardware prefetcher follows
+                own = BYTE if name == "bool" else np.dtype(name)
+                (row_start(operand, own, row) + column + _DOWN_AHEAD // own.itemsize).prefetch(True)
         return *totals[1:], step(totals[0], taken(operands, [row], column, count))
 
     @traced
@@ -266,20 +271,20 @@ def transpose(itemsize: int) -> Kernel:
     """A body that copies a tile: the input's row stride and the output's column stride are 1."""
     dtype = np.dtype(f"f{itemsize}")
     lanes = target.lanes(dtype)
-    operands_in = traced(lambda frame: _operands(frame, 2))
+    operands_in = traced(lambda frame: operands_of(frame, 2))
     halves = [[i // 2 + i % 2 * lanes + start for i in range(lanes)] for start in (0, lanes // 2)]
 
     @traced
     def square(operands: Any, row: Vector, rows: Vector, column: Vector, columns: Vector) -> None:
         out, x = operands
         columns_in = (column + where(columns > i, columns.filled(i), 0) for i in range(lanes))
-        start = _pointer(x, dtype, row)
+        start = row_start(x, dtype, row)
         vectors = [(start + each * x[2]).load(lanes, rows) for each in columns_in]
         for _ in range(lanes.bit_length() - 1):  # this many perfect shuffles are a transpose
             pairs = zip(vectors, vectors[lanes // 2 :])
             vectors = [a.shuffled(half, b) for a, b in pairs for half in halves]
         for i, vector in enumerate(vectors):
-            place = _pointer(out, dtype, row + i) + column
+            place = row_start(out, dtype, row + i) + column
             when(rows > i, lambda: place.store(vector, columns))  # noqa: B023
 
     @kernel
