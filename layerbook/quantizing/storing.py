@@ -13,6 +13,7 @@ from layerbook.quantizing.graphs import by_output
 from layerbook.tensor import Tensor
 
 _WIDE = "Float", "Double"
+_DEAD = 2.0**-16  # of a weight's largest element
 _STATISTICS = "running_mean", "running_var"  # which Half does not round
 
 
@@ -64,7 +65,14 @@ def _in_half(array: Array) -> Array | None:
         return array
     peak = max(array.max(initial=0), -array.min(initial=0))
     is_tiny = array.ndim > 1 and 0 < peak < 2.0**-12  # a tiny bias hardly matters
-    return None if is_tiny or peak > np.finfo(HALF).max else array.astype(HALF)
+    if is_tiny or peak > np.finfo(HALF).max:
+        return None
+    narrow = array.astype(HALF)
+    if array.ndim > 1 and array.size:
+        # Of a channel that died in training, float16 keeps a few stray bits. The layer would then
+        # look pruned, and lose its fast paths.
+        narrow[np.abs(array).reshape(len(array), -1).max(1) < min(peak, 1) * _DEAD] = 0
+    return narrow
 
 
 def narrowed(

@@ -236,3 +236,12 @@ def test_scales_cannot_be_parted_from_their_integers(quantized):
     sharing = small.layers[0], dense("tied", weight=lb.Shared("a.weight"))
     with pytest.raises(lb.LayerbookError, match="same weight_scale"):
         L.PipelineNetwork(layers=sharing)(normal(1, 32))
+
+
+def test_a_dead_unit_is_stored_as_zeros():
+    weight = normal(32, 32)
+    weight[3] *= 1e-7
+    small = lb.quantize(network(dense("a", weight=weight), scores="Values"), np.zeros((8, 32), "f"))
+    expected = weight.astype(np.float16)
+    expected[3] = 0
+    np.testing.assert_array_equal(small.parameters()["a.weight"], expected)

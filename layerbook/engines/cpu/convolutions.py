@@ -149,7 +149,7 @@ def _depthwise(
     schedule.add(
         name,
         channels.work_items * lines.work_items,
-        KernelCall(("depthwise.depthwise", *settings), arguments),
+        KernelCall(("depthwise.depthwise", x.dtype.name, *settings), arguments),
     )
 
 

@@ -69,7 +69,14 @@ class Convolve(Op):
     parts: tuple[Part, ...]
 
     def result(self, *inputs: Value) -> tuple[Shape, DType]:
-        return self.shape, inputs[0].dtype
+        return self.shape, inputs[1].dtype  # x may be stored in float16
+
+
+def is_direct(value: Value) -> bool:
+    """Whether this is a convolution that the GEMM does directly at every size."""
+    return isinstance(value.op, Convolve) and all(
+        part.algorithm == "direct" and not part.has_alternatives for part in value.op.parts
+    )
 
 
 @dataclass(frozen=True)

@@ -24,9 +24,17 @@ from layerbook.engines.cpu import (
 from layerbook.engines.cpu.algorithms import choose, for_convolution
 from layerbook.engines.cpu.arguments import WORD
 from layerbook.engines.cpu.attention import by_head
-from layerbook.engines.cpu.ops import Convolve, Patches, Product, Reorder, multiply_add, native_gelu
+from layerbook.engines.cpu.ops import (
+    Convolve,
+    Patches,
+    Product,
+    Reorder,
+    is_direct,
+    multiply_add,
+    native_gelu,
+)
 from layerbook.engines.cpu.padding import in_one_pass
-from layerbook.engines.cpu.relaxing import unrounded
+from layerbook.engines.cpu.relaxing import narrowed, relaxed
 from layerbook.engines.cpu.rows import EachRow, by_row, each_row
 from layerbook.engines.cpu.schedule import KernelCall, PlanTable, Schedule
 from layerbook.engines.cpu.slicing import EachSlice, Result, sliced
@@ -34,7 +42,7 @@ from layerbook.engines.planning import BasePlanner
 from layerbook.errors import DeviceError
 from layerbook.ops.activations import Activation, sigmoid
 from layerbook.ops.attention import Attention
-from layerbook.ops.elementwise import Broadcast, Cast, broadcast_shapes
+from layerbook.ops.elementwise import Broadcast, broadcast_shapes
 from layerbook.ops.fusion import Fused, fused, is_fusible
 from layerbook.ops.graph import FLOAT, HALF, Constant, Graph, Shape, Value
 from layerbook.ops.indexing import Gather, Indexing
@@ -65,7 +73,7 @@ def plan_graph(
         own = graph.rewritten(partial(_whole, threads), (Attention, Activation, RowGradient, Pad))
         graph = expanded(verified("composite selection", graph, own), _NATIVE)
         if not graph.saved and not layouts:  # a gradient is that of the roundings as they are
-            graph = verified("relaxing", graph, graph.rewritten(unrounded, Cast))
+            graph = verified("relaxing", graph, relaxed(graph))
         graph = deduplicated(graph)
         graph = verified("batch slicing", graph, sliced(graph, threads))
         looped = graph.rewritten(partial(scan.as_loop, threads=threads), Scan)
@@ -75,6 +83,7 @@ def plan_graph(
     )
     graph = expanded(verified("algorithm selection", graph, chosen), _NATIVE, only_computed=True)
     graph = deduplicated(graph, only_computed=True)
+    graph = verified("narrow storage", graph, narrowed(graph))
     graph = verified("fusion", graph, fused(graph, _takes_epilogue), removes=is_fusible)
     planner = _Planner(graph, Schedule(threads), fast_paths)
     planner.plan(graph, layouts, at.FIRST_ARRAY)
@@ -114,7 +123,8 @@ def _kind(operand: Value, product: Value) -> str | None:
 def _takes_epilogue(value: Value, operands: Sequence[Value], result: Value) -> bool:
     if not isinstance(value.op, (Convolve, Product)) or isinstance(result.op, Reduce):
         return False
-    alike = (value.shape, value.dtype) == (result.shape, result.dtype)
+    narrows = result.dtype == HALF and value.dtype == FLOAT and is_direct(value)
+    alike = value.shape == result.shape and (value.dtype == result.dtype or narrows)
     return alike and all(_kind(operand, value) for operand in operands)
 
 
@@ -335,7 +345,7 @@ class _Planner(BasePlanner):
     def product(self, value: Value, op: Fused) -> Buffer:
         assert isinstance(op.first, (Convolve, Product))
         arguments, operands = value.inputs[: op.arity], value.inputs[op.arity :]
-        bare = Value(op.first, arguments, value.shape, value.dtype)
+        bare = op.first(*arguments)
         order = channels_last(value.ndim) if isinstance(op.first, Convolve) else None
         kinds = tuple(_kind(x, bare) or "" for x in operands)
         words: list[Buffer | int] = []

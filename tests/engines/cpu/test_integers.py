@@ -106,3 +106,30 @@ def test_a_cast_to_float16_is_never_skipped():
     casts = [L.CastLayer(dtype=name) for name in ("float16", "float32")]
     x = images(3, 40)
     np.testing.assert_array_equal(L.PipelineNetwork(layers=casts)(x), x.astype(np.float16))
+
+
+def expansion(activation, bands, **fields):
+    layers = [
+        L.ConvolutionLayer(bands=bands, window=1, activation=activation),
+        L.ConvolutionLayer(bands=bands, groups=bands, padding=1, **{"window": 3} | fields),
+    ]
+    return L.PipelineNetwork(layers=layers, precision="Half", output_precision="Float")
+
+
+@pytest.mark.parametrize(("bands", "fields"), [(96, {}), (37, {"stride": 2})])
+def test_a_depthwise_convolution_reads_float16_from_the_product_before_it(bands, fields):
+    x = images(2, 24, 9, 11)
+    x[1, 0, 4, 4] = np.nan
+    model = expansion("ReLU", bands, **fields).initialized(0, x.shape[1:])
+    assert any("convolution 1x1" in step and step.endswith("cast") for step in steps(model, x))
+    y, expected = model.compile("cpu")(x), model.compile("reference")(x)
+    np.testing.assert_array_equal(np.isnan(y), np.isnan(expected))
+    assert relative(np.nan_to_num(y), np.nan_to_num(expected)) < 1e-3
+
+
+def test_squares_reach_a_depthwise_convolution_unrounded():
+    x = 1000 * images(1, 24, 9, 11)
+    model = expansion("Square", 32).initialized(0, x.shape[1:])
+    assert (
+        relative(model.compile("cpu")(x), model.compile("reference", precision="Double")(x)) < 2e-3
+    )

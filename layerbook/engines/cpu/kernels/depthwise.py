@@ -4,6 +4,8 @@ from functools import reduce
 from operator import add
 from typing import Any
 
+import numpy as np
+
 from layerbook.engines.cpu import target
 from layerbook.engines.cpu.arguments import DEPTHWISE_PIXELS, WORD, Depthwise
 from layerbook.engines.cpu.kernels.bridge import Kernel, inline, kernel, reader, span, traced
@@ -23,12 +25,18 @@ _STRIP, _BLOCK = 8, 12  # rows, and vectors of channels
 
 
 def depthwise(
-    size: int, stride: int, dilation: int, expression: FusedExpression, kinds: tuple[str, ...]
+    source: str,
+    size: int,
+    stride: int,
+    dilation: int,
+    expression: FusedExpression,
+    kinds: tuple[str, ...],
 ) -> Kernel:
     """A kernel specialised for this filter width and horizontal stride and dilation."""
     epilogue = EpilogueEmitter(expression, kinds)
     dtype, open_operands = epilogue.dtype, epilogue.open
     read, lanes = reader(Depthwise, dtype), target.lanes(dtype)
+    stored = np.dtype(source)
     zeros = traced(lambda: (splat(0, dtype, lanes),) * DEPTHWISE_PIXELS)
     meetings = sorted(
         (p * stride + t * dilation, p, t) for p in range(DEPTHWISE_PIXELS) for t in range(size)
@@ -40,12 +48,12 @@ def depthwise(
     def locate(x: Any, image: Vector, row: Vector, left: Vector, elements: Pointer) -> None:
         """Store the addresses of one row of a tile's input pixels, once for all channels."""
         p = x.pixels
-        start = (p.data + (image * p.image + row * p.row)).address()
+        start = p.data.address() + (image * p.image + row * p.row) * stored.itemsize
         for i in range(0, len(columns), at_once):
             some = (columns[i:] + columns[-1:] * at_once)[:at_once]
             column = Vector(llvm_type(WORD, at_once)(some), WORD, at_once) + (left - x.left)
             outside = (column < 0) | (column >= p.width)
-            address = column * (p.column * dtype.itemsize) + start
+            address = column * (p.column * stored.itemsize) + start
             (elements + i).store(where(outside, x.zeros.address(), address))
 
     @traced
@@ -56,9 +64,8 @@ def depthwise(
         sums, loaded = list(sums), {}
         for column, pixel, tap in meetings:
             if column not in loaded:
-                loaded[column] = (
-                    Pointer.at(elements[columns.index(column)], dtype) + channel
-                ).load(lanes)
+                pixel_at = Pointer.at(elements[columns.index(column)], stored)
+                loaded[column] = (pixel_at + channel).load(lanes).cast(dtype)
             sums[pixel] = loaded[column] * taps[tap] + sums[pixel]
         return tuple(sums)
 

@@ -42,7 +42,7 @@ class EpilogueEmitter:
     """
 
     def __init__(self, expression: FusedExpression, kinds: tuple[str, ...]) -> None:
-        self.expression, self.kinds, self.dtype = expression, kinds, np.dtype(expression.dtype)
+        self.expression, self.kinds, self.dtype = expression, kinds, np.dtype(expression.inputs[0])
         self.open = traced(self._open)
 
     def _open(self, out: Destination, bases: Vector) -> tuple[Any, ...]:

@@ -5,6 +5,8 @@ from functools import cache, partial
 from itertools import chain
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from layerbook.engines.cpu import target
 from layerbook.engines.cpu.arguments import PLACES, Gemm
 from layerbook.engines.cpu.kernels import integers, pairing
@@ -114,7 +116,7 @@ def gemm(
         _method(variant),
         variant == PAIRED,
     )
-    dtype, open_operands = epilogue.dtype, epilogue.open
+    dtype, stored, open_operands = epilogue.dtype, np.dtype(expression.dtype), epilogue.open
     read, line = reader(Gemm, dtype), _LINE // dtype.itemsize
     lanes = _LINE // dtype.itemsize if paired else target.lanes(dtype)
     height, terms, trailer, prepare = variant.rows, variant.words, variant.trailer, method.prepare
@@ -143,7 +145,7 @@ def gemm(
 
     @traced
     def write(sums: Any, out: Pointer, operands: Any, places: Pointer, at: Any) -> None:
-        column, channel, left = at
+        (column, channel, left), out = at, Pointer.at(out.address(), stored)
         here, side_input = (
             [places[PLACES * r + which] + column for r in range(height)] for which in (1, 2)
         )
@@ -167,9 +169,11 @@ def gemm(
     @traced
     def expect(out: Pointer, operands: Any, places: Pointer, column: Vector) -> None:
         """Prefetch the output and the epilogue operands that `write` will touch."""
+        out = Pointer.at(out.address(), stored)
         for r in range(height):
-            for c in range(0, width, line):
+            for c in range(0, width, _LINE // stored.itemsize):
                 (out + places[PLACES * r + 1] + column + c).prefetch()
+            for c in range(0, width, line):
                 epilogue.prefetch(operands, places[PLACES * r + 2] + column + c)
 
     @kernel
