@@ -26,8 +26,10 @@ from layerbook.engines.cpu.kernels.bridge import (
 from layerbook.engines.cpu.kernels.pointers import Pointer
 from layerbook.engines.cpu.kernels.vectors import Vector, builder, call
 
-_SPINS_PER_YIELD = 256  # a few microseconds; then a thread that shares this core gets a turn
-_SPINS_AWAKE = 64 * _SPINS_PER_YIELD  # under a millisecond, which spans the gap between calls
+# A yield gives a busy neighbour the core for milliseconds. So the first comes only after a wait that
+# is longer than most work items, which suggests that the awaited thread is not running.
+_SPINS_BEFORE_YIELD, _SPINS_PER_YIELD = 4096, 256
+_SPINS_AWAKE = 16384  # under a millisecond, which spans the gap between calls
 _PATIENCE = 64  # spins before a thread of a team does the work that another has not begun
 
 _words = traced(lambda address: Pointer.at(address, WORD))
@@ -71,7 +73,7 @@ def _ticks() -> Vector:
 
 @inline
 def _yields(spins: int) -> bool:
-    return spins % _SPINS_PER_YIELD == _SPINS_PER_YIELD - 1
+    return spins >= _SPINS_BEFORE_YIELD and spins % _SPINS_PER_YIELD == 0
 
 
 @inline
