@@ -25,7 +25,7 @@ from layerbook.engines.cpu.variants import Variant
 from layerbook.ops.graph import FLOAT, Array
 
 # Terms in a pass. Of more, int16 would keep fewer bits than float16 does.
-_MOST_TERMS = {16: 512, 8: 1024}
+_MOST_TERMS = {16: 768, 8: 1024}
 _IGNORED = 2.0**-10  # relative to an output's typical weight; one in 1,300 trained ones is smaller
 
 
