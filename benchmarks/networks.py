@@ -183,7 +183,9 @@ def main():
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 16])
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--keep", metavar="FOLDER", help="keep the exports there, and reuse them")
-    arguments, contest = parser.parse_args(), Contest()
+    parser.add_argument("--rounds", type=int, default=9)
+    arguments = parser.parse_args()
+    contest = Contest(arguments.rounds)
     sides = dict.fromkeys(arguments.models, 224) | (OTHERS if arguments.others else {})
 
     print(f"{target.describe()}; {THREADS} threads\n")
