@@ -145,7 +145,9 @@ def _algorithm(
         # With few tiles the cost is fetching the transformed weights, which grow with the tile
         # size.
         fetch = elements * channels * depth * (0.4 if weight.constant else 2) / variant.terms
-        return max(arithmetic, fetch) + 0.25 * min(arithmetic, fetch) + transforms
+        # Int8's rival is a direct sum with an eighth of the bytes, so little fetching is hidden.
+        exposed = 1 if size > 1 and bits < TILE_BITS else 0.25
+        return max(arithmetic, fetch) + exposed * min(arithmetic, fetch) + transforms
 
     costs: dict[Algorithm, float] = {
         "direct": cycles(1, 9),
@@ -228,7 +230,7 @@ def _convolve(
         algorithm, scaled = _algorithm(x, weight, windows, fast_paths, bits), None
         unpacked = weight
         if "winograd" in algorithm and weight.constant:
-            if (checked := derived(weight, tileable)) is None:
+            if (checked := derived(weight, tileable, bits)) is None:
                 algorithm = "direct"
             else:
                 unpacked = constant(checked)

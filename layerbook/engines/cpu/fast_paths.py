@@ -120,11 +120,12 @@ def has_whole_column(matrix: Array) -> bool:
     return bool(((units == np.rint(units)).all(0) & (largest > 0)).any())
 
 
-def tileable(weight: Array) -> Array | None:
+def tileable(weight: Array, bits: int) -> Array | None:
     """A view of (out, in, 3, 3) weights if they suit Winograd convolution, else None.
 
     Every filter must use nearly all of its window. Then a pixel's outputs are all large or all
-    small together, which the kernel's accuracy check on each tile relies on.
+    small together, which the kernel's accuracy check on each tile relies on. Int8 is exempt: its
+    rounding makes many weights 0, and already errs in proportion to a window's largest input.
     """
     size, filters = np.abs(weight), weight.reshape(len(weight), -1)
     with np.errstate(all="ignore"):
@@ -135,6 +136,6 @@ def tileable(weight: Array) -> Array | None:
         negligible = np.count_nonzero(size < _NEGLIGIBLE * usual[..., None, None], (1, 2, 3))
         is_pruned = negligible.max() > _MOST_NEGLIGIBLE * filters.shape[1]
         is_nearly_identity = (2 * size.max((1, 2, 3)) > sums.sum(1)).any()
-        if is_pruned or is_nearly_identity or has_whole_column(filters.T):
+        if bits > 8 and (is_pruned or is_nearly_identity or has_whole_column(filters.T)):
             return None
     return np.require(weight, requirements="A").view() if np.isfinite(sums).all() else None

@@ -75,8 +75,11 @@ class Integers:
         return len(self.runs.passes)
 
 
-def in_integers(weights: Array, variant: Variant, width: int) -> Integers | None:
-    """Pack (groups, taps, channels, columns), or None if rounding would often be inaccurate."""
+def in_integers(weights: Array, variant: Variant, width: int, bits: int) -> Integers | None:
+    """Pack (groups, taps, channels, columns), or None if rounding would often be inaccurate.
+
+    A layer of 8 `bits` allows errors in proportion to its largest input, even one that is ignored.
+    """
     groups, taps, channels, columns = weights.shape
     runs, count = Runs(taps, channels, variant), ceil(columns / width)
     height = sum(runs.words(each) + variant.trailer for each in runs.passes)
@@ -92,7 +95,7 @@ def in_integers(weights: Array, variant: Variant, width: int) -> Integers | None
         factors[group], start = 1, 0
         if variant.bits == 16:
             with np.errstate(all="ignore"):
-                if has_whole_column(b):
+                if bits > 8 and has_whole_column(b):
                     return None
                 factors[group] = balancing.sizes(b)[0]
                 b *= balancing.inverse(factors[group])[:, None]
@@ -103,6 +106,7 @@ def in_integers(weights: Array, variant: Variant, width: int) -> Integers | None
             scales = largest / np.float32(127)
             if variant.bits == 16:
                 scales, ignored = _measured(taken)
+                ignored *= bits > 8
                 if balancing.is_pruned(ignored, len(taken)):
                     return None
                 spread = int((sqrt(ignored) + 0.5) * SPREAD_UNIT) if ignored else 0

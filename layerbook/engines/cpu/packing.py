@@ -90,13 +90,16 @@ def variant_width(variant: Variant, columns: int) -> int:
     return PAIRED_WIDTH if variant == PAIRED else panel_width(columns, FLOAT)
 
 
-def packed_weights(b: Value, bits: int, may_pair: bool) -> tuple[Value, Scaled | None]:
+def packed_weights(
+    b: Value, bits: int, may_pair: bool, least_bits: int = 8
+) -> tuple[Value, Scaled | None]:
     """Pack (groups, taps, channels, columns) as (panels, None) or as (factors, scaled weights)."""
     if b.constant and b.dtype == FLOAT:
         _, taps, channels, columns = b.shape
-        variant, scaled = best_variant(taps, channels, columns, bits, may_pair), None
+        variant = best_variant(taps, channels, columns, max(bits, least_bits), may_pair)
+        scaled = None
         if variant.instruction:
-            scaled = derived(b, in_integers, variant, variant_width(variant, columns))
+            scaled = derived(b, in_integers, variant, variant_width(variant, columns), bits)
             variant = best_variant(taps, channels, columns, 32, may_pair)
         if found := scaled or (derived(b, paired) if variant == PAIRED else None):
             return constant(found.factors), found
@@ -111,9 +114,7 @@ def packed_tiles(b: Value, algorithm: Algorithm, bits: int) -> tuple[Value, Scal
         # In float32 the last bits would depend on how many threads NumPy's BLAS has.
         taps = cast(reshape(b, (9, b.size // 9)), DOUBLE)
         tiles = cast(MatMul()(cast(transform, DOUBLE), taps), FLOAT)
-        return packed_weights(
-            reshape(tiles, (elements, 1, *b.shape[2:])), max(bits, TILE_BITS), True
-        )
+        return packed_weights(reshape(tiles, (elements, 1, *b.shape[2:])), bits, True, TILE_BITS)
     panels = transpose(in_panels(b), (2, 1, 0, 3, 4))  # pack first, while they are smaller
     tiles = packed_product(
         transform, reshape(panels, (9, panels.size // 9)), (elements, panels.size // 9)
