@@ -77,6 +77,7 @@ class _Keys:
     def __init__(self, paths: Mapping[Variable, str], key_of: KeyOf) -> None:
         self._paths, self._key_of = paths, key_of
         self._owners: dict[tuple[int, bool], str] = {}
+        self._taken: set[str] = set()
 
     def settled(self, root: Block) -> dict[Variable, Layer]:
         parents = _parents(root)
@@ -98,11 +99,14 @@ class _Keys:
             tensor = id(getattr(layer, field)), field.startswith("running")
             key, goal = layer.weight_key(parent, path, field), wanted.get(field)
             if tensor not in self._owners:
+                if goal in self._taken:  # by another part of a parameter that the exporter cut up
+                    goal = None
                 if claim and goal and enclosing(parent, goal) == parent != goal:
                     key, stated[field] = goal, goal[len(parent) + 1 :] if parent else goal
                     changes["weight_keys"] = stated
                 if key == goal or claim == 2:
                     self._owners[tensor] = key
+                    self._taken.add(key)
             elif claim == 2 and self._owners[tensor] != key:
                 changes[field] = Shared(self._owners[tensor])
         return layer.replace(**changes) if changes else layer

@@ -279,3 +279,17 @@ def test_a_key_padding_mask_is_a_mask_of_keys():
     (layer,) = (each for each in leaves(model) if isinstance(each, L.AttentionLayer))
     assert (layer.mask, layer.bias) == ("Keys", False)
     assert_same(model, lambda x: [module(torch.tensor(x)).detach().numpy()], noise(3, 5, 4))
+
+
+def test_two_parts_of_one_parameter_get_a_key_each(tmp_path):
+    def forward(self, x):
+        return torch.cat([self.table[:, :1], x, self.table[:, 1:]], 1)
+
+    module = Calling(forward, table=nn.Parameter(torch.randn(1, 4, 4)))
+    module = Calling(lambda self, x: self.inner(x), inner=module).eval()
+    with warnings.catch_warnings(action="ignore"):
+        options = {"dynamic_shapes": [({1: torch.export.Dim.DYNAMIC},)], "verbose": False}
+        torch.onnx.export(module, (torch.randn(1, 6, 4),), tmp_path / "model.onnx", **options)
+    model = lb.load(tmp_path / "model.onnx")
+    assert sum(np.size(x) for x in model.parameters().values()) == 16
+    assert_same(model, lambda x: [module(torch.tensor(x)).detach().numpy()], noise(1, 7, 4))
