@@ -23,12 +23,13 @@ from layerbook.engines.cpu.gemm import (
 from layerbook.engines.cpu.ops import Convolve
 from layerbook.engines.cpu.packing import TILE_BITS, best_variant, variant_width
 from layerbook.engines.cpu.schedule import WORK_ITEMS_PER_THREAD, KernelCall, Schedule
-from layerbook.engines.cpu.variants import PLAIN
+from layerbook.engines.cpu.variants import PLAIN, Variant
 from layerbook.ops.graph import FLOAT, INDEX
 from layerbook.ops.windows import Sliding, down_and_across
 
 _TILES_BYTES = 1 << 19  # cache budget for tiles between Winograd's input and output transforms
 _SAVINGS = {"winograd2": 36 / 16, "winograd4": 144 / 36}
+_INTEGER_CAUTION = 3
 _FALLBACK_WIDTH = at.FALLBACK_VECTORS * target.lanes(FLOAT)
 _FALLBACK_TILES = 16  # the least per work item, since one with any work reads every weight
 
@@ -68,6 +69,11 @@ def convolve(
             _load_alternatives(x.shape[1], out.shape[1], epilogue, fixed, part.bits)
 
 
+def _caution(variant: Variant) -> int:
+    """With int16, a pixel that is only a few times smaller than its tile errs more than float16."""
+    return _INTEGER_CAUTION if variant.instruction else 1
+
+
 def _load_alternatives(
     depth: int, channels: int, epilogue: Epilogue, fixed: bool, bits: int
 ) -> None:
@@ -78,7 +84,9 @@ def _load_alternatives(
         library.address("gemm.gemm", width, variant, tail.expression, tail.kinds)
     for size in 2, 4:
         library.address("winograd.to_tiles", FLOAT.name, size)
-        library.address("winograd.from_tiles", size, epilogue.expression, epilogue.kinds)
+        library.address(
+            "winograd.from_tiles", size, _caution(variant), epilogue.expression, epilogue.kinds
+        )
     library.address("gemm.gemm", _FALLBACK_WIDTH, PLAIN, plain(FLOAT), ())
     library.address("fallback.fallback", epilogue.expression, epilogue.kinds)
 
@@ -198,7 +206,8 @@ def _winograd(
     first = KernelCall(("winograd.to_tiles", dtype.name, size), to_tiles)
     from_tiles = at.FromTiles(after, out)
     last = KernelCall(
-        ("winograd.from_tiles", size, epilogue.expression, epilogue.kinds), from_tiles
+        ("winograd.from_tiles", size, _caution(b.variant), epilogue.expression, epilogue.kinds),
+        from_tiles,
     )
 
     bare, layout = Epilogue(plain(dtype)), at.Groups(elements, before.element, after.element, 0)

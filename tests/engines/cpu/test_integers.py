@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis.strategies import integers
 
 from layerbook import layers as L
@@ -50,6 +50,7 @@ def test_convolutions_of_every_shape(precision, bands, fields):
 
 @settings(max_examples=120)
 @given(integers(0, 2**32))
+@example(345)  # a pixel that is a few times smaller than the rest of its tile
 def test_half_is_accurate_to_the_size_of_each_result_s_own_terms(seed):
     """Rounding to float16 three times could err by 1.5e-3 of that."""
     _, x, weight = case(seed)

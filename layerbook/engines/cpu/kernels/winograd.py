@@ -152,20 +152,23 @@ def to_tiles(dtype_name: str, size: int) -> Kernel:
     return run
 
 
-def from_tiles(size: int, expression: FusedExpression, kinds: tuple[str, ...]) -> Kernel:
+def from_tiles(
+    size: int, caution: int, expression: FusedExpression, kinds: tuple[str, ...]
+) -> Kernel:
     """The output transform and epilogue. It also marks the tiles that are inaccurate.
 
     A tile is inaccurate if it is not finite, or if one pixel is far smaller than the rest. Each
     result errs by up to about 1e-6 of its channel's mean magnitude in the tile. Single results fall
     far below that mean by cancellation, which direct convolution would get no better. But when a
     whole vector of channels is small, that pixel's inputs are small, and it deserves more accuracy.
+    `caution` raises the threshold for that, where the products are coarser than float32's.
     """
     epilogue, side = EpilogueEmitter(expression, kinds), size + 2
     dtype, open_operands = epilogue.dtype, epilogue.open
     read, lanes = reader(FromTiles, dtype), target.lanes(dtype)
 
     # Fewer lanes are more often all small by chance, so their threshold is lower.
-    dwarfed = lanes / 128 / size**2  # relative to the sum of the tile's magnitudes
+    dwarfed = caution * lanes / 128 / size**2  # relative to the sum of the tile's magnitudes
 
     def results(
         t: Any, tile: Any, channel: Vector
