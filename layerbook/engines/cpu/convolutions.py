@@ -29,7 +29,7 @@ from layerbook.ops.windows import Sliding, down_and_across
 
 _TILES_BYTES = 1 << 19  # cache budget for tiles between Winograd's input and output transforms
 _SAVINGS = {"winograd2": 36 / 16, "winograd4": 144 / 36}
-_INTEGER_CAUTION = 3
+_INTEGER_CAUTION = 48 // target.lanes(FLOAT)  # the same threshold for AVX2 as for AVX-512
 _FALLBACK_WIDTH = at.FALLBACK_VECTORS * target.lanes(FLOAT)
 _FALLBACK_TILES = 16  # the least per work item, since one with any work reads every weight
 
