@@ -98,6 +98,6 @@ class BasePlanner(ABC):
         return x
 
 
-def batch_first(x: Buffer) -> list[int]:
-    """The buffer's axis order, with the batch axis moved outermost."""
-    return sorted(x.order, key=bool)
+def batch_first(x: Buffer, axes: int = 1) -> list[int]:
+    """The buffer's axis order, with this many leading axes moved outermost."""
+    return sorted(x.order, key=lambda axis: min(axis, axes))

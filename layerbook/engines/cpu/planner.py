@@ -38,7 +38,7 @@ from layerbook.engines.cpu.relaxing import narrowed, relaxed
 from layerbook.engines.cpu.rows import EachRow, by_row, each_row
 from layerbook.engines.cpu.schedule import KernelCall, PlanTable, Schedule
 from layerbook.engines.cpu.slicing import EachSlice, Result, sliced
-from layerbook.engines.planning import BasePlanner
+from layerbook.engines.planning import BasePlanner, batch_first
 from layerbook.errors import DeviceError
 from layerbook.ops.activations import Activation, sigmoid
 from layerbook.ops.attention import Attention
@@ -126,11 +126,6 @@ def _takes_epilogue(value: Value, operands: Sequence[Value], result: Value) -> b
     narrows = result.dtype == HALF and value.dtype == FLOAT and is_direct(value)
     alike = value.shape == result.shape and (value.dtype == result.dtype or narrows)
     return alike and all(_kind(operand, value) for operand in operands)
-
-
-def _outermost(x: Buffer, axes: int) -> list[int]:
-    """The buffer's axis order, with its first axes moved outermost."""
-    return [*range(axes), *(axis for axis in x.order if axis >= axes)]
 
 
 def _is_global_average(value: Value) -> bool:
@@ -282,7 +277,7 @@ class _Planner(BasePlanner):
             self.inner_plans[key] = inner, parts, inner.plan_table(len(inputs) + len(parts))
         inner, parts, layout = self.inner_plans[key]
         self.slices[value] = [
-            Buffer.new(op.whole(y.shape), y.dtype, _outermost(y, len(op.counts))) for y in parts
+            Buffer.new(op.whole(y.shape), y.dtype, batch_first(y, len(op.counts))) for y in parts
         ]
         arrays: list[Any] = []
         shapes = [x.shape for x in op.graph.inputs] + [y.shape for y in parts]
