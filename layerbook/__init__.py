@@ -12,7 +12,7 @@ from layerbook.layers.lowering import Scope
 from layerbook.serialization import load, save
 from layerbook.serialization.pytorch import from_torch
 from layerbook.tensor import Tensor
-from layerbook.training import fit
+from layerbook.training import History, Trainer, fit
 
 if TYPE_CHECKING:
     from layerbook.inference import run
@@ -34,12 +34,14 @@ __all__ = [
     "DeviceError",
     "FormatError",
     "Gradients",
+    "History",
     "Layer",
     "LayerbookError",
     "Scope",
     "ShapeError",
     "Shared",
     "Tensor",
+    "Trainer",
     "Weight",
     "WeightsError",
     "fit",

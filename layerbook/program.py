@@ -110,7 +110,7 @@ class Program:
         self.variables = {
             k: slot.value for k, slot in trace.slots.items() if not slot.value.constant
         }
-        self.updates = trace.updates if call.variable else {}
+        self.updates = {k: x for k, x in trace.updates.items() if k in self.variables}
         exact = trace.exact_inputs
         self.data = [exact.get(x, x) for x in self.data]
         draws = [trace.draws[path] for path in self.paths.values()]

@@ -65,7 +65,7 @@ class Trace:
     precision: DType | None = None  # overrides that of every layer
     is_int8: bool = False  # whether that is Int8, which is Half but for the products of weights
     supplied: frozenset[str] = frozenset()  # paths of the layers whose draws the caller gives
-    variable: bool = False  # whether weights are inputs of the graph, not constants
+    variable: bool = False  # whether weights are inputs of the graph; frozen ones never are
     # For each float input that stands for an array of integers, that array in its own type.
     given: Mapping[Value, Value] = field(default_factory=dict)
 
@@ -252,12 +252,13 @@ class Scope:
                 "owner, or else neither may have one"
             )
         if key not in trace.slots:
+            frozen = tree.holders[key] in tree.frozen
             if not isinstance(held, Tensor):
                 value = placeholder(shape, self.dtype)
             elif is_float((value := constant(held.array)).dtype):
                 wide = promoted(float_type(value.dtype), self.dtype)
-                value = placeholder(value.shape, wide) if trace.variable else cast(value, wide)
-            frozen = tree.holders[key] in tree.frozen
+                varies = trace.variable and not frozen
+                value = placeholder(value.shape, wide) if varies else cast(value, wide)
             trace.slots[key] = Slot(
                 value, initial, trainable and not frozen and is_float(value.dtype)
             )

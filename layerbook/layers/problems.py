@@ -1,13 +1,16 @@
 """Pydantic's findings as lines that a person can act on: where, what, and the nearest spelling."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from layerbook.errors import LayerbookError
 from layerbook.jsontext import json_path
 from layerbook.layers import other_names
 from layerbook.layers.fields import choices
+
+AnyRecord = TypeVar("AnyRecord", bound=BaseModel)
 
 _MOST_HINTS = 100  # looking for near spellings is slow, and nobody reads past this many
 _JSON_WORDS = {"tuple": "list", "dictionary or instance of": "JSON object for a"}
@@ -44,6 +47,14 @@ def problems(
         layer = f" (layer {name})" if name else ""
         lines += (f"{json_path(place)}: {m}{layer}".removeprefix(": ") for m in message.split("\n"))
     return lines
+
+
+def validated(kind: type[AnyRecord], given: Mapping[str, Any]) -> AnyRecord:
+    """A record of settings from a function's arguments, or an error that lists their mistakes."""
+    try:
+        return kind(**given)
+    except ValidationError as error:
+        raise LayerbookError("\n".join(problems(error, given, kind, {}))) from None
 
 
 def _translated(field: str, given: Any, classes: Mapping[str, type[BaseModel]]) -> str | None:

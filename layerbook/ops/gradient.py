@@ -25,7 +25,7 @@ def differentiate(graph: Graph, outputs: int, variables: Sequence[Value]) -> tup
 
     The backward graph takes what the forward graph saved, then the outputs' gradients.
     """
-    graph = verified("choosing what to differentiate", graph, graph.rewritten(_differentiable))
+    graph = verified("choosing what to differentiate", graph, _with_rules(graph, variables))
     ends = graph.outputs[:outputs]
     seeds = tuple(placeholder(y.shape, y.dtype) for y in ends)
     gradients = _gradients(ends, seeds, variables)
@@ -53,6 +53,19 @@ def pulled_back(
     *variables, seed = stand_ins
     y = substituted(function(*variables), variables, _differentiable)
     return replayed(_gradients([y], [seed], variables), dict(zip(stand_ins, (*inputs, dy))))
+
+
+def _with_rules(graph: Graph, variables: Sequence[Value]) -> Graph:
+    """What depends on no variable, such as a frozen backbone, stays as it is in inference."""
+    varying, new = set(variables), dict[Value, Value]()
+    for old in graph.values:
+        if not varying.isdisjoint(old.inputs):
+            varying.add(old)
+            value = rebuilt(old, new)
+            with made_by(old.origin):
+                other = _differentiable(value)
+            new[old] = value if other is None else other
+    return graph.replaced(new)
 
 
 def _differentiable(value: Value) -> Value | None:

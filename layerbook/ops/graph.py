@@ -290,6 +290,9 @@ class Graph:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     saved: tuple[Value, ...] = ()
+    learns: bool = False
+    """Whether this is half of a step of training. Its rounding is lost in the noise of minibatches,
+    and the backward half's outputs are the next step's inputs, so they stay on the device."""
 
     @property
     def results(self) -> tuple[Value, ...]:
@@ -332,7 +335,7 @@ class Graph:
         if not new:
             return self
         outputs, saved = (tuple(map(new.get, part, part)) for part in (self.outputs, self.saved))
-        return Graph(self.inputs, outputs, saved)
+        return Graph(self.inputs, outputs, saved, self.learns)
 
 
 def rebuilt(value: Value, new: dict[Value, Value]) -> Value:

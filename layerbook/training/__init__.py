@@ -1,5 +1,7 @@
-"""Training: the loop in `fitting`, and the choice of its loss in `objective`."""
+"""Training: `Trainer` takes one step, and `fit` runs the loop around it."""
 
 from layerbook.training.fitting import fit
+from layerbook.training.history import Epoch, History
+from layerbook.training.trainer import Trainer
 
-__all__ = ["fit"]
+__all__ = ["Epoch", "History", "Trainer", "fit"]

@@ -1,9 +1,10 @@
 """The loss that suits a model and its targets, and what the trained outputs then mean."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from math import inf, prod
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -13,46 +14,63 @@ from layerbook.layers.ending import Meaning, class_count
 from layerbook.layers.fields import Scores
 from layerbook.layers.loss import BINARY, CATEGORICAL
 from layerbook.layers.lowering import Trace
-from layerbook.layers.tree import Tree
-from layerbook.ops.graph import FLOAT, Array, Shape, placeholder
+from layerbook.ops.graph import Array, Shape
 from layerbook.ops.probabilities import logits_of
+
+# Each of the default losses takes all the targets that those before it take.
+_BY_GENERALITY = "CrossEntropy", "BinaryCrossEntropy", "MeanSquare"
 
 
 class Objective(NamedTuple):
     loss: Layer
-    targets: Array
-    """In the shape that the loss takes."""
+    prepare: Callable[[Array], Array]
+    """Gives a batch's targets the shape that the loss takes. Raises if they do not suit it."""
     scores: Scores | None
     outdated: Collection[str]
     """The paths of the layers whose `scores` training makes out of date."""
 
 
-def objective_for(
-    model: Layer, shapes: list[Shape], targets: Array, loss: str | Layer | None
-) -> Objective:
-    """`shapes` are those of a batch of each input, and `loss` is what `fit` was given."""
-    trace = Trace(Tree(model))
-    outputs = trace.lower([placeholder(shape, FLOAT) for shape in shapes], FLOAT)
-    head = _Head.of(trace)
-    if isinstance(loss, Layer) and type(loss) is not LossLayer:
-        if targets.ndim == 1 and len(outputs) == 1 and head.shape == (1,):
-            targets = targets[:, None]
-        shown = _shown_scores(head, targets) if len(outputs) == 1 else None
-        return Objective(loss, targets, _kept_scores(head, targets) or shown, head.stated_at)
-    if len(outputs) != 1:
-        raise LayerbookError(
-            f"the model has {len(outputs)} outputs, so loss must be a layer that takes them all "
-            "and then the target"
-        )
+def own_objective(trace: Trace, targets: Sequence[Array], loss: Layer) -> Objective:
+    """For a user's layer, which takes all of a lowered model's outputs and then the targets."""
+    head, is_single = _Head.of(trace, 0), len(trace.outputs) == len(targets) == 1
+
+    def prepare(y: Array) -> Array:
+        return y[:, None] if y.ndim == 1 and is_single and head.shape == (1,) else y
+
+    if not targets:
+        return Objective(loss, prepare, head.scores, ())
+    first = prepare(targets[0])
+    shown = _shown_scores(head, first) if is_single else None
+    return Objective(loss, prepare, _kept_scores(head, first) or shown, head.stated_at)
+
+
+def objective_for(trace: Trace, output: int, targets: Array, loss: Any) -> Objective:
+    """For one output of a lowered model. `loss` is a LossLayer, one of its modes, or None."""
+    head = _Head.of(trace, output)
     targets = _shaped(targets, head)
     chosen = loss if isinstance(loss, LossLayer) else _named(loss, head, targets)
+    default = chosen.mode if loss is None else None
     chosen = chosen.replace(mode=_mode_for_head(chosen.mode, head))
-    if chosen.mode != "MeanSquare" and _are_indices(targets, head):
+    prepare = partial(_prepared, head, chosen.mode, default)
+    prepare(targets)
+    return Objective(chosen, prepare, _scores(chosen.mode, head, targets), head.stated_at)
+
+
+def _prepared(head: "_Head", mode: str, default: str | None, targets: Array) -> Array:
+    targets = _shaped(targets, head)
+    if mode != "MeanSquare" and _are_indices(targets, head):
         _check_indices(targets, head.classes)
-    elif chosen.mode in BINARY:
+        return targets
+    if default in _BY_GENERALITY[:-1]:
+        needed = _default(head, targets)
+        if _BY_GENERALITY.index(needed) > _BY_GENERALITY.index(default):
+            raise LayerbookError(
+                f"the first targets suited {default}, and these suit {needed}; name the loss"
+            )
+    if mode in BINARY:
         rule = "BinaryCrossEntropy needs targets from 0 to 1"
         _require((targets >= 0) & (targets <= 1), targets, rule)
-    return Objective(chosen, targets, _scores(chosen.mode, head, targets), head.stated_at)
+    return targets
 
 
 @dataclass(frozen=True)
@@ -71,7 +89,8 @@ class _Head:
     stated_at: Collection[str]
 
     @classmethod
-    def of(cls, trace: Trace) -> Self:
+    def of(cls, trace: Trace, output: int) -> Self:
+        trace = replace(trace, outputs=trace.outputs[output:])
         y, (scores, stated, found) = trace.outputs[0], Meaning.of(trace, training=True)
         kinds = found.is_probability, logits_of(y) is not None
         scores = "Logits" if scores == "LogProbabilities" else scores

@@ -106,9 +106,7 @@ def sliced(graph: Graph, threads: int) -> Graph:
     for value in sums:
         with made_by(value.origin):
             new[value] = value.op(argument(value.inputs[0], True))
-    inner = Graph(
-        tuple(arguments.values()), *(tuple(new[x] for x in xs) for xs in (outputs, saved))
-    )
+    inner = Graph(tuple(arguments.values()), tuple(outputs), tuple(saved)).replaced(new)
     op = EachSlice(inner, (batch // size,))
     with made_by(f"up to {list(inside)[-1].origin}"):
         each = op(*(x for x, _ in arguments))

@@ -64,6 +64,8 @@ class GpuPlan:
 
     def __init__(self, engine: GpuEngine, graph: Graph, forward: "GpuPlan | None") -> None:
         self._engine, self._outputs, self._saved = engine, len(graph.outputs), graph.saved
+        stays = graph.learns and forward is not None
+        self._as_output = engine.runtime.as_state if stays else engine.runtime.as_output
         library = engine.library
         saved = forward._saved if forward else ()
         stored = forward._results[forward._outputs :] if forward else []
@@ -110,7 +112,7 @@ class GpuPlan:
                 finally:
                     engine.last_event = runtime.record_event()
             for i, x in enumerate(self._results[: self._outputs]):
-                results[i] = runtime.as_output(results[i], x.shape, x.dtype)
+                results[i] = self._as_output(results[i], x.shape, x.dtype)
         return results
 
     def release(self) -> None:

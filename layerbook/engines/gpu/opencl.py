@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from math import prod
 from threading import Lock
 from typing import Any
@@ -20,6 +21,23 @@ def ranked_devices(cl: Any) -> list[Any]:
     rank = {kinds.GPU: 0, kinds.ACCELERATOR: 1, kinds.CPU: 2}
     found = [device for platform in cl.get_platforms() for device in platform.get_devices()]
     return sorted(found, key=lambda device: rank.get(device.type & ~kinds.DEFAULT, 3))
+
+
+@dataclass(frozen=True)
+class DeviceArray:
+    """An array in OpenCL's memory, which is copied out only when NumPy asks for it."""
+
+    runtime: "OpenCl"
+    memory: Any
+    shape: Shape
+    dtype: DType
+
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
+        with self.runtime.active():
+            return np.asarray(self.runtime.as_output(self.memory, self.shape, self.dtype), dtype)
+
+    def astype(self, dtype: DType, copy: bool) -> Any:
+        return self if dtype == self.dtype else np.asarray(self, dtype)
 
 
 class OpenCl(Runtime):
@@ -58,10 +76,15 @@ class OpenCl(Runtime):
 
         return launch
 
-    def adopt(self, array: Any) -> Array:
-        return to_host(array)
+    def adopt(self, array: Any) -> Any:
+        return array if isinstance(array, DeviceArray) else to_host(array)
+
+    def as_state(self, memory: Any, shape: Shape, dtype: DType) -> DeviceArray:
+        return DeviceArray(self, memory, shape, dtype)
 
     def to_device(self, array: Any) -> Any:
+        if isinstance(array, DeviceArray):
+            return array.memory
         if not isinstance(array, np.ndarray):
             return array
         memory = self.empty(array.shape, array.dtype)

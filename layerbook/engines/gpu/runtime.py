@@ -114,6 +114,10 @@ class Runtime(ABC):
     def as_output(self, memory: Any, shape: Shape, dtype: DType) -> Any:
         """An output as a NumPy or CuPy array."""
 
+    def as_state(self, memory: Any, shape: Shape, dtype: DType) -> Any:
+        """An output that will be an input again, such as a weight in training. It is not copied."""
+        return self.as_output(memory, shape, dtype)
+
     # These defaults suit a runtime with one in-order queue and no graph capture.
 
     def record_event(self) -> Any:
