@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -81,6 +81,8 @@ class Gradients:
     """One for each input, in order or by name."""
     parameters: dict[str, Any]
     """By key, for every weight that training would change."""
+    inner: dict[str, Any] = field(default_factory=dict)
+    """Those of the outputs of the layers that `vjp` was asked for, by the names it was given."""
 
 
 class Backward(NamedTuple):
@@ -89,6 +91,8 @@ class Backward(NamedTuple):
     prepared: Prepared
     saved: Sequence[Any]
     gpu: bool
+    inner: dict[str, Any]
+    """The outputs of the layers that `vjp` was asked for."""
 
     def __call__(self, *output_gradients: Any) -> Gradients:
         program, engine, _, plan = self.prepared
@@ -100,10 +104,11 @@ class Backward(NamedTuple):
         else:
             results = plan([*self.saved, *self._converted(given)])
             results = [like_inputs(result, self.gpu) for result in results]
-        inputs = len(results) - len(program.trained)
+        inputs, weights = len(program.data), len(results) - len(program.trained)
         return Gradients(
             Arrays.of(results[:inputs], program.input_names),
-            dict(zip(program.trained, results[inputs:])),
+            dict(zip(program.trained, results[weights:])),
+            dict(zip(program.inner_names, results[inputs:])),
         )
 
     def _converted(self, given: Sequence[Any]) -> list[Any]:
@@ -199,13 +204,16 @@ class CompiledLayer:
         training: bool = False,
         seed: int | None = None,
         draws: Mapping[str, Any] | None = None,
+        inner: str | Sequence[str] = (),
     ) -> tuple[Any, Backward]:
         """The output, and a function from its gradient to those of the inputs and weights.
 
         One `seed` gives the same random draws on every device; without one they are fresh.
-        `draws` supplies them instead, by layer name.
+        `draws` supplies them instead, by layer name. For the layers that `inner` names, the
+        function's `inner` has their outputs, and its result's `inner` has their gradients.
         """
-        return self._run(inputs, training, seed, draws, gradients=True)
+        names = (inner,) if isinstance(inner, str) else tuple(dict.fromkeys(map(str, inner)))
+        return self._run(inputs, training, seed, draws, gradients=True, inner=names)
 
     def _run(
         self,
@@ -215,6 +223,7 @@ class CompiledLayer:
         draws: Mapping[str, Any] | None,
         gradients: bool = False,
         prepared: Prepared | None = None,
+        inner: tuple[str, ...] = (),
     ) -> tuple[Any, Backward]:
         if draws is None:
             draws = {}
@@ -227,14 +236,16 @@ class CompiledLayer:
             arrays = [numeric(x, f"input {i}") for i, x in enumerate(inputs)]
             gpu = any(map(on_gpu, arrays))
         kinds = tuple(map(_KIND, arrays))
-        prepared = prepared or self.prepared(Call(kinds, training, frozenset(draws), gradients))
+        call = Call(kinds, training, frozenset(draws), gradients, inner=inner)
+        prepared = prepared or self.prepared(call)
         program, self._engine = prepared.program, prepared.engine
         arrays += program.random_inputs(seed, draws)
         results = prepared.forward(prepared.adopted(arrays, program.graph.inputs))
         outputs, _, saved = program.split(results)
         y = [like_inputs(output, gpu) for output in outputs]
         result = y[0] if len(y) == 1 else Arrays.of(y, program.output_names)
-        return result, Backward(prepared, saved, gpu)
+        seen = {name: like_inputs(x, gpu) for name, x in program.inner_outputs(results).items()}
+        return result, Backward(prepared, saved, gpu, seen)
 
 
 def on_default_device(model: Layer) -> CompiledLayer:

@@ -13,9 +13,14 @@ from layerbook.compiled import on_default_device as on_default_device
 from layerbook.errors import ShapeError
 from layerbook.layers import shapes
 from layerbook.layers.base import REGISTRY, Layer
+from layerbook.layers.editing import cut as cut
+from layerbook.layers.editing import part as part
+from layerbook.layers.editing import with_frozen as with_frozen
+from layerbook.layers.editing import with_layers as with_layers
+from layerbook.layers.editing import with_parameters as with_parameters
 from layerbook.layers.lowering import Trace
 from layerbook.layers.problems import problems
-from layerbook.layers.tree import AnyLayer, Tree
+from layerbook.layers.tree import AnyLayer, Tree, with_weights
 from layerbook.ops.graph import FLOAT, Shape, placeholder
 
 if TYPE_CHECKING:
@@ -51,7 +56,7 @@ def initialized(model: AnyLayer, seed: int, input_shape: Sequence[Any] | None) -
             "to the model or to initialized()"
         )
     shapes.check_shapes(tree := Tree(sized), on_load=True)
-    return model.with_parameters(shapes.first_weights(tree, ports, seed))
+    return with_weights(model, shapes.first_weights(tree, ports, seed))
 
 
 def _sized(model: AnyLayer, input_shape: Sequence[Any] | None) -> AnyLayer:

@@ -33,6 +33,12 @@ class ShapeError(LayerbookError):
         return f"{self.where}: {self.args[0]}" if self.where else str(self.args[0])
 
 
+class UnknownNameError(LayerbookError, KeyError):
+    """There is no layer, input or output of some name."""
+
+    __str__ = Exception.__str__  # KeyError's would put the message in quotes
+
+
 class WeightsError(LayerbookError):
     """Weights are missing, unused, damaged or not finite."""
 

@@ -3,11 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from layerbook.errors import LayerbookError, listing, suggestion
-
-
-class UnknownNameError(LayerbookError, KeyError):
-    __str__ = Exception.__str__  # KeyError's would put the message in quotes
+from layerbook.errors import LayerbookError, UnknownNameError, listing, suggestion
 
 
 class Arrays(tuple[Any, ...]):

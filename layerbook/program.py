@@ -11,6 +11,7 @@ from layerbook.arrays import numeric, to_host
 from layerbook.errors import LayerbookError, ShapeError, WeightsError, listing
 from layerbook.layers.fields import PRECISIONS
 from layerbook.layers.lowering import Trace
+from layerbook.layers.needs import at_its_source, unneeded
 from layerbook.layers.repeats import CopyingScope
 from layerbook.layers.tree import Tap, Tree
 from layerbook.ops.elementwise import cast
@@ -41,6 +42,7 @@ class Call(NamedTuple):
     draws: frozenset[str] = frozenset()
     gradients: bool = False
     variable: bool = False  # weights arrive with each call, as in `fit`
+    inner: tuple[str, ...] = ()  # layers whose outputs are wanted too, with their gradients
 
 
 def auto_precision(tree: Tree, inputs: Sequence[DType]) -> DType:
@@ -57,23 +59,25 @@ def auto_precision(tree: Tree, inputs: Sequence[DType]) -> DType:
 class Program:
     """The graph takes data, random keys, draws and any variable weights, in that order.
 
-    It gives the outputs, the count of failures of each check, and any updated statistics.
+    It gives the outputs, the count of failures of each check, the outputs of the call's `inner`
+    layers, and any updated statistics.
     """
 
     def __init__(
         self, tree: Tree, call: Call, precision: str | None, taps: Sequence[Tap] = ()
     ) -> None:
-        if missing := tree.missing():
-            raise WeightsError(
-                f"these weights are missing: {listing(missing)}. Load a model with its weights, or "
-                "ask for random ones with initialized(seed=0) or `layerbook init`"
-            )
+        if not taps:
+            _require_weights(tree.missing())
         for i, (_, dtype) in enumerate(call.inputs):
             numeric(np.empty(0, dtype), f"input {i}")
         self.paths = {name: tree.path_of(name) for name in call.draws}
         supplied = frozenset(self.paths.values())
         forced, is_int8 = PRECISIONS.get(precision or "Auto"), precision == "Int8"
         self.trace = trace = Trace(tree, call.training, forced, is_int8, supplied, call.variable)
+        taps, watched = [at_its_source(tree, tap) for tap in taps], [*map(tree.tap, call.inner)]
+        if taps:
+            trace.skipped = unneeded(tree, [tap.path for tap in (*taps, *watched)])
+        trace.watched = frozenset(tap.path for tap in watched)
         auto = auto_precision(tree, [dtype for _, dtype in call.inputs])
         top = PRECISIONS.get(precision or tree.root.precision, auto)
         # Outside Half, a float16 input is widened first, so that its gradient cannot overflow.
@@ -87,14 +91,22 @@ class Program:
             for x, (shape, dtype) in zip(self.data, call.inputs)
             if not is_float(dtype)
         }
-        is_inference = not (call.training or call.variable or call.draws)
+        is_inference = not (call.training or call.variable or call.draws or call.inner)
         self.outputs = trace.lower(self.data, auto, CopyingScope if is_inference else None)
         trace.originals.clear()
         self.input_names = tree.root.input_names(len(self.data))
         self.output_names = tree.root.output_names(len(self.outputs))
         if taps:
+            _require_weights([key for key in tree.missing() if key in trace.slots])
             chosen = (item for tap in taps for item in tap.chosen(trace.results).items())
             self.output_names, self.outputs = zip(*chosen)
+            trace.outputs = trace.outputs or self.outputs
+        inner = {
+            name + key.removeprefix(tap.name): y
+            for name, tap in zip(call.inner, watched)
+            for key, y in tap.chosen(trace.results).items()
+        }
+        self.inner_names = tuple(inner)
         for value in ordered(self.outputs):
             if prod(value.shape) > MOST_VALUES:
                 raise ShapeError(
@@ -114,9 +126,11 @@ class Program:
         exact = trace.exact_inputs
         self.data = [exact.get(x, x) for x in self.data]
         draws = [trace.draws[path] for path in self.paths.values()]
+        checks = [failures for _, failures in trace.checks]
+        self._inner = slice(first := len(self.outputs) + len(checks), first + len(inner))
         self.graph = Graph(
             (*self.data, *trace.streams.values(), *draws, *self.variables.values()),
-            (*self.outputs, *(failures for _, failures in trace.checks), *self.updates.values()),
+            (*self.outputs, *checks, *inner.values(), *self.updates.values()),
         )
         if exact:  # other layers may still take the same input as floats
             self.graph = self.graph.rewritten(
@@ -124,7 +138,8 @@ class Program:
             )
         self.trained = {key: slot.value for key, slot in trace.slots.items() if slot.trainable}
         if call.gradients:
-            wanted = [*([] if call.variable else self.data), *self.trained.values()]
+            data = [] if call.variable else self.data
+            wanted = [*data, *self.graph.outputs[self._inner], *self.trained.values()]
             self.graph, self.backward = differentiate(self.graph, len(self.outputs), wanted)
 
     def random_inputs(self, seed: int | None, draws: Mapping[str, Any]) -> list[Array]:
@@ -139,6 +154,9 @@ class Program:
             arrays.append(array.reshape(needed))
         return arrays
 
+    def inner_outputs(self, results: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self.inner_names, results[self._inner]))
+
     def split(self, results: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any], Sequence[Any]]:
         """Outputs, updated statistics and saved values. Raises if a check failed."""
         outputs, saved = len(self.outputs), len(self.graph.outputs)
@@ -149,3 +167,11 @@ class Program:
                 raise LayerbookError(message)
         updates = dict(zip(self.updates, results[saved - len(self.updates) : saved]))
         return results[:outputs], updates, results[saved:]
+
+
+def _require_weights(missing: Sequence[str]) -> None:
+    if missing:
+        raise WeightsError(
+            f"these weights are missing: {listing(missing)}. Load a model with its weights, or "
+            "ask for random ones with initialized(seed=0) or `layerbook init`"
+        )

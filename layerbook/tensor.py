@@ -1,12 +1,14 @@
 """Tensor: the immutable array in which a layer holds its weights."""
 
 import base64
+from collections.abc import Iterator
 from contextlib import suppress
 from math import prod
 from typing import Any, Self
 
 import numpy as np
 import orjson
+from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import ArrayLike
 
 from layerbook.arrays import numeric, to_host
@@ -25,9 +27,10 @@ _JSON_TYPES: dict[str, tuple[set[type], str]] = {
 }
 
 
-class Tensor:
-    """A read-only copy of an array. Tensors are equal if type, shape and bytes are.
+class Tensor(NDArrayOperatorsMixin):
+    """A read-only copy of an array, with its indexing, operators and methods, which give arrays.
 
+    Two tensors are equal, as a whole, if type, shape and bytes are: layers are compared by that.
     An array keeps its type. Python's own numbers and lists, which state none, become floats.
     """
 
@@ -61,7 +64,43 @@ class Tensor:
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
         return np.array(self._array, dtype, copy=copy)
 
-    def __eq__(self, other: object) -> bool:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if "out" in options:
+            options["out"] = tuple(map(_unwrapped, options["out"]))
+        return getattr(ufunc, method)(*map(_unwrapped, inputs), **options)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"neither a Tensor nor a NumPy array has an attribute {name!r}")
+        return getattr(self._array, name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._array[key]
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        raise ValueError("a weight is read-only; change its copy(), and use with_parameters")
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._array)
+
+    def __bool__(self) -> bool:
+        """True whatever it holds, so that `if layer.bias` asks whether there is one."""
+        return True
+
+    def __float__(self) -> float:
+        return float(self._array)
+
+    def __ne__(self, other: object) -> Any:
+        equal = self.__eq__(other)
+        return equal if equal is NotImplemented else equal ^ True
+
+    def __eq__(self, other: object) -> Any:
+        # True and False are what an optional weight is when it has no values.
+        if isinstance(other, np.ndarray | np.number | list) or type(other) in (int, float):
+            return self._array == other
         if not isinstance(other, Tensor):
             return NotImplemented
         bits = f"u{self.dtype.itemsize}"
@@ -123,6 +162,10 @@ def check_booleans(array: Array) -> Array:
     if array.dtype == BOOL and array.view(np.uint8).max(initial=0) > 1:
         raise ValueError("a bool must be stored as the byte 0 or 1")
     return array
+
+
+def _unwrapped(operand: Any) -> Any:
+    return operand.array if isinstance(operand, Tensor) else operand
 
 
 def _native(dtype: DType) -> DType:

@@ -1,5 +1,9 @@
 """Every layer: its fields, and how it lowers to ops."""
 
+from typing import TYPE_CHECKING
+
+from layerbook.errors import suggestion
+from layerbook.layers import other_names
 from layerbook.layers.activation import ActivationLayer, SoftmaxLayer
 from layerbook.layers.arithmetic import (
     BiasLayer,
@@ -23,7 +27,7 @@ from layerbook.layers.cudnn import (
 )
 from layerbook.layers.deformable import DeformableConvolutionLayer, RegionAlignLayer
 from layerbook.layers.embedding import EmbeddingLayer
-from layerbook.layers.fields import Shared
+from layerbook.layers.fields import Shared, choices
 from layerbook.layers.indexing import GatherLayer, ScatterLayer
 from layerbook.layers.lengths import BroadcastLayer, LengthLayer, RangeLayer
 from layerbook.layers.linear import FullyConnectedLayer, GramianLayer, MatMulLayer
@@ -163,3 +167,13 @@ __all__ = [
     "TriangleLayer",
     "UnpoolingLayer",
 ]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        """Answers a misspelt class, or another library's, as a file's is answered."""
+        if not name[:1].isupper():  # as when `from layerbook.layers import` looks for a module
+            raise AttributeError(f"layerbook.layers has no {name}")
+        ours = other_names.layer_for(name, choices(ActivationLayer, "mode"))
+        hint = f"; here that is {ours}" if ours else suggestion(name, __all__)
+        raise AttributeError(f"layerbook.layers has no {name}{hint}")

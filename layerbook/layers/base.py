@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from copy import copy
 from importlib import import_module
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar
@@ -14,6 +14,7 @@ from layerbook import jsontext
 from layerbook.errors import (
     FormatError,
     LayerbookError,
+    ShapeError,
     WeightsError,
     listing,
     suggestion,
@@ -28,7 +29,7 @@ from layerbook.layers.fields import (
     SampleShape,
     Scores,
 )
-from layerbook.layers.problems import problems
+from layerbook.layers.problems import problems, with_hints
 from layerbook.layers.signature import (
     Port,
     Signature,
@@ -36,7 +37,7 @@ from layerbook.layers.signature import (
     stated_shapes,
     with_every_length_named,
 )
-from layerbook.layers.tree import Tree, join, with_weights
+from layerbook.layers.tree import Tree, join
 from layerbook.ops.graph import Shape, Value
 from layerbook.ops.types import DType
 from layerbook.tensor import Tensor
@@ -180,7 +181,40 @@ class Layer(Record):
             changes.setdefault("input_shape", None)
         if "frozen" in changes and not changes["frozen"]:
             changes = self.mapped_children(lambda _, child: child.replace(frozen=False)) | changes
-        return super().replace(**changes)
+        return self._as_asked({**self.__dict__, **changes}, changes)
+
+    def rebuilt(self, fields: dict[str, Any]) -> Self:
+        """A copy with fields that leave the signature true. The caller checks weights' shapes."""
+        return self._as_asked(self.__dict__ | fields, ())
+
+    @classmethod
+    def _as_asked(cls, fields: dict[str, Any], given: Container[str]) -> Self:
+        if cls.__init__ is not Layer.__init__:  # a user's own constructor
+            return cls(**fields)
+        (layer := cls.__new__(cls))._construct(fields, given)
+        return layer
+
+    def _construct(self, fields: dict[str, Any], given: Container[str]) -> None:
+        """Validate the fields, and the shapes of the weights among those that are newly `given`."""
+        try:
+            Record.__init__(self, **fields)
+        except ValidationError as error:
+            raise with_hints(error, fields, type(self), REGISTRY) from None
+        for field, fault in records.misshapen_weights(self).items():
+            if field in given:
+                raise ShapeError(f"{self.name or type(self).__name__}: {field} {fault}")
+
+    if not TYPE_CHECKING:  # where each subclass has the signature that its fields give it
+
+        def __init__(self, /, *unnamed, **fields):
+            if unnamed:
+                own = [name for name in type(self).model_fields if name not in Layer.model_fields]
+                raise TypeError(
+                    f"{type(self).__name__} takes its fields by name: {listing(own or ['mode'])}"
+                )
+            self._construct(fields, fields)
+
+        __init__.__pydantic_base_init__ = True  # so that reading a document does not call it
 
     @property
     def _shape_is_implied(self) -> bool:
@@ -191,7 +225,7 @@ class Layer(Record):
         """For validators: refuse a field that is set although this mode would ignore it."""
         defaults = records.default_values(type(self))
         for field, using in modes.items():
-            if self.mode not in using and getattr(self, field) != defaults[field]:
+            if self.mode not in using and records.differs(getattr(self, field), defaults[field]):
                 raise ValueError(f"{field} is for mode {' or '.join(using)}, not {self.mode}")
         return self
 
@@ -297,14 +331,43 @@ class Layer(Record):
         return Tree(self).tensors()
 
     def with_parameters(self, parameters: Mapping[str, Any]) -> Self:
-        """A copy with these weights, by key, in place of its own."""
-        tensors = {}
-        for key, values in parameters.items():
-            try:
-                tensors[key] = Tensor.read_weight(values)
-            except ValueError as error:
-                raise WeightsError(f"{key}: {error}") from None
-        return with_weights(self, tensors)
+        """A copy with these weights, by key, in place of its own. A wrong shape is refused."""
+        return conveniences.with_parameters(self, parameters)
+
+    def stated_shapes(self) -> Mapping[str, tuple[int | None, ...]]:
+        """The leading lengths that the fields alone give each weight, with None for any."""
+        return {}
+
+    # Editing by path
+
+    def __getitem__(self, path: str | int) -> Any:
+        """The layer with a path, such as "layer4.1.conv2", or the weight with a key."""
+        return conveniences.part(self, path)
+
+    def __contains__(self, path: object) -> bool:
+        return path in (tree := Tree(self)).layers or path in tree.weights
+
+    def with_layers(self, layers: Mapping[str, Layer]) -> Self:
+        """A copy with these layers, by path, in place of its own and under their names."""
+        return conveniences.with_layers(self, layers)
+
+    def cut(self, after: str | None = None, *, before: str | None = None) -> Self:
+        """A copy that gives the outputs of one layer, or the inputs of the one `before`."""
+        return conveniences.cut(self, after, before)
+
+    def freeze(self, *paths: str) -> Self:
+        """A copy in which these layers, or all, are frozen. A * in a path stands for any text."""
+        return conveniences.with_frozen(self, paths, True)
+
+    def unfreeze(self, *paths: str) -> Self:
+        """A copy in which these layers, or all, are trained, even inside a frozen network."""
+        return conveniences.with_frozen(self, paths, False)
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not type(self):
+            return NotImplemented
+        pairs = ((value, other.__dict__.get(field)) for field, value in self.__dict__.items())
+        return not any(a is not b and records.differs(a, b) for a, b in pairs)
 
     def __repr_args__(self) -> Iterator[tuple[str, Any]]:
         for field, value in records.written(self):

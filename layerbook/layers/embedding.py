@@ -36,6 +36,9 @@ class EmbeddingLayer(Layer):
             raise ValueError(f"padding_index must be below entries, got {self.padding_index}")
         return self
 
+    def stated_shapes(self) -> dict[str, tuple[int | None, ...]]:
+        return {"weight": (self.entries, self.outputs)}
+
     def takes_as_is(self, position: int) -> bool:
         return True
 

@@ -87,6 +87,10 @@ class FullyConnectedLayer(AffineLayer):
     weight_scale: OptionalWeight = False
     """For each output, what its weights are multiplied by. They must then be int8."""
 
+    def stated_shapes(self) -> dict[str, tuple[int | None, ...]]:
+        weight = (None, self.outputs) if self.transposed else (self.outputs, None)
+        return {"weight": weight, "bias": (self.outputs,)}
+
     def lower(self, scope: Scope, x: Value) -> Value:
         if x.ndim < 2:
             raise ShapeError(f"needs a batch of samples, got an input of rank {x.ndim}")

@@ -68,6 +68,8 @@ class Trace:
     variable: bool = False  # whether weights are inputs of the graph; frozen ones never are
     # For each float input that stands for an array of integers, that array in its own type.
     given: Mapping[Value, Value] = field(default_factory=dict)
+    skipped: frozenset[str] = frozenset()  # paths of the layers that no wanted output needs
+    watched: frozenset[str] = frozenset()  # and of those whose outputs' gradients are wanted
 
     exact_inputs: dict[Value, Value] = field(default_factory=dict)  # those of `given` that are used
     index_inputs: set[Value] = field(default_factory=set)  # what layers have taken as indices
@@ -137,6 +139,10 @@ class Scope:
     def children(self) -> Iterable[tuple[str, Layer]]:
         """This layer's `children`, which the tree has listed once for all calls."""
         return self.trace.tree.children[self.path] if self._is_in_tree else self.layer.children()
+
+    def skips(self, step: str) -> bool:
+        """Whether a network may leave out one of its layers. Nothing then takes its outputs."""
+        return self._is_in_tree and join(self.path, step) in self.trace.skipped
 
     def apply(self, layer: Layer, *inputs: Value) -> Value:
         """The output of a layer that is a field of this one, or of one made on the spot."""
@@ -331,6 +337,9 @@ class Scope:
         if layer.output_precision and self.trace.precision is None:
             with made_by(self.path):
                 outputs = tuple(_given_as(y, layer.output_precision) for y in outputs)
+        if self._is_in_tree and self.path in self.trace.watched:
+            # A layer may hand on its very input, whose gradient would count its other uses too.
+            outputs = tuple(Reshape(y.shape)(y) for y in outputs)
         if self._is_in_tree:
             self.trace.results.setdefault(self.path, outputs)  # a shared layer's own use is first
         return outputs

@@ -69,6 +69,8 @@ class PipelineNetwork(Network):
 
     def lower(self, scope: Scope, *inputs: Value) -> tuple[Value, ...]:
         for name, layer in scope.children():
+            if scope.skips(name):
+                return ()
             inputs = scope.enter(layer, join(scope.path, name), inputs)
         return inputs
 
@@ -181,9 +183,14 @@ class DAGNetwork(Network):
         results: dict[str, tuple[Value, ...]] = {n: (x,) for n, x in zip(self.inputs, inputs)}
         layers = dict(scope.children())
         for name, implied in implied_links(self.inputs, layers.items()).items():
-            taken = _gathered(self.links.get(name, implied), results)
-            results[name] = scope.enter(layers[name], join(scope.path, name), taken)
-        return _gathered(self.output_sources(), results)
+            if not scope.skips(name):
+                taken = _gathered(self.links.get(name, implied), results)
+                results[name] = scope.enter(layers[name], join(scope.path, name), taken)
+        is_whole = all(name in results for name in layers)
+        outputs = self.output_sources()
+        if not is_whole and any(split_source(s, layers)[0] not in results for s in outputs):
+            return ()
+        return _gathered(outputs, results)
 
 
 def implied_links(
@@ -230,16 +237,17 @@ class SharedLayer(Layer):
             raise ValueError(f"has no weights of its own to freeze; freeze {self.layer}")
         return self
 
-    def _target(self, tree: Tree, path: str) -> str:
+    def target(self, tree: Tree, path: str) -> str:
+        """The path of the layer that it runs."""
         target = tree.find(path, self.layer, tree.layers, path)
         if target in tree.lineage(path):
             raise FormatError(f"{path}: cannot share {target}, which contains it")
         return target
 
     def check_references(self, tree: Tree, path: str) -> None:
-        self._target(tree, path)
+        self.target(tree, path)
 
     def lower(self, scope: Scope, *inputs: Value) -> tuple[Value, ...]:
         tree = scope.trace.tree
-        target = self._target(tree, scope.path)
+        target = self.target(tree, scope.path)
         return scope.enter(tree.layers[target], target, inputs)

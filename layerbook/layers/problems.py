@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
 
 from layerbook.errors import LayerbookError
 from layerbook.jsontext import json_path
@@ -28,25 +29,54 @@ def problems(
         place, given = found["loc"], found["input"]
         owner, name = _owner(data, place, top, classes)
         field = str(place[-1]) if place else ""
-        hints = owner is not None and len(lines) < _MOST_HINTS
+        hint = _hint(found, owner) if owner and len(lines) < _MOST_HINTS else ""
         if _names_file(place, given) and "class" in data:
             message = "this names another file, so read the model with lb.load(path)"
         elif found["type"] == "extra_forbidden":
-            known = owner.model_fields if hints and owner else ()
-            message = f"unknown field{other_names.field_hint(field, known)}"
+            message = f"unknown field{hint}"
         elif found["type"] == "missing":
             message = "this field is required"
         elif found["type"] == "value_error":
             message = _translated(field, given, classes) or str(found["ctx"]["error"])
         else:
-            message = f"{found['msg'].replace('Input should', 'should')}, got {given!r:.60}"
+            plain = found.get("ctx", {}).get("plain", found["msg"])  # see `with_hints`
+            message = f"{plain.replace('Input should', 'should')}, got {given!r:.60}{hint}"
             for python, json in _JSON_WORDS.items():
                 message = message.replace(f"valid {python}", json, 1)
-            if found["type"] == "literal_error" and hints and owner:
-                message += other_names.word_hint(given, choices(owner, field))
         layer = f" (layer {name})" if name else ""
         lines += (f"{json_path(place)}: {m}{layer}".removeprefix(": ") for m in message.split("\n"))
     return lines
+
+
+def _hint(found: ErrorDetails, owner: type[BaseModel]) -> str:
+    """The end of a message: the field or the word that was probably meant."""
+    field = str(found["loc"][-1]) if found["loc"] else ""
+    if found["type"] == "extra_forbidden":
+        return other_names.field_hint(field, owner.model_fields)
+    if found["type"] == "literal_error" and field in owner.model_fields:
+        return other_names.word_hint(found["input"], choices(owner, field))
+    return ""
+
+
+def with_hints(
+    error: ValidationError,
+    data: Any,
+    top: type[BaseModel],
+    classes: Mapping[str, type[BaseModel]],
+) -> ValidationError:
+    """A constructor's error, still pydantic's, with the hints that `problems` gives for a file."""
+    details: list[InitErrorDetails] = []
+    for found in error.errors(include_url=False):
+        place, given, context = found["loc"], found["input"], found.get("ctx", {})
+        owner, message = _owner(data, place, top, classes)[0], found["msg"]
+        if found["type"] == "value_error" and place:
+            message = _translated(str(place[-1]), given, classes) or message
+        elif owner and len(details) < _MOST_HINTS:
+            message += _hint(found, owner)
+        context = context | {"plain": found["msg"], "message": message}
+        kind = PydanticCustomError(found["type"], "{message}", context)
+        details.append({"type": kind, "loc": place, "input": given})
+    return ValidationError.from_exception_data(error.title, details)
 
 
 def validated(kind: type[AnyRecord], given: Mapping[str, Any]) -> AnyRecord:

@@ -11,6 +11,7 @@ from layerbook.errors import ShapeError
 from layerbook.layers.base import Layer, register
 from layerbook.layers.fields import Axis, Count, Values
 from layerbook.layers.lowering import Scope
+from layerbook.layers.records import differs
 from layerbook.ops import Value
 from layerbook.ops.movement import axis_of, narrow, with_length
 from layerbook.ops.quantization import (
@@ -91,7 +92,8 @@ class QuantizationLayer(Layer):
         return self
 
     def input_counts(self) -> range:
-        is_stated = self.mode.startswith("Dynamic") or (self.scale, self.zero_point) != (1, 0)
+        is_given = differs(self.scale, 1) or differs(self.zero_point, 0)
+        is_stated = self.mode.startswith("Dynamic") or is_given
         return range(1, 2) if is_stated else range(1, 4, 2)
 
     def keeps_integers(self) -> bool:

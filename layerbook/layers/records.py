@@ -26,6 +26,23 @@ def default_values(kind: type[Record]) -> dict[str, Any]:
     return {name: field.get_default(call_default_factory=True) for name, field in fields}
 
 
+def misshapen_weights(layer: Any) -> dict[str, str]:
+    """By field, what is wrong with each weight that a layer's `stated_shapes` rule out."""
+    faults = {}
+    for field, needed in layer.stated_shapes().items():
+        if isinstance(held := getattr(layer, field), Tensor):
+            fits = all(n in (None, m) for n, m in zip(needed, held.shape))
+            if not fits or len(held.shape) < len(needed):
+                shown = ", ".join(str(n or "any") for n in needed)
+                faults[field] = f"has shape {held.shape}, but it must begin with ({shown})"
+    return faults
+
+
+def differs(a: Any, b: Any) -> bool:
+    """Of two fields' values. A tensor would compare its elements with a number."""
+    return isinstance(a, Tensor) != isinstance(b, Tensor) or bool(a != b)
+
+
 def written(record: Record, defaults: bool = False) -> Iterator[tuple[str, Any]]:
     """The fields that a file has, in its order. `defaults` adds those left at theirs."""
     kind = type(record)
@@ -34,7 +51,7 @@ def written(record: Record, defaults: bool = False) -> Iterator[tuple[str, Any]]
         always = defaults or (
             name == "mode" and value != "Standard" and len(choices(kind, name)) > 1
         )
-        if always or value != default_values(kind)[name]:
+        if always or differs(value, default_values(kind)[name]):
             yield name, value
 
 

@@ -10,10 +10,10 @@ from functools import cached_property
 from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
-from layerbook.layers.fields import Shared
 from layerbook.layers.lowering import Scope, Slot, Trace
 from layerbook.layers.tree import Tree, join
 from layerbook.ops.graph import Constant, Op, Value, ordered
+from layerbook.tensor import Tensor
 
 
 class Block(NamedTuple):
@@ -49,7 +49,7 @@ def _block(tree: Tree, path: str, blocks: dict[str, Block]) -> Block | None:
     if layer.output_precision and not weights:  # it may undo a cast that was made before the block
         return None
     held = [getattr(layer, field) for field in weights]
-    if any(isinstance(each, Shared) for each in held):
+    if not all(isinstance(each, Tensor) for each in held):
         return None
     inside = [blocks[join(path, step)] for step in steps]
     fields = layer.__dict__ | layer.mapped_children(lambda step, _: cast(Any, step))
@@ -120,6 +120,7 @@ class CopyingScope(Scope):
             and len(set(inputs)) == len(inputs)
             and trace.given.keys().isdisjoint(inputs)
             and trace.results.keys().isdisjoint(block.paths)
+            and trace.skipped.isdisjoint(block.paths)
             and trace.slots.keys().isdisjoint(block.keys)
         )
 

@@ -5,7 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from layerbook.errors import FormatError, LayerbookError, WeightsError, listing, suggestion
+from layerbook.errors import (
+    FormatError,
+    LayerbookError,
+    UnknownNameError,
+    WeightsError,
+    listing,
+    suggestion,
+)
 from layerbook.layers.fields import Shared
 from layerbook.ops.graph import Value
 from layerbook.tensor import Tensor
@@ -84,7 +91,7 @@ class Tree:
         if len(paths) > 1:
             raise LayerbookError(f"{name} could be {listing(paths)}; give the whole path")
         if not paths:
-            raise LayerbookError(f"there is no layer {name}{suggestion(name, self.layers)}")
+            raise UnknownNameError(f"there is no layer {name}{suggestion(name, self.layers)}")
         return paths[0]
 
     def tap(self, name: str) -> Tap:
@@ -152,7 +159,7 @@ def transformed(root: AnyLayer, changes: Callable[[str, Layer], dict[str, Any]])
 
     def visit(layer: Any, path: str) -> Any:
         fields = changes(path, layer) | layer.mapped_children(lambda n, c: visit(c, join(path, n)))
-        return layer.replace(**{"signature": layer.signature} | fields) if fields else layer
+        return layer.rebuilt(fields) if fields else layer
 
     result: AnyLayer = visit(root, root.root_path)
     return result

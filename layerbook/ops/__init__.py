@@ -1,5 +1,6 @@
 """The op graph that layers lower to and engines run. These names are for writing layers."""
 
+from layerbook.ops import operators as operators  # which gives Value its methods
 from layerbook.ops.activations import clip, relu, sigmoid, softplus
 from layerbook.ops.elementwise import (
     broadcast,

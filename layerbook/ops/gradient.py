@@ -21,11 +21,13 @@ from layerbook.ops.verifier import verified
 
 
 def differentiate(graph: Graph, outputs: int, variables: Sequence[Value]) -> tuple[Graph, Graph]:
-    """Differentiate a graph's first `outputs` outputs with respect to inputs or constants.
+    """Differentiate a graph's first `outputs` outputs with respect to any of its values.
 
     The backward graph takes what the forward graph saved, then the outputs' gradients.
     """
-    graph = verified("choosing what to differentiate", graph, _with_rules(graph, variables))
+    ruled = _with_rules(graph, variables)
+    graph = verified("choosing what to differentiate", graph, graph.replaced(ruled))
+    variables = [ruled.get(x, x) for x in variables]
     ends = graph.outputs[:outputs]
     seeds = tuple(placeholder(y.shape, y.dtype) for y in ends)
     gradients = _gradients(ends, seeds, variables)
@@ -55,8 +57,11 @@ def pulled_back(
     return replayed(_gradients([y], [seed], variables), dict(zip(stand_ins, (*inputs, dy))))
 
 
-def _with_rules(graph: Graph, variables: Sequence[Value]) -> Graph:
-    """What depends on no variable, such as a frozen backbone, stays as it is in inference."""
+def _with_rules(graph: Graph, variables: Sequence[Value]) -> dict[Value, Value]:
+    """Replacements in ops that have gradient rules.
+
+    What depends on no variable, such as a frozen backbone, stays as it is in inference.
+    """
     varying, new = set(variables), dict[Value, Value]()
     for old in graph.values:
         if not varying.isdisjoint(old.inputs):
@@ -65,7 +70,7 @@ def _with_rules(graph: Graph, variables: Sequence[Value]) -> Graph:
             with made_by(old.origin):
                 other = _differentiable(value)
             new[old] = value if other is None else other
-    return graph.replaced(new)
+    return new
 
 
 def _differentiable(value: Value) -> Value | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -33,6 +33,7 @@ INDEX, BITS = np.dtype("int32"), np.dtype("uint32")
 
 # The elementwise functions by name. They register here so that Value's operators can reach them.
 FUNCTIONS: dict[str, Callable[..., Value]] = {}
+METHODS: dict[str, Callable[..., Value]] = {}  # the same for those of `operators.py`
 
 _OP = attrgetter("op")
 _origin = ContextVar("origin", default="")
@@ -122,6 +123,13 @@ def _operator(name: str, swap: bool = False) -> Callable[[Value, Operand], Value
     return lambda a, b: FUNCTIONS[name](b, a) if swap else FUNCTIONS[name](a, b)
 
 
+def _method(name: str, swap: bool = False) -> Callable[..., Value]:
+    def method(*arguments: Any, **options: Any) -> Value:
+        return METHODS[name](*arguments[:: -1 if swap else 1], **options)
+
+    return method
+
+
 class Value:
     """A node of the graph: the array that an op will compute. Arithmetic adds more nodes.
 
@@ -182,9 +190,10 @@ class Value:
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Value:
         """Dispatch a ufunc to our function of that name. `array + value` arrives here too."""
-        if ufunc.__name__ not in FUNCTIONS or method != "__call__" or options:
+        function = METHODS.get(ufunc.__name__) or FUNCTIONS.get(ufunc.__name__)
+        if function is None or method != "__call__" or options:
             raise _no_contents(f"np.{ufunc.__name__}")
-        return FUNCTIONS[ufunc.__name__](*inputs)
+        return function(*inputs)
 
     def __array_function__(self, function: Any, types: Any, inputs: Any, options: Any) -> Any:
         if function not in (np.shape, np.ndim, np.size, np.result_type):
@@ -201,9 +210,29 @@ class Value:
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swap=True)
     __lt__, __gt__ = _operator("less"), _operator("less", swap=True)
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swap=True)
-    __xor__, __rshift__ = _operator("bitwise_xor"), _operator("right_shift")
+    __rshift__, __rpow__ = _operator("right_shift"), _operator("power", swap=True)
+    __matmul__, __rmatmul__ = _method("matmul"), _method("matmul", swap=True)
+    __floordiv__, __rfloordiv__ = _method("floor_divide"), _method("floor_divide", swap=True)
+    __mod__, __rmod__ = _method("remainder"), _method("remainder", swap=True)
+    __and__ = __rand__ = _method("bitwise_and")
+    __or__ = __ror__ = _method("bitwise_or")
+    __xor__ = __rxor__ = _method("bitwise_xor")
+    __getitem__, __invert__, __pos__ = _method("getitem"), _method("invert"), _method("positive")
 
-    __rpow__ = _operator("power", swap=True)
+    reshape, transpose, astype = _method("reshape"), _method("transpose"), _method("astype")
+    T, mT = property(_method("transpose")), property(_method("swap_last"))
+    sum, mean, prod = _method("sum"), _method("mean"), _method("prod")
+    max, min = _method("max"), _method("min")
+
+    def __iter__(self) -> Iterator[Value]:
+        if not self.shape:
+            raise LayerbookError("a value with no axes cannot be unpacked")
+        return (self[i] for i in range(self.shape[0]))
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise LayerbookError(
+            "a value never changes; make a new one with ops.where, ops.scatter or ops.concat"
+        )
 
     def __neg__(self) -> Value:
         return FUNCTIONS["negative"](self)

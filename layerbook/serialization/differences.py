@@ -9,6 +9,7 @@ import numpy as np
 from layerbook.jsontext import inline
 from layerbook.layers.base import Layer
 from layerbook.layers.fields import Record, Shared
+from layerbook.layers.records import differs
 from layerbook.layers.tree import join
 from layerbook.ops.types import is_float
 from layerbook.tensor import Tensor
@@ -69,7 +70,7 @@ def _outline(layer: Layer) -> Hashable:
 
 
 def _values(old: Any, new: Any, key: str) -> Iterator[str]:
-    if old == new:
+    if not differs(old, new):
         return
     match old, new:
         case Tensor(), Tensor() if old.shape == new.shape:

@@ -13,7 +13,7 @@ from layerbook.errors import FormatError, LayerbookError, ShapeError, WeightsErr
 from layerbook.layers.base import FORMAT, Layer
 from layerbook.layers.fields import Record
 from layerbook.layers.problems import problems
-from layerbook.layers.tree import Tree
+from layerbook.layers.tree import Tree, with_weights
 from layerbook.serialization import disk, weights
 from layerbook.serialization.weights import WeightsFile
 from layerbook.tensor import Tensor
@@ -112,7 +112,7 @@ def _filled(model: Layer, source: WeightsFile, tensors: Mapping[str, Tensor]) ->
         faults.append(f"{source.file} lacks these weights: {listing(missing)}")
     if unused := [key for key in tensors if key not in awaited]:
         faults.append(f"the model has no place for these in {source.file}: {listing(unused)}")
-    model = model.with_parameters({key: tensors[key] for key in awaited if key in tensors})
+    model = with_weights(model, {key: tensors[key] for key in awaited if key in tensors})
     try:
         model.check(on_load=True)
     except ShapeError as error:

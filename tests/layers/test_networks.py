@@ -12,6 +12,7 @@ import pytest
 import layerbook as lb
 from layerbook import conveniences, ops
 from layerbook import layers as L
+from layerbook.layers.tree import with_weights
 from tests.helpers.checks import assert_engines_agree
 
 X = np.random.default_rng(0).normal(size=(2, 3, 6, 6)).astype("f")
@@ -78,8 +79,8 @@ def test_missing_and_misshapen_weights_are_all_listed():
     with pytest.raises(lb.WeightsError, match=r"missing: a.weight, a.bias, b.weight"):
         model(X)
     wrong = {"b.weight": np.ones((3, 7, 3, 3)), "c.bias": np.ones(2)}
-    model = (
-        model.initialized(0, (3, 6, 6)).with_parameters(wrong).replace(input_shape=(3, None, None))
+    model = with_weights(model.initialized(0, (3, 6, 6)), wrong).replace(
+        input_shape=(3, None, None)
     )
     message = r"b \(\w+\) after a: b.weight has shape \(3, 7, 3, 3\), but \(3, 8,.*\n.*c.bias"
     for fail in lambda: model(X), lambda: lb.from_json(model.to_json()):

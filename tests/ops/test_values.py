@@ -42,6 +42,20 @@ AS_IN_NUMPY = {
     "== of comparisons": lambda x, y: (x > 0) == (y > 1),
     "ufuncs": lambda x, y: np.maximum(np.negative(x), y),
     "shape": lambda x, y: x * np.shape(x)[1] + np.ndim(x) + np.size(x, axis=0),
+    "masks": lambda x, y: ((x > 0) & ~(y > 1)) | ((x < 0) ^ (ROW > 2)),
+    "masks of integers": lambda x, y: ~((x[1].astype(int) == 0)[None] | (y[1].astype(int) > 2)),
+    "bits": lambda x, y: (x[1].astype(int) & 2 | 4) ^ y[1].astype(int),
+    "// and %": lambda x, y: (x - 1.5) // -2 + (x - 2) % 1.5 + 7 % (y + 2) + -7 // (y + 2),
+    "// and % of integers": lambda x, y: (-x[1].astype(int) // 2) * (-y[1].astype(int) % 3),
+    "@": lambda x, y: x[1:] @ y.T[:, 1:] + ROW @ x[1] + (x[1] @ y.mT)[1] + (y @ ROW)[1],
+    "numbers and slices": lambda x, y: x[-1, ::-2] + y[np.int64(0), 1:3] + +x[1, 2],
+    "None and ellipsis": lambda x, y: x[..., None, 1] * y[None, 1, ..., :-1],
+    "lists of indices": lambda x, y: x[:, [3, 0, -2]] + y[1, np.array([[0, 1, 1]] * 2)],
+    "a value as indices": lambda x, y: x[..., y[1].astype(int), None],
+    "unpacking": lambda x, y: [*x][1] * 2,
+    "shapes": lambda x, y: x.reshape(2, -1, 2).transpose(2, 0, 1).reshape((-1,)),
+    "reductions": lambda x, y: x.sum(0) + y.mean(axis=-1, keepdims=True)[1] + x[1].max(),
+    "least": lambda x, y: x.min(axis=(0,)) * (y[1] + 1).prod() + y[1].astype(np.uint8).min(),
 }
 
 
@@ -70,7 +84,7 @@ NEEDS_CONTENTS = {
     "in values": lambda x, y: ops.where(x in [y], x, y),
     "max": lambda x, y: max(x, 0),
     "math": lambda x, y: x * math.sqrt(y),
-    "xor": lambda x, y: (x > 0) ^ (y > 0),
+    "shift": lambda x, y: x >> y,
     "np.mean": lambda x, y: x - np.mean(x),
     "np.sum": lambda x, y: np.sum([x, y], axis=0),
     "np.where": lambda x, y: np.where(x > 0, x, y),
@@ -85,6 +99,35 @@ NEEDS_CONTENTS = {
 def test_what_cannot_be_answered_is_an_error(function):
     with pytest.raises(lb.LayerbookError, match=r"has no contents|needs whole numbers"):
         layer_of(function).compile("reference")(X, Y)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x, y: x[2], "index 2 is out of range for an axis of length 2"),
+        (lambda x, y: x[0, 0, 0], "2 indices at most"),
+        (lambda x, y: x[x > 0], "For a mask, use ops.where"),
+        (lambda x, y: x[x.astype(int) > 0], "For a mask, use ops.where"),
+        (lambda x, y: x[[0], [1]], "one array of indices"),
+        (lambda x, y: x[None][0, :, [1]], "one array of indices"),
+        (lambda x, y: x[:, [4]], "indices must lie from -4 to 3"),
+        (lambda x, y: x[::0], "a step that is not 0"),
+        (lambda x, y: ~x.astype(int), "~ is for masks"),
+        (lambda x, y: x.reshape(3, -1), "cannot give shape"),
+        (lambda x, y: x.__setitem__(0, y), "never changes"),
+    ],
+)
+def test_indices_and_operators_that_cannot_be_right_are_refused(function, message):
+    with pytest.raises(lb.LayerbookError, match=message):
+        layer_of(function).compile("reference")(X, Y)
+
+
+def test_indexing_has_gradients_and_takes_free_lengths():
+    layer = layer_of(lambda x, y: x[:, -1] * y[:, 1:].reshape(x.shape[0], -1).sum(1))
+    layer = layer.replace(input_shape=[(None,), (None,)]).check()
+    y, backward = layer.compile("reference").vjp(X[1:], Y[1:])
+    dx, dy = backward(np.ones_like(y)).inputs
+    assert (y.tolist(), dx.tolist(), dy.tolist()) == ([8], [[0, 0, 0, 4]], [[0, 2, 2, 2]])
 
 
 def test_passes_tell_values_apart_by_identity():

@@ -112,6 +112,10 @@ class ConvolutionLayer(ConvolvingLayer):
     weight_scale: OptionalWeight = False
     """For each band, what its weights are multiplied by. They must then be int8."""
 
+    def stated_shapes(self) -> dict[str, tuple[int | None, ...]]:
+        window = self.window if isinstance(self.window, tuple) else (self.window,)
+        return {"weight": (self.bands, None, *window), "bias": (self.bands,)}
+
     def lower(self, scope: Scope, x: Value, weight: Value | None = None) -> Value:
         windows = sliding(plane_of(x), self.window, self.stride, self.dilation, self.padding)
         weight = self.filters(scope, x, weight, (self.bands, self.bands_per_group(x)), windows)

@@ -36,8 +36,10 @@ def matmul(builder: Builder, a: Operand, b: Operand) -> Operand:
     mode: Any = "Flatten" if x.ndim == 2 else "LastAxis"
     transposed = builder.holds(b) and not builder.holds(b.T)  # as an earlier layer has it
     weight = builder.parameter(b if transposed else b.T)
-    layer = L.FullyConnectedLayer(mode=mode, outputs=len(b.T), weight=weight, bias=False)
-    return builder.add(layer.replace(transposed=True) if transposed else layer, x)
+    layer = L.FullyConnectedLayer(
+        mode=mode, outputs=len(b.T), weight=weight, bias=False, transposed=transposed
+    )
+    return builder.add(layer, x)
 
 
 def _as_data(builder: Builder, x: Operand) -> Variable:

@@ -7,6 +7,7 @@ import numpy as np
 from layerbook import layers as L
 from layerbook.errors import FormatError
 from layerbook.layers.quantization import held_in
+from layerbook.layers.records import differs
 from layerbook.ops.graph import Array, DType
 from layerbook.ops.types import BYTE, FLOAT
 from layerbook.serialization.building.builder import Builder
@@ -115,9 +116,11 @@ def _undoing(step: Variable, last: L.QuantizationLayer, inputs: list[Operand]) -
         return first.replace(mode="DynamicFake") if positions == [0, 1, 2] else None
     if first.mode != "Quantize" or [*map(id, step.inputs[1:])] != [*map(id, inputs[1:])]:
         return None
-    if any(getattr(first, f) != getattr(last, f) for f in ("zero_point", "axis", "block_size")):
+    if any(
+        differs(getattr(first, f), getattr(last, f)) for f in ("zero_point", "axis", "block_size")
+    ):
         return None
-    if first.scale == last.scale:
+    if not differs(first.scale, last.scale):
         return first.replace(mode="Fake")
     if isinstance(last.scale, Tensor):
         return None
