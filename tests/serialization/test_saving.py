@@ -261,7 +261,11 @@ for n in itertools.count():
 """
 
 
-def test_a_save_killed_at_any_moment_leaves_one_model_whole(tmp_path, pytestconfig):
+@pytest.mark.parametrize("in_git", [False, True])
+def test_a_save_killed_at_any_moment_leaves_one_model_whole(tmp_path, pytestconfig, in_git):
+    if in_git:
+        (tmp_path / ".git").mkdir()
+        (tmp_path := tmp_path / "models").mkdir()
     subprocess.run([sys.executable, "-c", KILLER, tmp_path], check=True, cwd=pytestconfig.rootpath)
     versions = [model(0), model(1)]
     survivors = [versions.index(lb.load(path)) for path in sorted(tmp_path.glob("*/model.json"))]
@@ -295,3 +299,29 @@ def test_a_load_that_a_save_overtakes_gives_the_new_model(tmp_path, monkeypatch)
 
     monkeypatch.setattr(reading, "read", overtaken)
     assert lb.load(path) == model(1)
+
+
+def git(folder, *words):
+    identity = ["-c", "user.name=Test", "-c", "user.email=test@example.org"]
+    subprocess.run(
+        ["git", *identity, *map(str, words)], cwd=folder, check=True, capture_output=True
+    )
+
+
+def test_a_model_under_git_survives_retraining(tmp_path, caplog):
+    (folder := tmp_path / "work" / "models").mkdir(parents=True)
+    path, before = saved(folder), names(folder)
+    git(folder.parent, "init"), git(folder, "add", "."), git(folder, "commit", "-m", "First")
+    for seed in 1, 2, 0:
+        saved(folder, model(seed))
+        git(folder, "commit", "-am", "Again"), git(tmp_path, "clone", "work", seed)
+        assert lb.load(tmp_path / str(seed) / "models" / "model.json") == model(seed)
+        assert names(folder) == before
+    assert not caplog.text
+
+    # A copy still needs the old weights, so the new ones are a new file, which the user is told of.
+    (folder / "copy.json").write_bytes(saved(folder, model(1)).read_bytes())
+    for seed in 2, 0:
+        assert lb.load(saved(folder, model(seed))) == model(seed)
+        assert lb.load(folder / "copy.json") == model(1)
+        assert caplog.text.strip().endswith(f"git add {weights_of(path)}")
