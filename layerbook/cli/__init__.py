@@ -1,5 +1,6 @@
 """The `layerbook` command. Each module here adds its commands to `app`."""
 
+import re
 import sys
 
 from layerbook.cli import (
@@ -16,7 +17,7 @@ from layerbook.cli import (
     show,
     zoo,
 )
-from layerbook.cli.app import app, report
+from layerbook.cli.app import command_line, report
 from layerbook.errors import LayerbookError
 
 __all__ = [
@@ -39,7 +40,9 @@ __all__ = [
 def main() -> None:
     """Exit status: 0 all done, 1 some inputs failed, 2 nothing could be done."""
     try:
-        app(prog_name="layerbook")
+        command_line()(prog_name="layerbook")
     except (LayerbookError, OSError) as error:
         report(f"error: {error}")
+        if re.search(r"unknown layer class (?!.*here that is)", str(error)):
+            report("For a layer of your own, name the module that registers it: --import MODULE")
         sys.exit(2)

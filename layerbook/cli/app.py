@@ -3,11 +3,12 @@
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Annotated, TextIO
+from typing import Annotated, Any, TextIO
 
 import typer
 from rich.cells import cell_len, set_cell_size
 
+from layerbook.cli import plugins
 from layerbook.errors import LayerbookError
 from layerbook.text import printable
 
@@ -33,8 +34,27 @@ def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_say_version, help="Print the version.")
     ] = False,
+    modules: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--import",
+            metavar="MODULE",
+            callback=plugins.import_named,
+            help="A module or a .py file that registers layers of your own.",
+        ),
+    ] = None,
 ) -> None:
-    pass
+    plugins.import_installed(report)
+
+
+def command_line() -> Any:
+    """The application, in which --import may also come after the name of any command."""
+    group: Any = typer.main.get_command(app)
+    (option,) = (each for each in group.params if each.name == "modules")
+    option.expose_value = False
+    for command in group.commands.values():
+        command.params.append(option)
+    return group
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
