@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from layerbook import layers, ops
 from layerbook.compiled import CompiledLayer, Gradients
 from layerbook.errors import DeviceError, FormatError, LayerbookError, ShapeError, WeightsError
+from layerbook.layers import tasks
 from layerbook.layers.base import Layer, register
 from layerbook.layers.fields import Shared, Weight
 from layerbook.layers.lowering import Scope
@@ -15,12 +16,12 @@ from layerbook.tensor import Tensor
 from layerbook.training import History, Trainer, fit
 
 if TYPE_CHECKING:
-    from layerbook.inference import run
+    from layerbook.inference import evaluate, run
     from layerbook.quantizing import quantize
 else:
 
     def __getattr__(name):
-        packages = {"run": "inference", "quantize": "quantizing"}
+        packages = {"run": "inference", "evaluate": "inference", "quantize": "quantizing"}
         if name not in packages:
             raise AttributeError(f"module 'layerbook' has no attribute {name!r}")
         # Only now, because they bring Pillow.
@@ -44,6 +45,7 @@ __all__ = [
     "Trainer",
     "Weight",
     "WeightsError",
+    "evaluate",
     "fit",
     "from_json",
     "from_torch",
@@ -54,4 +56,5 @@ __all__ = [
     "register",
     "run",
     "save",
+    "tasks",
 ]

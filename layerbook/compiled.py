@@ -16,7 +16,7 @@ from layerbook import devices
 from layerbook.arrays import converted, like_inputs, numeric, on_gpu
 from layerbook.engines import Engine, MeasuredPlan, Plan
 from layerbook.errors import DeviceError, LayerbookError, ShapeError, out_of_memory
-from layerbook.layers.base import Layer
+from layerbook.layers.base import Layer, conveniences
 from layerbook.layers.fields import PRECISIONS
 from layerbook.layers.shapes import FREE_LENGTH, example_shapes
 from layerbook.layers.tree import Tree
@@ -197,6 +197,18 @@ class CompiledLayer:
         if training:
             inputs += (*prepared.program.random_inputs(seed, {}),)
         return prepared.forward(inputs)[0]
+
+    def predict(self, inputs: Any, top_k: int | None = None, **settings: Any) -> Any:
+        """As `Layer.predict`, on this device and at this precision."""
+        return conveniences.inference().predict(self, inputs, top_k, **settings)
+
+    def preprocess(self, inputs: Any, **settings: Any) -> Any:
+        return conveniences.inference().preprocess(self, inputs, **settings)
+
+    def like(self, layer: Layer, outputs: Sequence[str]) -> "CompiledLayer":
+        """Another layer with these settings, and with other outputs if any are named."""
+        *first, own = self._settings[:4]
+        return CompiledLayer(layer, *first, outputs or own, *self._settings[4:])  # type: ignore[arg-type,call-arg]
 
     def vjp(
         self,

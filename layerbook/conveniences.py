@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,7 +25,6 @@ from layerbook.layers.tree import AnyLayer, Tree, with_weights
 from layerbook.ops.graph import FLOAT, Shape, placeholder
 
 if TYPE_CHECKING:
-    from layerbook.inference import Prediction
     from layerbook.summary import Summary
 
 compiled = CompiledLayer
@@ -69,10 +69,8 @@ def _sized(model: AnyLayer, input_shape: Sequence[Any] | None) -> AnyLayer:
 # These two packages take long to import, and most programs need neither.
 
 
-def predict(model: Layer, image: Any, top_k: int) -> tuple[Prediction, ...]:
-    from layerbook import inference
-
-    return inference.predict(model, image, top_k)
+def inference() -> Any:
+    return import_module("layerbook.inference")
 
 
 def summary(model: Layer, input_shape: Sequence[Any] | None) -> Summary:

@@ -12,9 +12,7 @@ from layerbook.serialization import load, save
 @app.command()
 def quantize(
     model: Model,
-    inputs: Annotated[
-        list[str], typer.Argument(help="Samples: images, .npy arrays, folders and globs.")
-    ],
+    inputs: Annotated[list[str], typer.Argument(help="Samples: any inputs that `run` takes.")],
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")
     ],

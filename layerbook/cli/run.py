@@ -6,10 +6,11 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from layerbook import jsontext, models
+from layerbook import models
+from layerbook.cli import jobs
 from layerbook.cli.app import app
 from layerbook.cli.options import Overwrite
-from layerbook.errors import FormatError, LayerbookError
+from layerbook.errors import LayerbookError
 from layerbook.serialization import hub
 
 
@@ -20,53 +21,45 @@ def run(
     ],
     inputs: Annotated[
         list[str] | None,
-        Argument(metavar="INPUT", help="Images, .npy arrays, folders and globs."),
+        Argument(metavar="INPUT", help="Images, sounds, text, tables, arrays, folders and globs."),
     ] = None,
     output: Annotated[
-        str | None, Option("--output", "-o", help="A .csv, .jsonl or .npy file to write.")
+        str | None,
+        Option("--output", "-o", help="A .csv, .jsonl or .npy file, or a folder for pictures."),
     ] = None,
-    top_k: Annotated[int | None, Option(help="Classes for each input; 5 by default.")] = None,
-    raw: Annotated[bool, Option("--raw", help="Give the model's output as it is.")] = False,
+    task: jobs.Task = None,
+    labels: jobs.Labels = None,
+    top_k: Annotated[int | None, Option(help="The most classes or boxes for each input.")] = None,
+    threshold: Annotated[float | None, Option(help="The least score of a class or a box.")] = None,
+    draw: Annotated[
+        str | None, Option(metavar="FOLDER", help="Draw the boxes on copies of the photos.")
+    ] = None,
+    raw: Annotated[bool, Option("--raw", help="Give the model's outputs as they are.")] = False,
     features: Annotated[str | None, Option(help="Give the output of this layer.")] = None,
-    preprocessing: Annotated[
-        str | None, Option(help="Changes to the model's own, such as '{\"resize\": 256}'.")
-    ] = None,
-    device: Annotated[
-        str | None, Option(help="auto, cpu, cuda, cuda:1, opencl or reference.")
-    ] = None,
-    threads: Annotated[
-        int | None, Option(help="All cores by default; on Ray, each worker's.")
-    ] = None,
-    precision: Annotated[str | None, Option(help="Double, Float, Half or Int8.")] = None,
-    batch_size: Annotated[int | None, Option(help="The most inputs to run at once.")] = None,
-    executor: Annotated[str | None, Option(help="local (the default) or ray.")] = None,
-    workers: Annotated[int | None, Option(help="The most Ray workers to use.")] = None,
-    max_pixels: Annotated[int | None, Option(help="Larger images get an error row.")] = None,
+    column: jobs.Column = None,
+    header: jobs.Header = None,
+    decimal: jobs.Decimal = None,
+    encoding: jobs.Encoding = None,
+    preprocessing: jobs.Preprocessing = None,
+    audio: jobs.Audio = None,
+    tokenizer: jobs.Tokenizer = None,
+    max_tokens: jobs.MaxTokens = None,
+    max_pixels: jobs.MaxPixels = None,
+    device: jobs.Device = None,
+    threads: jobs.Threads = None,
+    precision: jobs.Precision = None,
+    batch_size: jobs.BatchSize = None,
+    executor: jobs.Executor = None,
+    workers: jobs.Workers = None,
     overwrite: Overwrite = False,
     resume: Annotated[bool, Option("--resume", help="Bring the output up to date.")] = False,
 ) -> None:
-    """Run a model on images or arrays, with a row of results for each."""
+    """Run a model on files, with a row of results for each input."""
+    given = jobs.settings(locals(), but=("model", "inputs"))
     # Pillow and the progress bar are for this command alone to wait for.
     from layerbook.cli.progress import follow
     from layerbook.inference import Job
 
-    flags = {
-        "output": output,
-        "top_k": top_k,
-        "raw": raw or None,
-        "features": features,
-        "preprocessing": None if preprocessing is None else _parsed(preprocessing),
-        "device": device,
-        "threads": threads,
-        "precision": precision,
-        "batch_size": batch_size,
-        "executor": executor,
-        "workers": workers,
-        "max_pixels": max_pixels,
-        "overwrite": overwrite or None,
-        "resume": resume or None,
-    }
-    given = {name: value for name, value in flags.items() if value is not None}
     _check_order(model, inputs or [])
     if inputs:
         job = Job(None, model=model, inputs=inputs, **given)
@@ -81,18 +74,15 @@ def run(
 
 def _check_order(model: str, inputs: list[str]) -> None:
     """A job would only say that it cannot find or read what is in the wrong place."""
-    from layerbook.inference.images import SUFFIXES
+    from layerbook.inference.inputs.intake import Intake
 
     is_folder = os.path.isdir(os.path.expanduser(model)) and model not in models.files()
-    if is_folder or model.lower().endswith((*SUFFIXES, ".npy")):
+    if is_folder or model.lower().endswith((*Intake.SUFFIXES, ".txt", ".csv")):
         raise LayerbookError(f"the model comes first, as in: layerbook run resnet18 {model}")
-    for name in inputs:
-        if name.lower().endswith((".csv", ".jsonl")) and not os.path.exists(name):
-            raise LayerbookError(f"{name} is not an image or an array; to write it, use -o {name}")
-
-
-def _parsed(text: str) -> object:
-    try:
-        return jsontext.parse_unique(text)
-    except FormatError as error:
-        raise FormatError(f"--preprocessing: {error}") from None
+    for name in inputs[1:]:
+        if (
+            name.lower().endswith((".csv", ".jsonl"))
+            and not os.path.exists(name)
+            and "*" not in name
+        ):
+            raise LayerbookError(f"{name}: there is no such input; to write it, use -o {name}")

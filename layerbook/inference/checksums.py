@@ -28,6 +28,13 @@ def of_samples(samples: Sequence[Array]) -> list[int]:
     return [xxh3_64_intdigest(sample.data, seed) for sample in samples]
 
 
+def of_content(content: object) -> int:
+    """Of a table's row, or of a sample's arrays by name."""
+    return xxh3_64_intdigest(
+        ascii(_plain(content) if isinstance(content, Mapping) else content).encode()
+    )
+
+
 def of_value(value: object) -> str:
     """Of a layer with its weights, a graph or a setting. It is the same in every process."""
     return xxh3_64(ascii(_plain(value)).encode()).hexdigest()

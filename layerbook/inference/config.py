@@ -3,15 +3,16 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from layerbook import jsontext
 from layerbook.errors import FormatError
 from layerbook.layers.fields import Count, Precision, Record
-from layerbook.layers.preprocessing import Preprocessing
+from layerbook.layers.preprocessing import Audio, Preprocessing
 from layerbook.layers.problems import problems
+from layerbook.layers.tasks import AnyTask, Fraction
 from layerbook.serialization import disk, hub
 
 MAX_PIXELS = 120_000_000  # admits a 108-megapixel photo, which takes 430 MB to decode
@@ -20,43 +21,109 @@ _PILLOWS_LIMIT = 178_956_970  # it opens nothing larger
 Name = Annotated[str, Field(min_length=1)]
 
 
-class RunConfig(Record):
+Changed = TypeVar("Changed", bound=Record)
+Checked = TypeVar("Checked", bound="Settings")
+
+
+class Settings(Record):
+    """What decides an input's answer, in a job and in `predict`."""
+
+    task: AnyTask | None = None
+    """What the outputs mean. For the model's own task, the fields given here replace its own."""
+    labels: Name | Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    """The classes' names, or a text file with one on each line."""
+    top_k: Count | None = None
+    """The most classes or boxes to give for each input. Classify gives 5 by default."""
+    threshold: Fraction | None = None
+    """The least score of a class or a box."""
+    raw: bool = False
+    """Give the model's outputs as they are, whatever its task."""
+    features: Name | None = None
+    """Give the output of the layer with this name or path."""
+    preprocessing: Preprocessing | None = None
+    """The fields given here replace those of the model's own. So too for `audio`."""
+    audio: Audio | None = None
+    tokenizer: Name | None = None
+    """A tokenizer.json, or the hf:// path of one."""
+    max_tokens: Count | None = None
+    """Longer texts are cut."""
+    batch_size: Count | None = None
+    """By default, about as many values as 16 photos of 224 x 224."""
+    max_pixels: Annotated[int, Field(ge=1, le=_PILLOWS_LIMIT)] = MAX_PIXELS
+    """A larger image gets an error row, and is not decoded."""
+
+    @property
+    def wants_values(self) -> bool:
+        """Whether arrays are needed even of a classifier."""
+        return False
+
+    @property
+    def names_files(self) -> bool:
+        return bool(self.tokenizer) or isinstance(self.labels, str)
+
+    @staticmethod
+    def over(own: Changed | None, given: Changed | None) -> Changed | None:
+        """A record of the model's, with the fields that are given in place of its own."""
+        if own is None or type(own) is not type(given):
+            return given or own
+        assert given is not None
+        changes = (own.model_fields_set, own), (given.model_fields_set, given)
+        return type(own)(**{name: getattr(each, name) for names, each in changes for name in names})
+
+    @field_validator("labels", "tokenizer", mode="before")
+    @classmethod
+    def _file(cls, value: Any) -> Any:
+        return _as_text(value)
+
+
+class RunConfig(Settings):
     """A job for `layerbook run`. In a file, paths are relative to that file."""
 
     model: Name
     """A zoo name, a model file, or the hf:// path of one on the Hugging Face hub."""
     inputs: tuple[str, ...]
-    """Images, .npy arrays, folders (with their subfolders) and globs."""
+    """Images, recordings, text files, tables, arrays, folders (with their subfolders) and globs."""
     output: Name | None = None
-    """A .csv, .jsonl or .npy file. Without one, the command prints a table."""
-    top_k: Count | None = None
-    """How many classes to give for each input, where rows hold classes. 5 by default."""
-    raw: bool = False
-    """Give the model's output as it is, in place of classes."""
-    features: Name | None = None
-    """Give the output of the layer with this name or path."""
-    preprocessing: Preprocessing | None = None
-    """The fields given here replace those of the model's own."""
+    """A .csv, .jsonl or .npy file, or a folder for pictures. Without one, a table is printed."""
+    draw: Name | None = None
+    """A folder for copies of the photos, with their boxes drawn on them."""
+    column: tuple[Name, ...] | None = None
+    """The name of a table's column to read, or a list of them."""
+    header: bool | None = None
+    """Whether a table's first row names its columns. By default, as its content shows."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark in a table. By default, as its numbers show."""
+    encoding: Name | None = None
+    """Of text files and tables. By default UTF-8, or UTF-16 where a file says so."""
     device: Name | None = None
     threads: Count | None = None
     precision: Precision = "Auto"
-    batch_size: Count | None = None
-    """By default, about as many values as 16 photos of 224 x 224."""
     executor: Literal["local", "ray"] = "local"
     """Run in this process, or on the workers of a Ray cluster."""
     workers: Count | None = None
     """The most Ray workers to use. By default, one for each CPU or GPU of the cluster."""
-    max_pixels: Annotated[int, Field(ge=1, le=_PILLOWS_LIMIT)] = MAX_PIXELS
-    """A larger image gets an error row, and is not decoded."""
     overwrite: bool = False
-    """Replace the output file if it exists."""
+    """Replace the output if it exists."""
     resume: bool = False
-    """Keep the rows in the output file that are still right, and run the other inputs."""
+    """Keep the rows in the output that are still right, and run the other inputs."""
 
     @property
     def wants_values(self) -> bool:
-        """Whether the job asks for arrays even of a classifier."""
-        return self.raw or bool(self.features) or (self.output or "").lower().endswith(".npy")
+        return (self.output or "").lower().endswith(".npy")
+
+    @field_validator("column", mode="before", json_schema_input_type=str | list[str] | None)
+    @classmethod
+    def _columns(cls, value: Any) -> Any:
+        return (value,) if isinstance(value, str) else value
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, value: str | None) -> str | None:
+        try:
+            "a".encode(value or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError(f"needs a name such as cp1252 or utf-8, got {value:.40}") from None
+        return value
 
     @field_validator("inputs", mode="before", json_schema_input_type=str | list[str])
     @classmethod
@@ -66,10 +133,10 @@ class RunConfig(Record):
             raise ValueError(f"needs a path, or a list of paths, got {value!r:.60}")
         return tuple(map(os.fspath, paths))
 
-    @field_validator("model", "output", mode="before")
+    @field_validator("model", "output", "draw", mode="before")
     @classmethod
     def _path(cls, value: Any) -> Any:
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
+        return _as_text(value)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -82,6 +149,10 @@ class RunConfig(Record):
         return self
 
 
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 Source = RunConfig | Mapping[str, Any] | str | os.PathLike[str] | None
 
 
@@ -91,7 +162,7 @@ def resolved(source: Source, overrides: Mapping[str, Any]) -> tuple[RunConfig, P
     Paths in a file are relative to it, and those in the overrides to the working folder.
     """
     if not isinstance(source, str | os.PathLike):
-        return _validated(_overridden(dict(source or {}), overrides)), Path()
+        return validated(RunConfig, _overridden(dict(source or {}), overrides)), Path()
     path = Path(source)
     try:
         with disk.regular_file(path, "the run config") as file:
@@ -101,7 +172,7 @@ def resolved(source: Source, overrides: Mapping[str, Any]) -> tuple[RunConfig, P
         if "class" in data:
             raise FormatError("this is a model, not a run config; name the inputs after it")
         data.pop("$schema", None)
-        config = _validated(_overridden(data, overrides), found)
+        config = validated(RunConfig, _overridden(data, overrides), found)
     except FormatError as error:
         raise FormatError(*(f"{path}: {problem}" for problem in error.problems)) from None
     except OSError as error:
@@ -109,8 +180,9 @@ def resolved(source: Source, overrides: Mapping[str, Any]) -> tuple[RunConfig, P
     moved = {}
     if "model" not in overrides and _names_file(config.model, path.parent):
         moved["model"] = path.parent / os.path.expanduser(config.model)
-    if "output" not in overrides and config.output:
-        moved["output"] = path.parent / os.path.expanduser(config.output)
+    for field in {"output", "draw", "labels", "tokenizer"} - overrides.keys():
+        if isinstance(name := getattr(config, field), str) and not hub.is_address(name):
+            moved[field] = path.parent / os.path.expanduser(name)
     return config.replace(**moved), Path() if "inputs" in overrides else path.parent
 
 
@@ -129,11 +201,11 @@ def _overridden(data: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str,
     return data | dict(overrides)
 
 
-def _validated(data: dict[str, Any], found: Sequence[str] = ()) -> RunConfig:
+def validated(kind: type[Checked], data: dict[str, Any], found: Sequence[str] = ()) -> Checked:
     try:
-        config = RunConfig.model_validate(data)
+        config = kind.model_validate(data)
     except ValidationError as error:
-        raise FormatError(*found, *problems(error, data, RunConfig, {})) from None
+        raise FormatError(*found, *problems(error, data, kind, {})) from None
     if found:
         raise FormatError(*found)
     return config

@@ -4,17 +4,19 @@ import glob
 import os
 import re
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path, PurePath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unicodedata import normalize
 
 from layerbook.errors import LayerbookError, listing
 from layerbook.inference.images import SUFFIXES
 
+ARRAYS = ".npy", ".npz"
+
 
 class Input(NamedTuple):
-    """A file, or the sample at `position` in an array file."""
+    """A file, or the sample at `position` in an array file or a table."""
 
     name: str
     """As its row shows it: spelled the way the user did, whatever the working folder."""
@@ -22,45 +24,87 @@ class Input(NamedTuple):
     position: int | None = None
     problem: str | None = None
     """Why it cannot be read, where that is known beforehand."""
+    content: Any = None
+    """What a file that is read in order has for this sample: see `Intake.of_content`."""
+
+    @property
+    def suffix(self) -> str:
+        return os.path.splitext(self.path)[1].lower()
 
     @property
     def is_array(self) -> bool:
         return self.path.lower().endswith(".npy")
 
 
+class Match(NamedTuple):
+    """All the files that one of the user's inputs stands for."""
+
+    pattern: str
+    files: list[Input]
+    root: str
+    """The folder that it names, or that it begins in."""
+    is_outright: bool
+
+
 def file_name(name: str) -> str:
     """A row's name without the position of its sample, as in "x.npy" for "x.npy[3]"."""
-    return re.sub(r"(?i)(?<=\.npy)\[\d+\]$", "", name)
+    return re.sub(r"(?i)(?<=\.(?:np[yz]|txt|[ct]sv))\[\d+\]$", "", name)
 
 
-def find(
-    patterns: Sequence[str], folder: Path, outputs: Collection[Path] = ()
-) -> tuple[list[Input], list[str]]:
-    """The files that the patterns name in `folder`, and the names of those passed over.
+def shown(name: str) -> str:
+    """A path as a row has it, with slashes, and with any bytes that are not text spelled out."""
+    return os.fsencode(name.replace(os.sep, "/")).decode(errors="backslashreplace")
 
-    A file that is named outright always counts. A folder or a glob adds, sorted by name, the
-    images and arrays in it that are not listed yet and are not among the job's own `outputs`.
-    """
+
+def search(patterns: Sequence[str], folder: Path, outputs: Collection[Path] = ()) -> list[Match]:
+    """What each pattern names in `folder`, sorted by name, and without the job's own `outputs`."""
     folder = Path(os.path.abspath(folder))
+    written = {os.path.realpath(path) for path in outputs}
+    matches, problems = [], []
+    for pattern in (_as_stored(pattern, folder) for pattern in patterns):
+        path = Path(os.path.abspath(folder / pattern))
+        if os.path.lexists(folder / pattern) and not os.path.isdir(folder / pattern):
+            file = _input(str(PurePath(pattern)), folder)
+            if os.path.realpath(file.path) in written:
+                problems.append(f"{pattern} is both an input and the output")
+            matches.append(Match(pattern, [file], str(path.parent), True))
+            continue
+        found = sorted(_matches(pattern, folder), key=lambda file: file.name)
+        if not (found or path.is_dir()):
+            where = "this" if str(path) == pattern else path
+            problems.append(f"{pattern}: no file or folder matches {where}")
+        root = next(str(each) for each in (path, *path.parents) if os.path.isdir(each))
+        matches.append(Match(pattern, [f for f in found if not _is_among(f, written)], root, False))
+    if problems:
+        raise LayerbookError("\n".join(problems))
+    return matches
+
+
+def chosen(
+    matches: Sequence[Match],
+    kinds: Sequence[tuple[str, tuple[str, ...]]],
+    is_output: Callable[[Input], bool] = lambda file: False,
+) -> tuple[list[Input], list[str]]:
+    """The files to run, and the names of those passed over.
+
+    A file that is named outright always counts. A folder or a glob adds those that are not listed
+    yet, of the first of the `kinds` that it has. Each is a name, and its files' suffixes.
+    """
     files: list[Input] = []
     passed_over: dict[str, None] = {}
-    written = {os.path.realpath(path) for path in outputs}
     listed: set[str] = set()
     problems = []
-    for pattern in (_as_stored(pattern, folder) for pattern in patterns):
-        if os.path.lexists(folder / pattern) and not os.path.isdir(folder / pattern):
-            found = [_input(str(PurePath(pattern)), folder)]
-            if os.path.realpath(found[0].path) in written:
-                problems.append(f"{pattern} is both an input and the output")
-        else:
-            matches = sorted(_matches(pattern, folder), key=lambda file: file.name)
-            matches = [file for file in matches if not _is_among(file, written)]
-            found = [file for file in matches if _is_wanted(file)]
-            others = [file.name for file in matches if not _is_wanted(file)]
-            if not found:
-                problems.append(_nothing_in(pattern, folder, others))
+    for pattern, found, _, is_outright in matches:
+        if not is_outright:
+            every = [file for file in found if not is_output(file)]
+            of_each_kind = ([f for f in every if _is_wanted(f, suffixes)] for _, suffixes in kinds)
+            wanted = dict.fromkeys(next(filter(None, of_each_kind), []))
+            others = [file.name for file in every if file not in wanted]
+            if not wanted:
+                only = f", only {listing(others, 5)}" if others else ""
+                problems.append(f"{pattern} has no {kinds[0][0]}{only}")
             passed_over |= dict.fromkeys(others)
-            found = [file for file in dict.fromkeys(found) if file.path not in listed]
+            found = [file for file in wanted if file.path not in listed]
         files += found
         listed.update(file.path for file in found)
     if problems:
@@ -68,18 +112,47 @@ def find(
     return files, list(passed_over)
 
 
+def listed(file: Input, entries: Sequence[Input], folder: Path) -> list[Input]:
+    """The files whose paths a list has as the content of these entries.
+
+    Paths begin at the list's own folder or, if none is there and some are in `folder`, at that.
+    """
+    folder, paths = (
+        Path(os.path.abspath(folder)),
+        [each.content for each in entries if each.content],
+    )
+    relative = [path for path in paths if not os.path.isabs(os.path.expanduser(path))]
+
+    def has_any(start: Path) -> bool:
+        return any(os.path.lexists(start / _as_stored(path, start)) for path in relative)
+
+    own = Path(file.path).parent
+    start, prefix = (
+        (folder, "") if not has_any(own) and has_any(folder) else (own, os.path.dirname(file.name))
+    )
+
+    def resolved(entry: Input) -> Input:
+        if entry.problem:
+            return entry
+        path = _as_stored(entry.content, start)
+        return Input(shown(str(PurePath(prefix, path))), str(start / path))
+
+    return [*map(resolved, entries)]
+
+
 def _as_stored(pattern: str, folder: Path) -> str:
     """Accents have two spellings, and files from a Mac often have the one that nobody types."""
     typed = os.path.expanduser(pattern)
-    spellings = typed, normalize("NFC", typed), normalize("NFD", typed)
+    # Windows also copies a path in quotes, and with backslashes.
+    portable = typed.strip('"').replace("\\", "/")
+    spellings = typed, normalize("NFC", portable), normalize("NFD", portable)
     return next((name for name in spellings if os.path.lexists(folder / name)), typed)
 
 
 def _input(name: str, folder: Path, problem: str | None = None) -> Input:
     """`name` is in its plain form, as `PurePath` gives it, but for a leading "./"."""
     name = name.removeprefix(f".{os.sep}") or "."
-    text = os.fsencode(name.replace(os.sep, "/")).decode(errors="backslashreplace")
-    return Input(text, os.path.join(folder, name), None, problem)
+    return Input(shown(name), os.path.join(folder, name), None, problem)
 
 
 def _matches(pattern: str, folder: Path) -> Iterator[Input]:
@@ -161,19 +234,11 @@ def _is_subfolder(entry: os.DirEntry[str]) -> bool:
     return is_folder and not entry.name.startswith(".")
 
 
-def _is_wanted(file: Input) -> bool:
+def _is_wanted(file: Input, suffixes: tuple[str, ...]) -> bool:
     name = os.path.basename(file.path).lower()
-    return bool(file.problem) or (name.endswith((*SUFFIXES, ".npy")) and not name.startswith("."))
+    return bool(file.problem) or (name.endswith(suffixes) and not name.startswith("."))
 
 
 def _is_among(file: Input, written: set[str]) -> bool:
     is_image = file.path.lower().endswith(SUFFIXES)  # Resolving each of these would be slow.
     return not is_image and os.path.realpath(file.path) in written
-
-
-def _nothing_in(pattern: str, folder: Path, others: Sequence[str]) -> str:
-    if others or os.path.isdir(folder / pattern):
-        only = f", only {listing(others, 5)}" if others else ""
-        return f"{pattern} has no images or .npy arrays{only}"
-    where = os.path.abspath(folder / pattern)
-    return f"{pattern}: no file or folder matches {'this' if where == pattern else where}"

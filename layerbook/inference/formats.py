@@ -4,7 +4,8 @@ import csv
 import io
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from math import prod
 from typing import IO, Any
@@ -13,8 +14,8 @@ import numpy as np
 import orjson
 from numpy.lib import format as npy
 
-from layerbook.inference.rows import Layout, Row, shortest
-from layerbook.ops.graph import FLOAT, Array
+from layerbook.inference.rows import Detection, Layout, Prediction, Row, shortest
+from layerbook.ops.graph import Array
 
 _NUMBER = re.compile(rb"(?<=[,:\[])-?\d+(?:\.\d+)?(?:e[+-]?\d+)?")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
@@ -54,14 +55,16 @@ class RowFormat(Format):
         """A row's input, and whether it failed."""
         raise TypeError(f"the rows of {type(self).__name__} have no names")
 
-    def objection(self, values: Array) -> str | None:
+    def objection(self, values: Any) -> str | None:
         """Why this file cannot hold these values, if it cannot."""
-        if values.shape == self.layout.shape:
-            return None
-        return (
-            f"the output has shape {values.shape}, but the file's rows have {self.layout.shape}; "
-            "give the inputs one size, or write .jsonl"
-        )
+        needed = [shape for _, shape in self.layout.parts] or [self.layout.shape]
+        for array, shape in zip(_arrays(values), needed):
+            if array.shape != shape:
+                return (
+                    f"the output has shape {array.shape}, but the file's rows have {shape}; "
+                    "give the inputs one size, or write .jsonl"
+                )
+        return None
 
     def agrees(self, data: bytes, row: Row) -> bool:
         """Whether a row is what the file has, but for the rounding of another device."""
@@ -73,17 +76,13 @@ class RowFormat(Format):
 
 class JsonLines(RowFormat):
     def __init__(self, layout: Layout) -> None:
-        super().__init__(Layout(layout.top_k, (), FLOAT))  # A line holds values of any shape.
+        super().__init__(Layout(layout.fields, layout.top_k))  # A line holds values of any shape.
 
-    def objection(self, values: Array) -> None:
+    def objection(self, values: Any) -> None:
         return None
 
     def encode(self, row: Row) -> bytes:
-        result: dict[str, Any]
-        if self.layout.top_k:
-            result = {"predictions": [prediction._asdict() for prediction in row.predictions]}
-        else:
-            result = {"values": None if row.values is None else _numbers(row.values)}
+        result = {field: _as_json(getattr(row, field)) for field in self.layout.fields}
         return orjson.dumps({"input": row.input, **result, "error": row.error}) + b"\n"
 
     def read_rows(self, file: IO[bytes]) -> Iterator[bytes]:
@@ -101,45 +100,88 @@ class JsonLines(RowFormat):
 
 
 class Csv(RowFormat):
+    """A line for each row, or for each of its detections, of which `found` gives the number."""
+
     @cached_property
-    def columns(self) -> list[str]:
-        if not self.layout.top_k:
-            return [f"value_{i}" for i in range(prod(self.layout.shape))]
-        ranks = range(1, self.layout.top_k + 1)
-        return [f"{field}_{rank}" for rank in ranks for field in ("index", "label", "score")]
+    def columns(self) -> list[bytes]:
+        layout = self.layout
+        ranks, arrays = range(1, layout.top_k + 1), layout.parts or (("value", layout.shape),)
+        names = {
+            "predictions": (f"{name}_{rank}" for rank in ranks for name in Prediction._fields),
+            "values": (f"{name}_{i}" for name, shape in arrays for i in range(prod(shape))),
+            "detections": ("found", "index", "label", "score", "left", "top", "right", "bottom"),
+            "output": ("output",),
+        }
+        every = (name for field in layout.fields for name in names[field])
+        return [name.encode() if name.isidentifier() else _cell(name) for name in every]
 
     @cached_property
     def _header(self) -> bytes:
-        return ",".join(["input", *self.columns, "error"]).encode() + b"\r\n"
+        return b",".join([b"input", *self.columns, b"error"]) + b"\r\n"
 
     def header(self, count: int) -> bytes:
         return self._header
 
     def encode(self, row: Row) -> bytes:
+        last = [_name_cell(row.output)] * ("output" in self.layout.fields) + [_cell(row.error)]
+        name, width = _name_cell(row.input), len(self.columns) + 1 - len(last)
+        return b"".join(
+            b",".join([name, *cells, *[b""] * (width - len(cells)), *last]) + b"\r\n"
+            for cells in self._lines(row)
+        )
+
+    def _lines(self, row: Row) -> list[list[bytes]]:
+        """The cells of each, which may stop short of the last columns."""
         if row.error is not None:
-            cells = [b""] * len(self.columns)
-        elif row.values is not None:
-            cells = [str(number).encode() for number in _numbers(row.values.reshape(-1))]
-        else:
-            cells = [
-                b"%d,%b,%a" % (p.index, _label_cell(p.label), p.score) for p in row.predictions
-            ]
-        return b",".join([_name_cell(row.input), *cells, _cell(row.error)]) + b"\r\n"
+            return [[]]
+        if row.values is not None:
+            return [[str(n).encode() for x in _arrays(row.values) for n in _numbers(x.reshape(-1))]]
+        if "detections" in self.layout.fields:
+            found = b"%d" % len(row.detections)
+            lines = [[found, *_class_cells(d), *(b"%a" % x for x in d.box)] for d in row.detections]
+            return lines or [[found]]
+        return [[cell for prediction in row.predictions for cell in _class_cells(prediction)]]
 
     def read_rows(self, file: IO[bytes]) -> Iterator[bytes]:
-        row, quotes = b"", 0
-        for line in file:
-            row, quotes = row + line, quotes + line.count(b'"')
-            if line.endswith(b"\n") and quotes % 2 == 0:  # Otherwise the break is inside a name.
-                yield row
-                row = b""
+        if "detections" not in self.layout.fields:
+            return _whole_lines(file)
+        return _whole_detections(_whole_lines(file))
 
     def identify(self, data: bytes) -> tuple[str, bool]:
-        try:
-            name, *_, error = next(csv.reader([data.decode()]))
-        except (csv.Error, ValueError):
-            raise ValueError("a line is not a row") from None
+        name, *_, error = _cells(data)
         return name.removeprefix("./"), bool(error)
+
+
+def _whole_lines(file: IO[bytes]) -> Iterator[bytes]:
+    row, quotes = b"", 0
+    for line in file:
+        row, quotes = row + line, quotes + line.count(b'"')
+        if line.endswith(b"\n") and quotes % 2 == 0:  # Otherwise the break is inside a name.
+            yield row
+            row = b""
+
+
+def _whole_detections(lines: Iterator[bytes]) -> Iterator[bytes]:
+    """The lines of each input together. The last input's are left out unless all are there."""
+    held: list[bytes] = []
+    earlier = None
+    for line in lines:
+        name, found, *_ = ["", ""] if line.isspace() else _cells(line)
+        if held and name != earlier:  # Someone has removed a line, as the checksum will show.
+            yield b"".join(held)
+            held = []
+        held, earlier = [*held, line], name
+        if not found.isdecimal() or len(held) >= int(found):
+            yield b"".join(held)
+            held = []
+
+
+def _cells(data: bytes) -> list[str]:
+    """Of the first line."""
+    with suppress(csv.Error, ValueError):
+        if len(cells := next(csv.reader(io.StringIO(data.decode(), newline="")))) > 1:
+            return cells
+    raise ValueError("a line is not a row")
 
 
 class Npy(RowFormat):
@@ -196,7 +238,7 @@ class Names(Csv):
 
 
 FORMATS: dict[str, type[RowFormat]] = {".csv": Csv, ".jsonl": JsonLines, ".npy": Npy}
-NAMES = Names(Layout(0, (0,), FLOAT))
+NAMES = Names(Layout(()))
 
 
 def _cell(text: str | None, guard: str = "'") -> bytes:
@@ -207,11 +249,28 @@ def _cell(text: str | None, guard: str = "'") -> bytes:
     return b'"%b"' % text.replace('"', '""').encode()
 
 
-def _name_cell(name: str) -> bytes:
+def _name_cell(name: str | None) -> bytes:
     return _cell(name, "./")  # With this guard, a name is still a path to the same file.
 
 
 _label_cell = lru_cache(2**15)(_cell)
+
+
+def _class_cells(found: Prediction | Detection) -> list[bytes]:
+    return [b"%d" % found.index, _label_cell(found.label), b"%a" % found.score]
+
+
+def _arrays(values: Any) -> Iterable[Array]:
+    return values.values() if isinstance(values, dict) else [values]
+
+
+def _as_json(value: Any) -> Any:
+    """Any field of a row."""
+    if isinstance(value, tuple):
+        return [each._asdict() for each in value]
+    if isinstance(value, dict):
+        return {name: _numbers(array) for name, array in value.items()}
+    return _numbers(np.asarray(value)) if isinstance(value, np.ndarray | np.generic) else value
 
 
 def _numbers(values: Array) -> Any:

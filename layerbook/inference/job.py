@@ -10,16 +10,25 @@ from typing import Any, Self
 
 from layerbook import devices
 from layerbook.errors import DeviceError, LayerbookError
-from layerbook.inference import files, npy, threads
+from layerbook.inference import files, threads
 from layerbook.inference.config import RunConfig, Source, resolved
 from layerbook.inference.files import Input
-from layerbook.inference.outputs import Output, check_output, own_files
+from layerbook.inference.inputs import npy
+from layerbook.inference.outputs import (
+    Output,
+    check_layout,
+    check_output,
+    own_files,
+    picture_folder,
+    rows_file,
+)
+from layerbook.inference.pictures import Pictures, is_written
 from layerbook.inference.predictor import Predictor
 from layerbook.inference.record import Recipe
 from layerbook.inference.resuming import Earlier
 from layerbook.inference.rows import Batch, Row, log_note
+from layerbook.inference.sources import Sources
 from layerbook.layers import Layer
-from layerbook.layers.networks import stated_preprocessing
 from layerbook.serialization import load
 
 
@@ -33,7 +42,7 @@ class Report:
     device: str | None = None
     """Where the model ran, once it has. Several devices are joined by commas."""
     passed_over: list[str] = field(default_factory=list)
-    """What the folders and globs hold that is hidden, or neither an image nor an array."""
+    """What the folders and globs hold that is hidden, or of no kind that the model takes."""
     rows: list[Row] = field(default_factory=list, repr=False)
     """The results, if `run` was given no output file."""
     outdated: int = 0
@@ -42,6 +51,8 @@ class Report:
     """The most samples that are run at once."""
     notes: list[str] = field(default_factory=list)
     """The defaults that the job took where the model states and proves nothing."""
+    truncated: int = 0
+    """The texts that reached `max_tokens`, past which any more was cut."""
 
 
 class Job:
@@ -50,7 +61,9 @@ class Job:
     No other job can have its output until the batches end, or the job is closed or dropped.
     """
 
-    def __init__(self, config_or_path: Source = None, **overrides: Any) -> None:
+    def __init__(
+        self, config_or_path: Source = None, *, label_column: str | None = None, **overrides: Any
+    ) -> None:
         model = overrides.get("model")
         if isinstance(model, Layer):
             overrides["model"] = model.name or type(model).__name__
@@ -58,19 +71,39 @@ class Job:
         self.config = config
         device = _checking_device(config)
 
-        path = Path(os.path.expanduser(config.output)) if config.output else None
-        if path:
+        given = Path(os.path.expanduser(config.output)) if config.output else None
+        path = given and rows_file(given)
+        if path and path == given:
             check_output(path, config)
-        found, passed_over = files.find(config.inputs, folder, own_files(path) if path else [])
+        matches = files.search(config.inputs, folder, own_files(path) if path else [])
         if not isinstance(model, Layer):
             model = load(os.path.expanduser(config.model))
-        self.predictor = Predictor(model, config, found, device)
+        predictor = Predictor(model, config, keeps_checksums=bool(path)).compiled_on(device, config)
+        among = picture_folder(given, predictor.task, config)
+        found, passed_over = files.chosen(
+            matches, predictor.intake.wanted(), lambda file: bool(among and is_written(file, among))
+        )
+        self.sources = sources = Sources(found, predictor, config, folder, label_column)
+        self.predictor = predictor = predictor.settled(
+            sources.usual, sources.count, sources.is_free
+        )
+        check_layout(given, predictor.layout)
+        if config.draw:
+            layout = predictor.decoder.layout
+            predictor.decoder.layout = layout._replace(fields=(*layout.fields, "output"))
+        self._pictures = (
+            None
+            if among is None
+            else Pictures(among, sources.sample_counts(), [m.root for m in matches], config)
+        )
+        if path and path != given:
+            check_output(path, config)
         self.report = Report(
             passed_over=passed_over,
-            batch_size=self.predictor.batch_size,
-            notes=[*self.predictor.notes()],
+            batch_size=predictor.batches.size,
+            notes=[*sources.notes, *predictor.notes(sources.count)],
         )
-        self.remaining = self.predictor.count
+        self.remaining = sources.count
 
         self._on_ray = _ray_executor() if config.executor == "ray" else None
         self._devices: set[str] = set()
@@ -83,7 +116,9 @@ class Job:
                 output.lock()
                 check_output(path, config)  # Another job may have written it in the meantime.
                 if config.resume and os.path.exists(path):
-                    self._earlier = earlier = Earlier(output, self.predictor, folder)
+                    self._earlier = earlier = Earlier(
+                        output, self._pictures, predictor, sources, folder
+                    )
                     self.report.done = self.report.kept = earlier.kept
                     self.report.outdated = earlier.outdated
                     self.remaining -= earlier.kept
@@ -103,8 +138,7 @@ class Job:
     @property
     def guesses_preprocessing(self) -> bool:
         """Whether there are images, and neither the model nor the config says how to scale them."""
-        stated = self.config.preprocessing or stated_preprocessing(self.predictor.model)
-        return not stated and self.predictor.has_images
+        return self.sources.has_images and not self.predictor.intake.states_steps
 
     def batches(self) -> Iterator[list[Row]]:
         """The rows that are still to do, in order. Each batch is in the output file by then."""
@@ -113,11 +147,14 @@ class Job:
             raise LayerbookError(f"this job no longer has {output.path}; make a new Job to resume")
         with self, closing(self._execute()) as batches:
             for batch in batches:
-                rows = self._checked(batch)
+                rows, checksums = self._checked(batch), batch.checksums
+                if pictures := self._pictures:
+                    rows = list(map(pictures.write, rows))
+                    checksums = [pictures.checksum(r.input, c) for r, c in zip(rows, checksums)]
                 if earlier:
-                    self.report.kept += earlier.write(rows, batch.checksums)
+                    self.report.kept += earlier.write(rows, checksums)
                 elif output:
-                    output.append(list(map(output.encode, rows, batch.checksums)))
+                    output.append(list(map(output.encode, rows, checksums)))
                 self._count(rows, batch.device)
                 yield rows
             if earlier:
@@ -128,7 +165,7 @@ class Job:
 
         Changes are looked for here, since a worker's copy of a file may have other times.
         """
-        changed = set(filter(self.predictor.has_changed, set(batch.paths)))
+        changed = set(filter(self.sources.has_changed, set(batch.paths)))
         rows = [
             Row(row.input, error=npy.CHANGED) if path in changed else row
             for row, path in zip(batch.rows, batch.paths)
@@ -137,13 +174,14 @@ class Job:
 
     def _execute(self) -> Generator[Batch, None, None]:
         if self._on_ray and self.remaining:
-            return self._on_ray(self.predictor, self._unfinished(), self.remaining)
-        return threads.execute(self.predictor, self._unfinished())
+            return self._on_ray(self.predictor, self._unfinished(), self.config, self.remaining)
+        return threads.execute(self.predictor, self._unfinished(), self.config)
 
     def _count(self, rows: list[Row], device: str | None) -> None:
         self.remaining -= len(rows)
         self.report.done += len(rows)
         self.report.failed += sum(row.error is not None for row in rows)
+        self.report.truncated += sum(row.is_truncated for row in rows)
         for row in rows:
             if row.note:
                 log_note(row.input, row.note)
@@ -152,7 +190,7 @@ class Job:
             self.report.device = ", ".join(sorted(self._devices))
 
     def _unfinished(self) -> Iterator[Input]:
-        inputs = self.predictor.inputs()
+        inputs = self.sources.inputs()
         return compress(inputs, self._earlier.to_run) if self._earlier else inputs
 
 
@@ -168,7 +206,9 @@ def _checking_device(config: RunConfig) -> str | None:
     return "cpu" if device.may_use_gpu else config.device
 
 
-def _ray_executor() -> Callable[[Predictor, Iterable[Input], int], Generator[Batch, None, None]]:
+def _ray_executor() -> Callable[
+    [Predictor, Iterable[Input], RunConfig, int], Generator[Batch, None, None]
+]:
     try:
         from layerbook.inference.ray_data import execute
     except ImportError as error:

@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from layerbook.errors import FormatError, LayerbookError
-from layerbook.inference import record
+from layerbook.inference import images, record
 from layerbook.inference.config import RunConfig
 from layerbook.inference.formats import FORMATS, NAMES, RowFormat
 from layerbook.inference.record import Recipe, RecordFormat
 from layerbook.inference.row_files import RowFile, draft_of
 from layerbook.inference.rows import Layout, Row
+from layerbook.layers import tasks
 from layerbook.ops.graph import Array
 
+_ROWS_IN_FOLDER = "rows.jsonl"
 Encoded = tuple[bytes, ...]  # A row, as each of the output's files has it, the record last.
 
 
@@ -139,6 +141,34 @@ class Output:
                 file.commit_draft()
 
 
+def rows_file(output: Path) -> Path:
+    """An output that is a folder of pictures has its rows in it."""
+    return output if output.suffix.lower() in FORMATS else output / _ROWS_IN_FOLDER
+
+
+def picture_folder(output: Path | None, task: tasks.Task | None, config: RunConfig) -> Path | None:
+    """Where the pictures go, if there are any."""
+    is_folder = output is not None and rows_file(output) != output
+    if config.draw and not isinstance(task, tasks.Detect):
+        raise LayerbookError("draw is for the task Detect")
+    if not isinstance(task, tasks.OnMap):
+        if is_folder:
+            raise FormatError(
+                f"{output}: the output's name must end in one of {', '.join(FORMATS)}"
+            )
+        return Path(os.path.expanduser(config.draw)) if config.draw else None
+    if output is None or output.suffix.lower() in images.SUFFIXES:
+        raise LayerbookError("this task gives pictures; name a folder for them, as in -o results")
+    return output if is_folder else output.with_suffix("")
+
+
+def check_layout(output: Path | None, layout: Layout) -> None:
+    if output and _is_array(output) and (layout.parts or layout.fields != ("values",)):
+        remedy = "name one output with features" if layout.parts else "ask for raw values"
+        held = "several outputs" if layout.parts else "this task's rows"
+        raise LayerbookError(f"{output}: an array cannot hold {held}; {remedy}, or write .jsonl")
+
+
 def own_files(path: Path) -> list[Path]:
     """Every file that a job with this output may write."""
     files = [path, *([_names_of(path)] if _is_array(path) else []), _record_of(path)]
@@ -147,8 +177,6 @@ def own_files(path: Path) -> list[Path]:
 
 def check_output(path: Path, config: RunConfig) -> None:
     """Refuse an output that cannot be written, or would destroy something."""
-    if path.suffix.lower() not in FORMATS:
-        raise FormatError(f"{path}: the output's name must end in one of {', '.join(FORMATS)}")
     for file in own_files(path):
         if os.path.isdir(file):
             raise LayerbookError(f"{file} is a folder; the output must be a file")

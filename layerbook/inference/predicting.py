@@ -1,68 +1,229 @@
-"""`predict`: the classes of one image, without a job."""
+"""`predict` and `preprocess`: a job's steps, for inputs that a program has at hand."""
 
+import io
 import os
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from PIL import Image
 
+from layerbook.arrays import numeric, to_host
 from layerbook.compiled import CompiledLayer, on_default_device
-from layerbook.errors import LayerbookError, ShapeError
-from layerbook.inference import images
-from layerbook.inference.classes import NOT_FINITE, TOP_K, Classes
-from layerbook.inference.config import MAX_PIXELS
-from layerbook.inference.rows import Prediction, log_note
+from layerbook.errors import FormatError, LayerbookError, ShapeError, listing
+from layerbook.inference import images, reading
+from layerbook.inference.batches import stacked
+from layerbook.inference.config import Settings, validated
+from layerbook.inference.images.picture import Picture
+from layerbook.inference.inputs import sounds, tables
+from layerbook.inference.inputs.intake import Intake
+from layerbook.inference.predictor import Predictor
+from layerbook.inference.rows import log_note
+from layerbook.inference.samples import Kind, Sample, chunks, kind_of
 from layerbook.layers import Layer
-from layerbook.layers.batching import Batching, stated_batch
-from layerbook.layers.image_input import ImageInput
-from layerbook.ops.graph import Array
-from layerbook.program import Call, Program
+from layerbook.layers.batching import stated_batch, with_free_batch
+from layerbook.naming import in_order
+from layerbook.ops.graph import FLOAT
 
-# Proving these can take longer than running the model, so they are kept for as long as its plans.
-_IMAGE_INPUTS: WeakKeyDictionary[CompiledLayer, ImageInput] = WeakKeyDictionary()
-_CLASSES: WeakKeyDictionary[Program, Classes] = WeakKeyDictionary()
+_MOST_KEPT = 64  # ways to predict with one model
+
+
+class _Kept:
+    """Setting a model up can take longer than running it, so that lasts as long as its plans."""
+
+    def __init__(self, run: CompiledLayer, settings: Settings) -> None:
+        self.predictor = predictor = Predictor(run.layer, settings)
+        if predictor.taps or stated_batch(run.layer):
+            predictor.attach(run.like(with_free_batch(run.layer), predictor.taps))
+        else:  # A plain reference to the key would keep both alive for ever.
+            predictor.attach(cast(CompiledLayer, weakref.proxy(run)))
+        self._settled: dict[tuple[Kind, int, bool], Predictor] = {}
+        self._told: set[str] = set()
+
+    def settled(self, first: Sample, count: int) -> Predictor:
+        predictor, is_photo = self.predictor, first.geometry is not None
+        kind = kind_of(first.arrays) if first.text is None else predictor.text_kind()
+        if (found := self._settled.get(key := (kind, count, is_photo))) is None:
+            is_free = is_photo and not predictor.intake.steps.size
+            found = predictor.settled(kind, count, is_free, prefers_classes=is_photo)
+            self._settled = {
+                **(self._settled if len(self._settled) < _MOST_KEPT else {}),
+                key: found,
+            }
+            doubts = [predictor.intake.image_input.doubt] if is_photo else []
+            for note in doubts + ([] if found.layout.top_k else found.decoder.notes):
+                if note and note not in self._told:
+                    self._told.add(note)
+                    log_note("predict", note)
+        return found
+
+
+_KEPT: WeakKeyDictionary[CompiledLayer, dict[Settings, _Kept]] = WeakKeyDictionary()
 
 
 def predict(
-    model: Layer, path_or_image: str | os.PathLike[str] | Image.Image | Array, top_k: int = TOP_K
-) -> tuple[Prediction, ...]:
-    """The likeliest classes of one image, best first, using the model's own preprocessing.
+    model: Layer | CompiledLayer, inputs: Any, top_k: int | None = None, **settings: Any
+) -> Any:
+    """What a job's row would hold for one input, or a list of that for a list of inputs.
 
-    The image is a file, a Pillow image, or pixels of shape (height, width[, bands]).
+    An input is a path, a file's bytes, a Pillow image, pixels, a text, numbers or a dict of
+    arrays. The settings are a run config's, such as `task` and `threshold`.
     """
-    if isinstance(top_k, bool) or not isinstance(top_k, int | np.integer) or top_k < 1:
-        raise LayerbookError(f"top_k must be a whole number from 1, got {top_k!r:.40}")
-    image = images.opened(path_or_image, MAX_PIXELS)
-    if image.note:
-        log_note(str(path_or_image), image.note)
-    run = on_default_device(model)
-    steps, dtype, _ = _image_input(run)
-    x = _as_batch(model, images.preprocessed(image, steps, MAX_PIXELS, dtype))
-    if isinstance(outputs := run(x), tuple):
-        raise ShapeError(f"classes need one output, but the model has {len(outputs)}")
-    program = run.prepared(Call(((x.shape, x.dtype),))).program
-    if program not in _CLASSES:
-        _CLASSES[program] = Classes.of(program.trace)
-    classes = _CLASSES[program]
-    classes.check(outputs.shape[1:])
-    if not (best := classes.best(outputs[:1], top_k)[0]):
-        raise LayerbookError(NOT_FINITE)
-    return best
+    if top_k is not None:
+        if isinstance(top_k, bool) or not isinstance(top_k, int | np.integer) or top_k < 1:
+            raise LayerbookError(f"top_k must be a whole number from 1, got {top_k!r:.40}")
+        settings["top_k"] = int(top_k)
+    kept = _kept(model, settings)
+    items, is_list = _items(inputs, kept.predictor.intake)
+    samples = _samples(items, is_list, kept.predictor.intake)
+    if (first := next(samples, None)) is None:
+        return []
+    with _naming(first.name):
+        # Texts are batched as their lengths allow, so only whether there are several matters.
+        count = len(items) if first.text is None or len(items) == 1 else 2**31
+        predictor = kept.settled(first, count)
+    results = []
+    for batch in chunks(chain([first], samples), predictor.window):
+        for row in predictor.rows(batch):
+            if row.error is not None:
+                raise LayerbookError(f"{row.input}: {row.error}" if is_list else row.error)
+            field = predictor.layout.fields[0]
+            results.append(row.picture if field == "output" else getattr(row, field))
+    return results if is_list else results[0]
 
 
-def _image_input(run: CompiledLayer) -> ImageInput:
-    if run not in _IMAGE_INPUTS:
-        found = ImageInput.of(run.layer)
-        found.check()
-        if found.doubt:
-            log_note("predict", found.doubt)
-        _IMAGE_INPUTS[run] = found
-    return _IMAGE_INPUTS[run]
+def preprocess(model: Layer | CompiledLayer, inputs: Any, **settings: Any) -> Any:
+    """What `predict` takes, as a batch to call the model with: an array, or several by name."""
+    intake = _kept(model, settings).predictor.intake
+    samples = [sample.arrays for sample in _samples(*_items(inputs, intake), intake)]
+    if not samples:
+        raise LayerbookError("preprocess needs at least one input")
+    if len(kinds := {kind_of(arrays) for arrays in samples}) == 1:
+        batch = stacked(samples)
+    elif intake.text and intake.text.may_pad:
+        batch = intake.text.padded(samples, max(kind[0][0][1] for kind in kinds))
+    else:
+        shapes = " and ".join(str(shape[1:]) for shape in sorted({k[0][0] for k in kinds})[:2])
+        raise ShapeError(f"inputs of shapes {shapes} cannot share a batch; give them one at a time")
+    return dict(zip(intake.names, batch)) if batch[1:] else batch[0]
 
 
-def _as_batch(model: Layer, sample: Array) -> Array:
-    """The sample alone, or as many copies of it as the model's signature demands."""
-    copies = 1 if model.signature and model.signature.any_batch else stated_batch(model) or 1
-    if copies > 1:
-        Batching.of(model, [sample.shape]).check_one_at_a_time()
-    return np.stack([sample] * copies)
+def _kept(model: Layer | CompiledLayer, fields: dict[str, Any]) -> _Kept:
+    if not isinstance(model, Layer | CompiledLayer):
+        raise LayerbookError(f"needs a model, such as lb.load gives, got {model!r:.60}")
+    run = model if isinstance(model, CompiledLayer) else on_default_device(model)
+    settings, known = validated(Settings, fields), _KEPT.get(run, {})
+    if (kept := known.get(settings)) is None:
+        kept = _Kept(run, settings)
+        if not settings.names_files:  # which may have changed by the next call
+            _KEPT[run] = {**(known if len(known) < _MOST_KEPT else {}), settings: kept}
+    return kept
+
+
+def _items(inputs: Any, intake: Intake) -> tuple[Sequence[Any], bool]:
+    """The inputs, and whether they came as several."""
+    if isinstance(inputs, np.ndarray):
+        shape = intake.ports[0].shape
+        has_rows = inputs.ndim == 2 and len(shape or ()) == 2 and not intake.takes_media
+        is_list = has_rows or (inputs.dtype.kind in "OU" and inputs.ndim == 1)
+    elif isinstance(inputs, tuple) and intake.text:
+        is_list = len(inputs) != 2  # which is a pair
+    elif isinstance(inputs, list | tuple):
+        is_list = not inputs or not all(isinstance(x, int | float | np.number) for x in inputs)
+    else:
+        is_list = isinstance(inputs, Iterator) and not hasattr(inputs, "read")
+    return (list(inputs) if is_list else [inputs]), is_list
+
+
+def _samples(items: Sequence[Any], is_list: bool, intake: Intake) -> Iterator[Sample]:
+    for i, item in enumerate(items):
+        is_path = isinstance(item, str | os.PathLike) and not intake.text
+        name = os.fspath(item) if is_path else f"input {i}" if is_list else ""
+        with _naming(name):
+            content = _content(item, intake)
+            if isinstance(content, Picture):
+                intake.image_input.check()
+            sample = intake.of_content(content)
+        if sample.note:
+            log_note(name or str(item), sample.note)
+        yield sample._replace(name=name)
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (FormatError, ShapeError) as error:
+        raise type(error)(f"{name}: {error}" if name else str(error)) from None
+
+
+def _content(item: Any, intake: Intake) -> Any:
+    """In one of the forms that `Intake.of_content` takes."""
+    if isinstance(item, Mapping):
+        return _named(item, intake)
+    item = item.read() if hasattr(item, "read") else item
+    if intake.text:
+        return _text(item)
+    if isinstance(item, bytes | bytearray | memoryview):
+        return intake.decode(io.BytesIO(item))
+    if isinstance(item, str | os.PathLike):
+        if "\0" in os.fspath(item):
+            raise FormatError("this is no path, and the model has no tokenizer")
+        with reading.opened(path := os.path.expanduser(item)) as file:
+            decoded = intake.decode(file, os.path.splitext(path)[1].lower())
+        return decoded
+    if isinstance(item, Image.Image) or (
+        isinstance(item, np.ndarray) and _are_pixels(item, intake)
+    ):
+        return images.opened(item, intake.max_pixels)
+    if not isinstance(item, np.ndarray | list | tuple):
+        raise FormatError(
+            f"needs a path, bytes, a Pillow image, pixels or numbers, got a {type(item).__name__}"
+        )
+    values = numeric(item, "the input")
+    if intake.audio:
+        if values.dtype.kind != "f" or values.ndim != 1:
+            raise FormatError(f"a sound is one row of floats, got {values.dtype} {values.shape}")
+        return sounds.Sound(values[:, None], None)
+    return {intake.names[0]: values[None]} if values.ndim > 1 else values.reshape(-1).tolist()
+
+
+def _are_pixels(array: np.ndarray, intake: Intake) -> bool:
+    shape = intake.ports[0].shape
+    may_be_plane = array.ndim > 1 and (
+        shape is None or (len(shape) == 3 and array.dtype == np.uint8)
+    )
+    return intake.takes_images or may_be_plane
+
+
+def _text(item: Any) -> str | tuple[str, ...]:
+    if isinstance(item, bytes):
+        try:
+            return item.decode("utf-8-sig")
+        except UnicodeError:
+            raise FormatError("the model takes text, and these bytes are not UTF-8") from None
+    if isinstance(item, list | tuple) and len(item) == 2 and all(isinstance(x, str) for x in item):
+        return tuple(item)
+    if not isinstance(item, str):
+        raise FormatError(f"the model takes a text or a pair, got a {type(item).__name__}")
+    return str(item)
+
+
+def _named(item: Mapping[str, Any], intake: Intake) -> Any:
+    """A row of a table by its columns, or one sample's arrays by the model's inputs."""
+    if intake.columns and set(item) != set(intake.names):
+        given = {tables.plain(str(key)): value for key, value in item.items()}
+        if missing := [name for name in intake.columns if tables.plain(name) not in given]:
+            raise FormatError(f"needs the columns {listing(missing)}")
+        values = [given[tables.plain(name)] for name in intake.columns]
+        return _content(values if values[1:] or not intake.text else values[0], intake)
+    arrays = {}
+    for port, value in zip(intake.ports, in_order(item, intake.names, "input")):
+        x = to_host(numeric(value, port.name))
+        x = x.astype(FLOAT) if x.dtype.kind == "f" and not hasattr(value, "dtype") else x
+        arrays[port.name] = x if port.shape is not None and len(port.shape) == x.ndim else x[None]
+    return arrays

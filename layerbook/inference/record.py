@@ -4,6 +4,7 @@ Its first line is the job's `Recipe`, as JSON. Then, for each row of the output 
 the checksum of the row's input and the checksum of the row itself.
 """
 
+import os
 from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, version
 from typing import IO, Annotated, Self
@@ -34,26 +35,33 @@ class Recipe(BaseModel, frozen=True):
     max_pixels: int
     code: str
     """A checksum of the versions of layerbook and Pillow, what users' layers do, and the scores."""
+    fields: tuple[Annotated[str, Field(pattern="^(predictions|values|detections|output)$")], ...]
+    parts: tuple[tuple[str, tuple[int, ...]], ...]
     top_k: int
     shape: tuple[int, ...]
     dtype: Annotated[str, Field(pattern="^(bool|float(16|32|64)|u?int(8|16|32|64))$")]
 
     @classmethod
     def of(cls, predictor: Predictor) -> Self:
-        top_k, shape, dtype = predictor.layout
-        chosen = dict(records.written(predictor.config))
+        fields, top_k, shape, dtype, parts = predictor.layout
+        intake, chosen = predictor.intake, dict(records.written(predictor.config))
         # For these, what is in effect counts, and not how it was asked for.
-        chosen |= {"model": predictor.model, "preprocessing": predictor.steps, "top_k": top_k}
-        chosen["label list"] = predictor.classes.labels  # Part of the model, but worth naming.
-        for field in *_NEUTRAL, "max_pixels":
+        chosen |= {"model": predictor.model, "preprocessing": intake.steps, "top_k": top_k}
+        chosen["tokenizer"] = intake.text and intake.text.tokenizer.definition
+        chosen["label list"] = predictor.labels
+        if "draw" in chosen:
+            chosen["draw"] = os.path.abspath(chosen["draw"])
+        for field in *_NEUTRAL, "max_pixels", "labels":
             chosen.pop(field, None)
         modules = {type(layer).__module__ for layer in Tree(predictor.model).layers.values()}
         is_ours = all(module.startswith("layerbook.") for module in modules)
-        code = _version(), PIL.__version__, None if is_ours else predictor.graph()
+        code = _version(), PIL.__version__, None if is_ours else predictor.program().graph
         return cls(
             choices={field: checksums.of_value(value) for field, value in chosen.items()},
             max_pixels=predictor.config.max_pixels,
-            code=checksums.of_value((*code, predictor.classes.scores)),
+            code=checksums.of_value((*code, predictor.decoder.scores, intake.usual_rate)),
+            fields=fields,
+            parts=parts,
             top_k=top_k,
             shape=shape,
             dtype=dtype.name,
@@ -69,7 +77,7 @@ class Recipe(BaseModel, frozen=True):
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.top_k, self.shape, np.dtype(self.dtype))
+        return Layout(self.fields, self.top_k, self.shape, np.dtype(self.dtype), self.parts)
 
     def changes_since(self, old: Self) -> list[str]:
         """The config's fields that now differ. A higher `max_pixels` changes no earlier result."""

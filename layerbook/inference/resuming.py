@@ -16,9 +16,11 @@ from xxhash import xxh3_64_intdigest
 from layerbook.errors import LayerbookError, listing
 from layerbook.inference import files
 from layerbook.inference.outputs import Encoded, Output, Written
+from layerbook.inference.pictures import Pictures
 from layerbook.inference.predictor import Predictor
 from layerbook.inference.rows import Row
-from layerbook.inference.threads import chunks
+from layerbook.inference.samples import chunks
+from layerbook.inference.sources import Sources
 from layerbook.ops.graph import Array
 
 # What is remembered of each row in the file. `checksum` is that of its input if it has a result.
@@ -29,8 +31,16 @@ _INDEX = np.dtype([("name", "u8"), ("checksum", "u8"), ("failed", "?"), ("record
 class Earlier:
     """Making one decides which rows stay, or raises if they are another job's."""
 
-    def __init__(self, output: Output, predictor: Predictor, folder: Path) -> None:
-        self._output, self._predictor = output, predictor
+    def __init__(
+        self,
+        output: Output,
+        pictures: Pictures | None,
+        predictor: Predictor,
+        sources: Sources,
+        folder: Path,
+    ) -> None:
+        self._output, self._pictures, self._predictor = output, pictures, predictor
+        self._sources = sources
         self._recipe = output.earlier_recipe()
         self._index = index = self._read_index(folder)
         # For each input, the number of its row in the file, or -1.
@@ -80,7 +90,7 @@ class Earlier:
 
     def _match(self) -> Array:
         """For each input, the number of a recorded row with its name, or -1."""
-        output, old, count = self._output, self._recipe, self._predictor.count
+        output, old, count = self._output, self._recipe, self._sources.count
         usable = np.flatnonzero(self._index["recorded"])
         if (
             old is None
@@ -90,23 +100,28 @@ class Earlier:
             or output.format_for(old.layout).layout != output.format.layout
         ):
             return np.full(count, -1)
-        names = (_name_key(item.name) for item in self._predictor.inputs())
+        names = (_name_key(item.name) for item in self._sources.inputs())
         # A job that was stopped may have both an error and a result for an input. Results win.
         usable = usable[np.argsort(self._index["failed"][usable], kind="stable")]
         places = _places(np.fromiter(names, np.uint64, count), self._index["name"][usable])
         return np.where(places >= 0, usable[places], -1)
 
     def _current_checksums(self, chosen: Array) -> Array:
-        predictor, checksums = self._predictor, array("Q")
-        for inputs in chunks(compress(predictor.inputs(), chosen), predictor.batch_size):
-            checksums.extend(predictor.current_checksums(inputs))
+        """With 0 for an input whose picture is gone."""
+        pictures, checksums = self._pictures, array("Q")
+        for inputs in chunks(compress(self._sources.inputs(), chosen), self._predictor.window):
+            for item, checksum in zip(inputs, self._predictor.intake.checksums(inputs)):
+                if pictures:
+                    is_there = pictures.path(item.name).is_file()
+                    checksum = pictures.checksum(item.name, checksum) if is_there else 0
+                checksums.append(checksum)
         return np.asarray(checksums)
 
     def _read_index(self, folder: Path) -> Array:
         """Read the file's rows, and refuse to go on if that would destroy another job's results."""
         output, old = self._output, self._recipe
         format = output.format_for(old.layout) if old else output.format
-        own, others = self._predictor.file_names(), set()
+        own, others = {file.name for file in self._sources.files()}, set()
         last: Written | None = None
 
         def entry(row: Written) -> tuple[int, int, bool, bool]:
@@ -132,15 +147,15 @@ class Earlier:
         if others:
             names = listing(sorted(others), 3)
             raise self._refusal(f"it has rows for {names}, not among this job's inputs")
-        if last and not is_recorded:
+        if last and not is_recorded and not self._pictures:  # Those have a mark of their own.
             self._check_by_running(last)
         return index
 
     def _check_by_running(self, written: Written) -> None:
         """With no record, only a row's result can show that the file is this job's to replace."""
         predictor, output = self._predictor, self._output
-        again = islice((item for item in predictor.inputs() if item.name == written.input), 1)
-        rows = map(output.fitted, predictor.rows(predictor.load(again)))
+        again = islice((item for item in self._sources.inputs() if item.name == written.input), 1)
+        rows = map(output.fitted, predictor.rows(predictor.intake.load(again)))
         if not any(output.format.agrees(written.encoded[0], row) for row in rows):
             raise self._refusal(
                 f"it has no record of how it was made, and {written.input} gives another result "

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
-from layerbook.ops.graph import Array, DType, Shape
+from layerbook.ops.graph import FLOAT, Array, DType, Shape
 from layerbook.text import printable
 
 
@@ -19,16 +19,34 @@ class Prediction(NamedTuple):
     """A probability."""
 
 
+class Detection(NamedTuple):
+    index: int  # type: ignore[assignment]
+    label: str | None
+    score: float
+    box: tuple[float, ...]
+    """Left, top, right and bottom, in the pixels of the upright original."""
+
+
 @dataclass(frozen=True, eq=False)
 class Row:
-    """One input's predictions, or its values, or the reason why it has neither."""
+    """One input's answer, in the field that its task fills, or the reason why it has none."""
 
     input: str
     predictions: tuple[Prediction, ...] = ()
-    values: Array | None = None
+    values: Any = None
+    """An array, or several by name."""
     error: str | None = None
     note: str | None = None
     """What else the user should know of this input. It is logged, and not written to the output."""
+    detections: tuple[Detection, ...] = ()
+    output: str | None = None
+    """The path of the picture that was written."""
+    picture: Any = None
+    """That picture on its way there: a Pillow image, and then the bytes of its file."""
+    text: str | None = None
+    """How an input that is a text begins."""
+    is_truncated: bool = False
+    """Whether that text reached the most tokens, past which any more was cut."""
 
 
 def log_note(name: str, note: str) -> None:
@@ -48,11 +66,17 @@ class Batch(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """What a job's rows hold: `top_k` predictions or, if that is 0, the array for one sample."""
+    """What a job's rows hold."""
 
-    top_k: int
-    shape: Shape
-    dtype: DType
+    fields: tuple[str, ...]
+    """Those of Row that are filled."""
+    top_k: int = 0
+    """The most predictions."""
+    shape: Shape = ()
+    """Of one sample's values."""
+    dtype: DType = FLOAT
+    parts: tuple[tuple[str, Shape], ...] = ()
+    """The name and shape of each array, if the values are several."""
 
 
 def shortest(values: Array) -> Any:

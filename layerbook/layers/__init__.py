@@ -68,7 +68,7 @@ from layerbook.layers.pooling import (
     UnpoolingLayer,
 )
 from layerbook.layers.pooling_indices import ArgMaxPoolingLayer, MaxUnpoolingLayer
-from layerbook.layers.preprocessing import Preprocessing
+from layerbook.layers.preprocessing import Audio, Preprocessing, Tokenizer
 from layerbook.layers.quantization import QuantizationLayer
 from layerbook.layers.recurrent import RecurrentLayer
 from layerbook.layers.resizing import ResizeLayer
@@ -91,6 +91,7 @@ __all__ = [
     "ArgMaxLayer",
     "ArgMaxPoolingLayer",
     "AttentionLayer",
+    "Audio",
     "BandReducerLayer",
     "BatchNormalizationLayer",
     "BiasLayer",
@@ -161,6 +162,7 @@ __all__ = [
     "StraightThroughLayer",
     "SumLayer",
     "SwitchLayer",
+    "Tokenizer",
     "TopKLayer",
     "TransposeLayer",
     "TransposedConvolutionLayer",

@@ -43,9 +43,8 @@ from layerbook.ops.types import DType
 from layerbook.tensor import Tensor
 
 if TYPE_CHECKING:
-    from layerbook import conveniences
+    from layerbook import conveniences as conveniences
     from layerbook.compiled import Backward, CompiledLayer
-    from layerbook.inference import Prediction
     from layerbook.summary import Summary
 
     OnlyMode = str  # so that a subclass may have other modes
@@ -256,9 +255,16 @@ class Layer(Record):
         """The output, and a function from its gradient to those of the inputs and weights."""
         return conveniences.on_default_device(self).vjp(*inputs, **options)
 
-    def predict(self, image: Any, top_k: int = 5) -> tuple[Prediction, ...]:
-        """The likeliest classes of an image or an image file, after the model's preprocessing."""
-        return conveniences.predict(self, image, top_k)
+    def predict(self, inputs: Any, top_k: int | None = None, **settings: Any) -> Any:
+        """The task's answer for a path, bytes, an image, a text or numbers, or for a list of them.
+
+        The settings are a run config's, such as `task` and `threshold`.
+        """
+        return conveniences.inference().predict(self, inputs, top_k, **settings)
+
+    def preprocess(self, inputs: Any, **settings: Any) -> Any:
+        """What `predict` takes, as the batch that the model would be called with."""
+        return conveniences.inference().preprocess(self, inputs, **settings)
 
     def output_shape(self, *input_shapes: Sequence[int]) -> Shape | tuple[Shape, ...]:
         """For inputs of these shapes, batch included. Needs neither data nor weights."""

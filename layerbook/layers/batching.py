@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from layerbook import dims
-from layerbook.dims.algebra import lowest
-from layerbook.dims.cases import each_case
+from layerbook.dims.algebra import lowest, names_in
+from layerbook.dims.cases import Case, each_case
 from layerbook.errors import ShapeError
 from layerbook.layers.base import Layer
 from layerbook.layers.lowering import Trace
@@ -13,6 +13,8 @@ from layerbook.layers.signature import BATCH
 from layerbook.layers.tree import AnyLayer, Tree
 from layerbook.ops.batching import keeps_samples_apart
 from layerbook.ops.graph import FLOAT, Shape, Value, placeholder
+
+_MOST_CASES = 8  # ways through a model that branches on a free length
 
 
 class Batching(NamedTuple):
@@ -22,23 +24,33 @@ class Batching(NamedTuple):
     """Failing that, the one size of batch that the model takes, if it takes only one."""
 
     @classmethod
-    def of(cls, model: Layer, samples: Sequence[Shape], layer: str | None = None) -> Self:
-        """For samples of these shapes, and the model's outputs or else those of one layer in it."""
+    def of(cls, model: Layer, samples: Sequence[Shape | None], *layers: str) -> Self:
+        """For samples of these shapes, and the model's outputs or else those of these layers.
+
+        A length may be a name. None stands for a scalar that all samples share.
+        """
         batch: dims.Length = dims.named(BATCH)
         tree = Tree(with_free_batch(model))
-        inputs = [placeholder((batch, *shape), FLOAT) for shape in samples]
+        inputs = [placeholder(() if s is None else (batch, *s), FLOAT) for s in samples]
 
         def lowered() -> Sequence[Value] | None:
             trace = Trace(tree)
             try:
                 outputs = trace.lower(inputs, FLOAT)
-                return [*tree.tap(layer).chosen(trace.results).values()] if layer else outputs
+                taps = (tree.tap(name).chosen(trace.results) for name in layers)
+                return [y for chosen in taps for y in chosen.values()] or outputs
             except Exception:  # a user's layer may fail in any way on a length that is no number
                 return None
 
-        # The batch is the only free length, so any constraint is a branch on it or a limit to it.
-        case, outputs = next(each_case(lowered))
-        if outputs and not case.constraints and keeps_samples_apart(inputs, outputs):
+        def is_safe(case: Case, outputs: Sequence[Value] | None) -> bool:
+            is_free = not any(BATCH in names_in(each.difference) for each in case.constraints)
+            return is_free and bool(outputs) and keeps_samples_apart(inputs, outputs or ())
+
+        cases = each_case(lowered)
+        case, outputs = next(cases)
+        if is_safe(case, outputs) and all(
+            count < _MOST_CASES and is_safe(*each) for count, each in enumerate(cases)
+        ):
             return cls(True)
         with case.active():
             least, most = lowest(batch), -lowest(-batch)

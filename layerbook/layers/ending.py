@@ -1,6 +1,7 @@
 """What a model's output means: its `scores`, stated or proved, and its `labels`."""
 
 from collections.abc import Container, Iterator
+from itertools import takewhile
 from math import prod
 from typing import Any, Literal, NamedTuple, Self
 
@@ -13,6 +14,7 @@ from layerbook.layers.networks import DAGNetwork, Network
 from layerbook.layers.pooling import DropoutLayer
 from layerbook.layers.shapes import inferred_signature
 from layerbook.layers.shaping import FlattenLayer, ReshapeLayer
+from layerbook.layers.tasks import Task
 from layerbook.layers.tree import AnyLayer, transformed
 from layerbook.ops.elementwise import Cast, multiply
 from layerbook.ops.graph import Scalar, Shape, Value
@@ -24,7 +26,7 @@ _KEEP_CLASSES = Network, FlattenLayer, ReshapeLayer, DropoutLayer, SoftmaxLayer,
 
 
 class Meaning(NamedTuple):
-    """What a lowered model's first output is. `run`, `predict` and `fit` all go by this."""
+    """What a lowered model's output is, by default its first. Jobs and `fit` go by this."""
 
     scores: Scores | Literal["LogProbabilities"] | None
     """None if nothing is stated or proved."""
@@ -33,17 +35,17 @@ class Meaning(NamedTuple):
     range: Range
 
     @classmethod
-    def of(cls, trace: Trace, training: bool = False) -> Self:
+    def of(cls, trace: Trace, training: bool = False, output: Value | None = None) -> Self:
         """For `training`, only what holds whatever values the trainable weights take."""
-        y, layers = trace.outputs[0], trace.tree.layers
+        y, layers = trace.outputs[0] if output is None else output, trace.tree.layers
         statements = [
-            (path, _unrounded(output), scores)
+            (path, _unrounded(result), scores)
             for path, outputs in reversed(trace.results.items())
             if (scores := own_scores(layers[path]))
-            for output in outputs
+            for result in outputs
         ]
         forms = set(_earlier_forms(y))
-        stated = {path: scores for path, output, scores in statements if output in forms}
+        stated = {path: scores for path, result, scores in statements if result in forms}
         first = next(iter(stated.values()), None)
         if training or first:  # `fit` states `scores`, so its models are read as it read them
             given = {slot.value: Range() for slot in trace.slots.values() if slot.trainable}
@@ -106,12 +108,18 @@ def _from_the_end(layer: Layer) -> Iterator[Layer]:
 
 def labels_of(model: Layer) -> tuple[str, ...] | None:
     """The names of the classes, which an activation after a network, such as a sigmoid, keeps."""
-    for layer in _from_the_end(model):
-        if isinstance(layer, Network) and layer.labels:
-            return layer.labels
-        if not isinstance(layer, _KEEP_CLASSES):
-            break
-    return None
+    return next((each.labels for each in _last_networks(model) if each.labels), None)
+
+
+def task_of(model: Layer) -> Task | None:
+    return next((each.task for each in _last_networks(model) if each.task), None)
+
+
+def _last_networks(model: Layer) -> Iterator[Network]:
+    """Those whose statements about their output hold for the model's, outermost first."""
+    for layer in takewhile(lambda each: isinstance(each, _KEEP_CLASSES), _from_the_end(model)):
+        if isinstance(layer, Network):
+            yield layer
 
 
 def class_count(shape: Shape) -> int:

@@ -26,6 +26,7 @@ from layerbook.ops.resizing import Resize
 from layerbook.ops.types import BOOL, limits
 
 _CHANNEL_AXES: dict[ImageLayout, int] = {"NCHW": 1, "NHWC": 3}
+_SIZES = "resize", "longest", "crop", "letterbox"
 _ANY_IMAGE = Port(name="input", shape=("N", "A", "B", "C"))
 
 
@@ -41,7 +42,12 @@ class ImageInput(NamedTuple):
         """The model's preprocessing with these changes. What neither gives follows its input."""
         fields: dict[str, Any] = {}
         for steps in filter(None, (stated_preprocessing(model), changes)):
-            fields |= steps.model_dump(exclude_unset=True)
+            stated_here = steps.model_dump(exclude_unset=True)
+            # A letterbox replaces the other ways to set the size, and they replace it.
+            if any(map(stated_here.get, _SIZES)):
+                gone = _SIZES if steps.letterbox else ("letterbox",)
+                fields = {name: value for name, value in fields.items() if name not in gone}
+            fields |= stated_here
         ports = model.input_ports()
         port = ports[0] if len(ports) == 1 else _ANY_IMAGE
         stated = fields.pop("layout", None)
@@ -51,9 +57,7 @@ class ImageInput(NamedTuple):
         if is_grey:
             fields.setdefault("bands", "Grey")
         size = lengths.get("H"), lengths.get("W")
-        if all(isinstance(n, int) and n for n in size) and not (
-            fields.get("resize") or fields.get("crop")
-        ):
+        if all(isinstance(n, int) and n for n in size) and not any(map(fields.get, _SIZES)):
             fields["resize"] = size
         dtype = FLOAT if port.exact_type is None else port.exact_type
         if dtype not in (FLOAT, BOOL) and fields.get("divisor", 255) == 255:

@@ -10,8 +10,9 @@ from layerbook.errors import FormatError, ShapeError, listing, suggestion
 from layerbook.layers.base import Layer, register
 from layerbook.layers.fields import FrozenMap
 from layerbook.layers.lowering import Scope
-from layerbook.layers.preprocessing import Preprocessing
+from layerbook.layers.preprocessing import Audio, Preprocessing, Tokenizer
 from layerbook.layers.signature import Port
+from layerbook.layers.tasks import AnyTask
 from layerbook.layers.tree import Tree, join
 from layerbook.ops import Value
 
@@ -25,7 +26,13 @@ class Network(Layer):
     source: str | None = None
     """Where the network and its weights come from."""
     licence: str | None = None
+    task: AnyTask | None = None
+    """What the outputs mean."""
     preprocessing: Preprocessing | None = None
+    tokenizer: Tokenizer | None = None
+    audio: Audio | None = None
+    columns: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    """The columns of a table that the model takes, in order."""
     labels: tuple[str, ...] | None = None
     """The name of each class, in the order of the output."""
     layers: tuple[Layer, ...]
@@ -75,11 +82,17 @@ class PipelineNetwork(Network):
         return inputs
 
 
+def stated_for_input(model: Layer, field: str) -> Any:
+    """The model's own `preprocessing` or the like, or that of the network which it begins with."""
+    own = getattr(model, field) if isinstance(model, Network) else None
+    if isinstance(model, PipelineNetwork) and model.layers and not own:
+        return stated_for_input(model.layers[0], field)
+    return own
+
+
 def stated_preprocessing(model: Layer) -> Preprocessing | None:
-    """The model's own, or that of the network which it begins with."""
-    if isinstance(model, PipelineNetwork) and model.layers and not model.preprocessing:
-        return stated_preprocessing(model.layers[0])
-    return model.preprocessing if isinstance(model, Network) else None
+    steps: Preprocessing | None = stated_for_input(model, "preprocessing")
+    return steps
 
 
 def _read_links(links: Any) -> Mapping[str, tuple[str, ...]]:

@@ -101,6 +101,8 @@ def _translated(field: str, given: Any, classes: Mapping[str, type[BaseModel]]) 
 def _names_file(place: tuple[Any, ...], given: Any) -> bool:
     if place == ("weights",):
         return isinstance(given, dict) and "file" in given
+    if place[:1] == ("tokenizer",):
+        return place[1:] == ("file",) or (not place[1:] and isinstance(given, str))
     return place == ("labels",) and isinstance(given, str)
 
 

@@ -7,7 +7,14 @@ from typing import Any
 from layerbook.layers.fields import IS_WEIGHT, Record, Shared, choices
 from layerbook.tensor import Tensor
 
-_WRITTEN_LAST = {"weight_keys": 1, "scores": 1, "layers": 2, "links": 3, "labels": 4}
+_WRITTEN_LAST = {
+    "weight_keys": 1,
+    "scores": 1,
+    "tokenizer": 1,
+    "layers": 2,
+    "links": 3,
+    "labels": 4,
+}
 
 
 @cache

@@ -14,8 +14,9 @@ from typing import ClassVar
 import numpy as np
 
 from layerbook.errors import LayerbookError
-from layerbook.inference.classes import Classes
-from layerbook.layers.ending import class_count
+from layerbook.inference.tasks.classes import Classes
+from layerbook.layers.ending import class_count, labels_of, task_of
+from layerbook.layers.tasks import Classify, MultiLabel
 from layerbook.ops.graph import Array, Value, ordered
 from layerbook.ops.types import is_float
 from layerbook.program import Program
@@ -160,8 +161,9 @@ def promises_for(program: Program, agreement: float | None, error: float | None)
     for position, y in enumerate(values):
         is_classifier = False
         if y is results[0] and y.ndim:
-            classes = Classes.of(program.trace)
-            if classes.suit(y.shape[1:], y.dtype):
+            classes = Classes.of(program.trace, labels_of(program.trace.tree.root))
+            ranks = isinstance(task_of(program.trace.tree.root), Classify | MultiLabel | None)
+            if ranks and classes.suit(y.shape[1:], y.dtype):
                 promises.append(Agreement(position, flips, classes.scores == "Probabilities"))
                 is_classifier = classes.is_classifier and classes.scores != "MultiLabelLogits"
         elif y not in results and y.ndim and class_count(y.shape[1:]) > 1:

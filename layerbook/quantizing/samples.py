@@ -3,16 +3,17 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import partial
 from typing import Any, Self, TypeAlias
 
 from layerbook.arrays import numeric, to_host
-from layerbook.errors import LayerbookError, ShapeError
-from layerbook.inference import files
-from layerbook.inference.config import resolved
-from layerbook.inference.predictor import Predictor
+from layerbook.errors import FormatError, LayerbookError, ShapeError
+from layerbook.inference import Job
+from layerbook.inference.files import Input
+from layerbook.inference.inputs.intake import Intake
 from layerbook.inference.rows import log_note
-from layerbook.layers import DAGNetwork, Layer
+from layerbook.inference.samples import kind_of
+from layerbook.layers import Layer
 from layerbook.layers.batching import Batching
 from layerbook.naming import in_order
 from layerbook.ops.graph import FLOAT, Array
@@ -92,30 +93,23 @@ def _rows(model: Layer, call: Inputs) -> Sequence[slice | None]:
 
 def _from_files(model: Layer, paths: Sequence[Any], device: str | None) -> Samples:
     """As a job reads them. A file that it would give an error row is passed over with a warning."""
-    settings = {"model": "model", "inputs": paths, "raw": True, "features": _first_output(model)}
-    config = resolved(None, settings)[0]
-    predictor = Predictor(model, config, files.find(config.inputs, Path())[0], device)
-    found = Samples([*predictor.inputs()], lambda item: (_loaded(predictor, item),))
+    job = Job(model=model, inputs=paths, raw=True, device=device)
+    intake = job.predictor.intake
+    chosen = {i * job.sources.count // MOST_SAMPLES for i in range(MOST_SAMPLES)}
     usable = []
-    for item in found.spread(MOST_SAMPLES).sources:
-        if error := predictor.load([item])[0].error:
-            log_note(item.name, f"passed over: {error}")
-        else:
+    for item in (item for i, item in enumerate(job.sources.inputs()) if i in chosen):
+        try:
+            job.predictor.check(kind_of(_loaded(intake, item)))
             usable.append(item)
+        except (FormatError, ShapeError) as error:
+            log_note(item.name, f"passed over: {error}")
     if not usable:
         raise LayerbookError("none of the samples can be read")
-    return replace(found, sources=usable)
+    return Samples(usable, partial(_loaded, intake))
 
 
-def _loaded(predictor: Predictor, item: files.Input) -> Array:
-    (sample,) = predictor.load([item])
-    if sample.array is None:
-        raise LayerbookError(f"{sample.name}: {sample.error}")
-    return sample.array[None]
-
-
-def _first_output(model: Layer) -> str | None:
-    """Its name, for a model with several, since a job needs to be told of one."""
-    names = [port.name for port in model.signature.outputs] if model.signature else []
-    names = names or [*(model.output_sources() if isinstance(model, DAGNetwork) else ())]
-    return names[0] if names[1:] else None
+def _loaded(intake: Intake, item: Input) -> Inputs:
+    (sample,) = intake.load([item])
+    if sample.error is not None:
+        raise FormatError(sample.error)
+    return sample.arrays

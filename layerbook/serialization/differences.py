@@ -10,6 +10,7 @@ from layerbook.jsontext import inline
 from layerbook.layers.base import Layer
 from layerbook.layers.fields import Record, Shared
 from layerbook.layers.records import differs
+from layerbook.layers.tasks import Task
 from layerbook.layers.tree import join
 from layerbook.ops.types import is_float
 from layerbook.tensor import Tensor
@@ -75,7 +76,7 @@ def _values(old: Any, new: Any, key: str) -> Iterator[str]:
     match old, new:
         case Tensor(), Tensor() if old.shape == new.shape:
             yield f"~ {key}: {_tensors(old, new)}"
-        case Record(), Record():
+        case Record(), Record() if type(old) is type(new):
             yield from _values(old.__dict__, new.__dict__, key)
         case Mapping(), Mapping():
             for name in {**old, **new}:
@@ -110,6 +111,8 @@ def _shown(value: Any) -> str:
             return f"{value.dtype}{list(value.shape)}"
         case Shared():
             return f"shared with {value.key}"
+        case Task():
+            value = value.document()
         case Record():
             value = value.model_dump(exclude_defaults=True)
     text = inline(value)

@@ -1,7 +1,5 @@
-"""Reading our own format: a layer's document, and the weights and labels files that it names."""
+"""Reading our own format: a layer's document, and the other files that it names."""
 
-import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,12 +12,9 @@ from layerbook.layers.base import FORMAT, Layer
 from layerbook.layers.fields import Record
 from layerbook.layers.problems import problems
 from layerbook.layers.tree import Tree, with_weights
-from layerbook.serialization import disk, weights
+from layerbook.serialization import named_files
 from layerbook.serialization.weights import WeightsFile
 from layerbook.tensor import Tensor
-from layerbook.text import printable
-
-MOST_LABELS_BYTES = 2**26
 
 
 class _Extras(Record):
@@ -40,10 +35,17 @@ def read(data: Any, found: Sequence[str], folder: Path) -> Layer:
         mistakes += problems(error, extras, _Extras, {})
     if isinstance(name := data.get("labels"), str):
         try:
-            data["labels"] = _labels(folder, name)
+            data["labels"] = named_files.labels_beside(folder, name)
         except FormatError as error:
             mistakes.append(f"labels: {error}")
             del data["labels"]
+    stated = data.get("tokenizer")
+    if isinstance(stated, str) or (isinstance(stated, dict) and "definition" not in stated):
+        try:
+            data["tokenizer"] = named_files.tokenizer_beside(folder, stated)
+        except FormatError as error:
+            mistakes += (f"tokenizer: {problem}" for problem in error.problems)
+            del data["tokenizer"]
     if source is None:
         return Layer.from_document(data, mistakes).check(on_load=True)
     if stored := list(_stored_fields(data)):
@@ -61,23 +63,6 @@ def read(data: Any, found: Sequence[str], folder: Path) -> Layer:
                 raise FormatError(*error.problems, str(fault)) from None
             raise
         return _filled(model, source, early.result() if early else source.read(folder))
-
-
-def _labels(folder: Path, name: str) -> list[str]:
-    if not weights.is_plain_name(name) or printable(name) != name or name[-4:].lower() != ".txt":
-        raise FormatError(
-            f"needs a list, or the name of a .txt file in the model's own folder, got {name!r:.80}"
-        )
-    with disk.opened(disk.beside(folder, name), name, MOST_LABELS_BYTES) as file:
-        raw = file.read()
-    try:
-        text = raw.decode(json.detect_encoding(raw))
-    except UnicodeError:
-        raise FormatError(f"{name} is neither UTF-8 nor UTF-16; save it as UTF-8") from None
-    labels = [line.strip() for line in re.split(r"\r\n?|\n", text.rstrip())]
-    if "" in labels:  # to skip it or to count it would shift every later label, one way or another
-        raise FormatError(f"line {labels.index('') + 1} of {name} is blank, and needs a label")
-    return labels
 
 
 def _stored_fields(data: Any) -> Iterator[tuple[dict[str, Any], str]]:

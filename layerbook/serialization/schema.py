@@ -14,7 +14,9 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaWarningKind, mode
 
 from layerbook.jsontext import INFINITIES
 from layerbook.layers.base import FORMAT, REGISTRY
+from layerbook.layers.networks import Network
 from layerbook.ops.types import STORED_TYPES
+from layerbook.serialization.named_files import NamedFile
 from layerbook.serialization.weights import WeightsFile
 from layerbook.tensor import Tensor
 
@@ -38,7 +40,10 @@ _STORED = {
 def model_schema() -> Schema:
     """Of a model file, with every layer that is registered."""
     layers = dict(sorted(REGISTRY.items()))
-    defined = _definitions(WeightsFile, *layers.values())
+    defined = _definitions(WeightsFile, NamedFile, *layers.values())
+    settings = {k: v for k, v in defined["Tokenizer"]["properties"].items() if k != "definition"}
+    defined["TokenizerFile"] = defined.pop("NamedFile")
+    defined["TokenizerFile"]["properties"] |= settings
     for name, kind in layers.items():
         properties = defined[name]["properties"]
         for field, info in kind.model_fields.items():
@@ -46,6 +51,8 @@ def model_schema() -> Schema:
                 properties[field]["anyOf"].append(_STORED)
         if "labels" in properties:
             properties["labels"]["anyOf"].append({"type": "string", "pattern": r"\.[tT][xX][tT]$"})
+        if issubclass(kind, Network):
+            properties["tokenizer"]["anyOf"] += [{"type": "string"}, _ref("TokenizerFile")]
         properties["class"] = {"const": name}
         # A pattern allows these without having an editor offer them inside every layer.
         defined[name]["patternProperties"] = {r"^(\$schema|format|weights)$": True}

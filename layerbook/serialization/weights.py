@@ -7,17 +7,17 @@ from collections.abc import Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated, BinaryIO, Self
+from typing import Annotated, BinaryIO
 
 import safetensors.numpy
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from layerbook import jsontext
 from layerbook.errors import FormatError, WeightsError, listing
-from layerbook.layers.fields import Record
 from layerbook.ops.types import named
-from layerbook.serialization import disk, hub
+from layerbook.serialization import disk
 from layerbook.serialization.limits import MOST_UNPACKED_BYTES, tensor_values
+from layerbook.serialization.named_files import NamedFile, Sha256
 from layerbook.tensor import Tensor, check_booleans
 
 _TYPE_NAMES = {
@@ -26,62 +26,24 @@ _TYPE_NAMES = {
     "U8": "uint8", "U16": "uint16", "U32": "uint32", "U64": "uint64",
 }  # fmt: skip
 _MOST_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
-_HUB_STEP = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
-_HubPath = Annotated[str, Field(pattern=f"^{_HUB_STEP}(/{_HUB_STEP})*$", max_length=200)]
 
 
-def is_plain_name(name: str) -> bool:
-    """Whether a file's name has no folder in it, on any system."""
-    return not re.search(r"[/\\\0]|^[A-Za-z]:|^\.{0,2}$", name)
-
-
-class WeightsFile(Record):
+class WeightsFile(NamedFile):
     """A safetensors file, whose tensors are matched to the model's weights by key."""
 
-    repository: _HubPath | None = None
-    """On the Hugging Face hub, as "owner/name". Without it, the file lies beside the model's."""
-    revision: _HubPath | None = None
-    """The repository's commit, tag or branch; "main" by default."""
-    file: str
-    size: Annotated[int, Field(ge=0, le=MOST_UNPACKED_BYTES)] | None = None
-    """The file's size in bytes."""
-    sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")]
+    sha256: Sha256
     ignore: Annotated[tuple[Annotated[str, Field(max_length=200)], ...], Field(max_length=64)] = ()
     """Tensors in the file that the model does not use. A * stands for any text."""
     absent: tuple[str, ...] = ()
     """Keys of weights that the file does not give, and that are still to be initialized."""
 
-    @model_validator(mode="after")
-    def _check_place(self) -> Self:
-        if self.repository and not re.fullmatch(f"{_HUB_STEP}(/{_HUB_STEP})*", self.file):
-            raise ValueError(f"file needs a path inside the repository, got {self.file!r:.80}")
-        if not self.repository and not is_plain_name(self.file):
-            raise ValueError(
-                f"file needs the name of a file in the model's own folder, got {self.file!r:.80}"
-            )
-        if self.revision and not self.repository:
-            raise ValueError("revision is for a file in a repository")
-        return self
-
-    def is_at_hand(self) -> bool:
-        """Whether reading it needs no download."""
-        if self.repository is None:
-            return not hub.is_reading()
-        return self._cached(self.repository) is not None
-
-    def _cached(self, repository: str) -> Path | None:
-        return hub.cached(repository, self.revision, self.file, self.sha256.lower())
-
     def read(self, folder: Path) -> dict[str, Tensor]:
         """The tensors, but for those ignored, from a file whose checksum is right."""
-        if self.repository is None:
-            return self._read(disk.beside(folder, self.file))
-        cached = self._cached(self.repository)
-        path = cached or hub.download(self.repository, self.revision, self.file)
+        path = self.locate(folder)
         try:
             return self._read(path)
         except WeightsError as error:
-            raise WeightsError(f"{error}; to download it again, delete {path.resolve()}") from None
+            raise WeightsError(f"{error}{self.remedy(path)}") from None
 
     def _read(self, path: Path) -> dict[str, Tensor]:
         what = f"the weights file {self.file}"

@@ -7,8 +7,9 @@ from typing import Any
 from layerbook import jsontext
 from layerbook.errors import FormatError, listing
 from layerbook.layers.base import FORMAT, Layer, require_finite
+from layerbook.layers.networks import Network
 from layerbook.layers.tree import Tree, transformed
-from layerbook.serialization import weights
+from layerbook.serialization import named_files, weights
 from layerbook.serialization.limits import (
     MOST_FILE_BYTES,
     MOST_UNPACKED_BYTES,
@@ -35,6 +36,11 @@ def write(model: Layer, path: Path) -> None:
         head["weights"] = source.replace(absent=tree.missing()).model_dump(exclude_defaults=True)
         model = _emptied(model, tensors)
     document = head | model.document()
+    if isinstance(model, Network) and model.tokenizer:
+        name = named_files.tokenizer_name(model.tokenizer)
+        companions[name] = document["tokenizer"].pop("definition").encode()
+        check_size("the tokenizer", len(companions[name]), named_files.MOST_TEXT_BYTES)
+        document["tokenizer"] = {"file": name} | document["tokenizer"]
     jsontext.check_structure(document)
     text = jsontext.render(document).encode()
     check_size("the file", len(text), MOST_FILE_BYTES)

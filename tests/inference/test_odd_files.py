@@ -13,7 +13,8 @@ from PIL import Image
 
 import layerbook as lb
 from layerbook import layers as L
-from layerbook.inference import Job, images, npy, reading, run
+from layerbook.inference import Job, images, reading, run
+from layerbook.inference.inputs import npy
 from layerbook.serialization import disk
 from tests.helpers.jobs import COLOURS, folder, job, paint, rows_of  # noqa: F401
 from tests.helpers.model_files import edit, model, saved, weights_of

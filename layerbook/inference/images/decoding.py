@@ -28,7 +28,7 @@ _FORMATS = {
     "JPEG2000": (".jp2", ".j2k"),
     "TGA": (".tga",),
 }
-# HEIC photos cannot be read, but deserve a row that says so.
+_HEIF_BRANDS = b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"
 SUFFIXES = (*(suffix for known in _FORMATS.values() for suffix in known), ".heic", ".heif")
 
 
@@ -64,7 +64,9 @@ def _decoding(max_pixels: int) -> Iterator[None]:
     except LayerbookError:
         raise
     except UnidentifiedImageError:
-        raise FormatError(f"not an image that layerbook reads ({', '.join(_FORMATS)})") from None
+        raise FormatError(
+            f"not an image that layerbook reads ({', '.join(_FORMATS)}, HEIC)"
+        ) from None
     except Image.DecompressionBombError:
         raise FormatError(f"the image has more pixels than max_pixels, {max_pixels:,}") from None
     except Exception as error:  # on a damaged file, decoders raise nearly anything
@@ -93,6 +95,9 @@ def _from_file(file: IO[bytes], max_pixels: int) -> Picture:
     try:
         image = Image.open(file, formats=list(_FORMATS))
     except UnidentifiedImageError:
+        file.seek(4)
+        if file.read(4) == b"ftyp" and file.read(4) in _HEIF_BRANDS:
+            return _from_heif(file, max_pixels)
         if signature in tiff.SIGNATURES:
             return tiff.read(file, max_pixels)
         if pixels := deep_formats.ppm(file, max_pixels):
@@ -103,6 +108,20 @@ def _from_file(file: IO[bytes], max_pixels: int) -> Picture:
         raise
     picture = _from_image(image, max_pixels)
     return replace(picture, more_frames=picture.more_frames or _has_more_frames(image, file))
+
+
+def _from_heif(file: IO[bytes], max_pixels: int) -> Picture:
+    """libheif turns the image upright itself, so the orientation in its EXIF does not count."""
+    try:
+        import pi_heif
+    except ImportError:
+        raise FormatError('a HEIC photo needs an extra: pip install "layerbook[heic]"') from None
+    file.seek(0)
+    photo = pi_heif.open_heif(file, convert_hdr_to_8bit=False, hdr_to_16bit=False)
+    check_size("has", photo.size[0], photo.size[1], max_pixels)
+    samples, bits = np.array(photo), photo.info["bit_depth"]
+    pixels = from_samples(samples, 2**bits - 1) if bits > 8 else photo.to_pillow()
+    return Picture(pixels, 1, photo.info.get("icc_profile"), len(photo) > 1)
 
 
 def _has_more_frames(image: Any, file: IO[bytes]) -> bool:

@@ -39,6 +39,13 @@ class Picture:
     """Whether the file has further pages or frames, which were not read."""
 
     @property
+    def upright_size(self) -> tuple[int, ...]:
+        """The height and the width."""
+        pixels = self.pixels
+        size = pixels.samples.shape[:2] if isinstance(pixels, DeepPixels) else pixels.size[::-1]
+        return size[::-1] if 5 <= self.orientation <= 8 else size
+
+    @property
     def note(self) -> str | None:
         return "only the first of its pages or frames is used" if self.more_frames else None
 

@@ -7,6 +7,7 @@ from PIL import Image
 
 from layerbook.errors import FormatError
 from layerbook.inference.images import colours, levels
+from layerbook.inference.images.geometry import Geometry
 from layerbook.inference.images.picture import DeepPixels, Picture, check_size
 from layerbook.layers.preprocessing import Preprocessing
 from layerbook.ops.graph import FLOAT, Array, DType
@@ -33,13 +34,23 @@ def preprocessed(
     profile = picture.profile if steps.profile == "Apply" else None
 
     def fitted(image: Image.Image, resize: Resize) -> Array:
-        if picture.orientation in _UPRIGHT:
-            image = image.transpose(_UPRIGHT[picture.orientation])
-        if steps.resize is not None:
-            height, width = steps.resized(image.height, image.width)
+        image = _turned(image, picture)
+        geometry = Geometry.of(steps, image.height, image.width)
+        if geometry.scaled != geometry.original:
+            height, width = geometry.scaled
             check_size("would be resized to", width, height, max_pixels)
-            image = resize(image, (width, height), Image.Resampling[steps.filter.upper()])
-        return np.asarray(_centre(image, steps, *steps.size) if steps.size else image)
+            if steps.antialias:
+                image = resize(image, (width, height), Image.Resampling[steps.filter.upper()])
+            else:
+                image = image.transform(
+                    (width, height),
+                    Image.Transform.EXTENT,
+                    (0, 0, *image.size),
+                    Image.Resampling.BILINEAR,
+                )
+        if steps.letterbox:
+            return _padded(np.asarray(image), geometry, steps.fill, max_pixels)
+        return np.asarray(_centre(image, geometry) if steps.crop else image)
 
     if isinstance(picture.pixels, DeepPixels):
         bands = _float_bands(picture.pixels, profile, steps)
@@ -57,6 +68,20 @@ def preprocessed(
     if steps.layout == "NHWC":
         return np.ascontiguousarray(values.transpose(1, 2, 0))
     return values[0] if steps.layout == "NHW" else values
+
+
+def upright(picture: Picture, steps: Preprocessing) -> Image.Image:
+    """The picture as a viewer shows it, in RGB of 8 bits."""
+    shown = Preprocessing(transparency=steps.transparency, white=steps.white)
+    if isinstance(picture.pixels, DeepPixels):
+        bands = [band.convert("L") for band in _float_bands(picture.pixels, picture.profile, shown)]
+        return _turned(Image.merge("RGB", (bands * 3)[:3]), picture)
+    return _turned(_eight_bit(picture.pixels, picture.profile, shown).convert("RGB"), picture)
+
+
+def _turned(image: Image.Image, picture: Picture) -> Image.Image:
+    turn = _UPRIGHT.get(picture.orientation)
+    return image if turn is None else image.transpose(turn)
 
 
 def _eight_bit(image: Image.Image, profile: bytes | None, steps: Preprocessing) -> Image.Image:
@@ -102,11 +127,19 @@ def _resize_floats(
     return band
 
 
-def _centre(image: Image.Image, steps: Preprocessing, height: int, width: int) -> Image.Image:
+def _centre(image: Image.Image, geometry: Geometry) -> Image.Image:
+    (height, width), (top, left) = geometry.size, geometry.offset
     if height > image.height or width > image.width:
         raise FormatError(
             f"cannot crop {width} x {height} pixels from {image.width} x {image.height}; "
             "set a larger resize in the preprocessing"
         )
-    left, top = map(steps.crop_offset, (image.width - width, image.height - height))
     return image.crop((left, top, left + width, top + height))
+
+
+def _padded(pixels: Array, geometry: Geometry, fill: int, max_pixels: int) -> Array:
+    (height, width), (top, left) = geometry.size, geometry.offset
+    check_size("would be padded to", width, height, max_pixels)
+    frame = np.full((height, width, *pixels.shape[2:]), fill, pixels.dtype)
+    frame[-top : pixels.shape[0] - top, -left : pixels.shape[1] - left] = pixels
+    return frame

@@ -7,6 +7,9 @@ TEXT_METADATA = {
     "source": "layerbook.source",
     "scores": "layerbook.scores",
 }
-JSON_METADATA = {"preprocessing": "layerbook.preprocessing", "labels": "layerbook.labels"}
+JSON_METADATA = {
+    field: f"layerbook.{field}"
+    for field in ("task", "preprocessing", "tokenizer", "audio", "columns", "labels")
+}
 # The doc_string of each initializer of floats, which says whether training may change it.
 WEIGHT_NOTE, FIXED_NOTE = "layerbook: weight", "layerbook: fixed"

@@ -18,7 +18,7 @@ from layerbook.serialization import disk, limits
 from layerbook.serialization.building.builder import MOST_MADE
 from layerbook.serialization.building.ports import GraphInput
 from layerbook.serialization.onnx.metadata import JSON_METADATA, TEXT_METADATA
-from layerbook.serialization.onnx.reading import functions
+from layerbook.serialization.onnx.reading import functions, ultralytics
 from layerbook.serialization.onnx.reading.dequantizing import dequantize_first
 from layerbook.serialization.onnx.reading.graphs import Names, ordered, shown, subgraphs
 from layerbook.serialization.onnx.reading.ranks import proved_channels, proved_ranks
@@ -191,6 +191,8 @@ class ModelFile:
                 fields[field] = jsontext.parse_unique(held.get(key, "null"))
             except FormatError as error:
                 raise FormatError(f"metadata {key}: {error}") from None
+        if all(fields[field] is None for field in JSON_METADATA):
+            fields |= ultralytics.fields(held, self.model.graph)
         return fields | {"description": self.model.doc_string or None}
 
 

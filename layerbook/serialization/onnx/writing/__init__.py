@@ -1,15 +1,20 @@
 """From any model to an ONNX file that computes what it does in inference."""
 
+from typing import Any
+
 import onnx
 import orjson
 from google.protobuf.message import EncodeError  # type: ignore[import-untyped, unused-ignore]
 
 from layerbook.dims import UndecidedError
 from layerbook.errors import FormatError, LayerbookError, ShapeError
+from layerbook.layers import records
 from layerbook.layers.base import Layer, require_finite
 from layerbook.layers.ending import check_label_count, class_count, own_scores
+from layerbook.layers.fields import Record
 from layerbook.layers.networks import Network
 from layerbook.layers.shapes import conflicts
+from layerbook.layers.tasks import Task
 from layerbook.serialization import limits
 from layerbook.serialization.onnx.metadata import JSON_METADATA, TEXT_METADATA
 from layerbook.serialization.onnx.writing import (  # noqa: F401 (these register their rules)
@@ -113,6 +118,10 @@ def _write_metadata(network: Network, file: onnx.ModelProto) -> None:
     entries = {key: held[field] for field, key in TEXT_METADATA.items() if field in held}
     for field, key in JSON_METADATA.items():
         if field in held:
-            entries[key] = orjson.dumps(held[field], default=dict).decode()
+            entries[key] = orjson.dumps(held[field], default=_as_data).decode()
     onnx.helper.set_model_props(file, entries)
     file.doc_string = network.description or ""
+
+
+def _as_data(record: Record) -> Any:
+    return record.document() if isinstance(record, Task) else records.as_data(record, False)

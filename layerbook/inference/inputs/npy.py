@@ -8,7 +8,7 @@ from io import BufferedReader
 from itertools import groupby
 from math import prod
 from threading import Lock
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
@@ -36,7 +36,7 @@ class Header(NamedTuple):
     fortran_order: bool
     offset: int
     """Where the values begin."""
-    version: Version
+    version: Version | None = None
 
 
 def header(path: str) -> Header:
@@ -50,7 +50,10 @@ class Reader:
 
     def __init__(self) -> None:
         self._lock = Lock()
-        self._ahead: dict[tuple[str, Version, int], Array] = {}
+        self._ahead: dict[tuple[str, Version | None, int], Array] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Reader, ()  # A worker gets one of its own.
 
     def read(self, path: str, positions: Sequence[int | None]) -> list[Array]:
         """The samples at these positions on the first axis. None stands for the whole array."""
@@ -88,19 +91,27 @@ class Reader:
 
 def _header(file: reading.InputFile) -> Header:
     version = file.version()
+    header = read_header(file, version.size)
+    if not header.shape:
+        raise FormatError("an array of shape () has no samples")
+    return header._replace(version=version)
+
+
+def read_header(file: IO[bytes], size: int) -> Header:
+    """Of an array that begins this file, which has so many bytes."""
     try:
         shape, fortran_order, dtype = _READERS[npy.read_magic(file)](file)
         numeric(np.empty(0, dtype), "the array")
         needed = file.tell() + prod(shape) * dtype.itemsize
-        if version.size < needed:
-            raise ValueError(f"it has {version.size:,} bytes of {needed:,}")
+        if size < needed:
+            raise ValueError(f"it has {size:,} bytes of {needed:,}")
     except OSError:
         raise
     except Exception as error:  # A damaged header reaches Python's tokenizer and parser.
         raise FormatError(f"not a whole .npy array of numbers: {error}") from None
-    if min(shape, default=0) < 1:
+    if min(shape, default=1) < 1:
         raise FormatError(f"an array of shape {shape} has no samples")
-    return Header(shape, dtype, fortran_order, file.tell(), version)
+    return Header(shape, dtype, fortran_order, file.tell())
 
 
 def _slice(file: BufferedReader, header: Header, start: int, stop: int) -> Array:
