@@ -190,7 +190,7 @@ def test_zoo_lists_sizes_licences_and_sources(command, tmp_path, monkeypatch):
     assert rows["digits"][:5] == ["digits", "78", "kB", "yes", "CC-BY-4.0"]
     assert rows["minilm"][:5] == ["minilm", "91", "MB", "no", "Apache-2.0"]
     source = "https://huggingface.co/timm/vgg16.tv_in1k"
-    assert rows["vgg16"] == ["vgg16", "553", "MB", "no", "BSD-3-Clause", source]
+    assert rows["vgg16"] == ["vgg16", "553", "MB", "no", "BSD-3-Clause", "Classify", source]
 
 
 def test_diff_names_layers_fields_and_weights(command, tmp_path):
