@@ -11,7 +11,6 @@ import ctypes
 import os
 import statistics
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, reduce
@@ -25,7 +24,6 @@ import layerbook as lb
 from layerbook.engines.cpu import target
 
 MODEL, SIDE = "resnet18", 64 if QUICK else 224
-LEARNING_RATE = 1e-4  # low, so that one batch seen over and over leaves gradients of a usual size
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
 CHAINS, TURNS = 12, 4_000_000  # enough sums at once to hide an FMA's latency, in 16 registers
 
@@ -79,41 +77,6 @@ def pytorch_gradients(batch):
     return _pytorch(images(batch), True, make)
 
 
-def our_fit(batch):
-    """One endless `fit` of one batch an epoch, let go a step at a time to leave out its set-up."""
-    gate = threading.Barrier(2)
-
-    def step(*_):
-        gate.wait()
-        gate.wait()
-
-    def fit():
-        data = lb.load(MODEL), images(batch), np.arange(batch)
-        settings = {"optimizer": "SGD", "learning_rate": LEARNING_RATE, "batch_size": batch}
-        try:
-            gate.wait()
-            lb.fit(*data, **settings, epochs=10**6, device="cpu", progress=False, on_epoch=step)
-        finally:
-            gate.abort()
-
-    threading.Thread(target=fit, daemon=True).start()
-    return step
-
-
-def pytorch_fit(batch):
-    def make(torch, model, x):
-        optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE, momentum=0.9, fused=True)
-
-        def step():
-            optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(model(x), torch.arange(batch)).backward()
-            optimizer.step()
-
-        return step
-
-    return _pytorch(images(batch), True, make)
-
-
 def _beside_pytorch(title, batch, ours, theirs, tolerance=None):
     times, answers = Contest(rounds=5).run({"ours": ours, "PyTorch": theirs}, batch)
     if tolerance:
@@ -131,7 +94,6 @@ def double():
 
 def training():
     _beside_pytorch("Forward and backward", 16, our_gradients, pytorch_gradients, 1e-3)
-    _beside_pytorch("A step of `fit` with SGD", 16, our_fit, pytorch_fit)
 
 
 @cache
@@ -235,7 +197,7 @@ def avx2():
 
 
 def main():
-    # As many cores as threads: `fit` takes every core, and contention needs none to be spare.
+    # As many cores as threads: contention needs none to be spare.
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:THREADS])
     print(f"{target.describe()}; {THREADS} threads\n")
     head("Condition", "Ours", "Yardstick", "Ratio")

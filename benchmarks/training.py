@@ -35,7 +35,10 @@ def transformer():
             self.places = nn.Parameter(torch.randn(TOKENS, WIDTH))
             options = {"activation": "gelu", "batch_first": True, "norm_first": True}
             self.blocks = nn.Sequential(
-                *(nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, 0, **options) for _ in range(BLOCKS))
+                *(
+                    nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, 0, **options)
+                    for _ in range(BLOCKS)
+                )
             )
             self.norm, self.classify = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, BATCH)
 
@@ -73,7 +76,7 @@ def our_trainer(name, optimizer):
 
 
 def our_fit(name, optimizer):
-    """One endless `fit` of one batch an epoch, let go some steps at a time, to leave out its set-up."""
+    """One endless `fit` of one batch an epoch, let go in turns to leave out its set-up."""
     gate, steps = threading.Barrier(2), 100 if name == "digits" else 1
 
     def wait():
@@ -99,7 +102,9 @@ def pytorch(name, optimizer):
 
     def trained(model, x):
         options = {"momentum": 0.9} if optimizer == "SGD" else {}
-        update = getattr(torch.optim, optimizer)(model.parameters(), LEARNING_RATE, fused=True, **options)
+        update = getattr(torch.optim, optimizer)(
+            model.parameters(), LEARNING_RATE, fused=True, **options
+        )
 
         def step():
             update.zero_grad()

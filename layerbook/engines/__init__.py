@@ -22,6 +22,8 @@ class MeasuredPlan(ABC):
 class Engine(Protocol):
     name: str  # for people to read; code asks for the properties below
     returns_numpy: bool  # False if plans leave their outputs on a GPU
+    # Whether filters that change are best held as (*window, inputs, outputs).
+    transposes_filters: bool
 
     def adopt(self, array: Any) -> Any:
         """Convert a NumPy or CuPy array to the kind that plans take, copying only if necessary."""

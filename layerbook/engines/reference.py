@@ -49,6 +49,7 @@ from layerbook.ops.windows import Windows
 class ReferenceEngine:
     name = "reference"
     returns_numpy = True
+    transposes_filters = False
 
     def adopt(self, array: Any) -> Array:
         return to_host(array)

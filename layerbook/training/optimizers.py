@@ -84,17 +84,19 @@ class Factors(NamedTuple):
     epsilon: Any
 
 
-def moment_key(moment: str, key: str) -> str:
-    """Where a weight's moment is in the state. No weight's own key starts with a full stop."""
-    return f".{moment}.{key}"
+def weight_key(key: str) -> str:
+    """The weight that a key in the state is for. A moment's key is like "/mean/fc.weight"."""
+    return key.split("/", 2)[2] if key.startswith("/") else key
 
 
 class Update(NamedTuple):
     """One step of the optimiser, as values. Both dicts are by key in the trainer's state."""
 
     factors: Factors
-    before: dict[str, Value]
+    moments: dict[str, Value]
+    """Placeholders for the old ones."""
     after: dict[str, Value]
+    """The new weights and moments."""
 
 
 def update(
@@ -106,12 +108,12 @@ def update(
         if settings.clip_norm:
             gradients = _clipped(gradients, settings.clip_norm)
         for key, gradient in gradients.items():
-            weight = found.before[key] = weights[key]
+            weight = weights[key]
             rate, kept, epsilon = (ops.cast(x, weight.dtype) for x in found.factors)
             direction = gradient
             for moment in settings.moments:
-                name = moment_key(moment, key)
-                old = found.before[name] = placeholder(weight.shape, weight.dtype)
+                name = f"/{moment}/{key}"
+                old = found.moments[name] = placeholder(weight.shape, weight.dtype)
                 if moment == "mean":
                     direction = found.after[name] = settings.momentum * old + gradient
                 else:

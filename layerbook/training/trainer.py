@@ -18,13 +18,13 @@ from layerbook.layers.problems import validated
 from layerbook.layers.tree import Tree
 from layerbook.ops.graph import Array
 from layerbook.plans import PlanCache
-from layerbook.program import Call, Program
+from layerbook.program import Call
 from layerbook.training import checkpoints
 from layerbook.training.batches import Batch, as_batch
 from layerbook.training.checkpoints import Snapshot
 from layerbook.training.losses import MODEL, Losses, inner_key
-from layerbook.training.optimizers import Optimizer, Schedule
-from layerbook.training.steps import StepProgram
+from layerbook.training.optimizers import Optimizer, Schedule, weight_key
+from layerbook.training.steps import Orders, StateProgram, StepProgram, filter_orders, restoring
 
 Model = TypeVar("Model", bound=Layer)
 
@@ -83,6 +83,7 @@ class Trainer(Generic[Model]):
         self._engines = devices.engines(device, threads)
         self._state = _State(0, {})
         self._losses: Losses | None = None
+        self._orders: Orders = {}
         self._first: Batch | None = None  # what the losses were chosen from, for a checkpoint
         self._digest, self._first_rate = "", self.learning_rate
 
@@ -145,17 +146,27 @@ class Trainer(Generic[Model]):
         runnable = with_free_batch(model) if is_safe else model
         losses = Losses(runnable, batch, fixed or 1, self._loss, self._loss_weights)
         tree = Tree(losses.network)
+        self._orders = orders = filter_orders(tree) if self._engines[0].transposes_filters else {}
         # Not methods, since a cycle would keep the device's memory until the next collection.
         lowerings = (
-            partial(StepProgram, tree, self.settings),
-            partial(Program, tree, precision=None, taps=[tree.tap("loss"), tree.tap(MODEL)]),
+            partial(StepProgram, tree, orders, self.settings),
+            partial(StateProgram, tree, orders, [tree.tap("loss"), tree.tap(MODEL)]),
         )
         self._learning, self._scoring = (
             PlanCache(partial(prepare, lower, self._engines), Prepared.memory)
             for lower in lowerings
         )
         self._model, self._losses = model, losses
-        self._initial = {key: tensor.array for key, tensor in tree.tensors().items()}
+        self._initial = {key: self._as_held(key, x.array) for key, x in tree.tensors().items()}
+
+    def _as_held(self, key: str, array: Array) -> Array:
+        order = self._orders.get(weight_key(key))
+        return array.transpose(order) if order else array
+
+    def _as_stored(self, key: str, array: Any) -> Array:
+        """On the host, with its axes in the model's order."""
+        order = self._orders.get(weight_key(key))
+        return to_host(array).transpose(restoring(order)) if order else to_host(array)
 
     def check(self, batch: Batch, what: str) -> None:
         """Raise now if these targets would be refused later."""
@@ -215,7 +226,7 @@ class Trainer(Generic[Model]):
         """Those that have been trained, and the running statistics, by the model's own keys."""
         held = self._state.arrays
         keys = {key: inner_key(self._model, key) for key in self._model.parameters()}
-        return {key: to_host(held[inner]) for key, inner in keys.items() if inner in held}
+        return {key: self._as_stored(k, held[k]) for key, k in keys.items() if k in held}
 
     def model_with(self, weights: Mapping[str, Array]) -> Model:
         assert self._losses is not None
@@ -239,7 +250,7 @@ class Trainer(Generic[Model]):
 
     def snapshot(self) -> Snapshot:
         steps, held = self._state
-        arrays = {key: to_host(x) for key, x in held.items()}
+        arrays = {key: self._as_stored(key, x) for key, x in held.items()}
         _require_finite(arrays)  # or the last good checkpoint would be lost
         rates = {"learning_rate": self.learning_rate, "last_share": self._last_share(steps)}
         return Snapshot(self.identity(), {"steps": steps} | rates, {"state": arrays}, self._first)
@@ -254,7 +265,8 @@ class Trainer(Generic[Model]):
         if snapshot.first:
             self.begin(snapshot.first)
         self.learning_rate = snapshot.progress["learning_rate"]
-        self._state, self._first = _State(steps, snapshot.arrays["state"]), snapshot.first
+        held = {key: self._as_held(key, x) for key, x in snapshot.arrays["state"].items()}
+        self._state, self._first = _State(steps, held), snapshot.first
 
 
 def require_layer(model: object) -> None:

@@ -16,6 +16,7 @@ from layerbook.ops.graph import Array, Graph
 class CpuEngine:
     name = "cpu"
     returns_numpy = True
+    transposes_filters = True
 
     def __init__(self, threads: int | None = None) -> None:
         # More threads than cores could only wait for each other.

@@ -17,14 +17,17 @@ from layerbook.engines.cpu.ops import (
     Product,
     Reorder,
     Scaled,
+    Tiles,
     multiply_add,
 )
 from layerbook.engines.cpu.packing import (
     TILE_BITS,
+    from_tiles,
     in_panels,
     packed_product,
     packed_tiles,
     packed_weights,
+    panel_width,
 )
 from layerbook.engines.cpu.relaxing import needed_bits
 from layerbook.engines.cpu.slicing import EachSlice
@@ -47,6 +50,8 @@ from layerbook.ops.windows import Sliding, Windows, down_and_across
 
 _LONGEST_FLOAT_SUM = 2048  # elements in a window; a longer float32 sum could err by over 1e-4
 _MOST_OVERLAP = 8  # overlapping windows per axis; with more, pool one axis at a time
+_TILES_BYTES, _LEAST_TILES = 8 << 20, 256  # in one part of a weight's gradient
+_TILE_OVERHEAD = 48  # transforming that gradient back costs about as much as this many more tiles
 _FEW_CHANNELS = 4  # inputs this narrow, such as RGB, are read in place without a reorder
 
 
@@ -59,11 +64,11 @@ def for_convolution(x: Value) -> Value:
     return _channels_last(x) if x.shape[1] > _FEW_CHANNELS else x
 
 
-def choose(value: Value, fast_paths: bool) -> Value | None:
+def choose(value: Value, fast_paths: bool, learns: bool = False) -> Value | None:
     """The value that the CPU computes instead of this one, or None to keep it.
 
     `fast_paths` allows Winograd convolution and the paired GEMM (see `fast_paths.py`) where the
-    weights suit them.
+    weights suit them. In a graph that `learns`, weights that change take Winograd's tiles too.
     """
     op, inputs = value.op, value.inputs
     if value.constant or isinstance(op, EachSlice):
@@ -72,14 +77,15 @@ def choose(value: Value, fast_paths: bool) -> Value | None:
         return full(value.shape, 0, value.dtype) if inputs else None
     match op:
         case Convolution():
-            return _convolution(value, op, fast_paths and inputs[1].constant)
+            return _convolution(value, op, fast_paths and (learns or inputs[1].constant))
         case TransposedConvolution():
             # Non-constant weights cannot be checked for suitability. They occur here only in a
             # training backward pass, whose results are summed over pixels, so the fast paths are
             # accurate enough.
             return _transposed(value, op.forward, fast_paths)
         case ConvolutionWeightGradient():
-            return _weight_gradient(value, op.forward)
+            tiled = _tiled_weight_gradient(value, op.forward) if fast_paths and learns else None
+            return _weight_gradient(value, op.forward) if tiled is None else tiled
         case MatMul():
             return packed_product(inputs[0], inputs[1], value.shape, fast_paths)
         case Function("add") if is_float(value.dtype) and _is_per_channel_affine(*inputs):
@@ -291,3 +297,29 @@ def _weight_gradient(value: Value, forward: Convolution) -> Value:
     shape = (groups, *sizes, depth, channels // groups)
     total = Product(shape, rank + 1, None)(a, in_panels(transpose(b, (2, 0, 1, 3))))
     return reshape(transpose(total, (0, -1, -2, *range(1, rank + 1))), value.shape)
+
+
+def _tiled_weight_gradient(value: Value, forward: Convolution) -> Value | None:
+    """By Winograd's tiles, with a quarter of the multiplications; None where that does not pay.
+
+    Each element of a tile has a GEMM of its own, which reduces over the tiles.
+    """
+    (x, dy), windows = value.inputs, forward.windows
+    (channels, depth, *sizes), batch = value.shape, x.shape[0]
+    width = panel_width(channels, x.dtype)
+    if not _suits_winograd(x, value, windows) or channels % width:
+        return None
+    tiles = prod(-(-axis.count // 4) for axis in windows)
+    if 36 * (batch * tiles + _TILE_OVERHEAD) > 0.8 * 9 * dy.size / channels:
+        return None
+    # A few samples at a time, whose tiles are still in the cache when they are multiplied.
+    parts = -(-36 * batch * tiles * (channels + depth) * x.dtype.itemsize // _TILES_BYTES)
+    step, total = max(-(-batch // parts), -(-_LEAST_TILES // tiles)), None
+    for start in range(0, batch, step):
+        a, b = (section(_channels_last(each), 0, start, start + step) for each in (x, dy))
+        a, b = transpose(Tiles(windows)(a), (0, 2, 1)), Tiles(windows, width)(b)
+        part = Product((36, depth, channels), 1, None)(a, b)
+        total = part if total is None else part + total
+    assert total is not None
+    taps = from_tiles(reshape(total, (36, depth * channels)))
+    return transpose(reshape(taps, (*sizes, depth, channels)), (3, 2, 0, 1))

@@ -250,6 +250,11 @@ class PoolPixels(NamedTuple):
     lines: Partition
 
 
+class ArgPoolPixels(NamedTuple):
+    pool: PoolPixels
+    positions: IndexPointer  # laid out as the pooled values are
+
+
 class PoolPlanes(NamedTuple):
     """Channels-first pooling, vectorised over neighbouring windows.
 

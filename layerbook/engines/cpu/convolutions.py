@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from math import ceil, isqrt
+from typing import Any
 
 import numpy as np
 
@@ -20,11 +21,11 @@ from layerbook.engines.cpu.gemm import (
     grid_offsets,
     plain,
 )
-from layerbook.engines.cpu.ops import Convolve
+from layerbook.engines.cpu.ops import Convolve, Tiles
 from layerbook.engines.cpu.packing import TILE_BITS, best_variant, variant_width
 from layerbook.engines.cpu.schedule import WORK_ITEMS_PER_THREAD, KernelCall, Schedule
 from layerbook.engines.cpu.variants import PLAIN, Variant
-from layerbook.ops.graph import FLOAT, INDEX
+from layerbook.ops.graph import FLOAT, INDEX, Shape
 from layerbook.ops.windows import Sliding, down_and_across
 
 _TILES_BYTES = 1 << 19  # cache budget for tiles between Winograd's input and output transforms
@@ -180,8 +181,7 @@ def _winograd(
     size = isqrt(elements) - 2
     high, wide = ceil(out.pixels.height / size), ceil(out.pixels.width / size)
     count = x.shape[0] * high * wide
-    # Pad rows to an odd number of cache lines, to avoid cache set conflicts.
-    pitches = [round_up(channels, 16) | 16 for channels in (depth, out.channels)]
+    pitches = [_pitch(depth), _pitch(out.channels)]
     fitting = _TILES_BYTES // (elements * max(pitches) * dtype.itemsize)
     least = 24 if b.panels.block.size < 2 * _TILES_BYTES else 54
     block = round_up(max(fitting - fitting % b.variant.rows, least), b.variant.rows)
@@ -231,6 +231,30 @@ def _winograd(
         schedule.add(epilogue.described(f"{name} output"), share.work_items, last)
     assert b.unpacked is not None
     _fallback(schedule, to_tiles, size, b.unpacked, out, epilogue)
+
+
+def tiles(schedule: Schedule, op: Tiles, x: Buffer, shape: Shape) -> Buffer:
+    """Plan a transform by itself, for a weight's gradient. No tile's verdict is acted on."""
+    (down, across), channels = op.windows, x.shape[1]
+    high, wide, source = ceil(down.count / 4), ceil(across.count / 4), _zero_padded(x, down, across)
+    count = x.shape[0] * high * wide
+    if op.width:
+        kernel: tuple[Any, ...] = "winograd.gradient_tiles", op.width
+        source, strides = source._replace(top=0, left=0), dense(shape)
+    else:
+        kernel = "winograd.to_tiles", x.dtype.name, 4
+        strides = count * _pitch(channels) | 16, _pitch(channels), 1
+    data, verdicts = Buffer.new((36 * strides[0],), x.dtype), Buffer.new((count,), INDEX)
+    share = schedule.share(count, count * 36 * channels / target.lanes(x.dtype) * 3)
+    where = at.Tiles(data, strides[0], strides[-2], high, wide, share, False, verdicts)
+    name = f"winograd F(4x4) {'gradient' if op.width else 'input'}"
+    schedule.add(name, share.work_items, KernelCall(kernel, at.ToTiles(source, channels, where)))
+    return replace(data, shape=shape, strides=strides)
+
+
+def _pitch(channels: int) -> int:
+    """Rows are padded to an odd number of cache lines, to avoid cache set conflicts."""
+    return round_up(channels, 16) | 16
 
 
 def _fallback(

@@ -48,15 +48,16 @@ def allows_fast_paths(graph: Graph) -> bool:
 
     A tie decides which position is picked, and how a comparison, a sign or a floor comes out. In a
     forward pass that is differentiated, the sign of every ReLU's input also decides a gradient.
+    A step of training is spared that, and max pooling's ties: either gradient is as good to it.
     """
-    if graph.saved:
+    if graph.saved and not graph.learns:
         return False
     if any(_hides_ties(x.op, len(x.inputs)) for x in graph.computed if type(x.op) is Activation):
         graph = inlined(graph, Activation)
     inexact: set[Value] = set()
     for value in graph.values:
         if not inexact.isdisjoint(value.inputs):
-            if _depends_on_ties(value):
+            if _depends_on_ties(value) and not (graph.learns and isinstance(value.op, ArgPool)):
                 return False
             inexact.add(value)
         elif isinstance(value.op, _PRODUCTS):

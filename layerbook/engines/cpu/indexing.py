@@ -11,9 +11,17 @@ from layerbook.ops.ordering import ArgSort
 
 
 def move(
-    schedule: Schedule, op: Indexing, table: IndexedTable, selection: Buffer, indices: Buffer
+    schedule: Schedule,
+    op: Indexing,
+    table: IndexedTable,
+    selection: Buffer,
+    indices: Buffer,
+    by_pixel: bool = False,
 ) -> None:
-    """Add the step that fills the selection (a gather) or the table, which is then in C order."""
+    """Add the step that fills the selection (a gather) or the table, which is then dense.
+
+    That is in C order, or for a scatter `by_pixel` with the channels last.
+    """
     arrays = table.view, selection, indices.broadcast(selection.shape)
     loops = list(zip(selection.shape, zip(*(x.strides for x in arrays))))
     mode, split = "gather", 0
@@ -23,6 +31,8 @@ def move(
         mode = "overwrite" if op.overwrite else "add"
         loops[: op.leading] = sorted(loops[: op.leading], key=lambda loop: not loop[1][0])
         split = sum(strides[0] != 0 for _, strides in loops[: op.leading])
+    if by_pixel:
+        loops, split = [loops[0], *loops[2:], loops[1]], 1
     *serial, (columns, strides) = merged(loops[split:]) or [(1, (0, 0, 0))]
     outer = merged(loops[:split]) + serial or [(1, (0, 0, 0))]
     rows = selection.size // columns

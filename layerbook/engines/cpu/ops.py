@@ -1,6 +1,7 @@
 """The CPU engine's own ops, which `algorithms.choose` substitutes for portable ones."""
 
 from dataclasses import dataclass
+from math import prod
 from typing import Literal, NamedTuple
 
 from layerbook.engines.cpu.integers import Integers
@@ -43,6 +44,26 @@ class Patches(View):
     def result(self, *inputs: Value) -> tuple[Shape, DType]:
         counts, sizes = zip(*((axis.count, axis.size) for axis in self.windows))
         return (*inputs[0].shape[:2], *counts, *sizes), inputs[0].dtype
+
+
+@dataclass(frozen=True)
+class Tiles(Op):
+    """Winograd's F(4x4) transform of a convolution's input, or of its output's gradient.
+
+    An input gives (36, tiles, channels). A gradient gives (36, panels, 1, tiles + 1, `width`), a
+    GEMM's packed B operand. Its last row is never used, and keeps the 36 matrices out of each
+    other's cache sets.
+    """
+
+    windows: tuple[Sliding, ...]
+    width: int | None = None
+
+    def result(self, *inputs: Value) -> tuple[Shape, DType]:
+        batch, channels = inputs[0].shape[:2]
+        tiles = batch * prod(-(-axis.count // 4) for axis in self.windows)
+        if self.width:
+            return (36, channels // self.width, 1, tiles + 1, self.width), inputs[0].dtype
+        return (36, tiles, channels), inputs[0].dtype
 
 
 class Part(NamedTuple):

@@ -115,11 +115,17 @@ def packed_tiles(b: Value, algorithm: Algorithm, bits: int) -> tuple[Value, Scal
         taps = cast(reshape(b, (9, b.size // 9)), DOUBLE)
         tiles = cast(MatMul()(cast(transform, DOUBLE), taps), FLOAT)
         return packed_weights(reshape(tiles, (elements, 1, *b.shape[2:])), bits, True, TILE_BITS)
-    panels = transpose(in_panels(b), (2, 1, 0, 3, 4))  # pack first, while they are smaller
-    tiles = packed_product(
-        transform, reshape(panels, (9, panels.size // 9)), (elements, panels.size // 9)
-    )
-    return reshape(tiles, (elements, *panels.shape[1:])), None
+    # Packed first, while they are smaller. A row of a panel is then one panel of the transform's.
+    _, panels, _, channels, width = (packed := in_panels(b)).shape
+    rows = reshape(transpose(packed, (0, 1, 3, 2, 4)), (1, panels * channels, 1, 9, width))
+    tiles = Product((elements, rows.size // 9), 0, None)(transform, rows)
+    return reshape(tiles, (elements, panels, 1, channels, width)), None
+
+
+def from_tiles(total: Value) -> Value:
+    """The gradient of 3x3 weights, (9, n), from that of their F(4x4) transform, (36, n)."""
+    transform = constant(_WINDOW_TRANSFORMS["winograd4"].T)
+    return packed_product(transform, total, (9, total.shape[1]))
 
 
 def packed_product(a: Value, b: Value, shape: Shape, fast_paths: bool = False) -> Value:

@@ -29,6 +29,7 @@ from layerbook.engines.cpu.ops import (
     Patches,
     Product,
     Reorder,
+    Tiles,
     is_direct,
     multiply_add,
     native_gelu,
@@ -45,7 +46,7 @@ from layerbook.ops.attention import Attention
 from layerbook.ops.elementwise import Broadcast, broadcast_shapes
 from layerbook.ops.fusion import Fused, fused, is_fusible
 from layerbook.ops.graph import FLOAT, HALF, Constant, Graph, Shape, Value
-from layerbook.ops.indexing import Gather, Indexing
+from layerbook.ops.indexing import Gather, Indexing, Scatter
 from layerbook.ops.movement import Concat
 from layerbook.ops.ordering import ArgSort
 from layerbook.ops.padding import Pad
@@ -69,6 +70,7 @@ def plan_graph(
 
     `whole` is False for the inner graph that runs on one slice of a batch, or one step of a Scan.
     """
+    chooser = partial(choose, fast_paths=fast_paths, learns=graph.learns)
     if whole:
         own = graph.rewritten(partial(_whole, threads), (Attention, Activation, RowGradient, Pad))
         graph = expanded(verified("composite selection", graph, own), _NATIVE)
@@ -78,9 +80,7 @@ def plan_graph(
         graph = verified("batch slicing", graph, sliced(graph, threads))
         looped = graph.rewritten(partial(scan.as_loop, threads=threads), Scan)
         graph = verified("loop selection", graph, looped)
-    chosen = without_volumes(graph, for_convolution).rewritten(
-        partial(choose, fast_paths=fast_paths), only_computed=True
-    )
+    chosen = without_volumes(graph, for_convolution).rewritten(chooser, only_computed=True)
     graph = expanded(verified("algorithm selection", graph, chosen), _NATIVE, only_computed=True)
     graph = deduplicated(graph, only_computed=True)
     graph = verified("narrow storage", graph, narrowed(graph))
@@ -261,6 +261,9 @@ class _Planner(BasePlanner):
                     x = self.copied(x, self.allocate(value, order))
                     self.copies.setdefault(inputs[0], []).append(x)
                 return x
+            case Tiles():
+                x = self.adjacent(x, channels_last(len(x.shape)))
+                return convolutions.tiles(self.schedule, op, x, value.shape)
             case Patches():
                 plane = list(zip(x.strides[2:], op.windows))
                 places = [stride * axis.stride for stride, axis in plane]
@@ -414,12 +417,26 @@ class _Planner(BasePlanner):
         source, indices = value.inputs
         if isinstance(op, Gather) and indices in self.picked and indices.inputs[0] is source:
             return self.picked[indices]
+        order = channels_last(value.ndim)
+        is_pooling = isinstance(op, Scatter) and (op.leading, op.trailing) == (2, 0)
+        is_alike = indices.shape == source.shape and value.shape[:2] == source.shape[:2]
+        if is_pooling and is_alike and self._has_channels_last(indices):
+            x, positions = (self.dense(each, order) for each in value.inputs)
+            y = Buffer.new(value.shape, value.dtype, order)
+            indexing.move(self.schedule, op, self.indexed(op, y, x.shape), x, positions, True)
+            return y
         x, positions = map(self.indexable, value.inputs)
         y = Buffer.new(value.shape, value.dtype)
         table, selection = (x, y) if isinstance(op, Gather) else (y, x)
         indexed = self.indexed(op, table, selection.shape)
         indexing.move(self.schedule, op, indexed, selection, positions)
         return y
+
+    def _has_channels_last(self, value: Value) -> bool:
+        """And enough samples for the threads, each of which would take whole ones."""
+        if value.constant or value.ndim < 3 or value.shape[0] < self.schedule.threads:
+            return False
+        return pooling.suits_pixels(x := self.buffer(value)) and not x.is_dense()
 
     def pooling(self, value: Value) -> Buffer:
         op, schedule, (source, *others) = value.op, self.schedule, value.inputs
@@ -428,6 +445,13 @@ class _Planner(BasePlanner):
             y = self.allocate(value, channels_last(value.ndim))
             pooling.pool_pixels(schedule, op, self.buffer(source), y)
             return y
+        is_argmax = isinstance(op, ArgPool) and op.mode == "Max" and source.dtype == FLOAT
+        if isinstance(op, ArgPool) and is_argmax and pooling.suits_pixels(self.buffer(source)):
+            order = channels_last(value.ndim)
+            y, positions = (Buffer.new(value.shape, t, order) for t in (FLOAT, value.dtype))
+            pooling.argmax_pixels(schedule, op, self.buffer(source), y, positions)
+            self.picked[value] = y
+            return positions
         x, rest = self.dense(source), [self.dense(other) for other in others]
         y = Buffer.new(value.shape, source.dtype)
         match op:

@@ -85,20 +85,33 @@ def suits_pixels(x: Buffer) -> bool:
     return x.strides[1] == 1 and x.shape[1] >= target.lanes(x.dtype)
 
 
+def _by_pixel(
+    schedule: Schedule, op: Pool | ArgPool, mode: str, x: Buffer, y: Buffer
+) -> at.PoolPixels:
+    rows, columns = (_axis(axis, mode, x.dtype) for axis in down_and_across(op.windows))
+    work = y.size / target.lanes(x.dtype) * (rows.most * columns.most + 2)
+    lines = schedule.share(x.shape[0] * rows.windows, work)
+    return at.PoolPixels(pixels(x), pixels(y), x.shape[1], rows, columns, lines)
+
+
+def _pixel_lanes(x: Buffer) -> int:
+    lanes = target.lanes(x.dtype)
+    return 4 * lanes if x.shape[1] >= 4 * lanes else lanes
+
+
 def pool_pixels(schedule: Schedule, op: Pool, x: Buffer, y: Buffer) -> None:
     mode = _kernel_mode(op)
-    rows, columns = (_axis(axis, mode, x.dtype) for axis in down_and_across(op.windows))
-    channels, lanes = x.shape[1], target.lanes(x.dtype)
-    work = y.size / lanes * (rows.most * columns.most + 2)
-    lines = schedule.share(x.shape[0] * rows.windows, work)
-    kernel = (
-        "pooling.pool_pixels",
-        x.dtype.name,
-        mode,
-        4 * lanes if channels >= 4 * lanes else lanes,
-    )
-    call = KernelCall(kernel, at.PoolPixels(pixels(x), pixels(y), channels, rows, columns, lines))
-    schedule.add(f"{op.mode.lower()} pooling, channels last", lines.work_items, call)
+    kernel = "pooling.pool_pixels", x.dtype.name, mode, _pixel_lanes(x)
+    arguments = _by_pixel(schedule, op, mode, x, y)
+    name = f"{op.mode.lower()} pooling, channels last"
+    schedule.add(name, arguments.lines.work_items, KernelCall(kernel, arguments))
+
+
+def argmax_pixels(schedule: Schedule, op: ArgPool, x: Buffer, y: Buffer, positions: Buffer) -> None:
+    """`y` and `positions` are dense, with their channels last."""
+    arguments = at.ArgPoolPixels(_by_pixel(schedule, op, "Max", x, y), positions)
+    call = KernelCall(("pooling.argmax_pixels", _pixel_lanes(x)), arguments)
+    schedule.add("max argpool, channels last", arguments.pool.lines.work_items, call)
 
 
 class _Walk(NamedTuple):

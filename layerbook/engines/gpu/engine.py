@@ -23,6 +23,8 @@ _WORTH_CAPTURING = 3  # the fewest consecutive commands to capture as a CUDA gra
 class GpuEngine:
     """Serves one compiled layer. Its plans share one arena, so their calls are serialised."""
 
+    transposes_filters = False
+
     def __init__(self, runtime: Runtime, library: Library | None = None) -> None:
         self.runtime, self.library, self.name = runtime, library, runtime.name
         self.returns_numpy = runtime.returns_numpy

@@ -47,6 +47,7 @@ BLOCK = 64
 _TOGETHER = 4  # rows reduced together, to hide the latency of each accumulation
 AHEAD = 2048  # prefetch distance in bytes
 _DOWN_AHEAD = 512  # the same in a reduction down columns, which reads many rows at once
+_SHORT_ROW = 1024  # bytes
 _ROW_BLOCK = 8  # rows that are read side by side, few enough for the prefetcher to follow
 
 
@@ -232,7 +233,10 @@ def reduce(expression: FusedExpression, numbers: tuple[bool, ...], mode: str) ->
         for operand, name, number in zip(operands[1:], expression.inputs, numbers):
             if not number:  # two arrays make more streams than the hardware prefetcher follows
                 own = BYTE if name == "bool" else np.dtype(name)
-                (row_start(operand, own, row) + column + _DOWN_AHEAD // own.itemsize).prefetch(True)
+                # Rows that lie close together are soon used up, so the next block is fetched.
+                is_short = operand[1] <= _SHORT_ROW // own.itemsize
+                ahead = where(is_short, operand[1] * 2 * _ROW_BLOCK, _DOWN_AHEAD // own.itemsize)
+                (row_start(operand, own, row) + column + ahead).prefetch(True)
         return *totals[1:], step(totals[0], taken(operands, [row], column, count))
 
     @traced

@@ -6,7 +6,14 @@ from typing import Any
 import numpy as np
 
 from layerbook.engines.cpu import target
-from layerbook.engines.cpu.arguments import PLACE_WORDS, Place, PoolPixels, PoolPlanes
+from layerbook.engines.cpu.arguments import (
+    PLACE_WORDS,
+    WORD,
+    ArgPoolPixels,
+    Place,
+    PoolPixels,
+    PoolPlanes,
+)
 from layerbook.engines.cpu.kernels.bridge import (
     Kernel,
     address_of,
@@ -28,7 +35,7 @@ from layerbook.engines.cpu.kernels.vectors import (
     splat,
     where,
 )
-from layerbook.ops.graph import DType
+from layerbook.ops.graph import FLOAT, INDEX, DType
 
 
 def _pixel_scanner(accumulate: Any) -> Any:
@@ -112,6 +119,45 @@ def pool_pixels(dtype_name: str, mode: str, lanes: int) -> Kernel:
                 for start in range(0, p.channels, lanes):
                     channel = min(start, p.channels - lanes)  # the last vector overlaps
                     store(out + (j * p.y.column + channel), pooled(p, corner + channel, i, j))
+
+    return run
+
+
+def argmax_pixels(lanes: int) -> Kernel:
+    """Channels-last max pooling in float32 that also gives each first maximum's position."""
+    read = reader(ArgPoolPixels, FLOAT)
+
+    def position(p: Any, i: Vector, u: Operand, j: Vector, t: Operand) -> Vector:
+        row, column = (
+            axis.first[n].cast(WORD) + axis.step * k
+            for axis, n, k in ((p.rows, i, u), (p.columns, j, t))
+        )
+        return splat(row * p.columns.length + column, INDEX, lanes)
+
+    @traced
+    def accumulate(state: Any, element: Pointer, p: Any, at: Any) -> Any:
+        (best, place), x = state, element.load(lanes)
+        stays = (x <= best) | best.is_nan()
+        return where(stays, best, x), where(stays, place, position(p, *at))
+
+    scan = _pixel_scanner(accumulate)
+    first = traced(lambda p, corner, i, j: (corner.load(lanes), position(p, i, 0, j, 0)))
+
+    @kernel
+    def run(words: Any, bases: int, work_item: int) -> None:
+        a = read(words, bases)
+        p = a.pool
+        start, stop = span(p.lines, work_item)
+        for pixel in range(start * p.columns.windows, stop * p.columns.windows):
+            line, j = pixel // p.columns.windows, pixel % p.columns.windows
+            image, i = line // p.rows.windows, line % p.rows.windows
+            top = p.x.data + (image * p.x.image + p.rows.first[i] * p.x.row)
+            for each in range(0, p.channels, lanes):
+                channel = min(each, p.channels - lanes)  # the last vector overlaps
+                corner = top + (p.columns.first[j] * p.x.column + channel)
+                best, place = scan(first(p, corner, i, j), p, corner, i, j)
+                store(p.y.data + (pixel * p.channels + channel), best)
+                store(a.positions + (pixel * p.channels + channel), place)
 
     return run
 

@@ -9,7 +9,7 @@ verdict on each tile's accuracy, and `fallback` recomputes the pixels that need 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
-from itertools import islice, product
+from itertools import chain, islice, product
 from operator import add, or_
 from typing import Any
 
@@ -58,6 +58,15 @@ def _output_line(m: Line) -> Line:
         near**2 * even + far**2 * far_even,
         m[5] + near**3 * odd + far**3 * far_odd,
     )
+
+
+def _gradient_line(y: Line) -> Line:
+    """The transpose of `_output_line` for F(4x4): the gradients of its 6 inputs."""
+    pairs: list[Vector] = []
+    for point in POINTS:
+        even, odd = y[0] + point**2 * y[2], y[1] + point**2 * y[3]
+        pairs += even + point * odd, even + -point * odd
+    return y[0], *pairs, y[3]
 
 
 def _columns_transformed(
@@ -148,6 +157,38 @@ def to_tiles(dtype_name: str, size: int) -> Kernel:
             t.tiles.verdicts[number] = SUSPECT * suspect
             for channel in range(0, t.channels, lanes):  # the last vector overlaps the one before
                 transform(elements, min(channel, t.channels - lanes), out, t.tiles.element)
+
+    return run
+
+
+def gradient_tiles(width: int) -> Kernel:
+    """Transforms an output's gradient by 4x4 tiles, into GEMM panels of `width` channels."""
+    read, size = reader(ToTiles, FLOAT), 4
+
+    @traced
+    def locate(x: Any, image: Vector, top: Vector, left: Vector) -> tuple[Pointer, ...]:
+        return tuple(padded_pixel(x, image, top + i, left + j) for i, j in np.ndindex(size, size))
+
+    @traced
+    def transform(pixels: Any, channel: Vector, out: Pointer, stride: Vector) -> None:
+        rows = _columns_transformed(
+            _gradient_line, lambda i, j: (pixels[i * size + j] + channel).load(_LANES), size
+        )
+        for vector in chain.from_iterable(map(_gradient_line, rows)):
+            out.store(vector)
+            out += stride
+
+    @kernel
+    def run(words: Any, bases: int, work_item: int) -> None:
+        t = read(words, bases)
+        start, stop = span(t.tiles.share, work_item)
+        panel_size = t.tiles.element // (t.channels // width)
+        for number in range(start, stop):
+            image, top, left, out = tile_at(t.tiles, number, start, size)
+            pixels = locate(t.x, image, top, left)
+            for channel in range(0, t.channels, _LANES):
+                place = channel // width * panel_size + channel % width
+                transform(pixels, channel, out + place, t.tiles.element)
 
     return run
 
