@@ -1,6 +1,6 @@
 """A folder of 500 x 375 JPEGs to a file of labels, beside a Pillow and ONNX Runtime script.
 
-    python benchmarks/folder.py [--images N] [--rounds N] [--memory N N]
+    python benchmarks/folder.py [--images N] [--rounds N] [--memory N N] [--precision Half]
 
 Both run resnet18, and each time covers the whole job, from loading the model to the last row. The
 ratio is the script's time divided by ours, so above 1 we are faster. Peak memory needs Linux.
@@ -13,6 +13,7 @@ import os
 import re
 import tempfile
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -48,10 +49,11 @@ def export(work):
     torch.onnx.export(timm_model(MODEL), (example,), work / "model.onnx", dynamo=False, **axes)
 
 
-def ours(photos, work):
+def ours(photos, work, precision="Float"):
     from layerbook.inference import run
 
     settings = {"model": MODEL, "inputs": photos, "device": "cpu", "threads": THREADS}
+    settings["precision"] = precision
     return lambda: run(**settings, output=work / "ours.jsonl", overwrite=True).done
 
 
@@ -90,7 +92,7 @@ def script(photos, work):
     return label
 
 
-def largest_difference(work):
+def largest_difference(work, tolerance):
     """Between the two files' scores, once their inputs and classes are seen to be the same."""
     files = [(work / f"{name}.jsonl").read_text().splitlines() for name in ("ours", "script")]
     largest = 0
@@ -100,7 +102,7 @@ def largest_difference(work):
         for found, other in zip(mine["predictions"], theirs["predictions"], strict=True):
             # Classes may change places, or the last drop out, only where scores tie.
             expected = other["score"], scores.get(found["index"], min(scores.values()))
-            assert np.allclose(found["score"], expected, rtol=1e-3, atol=0), (mine, theirs)
+            assert np.allclose(found["score"], expected, rtol=tolerance, atol=0), (mine, theirs)
             largest = max(largest, abs(found["score"] - other["score"]))
     return largest
 
@@ -121,18 +123,21 @@ def main():
     parser.add_argument("--images", type=int, default=1000, help="how many to time")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--memory", type=int, nargs="*", default=[1000, 10000], metavar="N")
+    parser.add_argument("--precision", choices=["Float", "Half"], default="Float")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         work = Path(temporary)
         photos = work / "photos"
         make_photos(photos, given.images)
         alone(export, work)
-        contest = Contest(given.rounds, duration=0)
-        seconds, _ = contest.run({"ours": ours, "script": script}, photos, work)
+        contest = Contest(given.rounds, duration=None)
+        contestants = {"ours": partial(ours, precision=given.precision), "script": script}
+        seconds, _ = contest.run(contestants, photos, work)
+        tolerance = 1e-3 if given.precision == "Float" else 3e-2  # Half's, of a logit near 10
         head("Images", "layerbook, a second", "Script, a second", "Ratio", "Scores differ by")
         rates = (f"{given.images / seconds[name]:.1f}" for name in ("ours", "script"))
         ratio = f"{seconds['script'] / seconds['ours']:.2f}"
-        row(f"{given.images:,}", *rates, ratio, f"{largest_difference(work):.0e}")
+        row(f"{given.images:,}", *rates, ratio, f"{largest_difference(work, tolerance):.0e}")
 
         print()
         head("Images", "layerbook's peak memory, MiB")

@@ -4,12 +4,14 @@ BENCHMARK_THREADS sets everyone's threads. BENCHMARK_QUICK=1 only shows that a s
 figures mean nothing.
 """
 
+import gc
 import itertools
 import multiprocessing
 import os
 import statistics
 import sys
 import time
+import timeit
 from concurrent.futures import ProcessPoolExecutor
 
 THREADS = int(os.environ.get("BENCHMARK_THREADS", 2))
@@ -27,6 +29,9 @@ def new_process():
 
 
 def _median_seconds(function, duration):
+    """With no duration, the time of one call, which suits a long job."""
+    if duration is None:
+        return timeit.timeit(function, "gc.enable()", number=1, globals={"gc": gc})
     times, stop = [], time.perf_counter() + duration
     while len(times) < 3 or time.perf_counter() < stop:
         start = time.perf_counter()

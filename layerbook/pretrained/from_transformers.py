@@ -12,7 +12,7 @@ import transformers
 
 from layerbook.errors import FormatError, listing
 from layerbook.layers.signature import BATCH
-from layerbook.pretrained import processors
+from layerbook.pretrained import processors, tasks
 from layerbook.pretrained.checkpoint import Argument, Checkpoint, image, licence_of
 
 _OWN_CODE = "it needs its repository's own code, which layerbook never runs"
@@ -53,6 +53,13 @@ def fetch(name: str) -> Checkpoint:
             "call lb.from_torch on the module, with an example"
         )
     arguments = {key: arguments[key] for key in taken if key in arguments}
+    fields["task"] = tasks.task(name, module, fields.get("scores"))
+    if arguments.keys() <= tasks.TOKEN_INPUTS:
+        fields["tokenizer"] = tasks.tokenizer(name, module)
+        if not fields["tokenizer"]:
+            notes.append("it has no tokenizer: there is none, or none that a tokenizer.json holds")
+    elif "input_values" in arguments:
+        fields["audio"] = tasks.audio(name)
     options = {"use_cache": False} if "use_cache" in taken else {}
     return Checkpoint("transformers", module, arguments, fields, options, notes=notes)
 

@@ -5,6 +5,7 @@ Each job waits seconds for its workers to start, so a test here checks several t
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -18,6 +19,7 @@ import layerbook as lb
 from layerbook import layers as L
 from layerbook.inference import Job, RunConfig, run
 from tests.helpers.jobs import COLOURS, folder, job, paint  # noqa: F401
+from tests.helpers.tasks import PASSING, SHARES
 
 ray = pytest.importorskip("ray", reason="needs the ray extra")
 from layerbook.inference import cluster  # noqa: E402
@@ -62,6 +64,20 @@ def written(name):
 def layerbook(*arguments, **variables):
     command = [sys.executable, "-m", "layerbook", "run", *arguments]
     return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("inputs", ["in.txt", "photos"])
+def test_texts_and_pictures_match_a_local_run(inputs, address):
+    Path("in.txt").write_text("\n".join("good " * (i % 30 + 1) for i in range(2100)))
+    settings = job(
+        model=SHARES if inputs == "in.txt" else PASSING.replace(task="Segment"), inputs=inputs
+    )
+    contents = []
+    for executor in "local", "ray":
+        run(**settings, output="out/rows.csv", executor=executor, overwrite=True)
+        contents.append({p: p.read_bytes() for p in Path("out").rglob("*") if p.is_file()})
+        shutil.rmtree("out")
+    assert contents[0] == contents[1] and len(contents[0]) == (2 if inputs == "in.txt" else 8)
 
 
 def test_rows_match_though_a_worker_is_killed(address):
