@@ -9,7 +9,7 @@ from itertools import chain, repeat
 from math import prod
 from typing import Any, NamedTuple
 
-from layerbook.errors import FormatError, LayerbookError, listing, suggestion
+from layerbook.errors import LayerbookError, listing, suggestion
 from layerbook.inference import confusion, labelled
 from layerbook.inference.inputs import numbers, tables
 from layerbook.inference.job import Job
@@ -153,19 +153,12 @@ class Scorer:
         if self._is_folder:
             names = labelled.class_names(files, self._root)
             return chain.from_iterable(repeat(name, n or 1) for name, n in zip(names, counts))
-        if not sources.columns:
-            raise FormatError(f"{self._root}: {files[0].problem}")
         (columns,) = sources.columns.values()
         if columns.count != sources.count:
             raise LayerbookError(
                 f"{self._root} names a file of several samples, which one label cannot be for"
             )
-        try:
-            return columns.cells(self._column or "")
-        except FormatError as error:
-            raise FormatError(
-                f"{self._root}: {error}; name the labels' with --label-column"
-            ) from None
+        return columns.cells(self._column or "")
 
 
 def _indices(names: Collection[str], labels: Sequence[str], are_named: bool) -> dict[str, int]:

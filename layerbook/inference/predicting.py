@@ -225,5 +225,5 @@ def _named(item: Mapping[str, Any], intake: Intake) -> Any:
     for port, value in zip(intake.ports, in_order(item, intake.names, "input")):
         x = to_host(numeric(value, port.name))
         x = x.astype(FLOAT) if x.dtype.kind == "f" and not hasattr(value, "dtype") else x
-        arrays[port.name] = x if port.shape is not None and len(port.shape) == x.ndim else x[None]
+        arrays[port.name] = x[(None,) * (1 if port.shape is None else len(port.shape) - x.ndim)]
     return arrays

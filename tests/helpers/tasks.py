@@ -44,7 +44,12 @@ def words(*after, padding="Masked", length="T", **fields):
     return L.DAGNetwork(
         signature=signature(["T <= 40"] * (length == "T"), input_ids=port, attention_mask=port),
         tokenizer=L.Tokenizer(definition=DEFINITION, padding=padding),
-        layers=[L.EmbeddingLayer(name="one_hot", entries=8, outputs=8, weight=np.eye(8, dtype=np.float32)), *after],
+        layers=[
+            L.EmbeddingLayer(
+                name="one_hot", entries=8, outputs=8, weight=np.eye(8, dtype=np.float32)
+            ),
+            *after,
+        ],
         links={"one_hot": ["input_ids"]},
         **fields,
     )
@@ -62,7 +67,7 @@ def shares(*tokens):
 def fixed_outputs(size=(40, 80), **outputs):
     """Gives these arrays for any image."""
     layers = [
-        L.ReductionLayer(mode="Mean", axis=(1, 2, 3), keep_axes=False),
+        L.ReductionLayer(mode="Avg", axis=(1, 2, 3), keep_axes=False),
         L.ReshapeLayer(name="zero", shape=(0, 1, 1), alpha=0.0),
     ]
     for name, y in outputs.items():
@@ -82,10 +87,10 @@ class Finder(lb.Layer):
         red = ops.cast(x[:, 0] - x[:, 1] > 0.5, x.dtype)
         parts = []
         for axis in 1, 2:
-            inside = ops.reduce(red, "max", (axis,)).reshape((x.shape[0], -1))
+            inside = ops.reduce("Max", red, (axis,)).reshape((x.shape[0], -1))
             places = ops.constant(np.arange(inside.shape[1], dtype=x.dtype) + 0.5)
-            length = ops.reduce(inside, "sum", (1,))
-            parts.append((ops.reduce(inside * places, "sum", (1,)) / length, length))
+            length = ops.reduce("Sum", inside, (1,))
+            parts.append((ops.reduce("Sum", inside * places, (1,)) / length, length))
         (left, width), (top, height) = parts
         rows = [y.reshape((-1, 1, 1)) for y in (left, top, width, height, width * 0 + 0.9)]
         return ops.concat(rows, 1)

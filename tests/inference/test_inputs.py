@@ -204,7 +204,7 @@ def test_a_list_of_paths(name, text):
 
 def test_predict_takes_a_list_of_anything():
     green = Path("photos/1.png").read_bytes()
-    inputs = ["photos/0.png", green, Image.new("RGB", (9, 9), "blue"), io.BytesIO(green)]
+    inputs = ["photos/0.png", green, Image.new("RGB", (9, 9), "blue"), Path("photos/4.png")]
     for model in COLOURS, COLOURS.compile("reference"):
         assert [best.label for (best,) in model.predict(inputs, 1)] == [
             "red",
@@ -213,6 +213,7 @@ def test_predict_takes_a_list_of_anything():
             "green",
         ]
         assert np.array_equal(model.preprocess(inputs)[:, :, 0, 0].argmax(1), [0, 1, 2, 1])
+    assert COLOURS.predict(io.BytesIO(green))[0].label == "green"
     with pytest.raises(lb.LayerbookError, match=r"photos/3\.png: not an image"):
         COLOURS.predict(["photos/0.png", "photos/3.png"])
 

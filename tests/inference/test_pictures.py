@@ -34,7 +34,7 @@ def test_masks_equal_pytorchs(size, classes):
     rng = np.random.default_rng(0)
     weight = rng.standard_normal((classes, 3, 1, 1))
     steps = L.Preprocessing(resize=(20, 31), mean=[0.5])
-    layers = [L.ConvolutionLayer(weight=weight, precision="Double")]
+    layers = [L.ConvolutionLayer(bands=classes, window=1, weight=weight, precision="Double")]
     model = L.PipelineNetwork(
         layers=layers, task="Segment", preprocessing=steps, precision="Double"
     )
@@ -61,7 +61,7 @@ def test_a_mask_lies_on_the_upright_original(steps, orientation):
 
 
 def test_class_indices_are_never_blended():
-    layers = [L.ArgMaxLayer(axis=1, keep_axes=False)]
+    layers = [L.ArgMaxLayer(axis=1, keep_axis=False)]
     model = L.PipelineNetwork(layers=layers, task="Segment", preprocessing={"resize": [100, 150]})
     photo = phone_photo("photo.png", BOX)
     assert np.array_equal(model.predict(photo), np.asarray(photo).argmax(2))

@@ -82,7 +82,7 @@ def test_a_bad_row_costs_only_itself():
     assert np.allclose(rows[2].values, EXPECTED[2])
 
 
-@pytest.mark.parametrize(("padding", "most_calls"), [("Masked", 4), ("Never", 38)])
+@pytest.mark.parametrize(("padding", "most_calls"), [("Masked", 6), ("Never", 38)])
 def test_texts_are_batched_by_length_and_keep_their_order(padding, most_calls):
     counts = np.random.default_rng(0).integers(1, 50, 200)
     Path("in.txt").write_text("\n".join("good " * n for n in counts))

@@ -100,10 +100,14 @@ class Columns:
         if config.header or (config.header is None and (named or label or self._has_header(table))):
             table = table.with_header()
         self.table = table
+        try:
+            others = {table.column(name) for name in label}
+        except FormatError as error:
+            raise FormatError(f"{error}; name the labels' column with --label-column") from None
         if named and table.names:
             self._chosen = [table.column(name) for name in named]
         else:
-            self._chosen = self._by_default(table, {table.column(name) for name in label})
+            self._chosen = self._by_default(table, others)
         if not intake.text and not (len(self._chosen) == 1 and self._are_paths(self._chosen[0])):
             self.holds = "numbers"
         self._check_count(table)

@@ -4,9 +4,7 @@ import csv
 import io
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -66,6 +64,7 @@ class Table:
     """The first rows after any title, and after the header if that has been taken."""
     names: tuple[str, ...] = ()
     """Of the columns. Empty if there is no header."""
+    has_title: bool = False
 
     @classmethod
     def open(cls, path: str, encoding: str | None, wanted: Sequence[str] = ()) -> Self:
@@ -143,20 +142,20 @@ class Table:
         """A title has words in its first cell alone, above rows that have several cells."""
         for i, row in enumerate(self.first):
             if _filled(row) > 1:
-                return replace(self, first=self.first[i:])
+                return replace(self, first=self.first[i:], has_title=i > 0)
             if not re.search(r"[^\W\d]{2}", row.cells[0]):
                 break
         return self
 
     def _evenness(self) -> float:
         """The share of rows that are as wide as the first. Undivided rows rank below most."""
-        widths = Counter(len(row.cells) for row in self.first)
-        with suppress(IndexError):
-            if (width := len(self.first[0].cells)) > 1 and len(self.first) > 1:
-                return round(widths[width] / len(self.first), 1)
-            if width > 1:
-                return 0.45 if self.first[0].line > 1 else 1.0
-        return 0.5 if self.delimiter == _NO_DELIMITER else 0.0
+        widths = [len(row.cells) for row in self.first]
+        if not widths or widths[0] == 1:
+            return 0.5 if self.delimiter == _NO_DELIMITER else 0.0
+        share = round(widths.count(widths[0]) / len(widths), 1)
+        # What looks like a title may be the start of a single column, with a comma further down.
+        is_doubtful = self.has_title and (share < 0.9 or len(widths) < 2)
+        return 0.4 if is_doubtful else share
 
 
 def plain(name: str) -> str:
