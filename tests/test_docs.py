@@ -4,6 +4,8 @@ import doctest
 import re
 import runpy
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -24,6 +26,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
         "training.md",
         "files.md",
         "running.md",
+        "serving.md",
         "attention.md",
         "recurrence.md",
         "pytorch.md",
@@ -45,6 +48,22 @@ def test_examples_run(name, tmp_path, monkeypatch):
     for config in re.findall(r'```json\n(\{\s*"model".*?)```', text, re.DOTALL):
         Path("job.json").write_text(config)
     exec("\n".join(examples), {"__name__": "manual"})
+
+
+def test_the_web_service():
+    from fastapi.testclient import TestClient
+
+    from_hub("resnet18")
+    text, service = (ROOT / "docs/serving.md").read_text(), {}
+    exec(re.findall(r"```python\n(.*?)```", text, re.DOTALL)[-1], service)
+    kind = {"Content-Type": "application/octet-stream"}
+    post = partial(TestClient(service["app"], headers=kind).post, "/predict")
+    cat = ROOT / "examples/cat.png"
+    with ThreadPoolExecutor(3) as pool:
+        answers = pool.map(lambda body: post(content=body), [cat.read_bytes()] * 3)
+    assert [answer.json()[0]["label"] for answer in answers] == ["Egyptian cat"] * 3
+    refusal = post(content=bytes(cat))
+    assert refusal.status_code == 422 and "not an image" in refusal.text
 
 
 @pytest.mark.parametrize("module", [pooling, band_reducer])

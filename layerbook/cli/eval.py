@@ -62,10 +62,10 @@ def evaluate(
     result = scorer.result()
     if unlabelled := len(result.errors) - scorer.job.report.failed:
         report(f"left out, for want of a label: {counted(unlabelled, 'row')}")
-    say(_as_json(result) if as_json else _as_text(result))
     if output:
         result.draw(output)
         report(f"wrote {output}")
+    say(_as_json(result) if as_json else _as_text(result))
     if result.errors:
         raise typer.Exit(1)
 

@@ -11,10 +11,13 @@ from typing import Any, NamedTuple
 
 from layerbook.errors import LayerbookError, listing, suggestion
 from layerbook.inference import confusion, labelled
+from layerbook.inference.config import Settings, validated
 from layerbook.inference.inputs import numbers, tables
 from layerbook.inference.job import Job
 from layerbook.inference.rows import Row
+from layerbook.inference.tasks import chosen_task
 from layerbook.layers import Layer, tasks
+from layerbook.serialization import load
 
 _TOP = 5
 _MOST_MISTAKES = 100
@@ -94,8 +97,20 @@ class Scorer:
             raise LayerbookError(
                 f"{source}: {what if os.path.exists(path) else 'there is no such folder'}"
             )
-        if fixed := settings.keys() & {"inputs", "output", "top_k", "threshold", "raw", "resume"}:
+        if fixed := settings.keys() & {
+            "inputs",
+            "output",
+            "top_k",
+            "threshold",
+            "raw",
+            "features",
+            "resume",
+        }:
             raise LayerbookError(f"an evaluation has no use for {listing(sorted(fixed))}")
+        model = model if isinstance(model, Layer) else load(model)
+        task = chosen_task(model, validated(Settings, {"task": settings.get("task")}))
+        if not isinstance(task, tasks.Classify | None):
+            raise LayerbookError(f"only the task Classify can be scored, not {type(task).__name__}")
         self._root, self._column = path, None if self._is_folder else label_column or "label"
         self.job = job = Job(
             model=model,
@@ -106,10 +121,6 @@ class Scorer:
             **settings,
         )
         predictor = job.predictor
-        if not isinstance(predictor.task, tasks.Classify):
-            raise LayerbookError(
-                f"only the task Classify can be scored, not {type(predictor.task).__name__}"
-            )
         self._is_binary = prod(predictor.layout.shape) == 1
         if self._is_binary and predictor.decoder.scores == "Values":
             raise LayerbookError("the model gives one value, which is no class")
