@@ -45,7 +45,7 @@ class Intake:
         self.audio: Audio | None = settings.over(stated_for_input(model, "audio"), settings.audio)
         self.columns: tuple[str, ...] = stated_for_input(model, "columns") or ()
         tokenizer = _tokenizer(stated_for_input(model, "tokenizer"), settings)
-        self.text = tokenizer and texts.Encoder(tokenizer, model, self.ports)
+        self.text = texts.Encoder(tokenizer, model, self.ports) if tokenizer else None
         self.usual_rate: int | None = None
         """Where no rate is stated, that of a job's first recording."""
         is_double = "Double" in (model.precision, getattr(settings, "precision", None))
