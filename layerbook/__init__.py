@@ -18,10 +18,16 @@ from layerbook.training import History, Trainer, fit
 if TYPE_CHECKING:
     from layerbook.inference import evaluate, run
     from layerbook.quantizing import quantize
+    from layerbook.tuning import train
 else:
 
     def __getattr__(name):
-        packages = {"run": "inference", "evaluate": "inference", "quantize": "quantizing"}
+        packages = {
+            "run": "inference",
+            "evaluate": "inference",
+            "quantize": "quantizing",
+            "train": "tuning",
+        }
         if name not in packages:
             raise AttributeError(f"module 'layerbook' has no attribute {name!r}")
         # Only now, because they bring Pillow.
@@ -57,4 +63,5 @@ __all__ = [
     "run",
     "save",
     "tasks",
+    "train",
 ]

@@ -16,6 +16,7 @@ from layerbook.cli import (
     run,
     schema,
     show,
+    train,
     zoo,
 )
 from layerbook.cli.app import command_line, report
@@ -35,6 +36,7 @@ __all__ = [
     "run",
     "schema",
     "show",
+    "train",
     "zoo",
 ]
 

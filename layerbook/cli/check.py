@@ -1,5 +1,6 @@
 """`layerbook check`."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 import numpy as np
@@ -21,13 +22,13 @@ from layerbook.text import counted
 
 @app.command()
 def check(
-    files: Annotated[list[str], typer.Argument(help="Model files, zoo names and run configs.")],
+    files: Annotated[list[str], typer.Argument(help="Model files, zoo names and configs.")],
 ) -> None:
     """Report every mistake in each file, without running anything."""
     failures = 0
     for file in files:
         try:
-            summary = _check_config(file) if _is_config(file) else _check_model(file)
+            summary = _checker(file)(file)
             say(f"{file}: ok, {summary}")
         except (LayerbookError, OSError) as error:
             lines = str(error).split("\n")
@@ -36,13 +37,23 @@ def check(
     raise typer.Exit(2 if failures == len(files) else 1 if failures else 0)
 
 
-def _is_config(file: str) -> bool:
+def _checker(file: str) -> Callable[[str], str]:
     if hub.is_address(file) or (path := locate(file)).suffix.lower() != ".json":
-        return False
+        return _check_model
     with naming(file), disk.opened(path, "the file", MOST_FILE_BYTES) as text:
         data, _ = jsontext.parse(text.read())
     keys = set(data) if isinstance(data, dict) else set()
-    return bool(keys & {"model", "inputs"}) and not keys & {"class", "layers"}
+    if keys & {"class", "layers"} or not keys & {"model", "inputs", "folder"}:
+        return _check_model
+    return _check_training if "folder" in keys and "inputs" not in keys else _check_config
+
+
+def _check_training(file: str) -> str:
+    from layerbook.tuning import Tuning  # which brings Pillow
+
+    job = Tuning(file, overwrite=True)
+    photos = counted(sum(map(len, job.classes.values())), "photo")
+    return f"training of {job.config.model} on {photos} in {len(job.labels):,} classes"
 
 
 def _check_config(file: str) -> str:

@@ -1,7 +1,7 @@
 """The run config: which model to run on which files, and what to write."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -19,10 +19,11 @@ MAX_PIXELS = 120_000_000  # admits a 108-megapixel photo, which takes 430 MB to 
 _PILLOWS_LIMIT = 178_956_970  # it opens nothing larger
 
 Name = Annotated[str, Field(min_length=1)]
+MaxPixels = Annotated[int, Field(ge=1, le=_PILLOWS_LIMIT)]
 
 
 Changed = TypeVar("Changed", bound=Record)
-Checked = TypeVar("Checked", bound="Settings")
+Checked = TypeVar("Checked", bound=Record)
 
 
 class Settings(Record):
@@ -49,7 +50,7 @@ class Settings(Record):
     """Longer texts are cut."""
     batch_size: Count | None = None
     """By default, about as many values as 16 photos of 224 x 224."""
-    max_pixels: Annotated[int, Field(ge=1, le=_PILLOWS_LIMIT)] = MAX_PIXELS
+    max_pixels: MaxPixels = MAX_PIXELS
     """A larger image gets an error row, and is not decoded."""
 
     @property
@@ -164,21 +165,9 @@ def resolved(source: Source, overrides: Mapping[str, Any]) -> tuple[RunConfig, P
     if not isinstance(source, str | os.PathLike):
         return validated(RunConfig, _overridden(dict(source or {}), overrides)), Path()
     path = Path(source)
-    try:
-        with disk.regular_file(path, "the run config") as file:
-            data, found = jsontext.parse(file.read())
-        if not isinstance(data, dict):
-            raise FormatError(f"a run config is a JSON object, got {data!r:.40}")
-        if "class" in data:
-            raise FormatError("this is a model, not a run config; name the inputs after it")
-        data.pop("$schema", None)
-        config = validated(RunConfig, _overridden(data, overrides), found)
-    except FormatError as error:
-        raise FormatError(*(f"{path}: {problem}" for problem in error.problems)) from None
-    except OSError as error:
-        raise FormatError(f"{path}: cannot read this run config: {error.strerror}") from None
+    config = from_file(RunConfig, path, "run", "inputs", lambda data: _overridden(data, overrides))
     moved = {}
-    if "model" not in overrides and _names_file(config.model, path.parent):
+    if "model" not in overrides and names_file(config.model, path.parent):
         moved["model"] = path.parent / os.path.expanduser(config.model)
     for field in {"output", "draw", "labels", "tokenizer"} - overrides.keys():
         if isinstance(name := getattr(config, field), str) and not hub.is_address(name):
@@ -186,7 +175,31 @@ def resolved(source: Source, overrides: Mapping[str, Any]) -> tuple[RunConfig, P
     return config.replace(**moved), Path() if "inputs" in overrides else path.parent
 
 
-def _names_file(model: str, folder: Path) -> bool:
+def from_file(
+    kind: type[Checked],
+    path: Path,
+    command: str,
+    data_field: str,
+    overridden: Callable[[dict[str, Any]], dict[str, Any]],
+) -> Checked:
+    """A command's config, in which `data_field` is what the command takes after a model."""
+    what = f"{command} config"
+    try:
+        with disk.regular_file(path, f"the {what}") as file:
+            data, found = jsontext.parse(file.read())
+        if not isinstance(data, dict):
+            raise FormatError(f"a {what} is a JSON object, got {data!r:.40}")
+        if "class" in data:
+            raise FormatError(f"this is a model, not a {what}; name the {data_field} after it")
+        data.pop("$schema", None)
+        return validated(kind, overridden(data), found)
+    except FormatError as error:
+        raise FormatError(*(f"{path}: {problem}" for problem in error.problems)) from None
+    except OSError as error:
+        raise FormatError(f"{path}: cannot read this {what}: {error.strerror}") from None
+
+
+def names_file(model: str, folder: Path) -> bool:
     if hub.is_address(model):
         return False
     return bool(Path(model).suffix) or Path(model).name != model or os.path.isfile(folder / model)

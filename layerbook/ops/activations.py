@@ -74,10 +74,12 @@ softplus = CompositeFunction(
 
 
 def relu(x: Value) -> Value:
+    """x, or 0 where x is negative."""
     return at_least(x, 0)
 
 
 def clip(x: Value, low: float, high: float) -> Value:
+    """x, but no less than the number `low` and no more than `high`."""
     return at_most(at_least(x, low), high)
 
 

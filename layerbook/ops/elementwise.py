@@ -164,14 +164,17 @@ class Broadcast(Elementwise):
 
 
 def cast(x: Value, dtype: DType) -> Value:
+    """In another type. A float is rounded towards 0, and saturates at an integer type's ends."""
     return x if x.dtype == dtype else Cast(dtype)(x)
 
 
 def broadcast(x: Value, shape: Shape) -> Value:
+    """Repeated along new leading axes, and along axes of length 1."""
     return x if dims.same_shape(x.shape, shape) else Broadcast(shape)(x)
 
 
 def full(shape: Shape, number: float, dtype: DType) -> Value:
+    """An array with one number everywhere."""
     if not isinstance(number, dims.Dim) and not holds(dtype, number):
         raise ShapeError(f"an array of {dtype} cannot be filled with {number}")
     return broadcast(scalar(number, dtype), shape)

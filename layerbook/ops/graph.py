@@ -304,6 +304,7 @@ def scalar(number: float, dtype: DType) -> Value:
 
 
 def constant(values: ArrayLike) -> Value:
+    """An array that is never trained, in its own type."""
     array = np.asarray(values)
     return Value(Constant(array), (), array.shape, array.dtype)
 

@@ -116,10 +116,12 @@ class Concat(Op):
 
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
+    """The same elements, in C order. Every length is stated; `x.reshape` also takes -1."""
     return x if dims.same_shape(x.shape, shape) else Reshape(tuple(shape))(x)
 
 
 def transpose(x: Value, axes: Sequence[int]) -> Value:
+    """The axes in this order."""
     order = axes_of(x, axes)
     return x if order == tuple(range(x.ndim)) else Transpose(order)(x)
 
@@ -158,10 +160,12 @@ def narrow(x: Value, axis: int, start: int, count: int) -> Value:
 
 
 def flip(x: Value, axis: int) -> Value:
+    """Reversed along one axis."""
     return section(x, axis, None, None, -1)
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:
+    """Values joined along an axis that they have, in their common type."""
     dtype = promoted(*(x.dtype for x in parts))
     parts = [cast(x, dtype) for x in parts]
     return parts[0] if len(parts) == 1 else Concat(axis_of(parts[0], axis))(*parts)

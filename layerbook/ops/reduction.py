@@ -43,6 +43,7 @@ class Reduce(Op):
 
 
 def reduce(mode: Reduction, x: Value, axes: int | Sequence[int]) -> Value:
+    """The Sum, Avg, Max or Product along these axes, which keep a length of 1."""
     if mode not in (modes := get_args(Reduction)):
         raise LayerbookError(f"a reduction is one of {', '.join(modes)}, got {mode!r:.40}")
     found = tuple(sorted(axes_of(x, axes)))
@@ -148,8 +149,10 @@ class _SoftmaxGradient(RowGradient):
 
 
 def softmax(x: Value, axes: int | Sequence[int]) -> Value:
+    """exp(x) / sum(exp(x)) along these axes, without overflow."""
     return Softmax(tuple(sorted(axes_of(x, axes))))(x)
 
 
 def log_softmax(x: Value, axes: int | Sequence[int]) -> Value:
+    """The logarithm of `softmax`, which stays finite where that is 0."""
     return Softmax(tuple(sorted(axes_of(x, axes))), log=True)(x)

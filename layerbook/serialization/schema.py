@@ -79,8 +79,10 @@ def config_schema(config: type[BaseModel]) -> Schema:
     defined = _definitions(config)
     properties = defined[config.__name__]["properties"]
     properties |= _LINK
-    properties["inputs"]["type"] = ["array", "string"]
-    return _DIALECT | {"title": "layerbook run", "allOf": [_ref(config.__name__)], "$defs": defined}
+    if "inputs" in properties:
+        properties["inputs"]["type"] = ["array", "string"]
+    title = f"layerbook {config.__name__.removesuffix('Config').lower()}"
+    return _DIALECT | {"title": title, "allOf": [_ref(config.__name__)], "$defs": defined}
 
 
 def either_schema(config: type[BaseModel]) -> Schema:

@@ -77,7 +77,7 @@ class Run(Generic[Model]):
         history = [] if history is None else history
         history[:], self._saved_at = self.history, time.monotonic()
         total = self.data.steps and self.epochs * self.data.steps
-        with _bar(progress, total, self.trainer.steps_done) as show:
+        with progress_bar(progress, "training", total, self.trainer.steps_done) as show:
             while len(self.history) < self.epochs and not self._has_stalled():
                 history.append(epoch := self._epoch(show))
                 show(description=str(epoch))
@@ -124,7 +124,9 @@ class Run(Generic[Model]):
 
 
 @contextmanager
-def _bar(wanted: bool, total: int | None, done: int) -> Iterator[Callable[..., None]]:
+def progress_bar(
+    wanted: bool, title: str, total: int | None, done: int = 0
+) -> Iterator[Callable[..., None]]:
     """A function that updates a progress bar, which only a terminal gets."""
     from rich.console import Console
     from rich.progress import Progress
@@ -133,5 +135,5 @@ def _bar(wanted: bool, total: int | None, done: int) -> Iterator[Callable[..., N
         yield lambda **_: None
         return
     with Progress(console=console) as bar:
-        task = bar.add_task("training", total=total, completed=done)
+        task = bar.add_task(title, total=total, completed=done)
         yield lambda **changes: bar.update(task, **changes)

@@ -7,9 +7,11 @@ import numpy as np
 
 from layerbook.errors import LayerbookError, listing, suggestion
 from layerbook.layers import DAGNetwork, Layer, LossLayer, SumLayer
-from layerbook.layers.ending import with_scores
+from layerbook.layers.ending import task_of, with_scores
 from layerbook.layers.loss import BINARY, CATEGORICAL
 from layerbook.layers.lowering import Trace
+from layerbook.layers.networks import Network
+from layerbook.layers.tasks import Classify, MultiLabel, Values
 from layerbook.layers.tree import AnyLayer, Tree, join
 from layerbook.ops.graph import DOUBLE, FLOAT, Array, placeholder
 from layerbook.program import auto_precision
@@ -17,6 +19,7 @@ from layerbook.training.batches import Batch
 from layerbook.training.objective import Objective, objective_for, own_objective
 
 MODEL = "model"  # the model's name in the network
+_TASKS = {"Logits": Classify, "MultiLabelLogits": MultiLabel, "Values": Values}
 
 
 class Losses:
@@ -133,7 +136,12 @@ class Losses:
         if not self.is_own and 0 not in self.positions:
             return model
         objective = self.objectives[self.positions.index(0) if self.positions else 0]
-        return with_scores(model, objective.scores, objective.outdated)
+        model = with_scores(model, objective.scores, objective.outdated)
+        stated, trained = task_of(model), _TASKS.get(objective.scores or "")
+        is_outdated = isinstance(stated, Classify | MultiLabel) and type(stated) is not trained
+        if isinstance(model, Network) and trained and is_outdated:
+            return model.replace(task=trained())
+        return model
 
 
 def inner_key(model: Layer, key: str) -> str:

@@ -235,3 +235,9 @@ def test_weights_stay_in_opencls_memory_between_steps(opencl, monkeypatch):
 def test_mistakes_are_named(changes, message):
     with pytest.raises(lb.LayerbookError, match=message):
         lb.fit(**{"model": small(), "inputs": X, "targets": CLASSES} | ON | changes)
+
+
+def test_a_task_that_training_contradicts_is_restated():
+    model = small().replace(task="Classify")
+    assert lb.fit(model, X, X[:, :3], epochs=1, **ON).task == lb.tasks.Values()
+    assert lb.fit(model, X, X[:, :3] > 2, epochs=1, **ON).task == lb.tasks.MultiLabel()
