@@ -137,11 +137,13 @@ class CompiledLayer:
         threads: int | None = None,
         precision: str | None = None,
         outputs: Sequence[str] | None = None,
+        cudnn: str | None = None,
+        tf32: bool | None = None,
     ) -> None:
         self.layer = layer
-        self._settings = device, threads, precision, outputs
+        self._settings = device, threads, precision, outputs, cudnn, tf32
         self._engines = devices.engines(
-            device, int(threads) if isinstance(threads, np.integer) else threads
+            device, int(threads) if isinstance(threads, np.integer) else threads, cudnn, tf32
         )
         tree, names = Tree(layer), [outputs] if isinstance(outputs, str | int) else outputs or []
         taps = [tree.tap(name) for name in names]

@@ -6,11 +6,14 @@ import re
 from functools import cache
 from typing import NamedTuple
 
+import numpy as np
+
 from layerbook.engines import Engine
 from layerbook.engines.reference import ReferenceEngine
 from layerbook.errors import DeviceError, LayerbookError, suggestion
 
 NAMES = ("auto", "cpu", "cuda", "opencl", "reference")
+CUDNN_CHOICES = ("timed", "always", "never")
 
 
 class Device(NamedTuple):
@@ -33,8 +36,14 @@ class Device(NamedTuple):
         return self.may_use_cuda or self.kind == "opencl"
 
 
-def engines(device: str | None, threads: int | None) -> list[Engine]:
+def engines(
+    device: str | None, threads: int | None, cudnn: str | None = None, tf32: bool | None = None
+) -> list[Engine]:
     """The engines to try, in order. A named device has one, or raises with the reason."""
+    if cudnn is not None and str(cudnn).lower() not in CUDNN_CHOICES:
+        raise LayerbookError(f'cudnn must be "timed", "always" or "never", got {cudnn!r:.40}')
+    if tf32 is not None and not isinstance(tf32, bool | np.bool):
+        raise LayerbookError(f"tf32 must be True or False, got {tf32!r:.40}")
     if threads is not None and (type(threads) is not int or not 1 <= threads <= 1024):
         raise LayerbookError(f"threads must be a whole number from 1 to 1024, got {threads!r:.40}")
     found = parsed(device)
@@ -43,8 +52,8 @@ def engines(device: str | None, threads: int | None) -> list[Engine]:
     if found.kind == "cpu":
         return [_cpu(threads)]
     if found.kind == "auto":
-        return [*_cuda_if_it_works(), _cpu(threads)]
-    return [_gpu(*found)]
+        return [*_cuda_if_it_works(cudnn, tf32), _cpu(threads)]
+    return [_gpu(found, cudnn, tf32)]
 
 
 def parsed(device: str | None) -> Device:
@@ -73,20 +82,36 @@ def _cpu(threads: int | None) -> Engine:
     return CpuEngine(threads)
 
 
-def _gpu(name: str, kind: str, number: int | None) -> Engine:
+def _gpu(device: Device, cudnn: str | None, tf32: bool | None) -> Engine:
     from layerbook.engines.gpu.probe import cuda_engine, opencl_engine
 
     try:
-        return cuda_engine(number) if kind == "cuda" else opencl_engine(number)
+        if device.kind == "opencl":
+            return opencl_engine(device.number)
+        choice = cudnn or _from_environment("LAYERBOOK_CUDNN", *CUDNN_CHOICES)
+        tf32 = _from_environment("LAYERBOOK_TF32", "0", "1") == "1" if tf32 is None else bool(tf32)
+        engine = cuda_engine(device.number, choice.lower(), tf32)
     except DeviceError as error:
-        raise DeviceError(f"{name} is not available: {error}") from None
+        raise DeviceError(f"{device.name} is not available: {error}") from None
+    if engine.note:
+        _say_once(f'{engine.note}. cudnn="never" takes our own kernels without this message')
+    return engine
 
 
-def _cuda_if_it_works() -> list[Engine]:
+def _from_environment(variable: str, *choices: str) -> str:
+    """A setting that must be one of these. The first is the default."""
+    text = os.environ.get(variable, "").strip().lower() or choices[0]
+    if text not in choices:
+        allowed = f"{', '.join(choices[:-1])} or {choices[-1]}"
+        raise DeviceError(f"{variable} must be {allowed}, got {text!r:.40}")
+    return text
+
+
+def _cuda_if_it_works(cudnn: str | None, tf32: bool | None) -> list[Engine]:
     from layerbook.engines.gpu.driver import has_driver
 
     try:
-        return [_gpu("cuda", "cuda", None)] if has_driver() else []
+        return [_gpu(Device("cuda", "cuda"), cudnn, tf32)] if has_driver() else []
     except DeviceError as error:
         _say_once(f'{error}. Running on the CPU; device="cpu" chooses it without this message')
         return []

@@ -2,7 +2,8 @@
 
     python benchmarks/gpu/behaviour.py OUT.npz
 
-The engine depends on none of these answers but through its probe, whose verdict comes first.
+The engine depends on none of these answers, since it compares each call with its own kernels. They
+explain what it skips, and can hold the tests' stand-in to the real library.
 """
 
 import sys
@@ -14,7 +15,7 @@ import numpy as np
 from layerbook import DeviceError
 from layerbook.engines.buffers import Buffer, channels_last
 from layerbook.engines.gpu.calls import CudnnCalls, Pooling
-from layerbook.engines.gpu.probe import cuda_library
+from layerbook.engines.gpu.probe import cuda_runtime, cudnn_handles
 from layerbook.engines.reference import evaluate
 from layerbook.ops.graph import constant
 from layerbook.ops.linear import Convolution
@@ -23,13 +24,13 @@ from layerbook.ops.windows import Sliding
 MAX, AVERAGE, DETERMINISTIC_MAX = 0, 1, 3
 
 
-def call(runtime, make, inputs, shape, last=False):
+def call(runtime, make, inputs, shape, last=False, tf32=False):
     """The output of the one cuDNN call `make(calls, inputs, out)`, on NumPy arrays."""
     order, dtype = channels_last(4) if last else [0, 1, 2, 3], inputs[0].dtype
     arrays = [*inputs, np.zeros(shape, dtype)]
     *given, out = buffers = [Buffer.new(x.shape, dtype, order) for x in arrays]
     with runtime.active():
-        step = make(CudnnCalls(runtime, dtype, last), given, out)
+        step = make(CudnnCalls(cudnn_handles(runtime), dtype, last, tf32), given, out)
         places = {x.block: (runtime.empty(x.shape, x.dtype), 0) for x in step.buffers}
         for x, array in zip(buffers, arrays):
             places[x.block] = runtime.to_device(array.transpose(order)), 0
@@ -55,10 +56,32 @@ def convolution_error(runtime, x, weight, tf32):
     (exact,) = evaluate([op(constant(np.float64(x)), constant(np.float64(weight)))], {})
 
     def make(calls, inputs, out):
-        return calls.convolve(op, ("", 1), tf32, inputs, out)
+        return calls.convolve(op, 1, inputs, out)
 
-    y = call(runtime, make, [x, weight], exact.shape, last=tf32 or x.dtype == np.float16)
+    y = call(runtime, make, [x, weight], exact.shape, tf32 or x.dtype == np.float16, tf32)
     return np.abs(y - exact).max() / np.abs(exact).max()
+
+
+def fused(runtime, x, bias, alpha):
+    """relu(alpha * (the sum of x's 8 channels) + bias), by the fused call, for each row of x."""
+    op, weight = Convolution((Sliding(1, 1, 1),) * 2), np.ones((8, 8, 1, 1), x.dtype)
+
+    def make(calls, inputs, out):
+        return calls.convolve(op, 1, inputs[:2], out, alpha, bias=inputs[2], relu=True)
+
+    return call(runtime, make, [x, weight, np.full((1, 8, 1, 1), bias, x.dtype)], x.shape, True)[
+        :, 0
+    ]
+
+
+def fused_questions():
+    """Each one's name, its input, and the rest of the arguments for `fused`."""
+    for dtype in "float16", "float32":
+        x = np.array([nan, inf, -inf, 1], dtype).repeat(8).reshape(4, 8, 1, 1)
+        yield f"fused ReLU of NaN, inf, -inf and 8, {dtype}", x, (0, 1)
+    large = np.full((1, 8, 1, 1), 1e4, np.float16)
+    yield "fused 80000 - 60000 in half", large, (-6e4, 1)
+    yield "fused 80000 / 4 in half", large, (0, 0.25)
 
 
 def questions(side):
@@ -80,11 +103,9 @@ def questions(side):
 def main(path, side=2000):
     import torch  # first, so that any cuDNN of its own is already loaded, as for many users
 
-    library, saved = cuda_library(), {}
-    runtime = library.runtime
-    print(f"{runtime.describe()}, PyTorch {torch.__version__}")
+    runtime, saved = cuda_runtime(), {}
+    print(f"{runtime.describe()}, {cudnn_handles(runtime).cudnn}, PyTorch {torch.__version__}")
     print(*(f"cuda-pathfinder {found.version}" for found in distributions(name="cuda-pathfinder")))
-    print("the probe doubts:", ", ".join(library.failed_checks) or "nothing")
 
     def ask(name, x, function, *arguments):
         try:
@@ -95,6 +116,8 @@ def main(path, side=2000):
 
     for name, x, arguments in questions(side):
         ask(name, x, pool, *arguments)
+    for name, x, arguments in fused_questions():
+        ask(name, x, fused, x, *arguments)
     rng = np.random.default_rng(0)
     images, weight = rng.normal(size=(2, 64, 10, 10)), rng.normal(size=(64, 64, 3, 3))
     for dtype, tf32 in (

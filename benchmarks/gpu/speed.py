@@ -1,9 +1,10 @@
-"""Pooling and resnet50 on CUDA, beside eager PyTorch with cuDNN's benchmark mode on.
+"""Pooling, resnet50 and ViT-base on CUDA, beside eager PyTorch with cuDNN's benchmark mode on.
 
-    python benchmarks/gpu/speed.py [FOLDER]
+    python benchmarks/gpu/speed.py [FOLDER] [pooling | resnet50 | vit-base]...
 
-Both have the same weights and precision, TF32 is off, and PyTorch gets the better of its two
-layouts. Each ratio is its time divided by ours. Our plans are written to FOLDER.
+Both have the same weights and precision, and TF32 is on for both or for neither. PyTorch gets the
+better of its two layouts. Each ratio is its time divided by ours. Our plans are written to FOLDER,
+with the reason for each cuDNN candidate that was skipped.
 """
 
 import json
@@ -19,11 +20,11 @@ from torch.nn import functional as F
 
 import layerbook as lb
 from layerbook import layers as L
-from layerbook.engines.gpu.probe import cuda_library
+from layerbook.engines.gpu.probe import cuda_runtime, cudnn_handles
 from layerbook.models import files
 from layerbook.program import Call
 
-PRECISIONS = {"Float": np.float32, "Half": np.float16}
+PRECISIONS = {"Float": np.float32, "TF32": np.float32, "Half": np.float16}
 POOLINGS = {
     "max 2": (L.PoolingLayer(), partial(F.max_pool2d, kernel_size=2)),
     "max 3, stride 2": (
@@ -37,9 +38,44 @@ POOLINGS = {
 
 
 def untrained(name):
+    """A zoo model with random weights, which need no network."""
     document = json.loads(files()[name].read_bytes())
-    kept = {key: document[key] for key in ("class", "input_shape", "layers")}
-    return lb.from_json(json.dumps(kept)).initialized(0, (3, 224, 224))
+    keys = "class", "input_shape", "signature", "layers"
+    kept = {key: document[key] for key in keys if key in document}
+    model = lb.from_json(json.dumps(kept)).initialized(0)
+    # Without trained statistics, a ResNet's residual sums would outgrow half's range.
+    scales = {key: w.array / 2 for key, w in model.parameters().items() if "bn" in key}
+    return model.with_parameters({k: w for k, w in scales.items() if k.endswith("weight")})
+
+
+def vit_twin(model, tensor):
+    """The zoo's ViT as a PyTorch function, on its fused attention."""
+    held = {key.removeprefix("vit."): tensor(w.array) for key, w in model.parameters().items()}
+    blocks = dict.fromkeys(key[: key.index("layernorm_b")] for key in held if "layernorm_b" in key)
+
+    def weights(name):
+        return held[f"{name}.weight"], held[f"{name}.bias"]
+
+    def norm(x, name):
+        return F.layer_norm(x, x.shape[-1:], *weights(name), eps=1e-12)
+
+    def heads(x, name):
+        return F.linear(x, *weights(name)).unflatten(-1, (-1, 64)).transpose(1, 2)
+
+    def forward(x):
+        x = F.conv2d(x, *weights("embeddings.patch_embeddings.projection"), 16).flatten(2).mT
+        x = torch.cat([held["embeddings.cls_token"].expand(len(x), 1, -1), x], 1)
+        x = x + held["embeddings.position_embeddings"]
+        for block in blocks:
+            y = norm(x, f"{block}layernorm_before")
+            qkv = (heads(y, f"{block}attention.attention.{n}") for n in ("query", "key", "value"))
+            y = F.scaled_dot_product_attention(*qkv).transpose(1, 2).flatten(2)
+            x = x + F.linear(y, *weights(f"{block}attention.output.dense"))
+            y = F.linear(norm(x, f"{block}layernorm_after"), *weights(f"{block}intermediate.dense"))
+            x = x + F.linear(F.gelu(y), *weights(f"{block}output.dense"))
+        return F.linear(norm(x[:, 0], "layernorm"), *weights("classifier"))
+
+    return forward
 
 
 def twin(layer, tensor):
@@ -76,7 +112,7 @@ def network(parts, links, x):
 class Bench:
     def __init__(self, folder, torch_device="cuda", duration=0.2):
         self.folder, self.torch_device, self.duration = Path(folder), torch_device, duration
-        self.cupy = cuda_library().runtime.cupy
+        self.cupy, self.wrong = cuda_runtime().cupy, []
 
     def seconds(self, function):
         """For each call, when calls are queued back to back."""
@@ -96,18 +132,22 @@ class Bench:
         x = torch.from_numpy(array.astype(dtype)).to(self.torch_device)
         return x.contiguous(memory_format=layout) if x.ndim == 4 else x
 
-    def compare(self, name, layer, make_twin, x):
+    def compare(self, name, layer, make_twin, x, precision):
         """Our seconds, PyTorch's, our output and our plan."""
-        run = layer.compile("cuda", precision="Half" if x.dtype == np.float16 else None)
-        ours, times = self.cupy.asarray(x), []
+        tf32 = precision == "TF32"
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
+        run = layer.compile("cuda", precision="Float" if tf32 else precision, tf32=tf32)
+        ours, times, start = self.cupy.asarray(x), [], time.perf_counter()
         y, plan = run(ours).get(), run.prepared(Call(((x.shape, x.dtype),))).forward
-        (self.folder / f"plan of {name}.txt").write_text(f"{plan}\n")
+        heading = f"{plan.traffic / 1e9:.2f} GB, planned in {time.perf_counter() - start:.1f} s"
+        (self.folder / f"plan of {name}.txt").write_text(f"{heading}\n{plan}\n")
         for layout in torch.contiguous_format, torch.channels_last:
             tensor = partial(self.tensor, x.dtype, layout)
             theirs = partial(make_twin(tensor), tensor(x))
             expected = theirs().float().cpu().numpy().reshape(y.shape)
             error = np.abs(y - expected).max() / np.abs(expected).max()
-            assert error < (3e-2 if x.dtype == np.float16 else 1e-4), f"{name} is out by {error}"
+            if not error < (1e-4 if precision == "Float" else 3e-2):
+                self.wrong.append(f"{name} is out by {error:.1e}")
             times.append(self.seconds(theirs))
         return self.seconds(partial(run, ours)), min(times), y, plan
 
@@ -115,28 +155,31 @@ class Bench:
         print(f"\n| Pooling of {shape} | Ours, ms | PyTorch, ms | Ratio | Of copy speed | Kernel |")
         print("|---" * 6 + "|")
         images = np.random.default_rng(0).standard_normal(shape, np.float32)
-        for precision, dtype in PRECISIONS.items():
-            x = images.astype(dtype)
+        for precision in [name for name in PRECISIONS if name != "TF32"]:
+            x = images.astype(PRECISIONS[precision])
             copying = 2 * x.nbytes / self.seconds(self.cupy.asarray(x).copy)
             for name, (layer, function) in POOLINGS.items():
                 name = f"{name}, {precision}"
-                ours, theirs, y, plan = self.compare(name, layer, lambda _, f=function: f, x)
+                ours, theirs, y, plan = self.compare(
+                    name, layer, lambda _, f=function: f, x, precision
+                )
                 share = (x.nbytes + y.nbytes) / ours / copying
                 row(name, ours, theirs, f"{share:.0%}", plan.steps[0].name)
 
-    def networks(self, name, batches, side=224):
-        print(f"\n| {name} | Ours, ms | PyTorch, ms | Ratio | Steps by cuDNN |\n{'|---' * 5}|")
-        model = untrained(name)
-        # Without trained statistics, residual sums would outgrow half's range.
-        scales = {key: w.array / 2 for key, w in model.parameters().items() if "bn" in key}
-        model = model.with_parameters({k: w for k, w in scales.items() if k.endswith("weight")})
-        for precision, dtype in PRECISIONS.items():
+    def networks(self, name, model, batches, side=224):
+        columns = "Ours, ms", "PyTorch, ms", "Ratio", "Steps by cuDNN", "Skipped", "GB planned"
+        print(f"\n| {name} | {' | '.join(columns)} |\n{'|---' * 7}|")
+        make_twin = partial(vit_twin if name.startswith("vit") else twin, model)
+        for precision, dtype in reversed(PRECISIONS.items()):
             for batch in batches:
                 x = np.random.default_rng(0).normal(size=(batch, 3, side, side)).astype(dtype)
                 label = f"batch {batch}, {precision}"
-                ours, theirs, _, plan = self.compare(label, model, partial(twin, model), x)
-                count = sum(step.name.startswith("cuDNN") for step in plan.steps)
-                row(label, ours, theirs, f"{count} of {len(plan.steps)}")
+                ours, theirs, _, plan = self.compare(
+                    f"{name}, {label}", model, make_twin, x, precision
+                )
+                steps = f"{plan.schedule.cudnn_calls} of {len(plan.steps)}"
+                skipped = sum(map(len, plan.schedule.notes.values()))
+                row(label, ours, theirs, steps, str(skipped), f"{plan.traffic / 1e9:.2f}")
 
 
 def row(name, ours, theirs, *rest):
@@ -145,13 +188,17 @@ def row(name, ours, theirs, *rest):
 
 
 @torch.inference_mode()
-def main(folder="."):
+def main(folder=".", *parts):
     torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    print(f"{cuda_library().runtime.describe()}, PyTorch {torch.__version__}")
-    bench = Bench(folder)
-    bench.pooling((64, 64, 224, 224))
-    bench.networks("resnet50", (1, 64))
+    runtime, bench = cuda_runtime(), Bench(folder)
+    print(f"{runtime.describe()}, {cudnn_handles(runtime).cudnn}, PyTorch {torch.__version__}")
+    for part in parts or ("pooling", "resnet50", "vit-base"):
+        if part == "pooling":
+            bench.pooling((64, 64, 224, 224))
+        else:
+            bench.networks(part, untrained(part), (1, 64))
+    if bench.wrong:
+        sys.exit("\n".join(bench.wrong))
 
 
 if __name__ == "__main__":

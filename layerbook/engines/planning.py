@@ -35,14 +35,18 @@ class BasePlanner(ABC):
             strides = layouts[i] if i < len(layouts) else dense(x.shape)
             self.buffers[x] = Buffer(block, x.dtype, x.shape, strides)
         self.inputs = [self.buffers[x] for x in graph.inputs]
-        for value in graph.computed:
-            self.begin(value.origin)
-            is_view = isinstance(value.op, _VIEWS)
-            self.buffers[value] = self._view(value) if is_view else self.emit(value)
+        self.compute(graph)
         self.results = [
             self._result(value, first_array + len(self.inputs) + i, i >= len(graph.outputs))
             for i, value in enumerate(graph.results)
         ]
+
+    def compute(self, graph: Graph) -> None:
+        """Add the steps for a graph whose inputs have their buffers."""
+        for value in graph.computed:
+            self.begin(value.origin)
+            is_view = isinstance(value.op, _VIEWS)
+            self.buffers[value] = self._view(value) if is_view else self.emit(value)
 
     @abstractmethod
     def begin(self, origin: str) -> None:

@@ -236,13 +236,18 @@ class Layer(Record):
         threads: int | None = None,
         precision: str | None = None,
         outputs: Sequence[str] | None = None,
+        *,
+        cudnn: str | None = None,
+        tf32: bool | None = None,
     ) -> CompiledLayer:
         """This layer on a device: "auto", "cpu", "cuda", "cuda:1", "opencl" or "reference".
 
         `precision` overrides that of every layer inside. `outputs` names what to give in place
         of the model's outputs: inner layers, or outputs in a signature.
+
+        On CUDA, `cudnn` is "timed", "always" or "never", and `tf32` lets Float products use TF32.
         """
-        return conveniences.compiled(self, device, threads, precision, outputs)
+        return conveniences.compiled(self, device, threads, precision, outputs, cudnn, tf32)
 
     def compatibility_layer(self) -> CompiledLayer:
         """What "auto" falls back to without CUDA."""

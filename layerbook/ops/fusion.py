@@ -73,7 +73,11 @@ def is_fusible(value: Value) -> bool:
     return not value.constant and isinstance(value.op, Function | Cast | Reduce)
 
 
-def fused(graph: Graph, takes_epilogue: Callable[[Value, Sequence[Value], Value], bool]) -> Graph:
+def fused(
+    graph: Graph,
+    takes_epilogue: Callable[[Value, Sequence[Value], Value], bool],
+    longest: int = LONGEST,
+) -> Graph:
     """Replace every non-constant cast, function and reduction by a Fused op.
 
     `takes_epilogue(value, operands, result)` says whether the kernel that computes a value can also
@@ -97,7 +101,7 @@ def fused(graph: Graph, takes_epilogue: Callable[[Value, Sequence[Value], Value]
                 in_epilogue.update(
                     after if x in in_epilogue else [y for y in after if takes_epilogue(x, (), y)]
                 )
-    groups, group_of = _groups(values, users, results, in_epilogue)
+    groups, group_of = _groups(values, users, results, in_epilogue, longest)
 
     def read_only_by(x: Value, root: Value) -> bool:
         return x not in results and all(group_of.get(user) is root for user in users[x])
@@ -133,6 +137,7 @@ def _groups(
     users: dict[Value, list[Value]],
     results: set[Value],
     in_epilogue: set[Value],
+    longest: int,
 ) -> tuple[dict[Value, list[Value]], dict[Value, Value]]:
     """Group the ops to fuse. A group is keyed by its root, which is its last op.
 
@@ -149,7 +154,7 @@ def _groups(
                 # Fuse only at the same shape: a broadcast value would be recomputed for each copy.
                 if (
                     (root.inputs[0] if reduces else root).shape == value.shape
-                    and len(groups[root]) < LONGEST
+                    and len(groups[root]) < longest
                     and not (reduces and value in in_epilogue)
                 ):
                     group_of[value] = root

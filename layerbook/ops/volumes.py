@@ -34,15 +34,23 @@ Layout: TypeAlias = Callable[[Value], Value]
 _MOST_STACKED = 32  # channels; a product over fewer is too short to pay for a pass over its result
 
 
-def without_volumes(graph: Graph, laid_out: Layout = lambda planes: planes) -> Graph:
+def without_volumes(
+    graph: Graph,
+    laid_out: Layout = lambda planes: planes,
+    stays: Callable[[Value], bool] = lambda value: False,
+) -> Graph:
     """The graph with every 3-D window decomposed, but for global pooling, which is a reduction.
 
     `laid_out` gives planes in the layout that the engine's convolutions read, once for all taps.
+    `stays` is true of the values that a library can compute whole.
     """
     if not any(len(value.shape) == 5 for value in graph.computed):
         return graph
-    planes = graph.rewritten(_Folding(laid_out).rule)
-    return verified("folding volumes", graph, planes, removes=_has_3d_windows)
+    rule = _Folding(laid_out).rule
+    planes = graph.rewritten(lambda y: None if stays(y) else rule(y))
+    return verified(
+        "folding volumes", graph, planes, removes=lambda y: _has_3d_windows(y) and not stays(y)
+    )
 
 
 def _has_3d_windows(value: Value) -> bool:

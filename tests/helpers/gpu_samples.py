@@ -4,11 +4,12 @@ import numpy as np
 
 from layerbook import Layer, ops
 from layerbook import layers as L
+from layerbook.engines.gpu.scan import Repeat
 from layerbook.ops.graph import constant
 from layerbook.ops.indexing import Gather
 from layerbook.ops.types import BOOL, INT64
 from layerbook.program import Call
-from tests.cases.case import Case
+from tests.cases.case import Case, Fixed
 from tests.cases.indexing import top_k
 from tests.helpers.checks import assert_engines_agree
 
@@ -52,6 +53,32 @@ SAMPLES = {
     "tiles": Case(L.ConvolutionLayer(bands=9, window=2, stride=2, padding=1), (1, 8, 4, 5)),
     "thin": Case(L.ConvolutionLayer(bands=4, groups=2, window=3, dilation=2, padding=3), (2, 2, 9)),
     "parts": Case(L.FullyConnectedLayer(outputs=3, activation="Tanh"), (2, 300)),
+    "attention": Case(
+        L.AttentionLayer(mode="Separate", heads=None, mask="Keys", bias=True, causal=True, cap=3.0),
+        (1, 1, 5, 4),
+        (1, 1, 19, 4),
+        (1, 1, 19, 3),
+        Fixed([[0] + [1] * 18]),
+        (1, 1, 5, 19),
+    ),
+}
+
+
+def channels_last(layer, shape, **options):
+    layers = [L.TransposeLayer(axes=(0, 3, 1, 2)), layer]
+    return Case(L.PipelineNetwork(layers=layers), shape, **options)
+
+
+# With the `small_vectors` fixture, these reach each way in which a kernel takes lanes.
+PADDED_MAX = L.PoolingLayer(window=3, stride=2, padding=1)
+VECTOR_SAMPLES = {
+    "elementwise": Case(L.SumLayer(), (2, 3, 8), (2, 3, 1), (1, 1, 8)),
+    "along rows": Case(PADDED_MAX, (1, 2, 3, 16)),
+    "across channels": channels_last(PADDED_MAX, (1, 3, 4, 8)),
+    "drawn": channels_last(L.StochasticPoolingLayer(), (1, 2, 3, 8), training=True),
+    "own windows": Case(L.ResizeLayer(mode="Linear", size=(2, 8)), (1, 2, 3, 5)),
+    "reduced lanes": Case(L.BandReducerLayer(mode="Avg"), (1, 3, 4, 8)),
+    "kept lanes": channels_last(L.BandReducerLayer(mode="Avg"), (2, 3, 3, 8)),
 }
 
 
@@ -64,6 +91,15 @@ def plans(run, *inputs, training=False, gradients=False):
     kinds = tuple((x.shape, x.dtype) for x in inputs)
     prepared = run.prepared(Call(kinds, training, gradients=gradients))
     return [prepared.forward, *[prepared.backward] * gradients]
+
+
+def launches(steps):
+    """Our kernels among these steps, with those inside loops."""
+    for step in steps:
+        if isinstance(step, Repeat):
+            yield from launches(step.body)
+        elif hasattr(step, "source"):
+            yield step
 
 
 def step_names(run, *inputs, **options):

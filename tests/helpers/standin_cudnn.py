@@ -8,19 +8,19 @@ import ctypes
 from ctypes import CFUNCTYPE, byref, c_int, c_void_p
 from functools import partial
 from pathlib import Path
-from threading import Lock
+from threading import get_ident
 from types import SimpleNamespace
 
 import numpy as np
 
+from layerbook.engines.buffers import channels_last, dense
 from layerbook.engines.gpu.cudnn import SIGNATURES
-from tests.helpers.standin_cupy import STREAMS, current, get_current_stream
+from tests.helpers.standin_cupy import STREAMS, CUDADriverError, current, get_current_stream
 
 CDLL = ctypes.CDLL
-NOT_SUPPORTED, INTERNAL_ERROR = 3000, 4000
+NOT_SUPPORTED, INTERNAL_ERROR, EXECUTION_FAILED = 3000, 4000, 5000
 TYPES = {0: np.dtype("float32"), 1: np.dtype("float64"), 2: np.dtype("float16")}
-MAXIMA, FMA_MATH = (0, 3), 3
-WORKSPACE = 100  # bytes, for each step of an algorithm's number
+MAXIMA, FMA_MATH, RELU, IDENTITY = (0, 3), 3, 1, 5
 
 
 class Libraries:
@@ -31,6 +31,7 @@ class Libraries:
         self.missing = None  # a library that will not load
         self.status = {}  # by function: the failure that it is to report
         self.quirks, self.quirky, self.costs, self.callbacks = set(), None, {}, {}
+        self.workspace = 100  # bytes, for each step of an algorithm's number
         for way in "Forward", "BackwardData", "BackwardFilter":
             setattr(self, f"cudnnConvolution{way}", partial(self._convolve, way))
             setattr(self, f"cudnnGetConvolution{way}WorkspaceSize", self._workspace)
@@ -54,6 +55,8 @@ class Libraries:
         def guarded(*arguments):
             try:
                 return self.status.get(name) or getattr(self, name)(*arguments) or 0
+            except CUDADriverError:
+                return EXECUTION_FAILED
             except Exception as fault:  # ctypes would only print it
                 self.faults.append(fault)
                 return INTERNAL_ERROR
@@ -62,11 +65,16 @@ class Libraries:
         return ctypes.cast(callback, self.real._FuncPtr)  # untyped, like an export
 
     def cudnnCreate(self, result):
-        self.handles.append(SimpleNamespace(device=current.device, stream=0, busy=Lock()))
+        assert get_current_stream().captured is None
+        self.handles.append(SimpleNamespace(device=current.device, stream=0, user=None))
         result[0] = len(self.handles)
 
     def cudnnSetStream(self, handle, stream):
-        self.handles[handle - 1].stream = stream
+        handle = self.handles[handle - 1]
+        last = STREAMS.get(handle.stream)
+        is_captured = last is not None and last.captured is not None
+        assert handle.user == get_ident() or not is_captured, "a capture holds this handle"
+        handle.stream, handle.user = stream, get_ident()
 
     def cudnnPoolingForward(self, handle, pooling, alpha, *arguments):
         x, y = self._tensor(*arguments[:2]), self._tensor(*arguments[3:])
@@ -82,21 +90,41 @@ class Libraries:
         work = partial(unpool, *self._pooling(pooling, x, y), self._quirks_for(x))
         return self._queue(handle, "PoolingBackward", work, alpha, [y, dy, x], arguments[6], dx)
 
-    def _quirks_for(self, x):
-        """A quirk may belong to the kernels of one type, or to those with bands last."""
-        own = {x.dtype.name, "bands last" if x.strides[1] == 1 < x.shape[1] else "bands first"}
+    def cudnnConvolutionBiasActivationForward(self, handle, alpha, *arguments):
+        (algorithm, _, _, factor), (activation, *output) = arguments[5:9], arguments[13:]
+        z, bias, y = (self._tensor(*x) for x in (arguments[9:11], arguments[11:13], output))
+        mode, propagate_nan, _ = self._read("cudnnGetActivationDescriptor", activation, *"iid")
+        fits = bias.shape == (1, y.shape[1], *[1] * (len(y.shape) - 2)) and bias.strides[1] == 1
+        alike = (z.shape, z.strides, z.dtype, bias.dtype) == (y.shape, y.strides, y.dtype, y.dtype)
+        if not (fits and alike and (mode == RELU or (mode, algorithm) == (IDENTITY, 1))):
+            return NOT_SUPPORTED
+        factor, quirks = self._number(factor, y), self._quirks_for(y)
+        largest = np.maximum if propagate_nan and "ReLU drops NaN" not in quirks else np.fmax
+
+        def finish(values):
+            values = values + self._cells(bias) + (factor * self._cells(z) if factor else 0)
+            return largest(values, 0) if mode == RELU else values
+
+        return self._convolve("Forward", handle, alpha, *arguments[:8], None, *output, then=finish)
+
+    def _quirks_for(self, x, *others):
+        """A quirk may belong to the kernels of one type, layout, direction or algorithm."""
+        layout = "bands last" if x.strides[1] == 1 < x.shape[1] else "bands first"
+        own = {x.dtype.name, layout, *others}
         return self.quirks if self.quirky is None or self.quirky in own else set()
 
     def _pooling(self, pooling, x, y):
-        sizes = self._read("cudnnGetPooling2dForwardOutputDim", 4, pooling, x.descriptor)
-        mode, propagate_nan, *settings = self._read("cudnnGetPooling2dDescriptor", 8, pooling)
-        assert y.shape == sizes and propagate_nan
-        return mode, positions(x.shape, y.shape, *settings, 1, 1)
+        rank = len(x.shape)
+        sizes = self._read("cudnnGetPoolingNdForwardOutputDim", pooling, x.descriptor, rank, [rank])
+        found = self._read("cudnnGetPoolingNdDescriptor", pooling, 3, *"iii", *[[rank - 2]] * 3)
+        mode, propagate_nan, axes, *settings = found
+        assert (y.shape,) == sizes and propagate_nan and axes == rank - 2
+        return mode, positions(x.shape, y.shape, *settings, [1] * axes)
 
     def _workspace(self, handle, a, b, convolution, c, algorithm, size):
-        size[0] = WORKSPACE * algorithm
+        size[0] = self.workspace * algorithm
 
-    def _convolve(self, way, handle, alpha, *arguments):
+    def _convolve(self, way, handle, alpha, *arguments, then=None):
         convolution, algorithm, workspace, size, beta = arguments[4:9]
         weight = {"BackwardData": 0, "Forward": 1, "BackwardFilter": 2}[way]
         pairs = arguments[:2], arguments[2:4], arguments[9:]
@@ -104,51 +132,71 @@ class Libraries:
         x, w, y = {"Forward": (a, b, c), "BackwardData": (c, a, b), "BackwardFilter": (a, c, b)}[
             way
         ]
-        descriptors = convolution, x.descriptor, w.descriptor
-        assert y.shape == self._read("cudnnGetConvolution2dForwardOutputDim", 4, *descriptors)
-        *settings, mode, computed = self._read("cudnnGetConvolution2dDescriptor", 8, convolution)
+        descriptors, rank = (convolution, x.descriptor, w.descriptor), len(x.shape)
+        sizes = self._read("cudnnGetConvolutionNdForwardOutputDim", *descriptors, rank, [rank])
+        axes, *settings, mode, computed = self._read(
+            "cudnnGetConvolutionNdDescriptor", convolution, 3, "i", *[[rank - 2]] * 3, *"ii"
+        )
+        assert (y.shape,) == sizes and axes == rank - 2 and x.address != y.address
         assert mode == 1 and TYPES[computed] == np.result_type(x.dtype, np.float32)
-        assert size == WORKSPACE * algorithm and (not size or self.cupy.holds(workspace, size))
-        (groups,) = self._read("cudnnGetConvolutionGroupCount", 1, convolution)
-        (math,) = self._read("cudnnGetConvolutionMathType", 1, convolution)
-        table = positions(x.shape, y.shape, *w.shape[2:], *settings)
+        assert size == self.workspace * algorithm and (not size or self.cupy.holds(workspace, size))
+        (groups,) = self._read("cudnnGetConvolutionGroupCount", convolution, "i")
+        (math,) = self._read("cudnnGetConvolutionMathType", convolution, "i")
+        table = positions(x.shape, y.shape, w.shape[2:], *settings)
+        quirks = self._quirks_for(x, way, f"algorithm {algorithm}", *["groups"] * (groups > 1))
         work = partial(convolve, way, table, groups, c.shape)
-        if x.dtype == np.float32 and math != FMA_MATH:
+        if x.dtype == np.float32 and (math != FMA_MATH or "always takes TF32" in quirks):
             work = partial(in_tf32, work)
-        name, notes = f"Convolution{way}", {"math": math, "algorithm": algorithm}
-        return self._queue(handle, name, work, alpha, [a, b], beta, c, **notes)
+        name = "ConvolutionBiasActivationForward" if then else f"Convolution{way}"
+        work, notes = partial(with_quirks, work, quirks), {"math": math, "algorithm": algorithm}
+        return self._queue(handle, name, work, alpha, [a, b], beta, c, then, **notes)
 
-    def _queue(self, handle, name, work, alpha, inputs, beta, out, **notes):
+    def _queue(self, handle, name, work, alpha, inputs, beta, out, then=None, **notes):
         handle = self.handles[handle - 1]
-        assert handle.busy.acquire(blocking=False), "two threads share a handle"
+        assert handle.user == get_ident(), "two threads share a handle"
         assert (handle.device, handle.stream) == (current.device, get_current_stream().ptr)
         assert {x.dtype for x in inputs} == {out.dtype}
-        scalar = ctypes.c_double if out.dtype == np.float64 else ctypes.c_float
-        alpha, beta = (scalar.from_address(address).value for address in (alpha, beta))
-        assert beta == 0
+        alpha, beta = self._number(alpha, out), beta and self._number(beta, out)
+        wide, writes = np.result_type(out.dtype, np.float32), "writes nothing" not in self.quirks
 
         def run():
-            wide = np.result_type(out.dtype, np.float32)
             with np.errstate(all="ignore"):
-                self._cells(out)[...] = alpha * work(*(self._cells(x).astype(wide) for x in inputs))
+                values = alpha * work(*(self._cells(x).astype(wide) for x in inputs))
+                values = values + beta * self._cells(out) if beta else values
+                np.copyto(self._cells(out), then(values) if then else values, where=writes)
 
         self.calls.append(SimpleNamespace(name=name, out=out, **notes))
         STREAMS[handle.stream].queue(name, self.costs.get(notes.get("algorithm"), 1), run)
-        handle.busy.release()
 
-    def _read(self, name, count, *descriptors):
-        numbers = [c_int() for _ in range(count)]
-        assert self.real[name](*map(c_void_p, descriptors), *map(byref, numbers)) == 0
-        return tuple(number.value for number in numbers)
+    def _number(self, address, x):
+        scalar = ctypes.c_double if x.dtype == np.float64 else ctypes.c_float
+        return scalar.from_address(address).value
+
+    def _read(self, name, descriptor, *arguments):
+        """What a real getter writes: "i" is an int, "d" a double, and [n] an array of n ints."""
+        given, written = [c_void_p(descriptor)], []
+        for x in arguments:
+            if isinstance(x, int):
+                given.append(c_void_p(x))  # a descriptor, or a count
+            else:
+                kind = c_int if x == "i" else ctypes.c_double if x == "d" else c_int * 8
+                written.append((x, kind()))
+                given.append(byref(written[-1][1]))
+        assert self.real[name](*given) == 0, name
+        return tuple(x.value if isinstance(n, str) else tuple(x[: n[0]]) for n, x in written)
 
     def _tensor(self, descriptor, address, is_filter=False):
         if is_filter:
-            kind, last, n, c, h, w = self._read("cudnnGetFilter4dDescriptor", 6, descriptor)
-            strides = (h * w * c, 1, w * c, c) if last else (c * h * w, h * w, w, 1)
+            kind, last, rank, shape = self._read(
+                "cudnnGetFilterNdDescriptor", descriptor, 8, *"iii", [8]
+            )
+            strides = dense(shape[:rank], channels_last(rank) if last else None)
         else:
-            kind, n, c, h, w, *strides = self._read("cudnnGetTensor4dDescriptor", 9, descriptor)
-        assert address % 16 == 0
-        fields = {"shape": (n, c, h, w), "strides": strides, "dtype": TYPES[kind]}
+            kind, rank, shape, strides = self._read(
+                "cudnnGetTensorNdDescriptor", descriptor, 8, *"ii", [8], [8]
+            )
+        assert address % 16 == 0 and rank in (4, 5)
+        fields = {"shape": shape[:rank], "strides": strides[:rank], "dtype": TYPES[kind]}
         return SimpleNamespace(descriptor=descriptor, address=address, **fields)
 
     def _cells(self, x):
@@ -158,12 +206,15 @@ class Libraries:
         return np.ndarray(x.shape, x.dtype, memory, 0, [n * x.dtype.itemsize for n in x.strides])
 
 
-def positions(x, y, height, width, top, left, down, across, tall, wide):
-    """(rows, columns, cells): each window's positions in the plane, with -1 for padding."""
-    rows = np.arange(y[2])[:, None, None, None] * down - top + np.arange(height)[:, None] * tall
-    columns = np.arange(y[3])[:, None, None] * across - left + np.arange(width) * wide
-    inside = (rows >= 0) & (rows < x[2]) & (columns >= 0) & (columns < x[3])
-    return np.where(inside, rows * x[3] + columns, -1).reshape(*y[2:], -1)
+def positions(x, y, sizes, paddings, strides, dilations):
+    """(*y's spatial axes, cells): each window's flat positions in x, with -1 for padding."""
+    axes = len(sizes)
+    grid = np.indices((*y[2:], *sizes), sparse=True)
+    flat, inside = 0, True
+    for i, length in enumerate(x[2:]):
+        place = grid[i] * strides[i] - paddings[i] + grid[axes + i] * dilations[i]
+        flat, inside = flat * length + place, inside & (place >= 0) & (place < length)
+    return np.where(inside, flat, -1).reshape(*y[2:], -1)
 
 
 def gathered(x, table, outside=0):
@@ -171,7 +222,7 @@ def gathered(x, table, outside=0):
 
 
 def scattered(cells, table, shape):
-    planes = np.zeros((*shape[:2], shape[2] * shape[3] + 1))
+    planes = np.zeros((*shape[:2], np.prod(shape[2:]) + 1))
     np.add.at(planes, (..., table), cells)
     return planes[..., :-1].reshape(shape)
 
@@ -204,16 +255,30 @@ def in_tf32(work, *arrays):
     return work(*((x.view("uint32") >> 13 << 13).view("float32") for x in arrays))
 
 
+def with_quirks(work, quirks, *arrays):
+    y = work(*arrays)
+    if "spreads NaN" in quirks:  # as groups would, if they ran as one filter with blocks of zeros
+        y = y + 0 * y.sum(1, keepdims=True)
+    return y * 1.01 if "is a little out" in quirks else y
+
+
 def convolve(way, table, groups, shape, a, b):
-    def bands(x):
-        return x.reshape(len(x), groups, -1, *x.shape[2:])
+    places, taps = table.reshape(-1, table.shape[-1]), table.shape[-1]
+
+    def columns(x):
+        """(samples, groups, places, channels * taps)"""
+        cells = gathered(x, places).reshape(len(x), groups, -1, len(places), taps)
+        return cells.swapaxes(2, 3).reshape(len(x), groups, len(places), -1)
+
+    def bands(y):
+        return y.reshape(len(y), groups, -1, len(places))
 
     def weights(w):
-        return w.reshape(groups, -1, w.shape[1], table.shape[-1])
+        return w.reshape(groups, -1, w.shape[1] * taps)
 
     if way == "Forward":
-        return np.einsum("ngcyxk,gock->ngoyx", bands(gathered(a, table)), weights(b)).reshape(shape)
+        return (weights(b) @ columns(a).mT).reshape(shape)
     if way == "BackwardFilter":
-        return np.einsum("ngcyxk,ngoyx->gock", bands(gathered(a, table)), bands(b)).reshape(shape)
-    cells = np.einsum("gock,ngoyx->ngcyxk", weights(a), bands(b))
-    return scattered(cells.reshape(*shape[:2], *table.shape), table, shape)
+        return (bands(b) @ columns(a)).sum(0).reshape(shape)
+    cells = (weights(a).mT @ bands(b)).reshape(*shape[:2], taps, len(places))
+    return scattered(cells.mT, places, shape)

@@ -1,8 +1,11 @@
 """A stand-in for the part of CuPy that the engine uses, on host memory, with two GPUs.
 
 Kernels run on OpenCL. It is as strict as CUDA, or stricter: host and device arrays do not mix, an
-array is used only while its own GPU is current, a captured stream runs nothing and allows no
-allocation or wait, and a graph holds addresses and so keeps no array alive.
+array or a stream is used only while its own GPU is current, a captured stream runs nothing and
+allows no allocation or wait, and a graph holds addresses and so keeps no array alive.
+
+It fails as CuPy does, and with CuPy's errors: a wait for the whole device spoils every capture,
+memory runs out, a kernel does not compile for an old GPU, and a fault breaks the context for good.
 """
 
 import re
@@ -47,31 +50,40 @@ C_TYPES = {
     "uint64": "u64",
 }
 STREAMS = weakref.WeakValueDictionary()  # by address
+ILLEGAL_ADDRESS, CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED = 700, 900, 901
 
 
 class Stream:
     """Work is done as it is queued. `clock` counts the time that it is said to take."""
 
-    def __init__(self, non_blocking=False):
+    def __init__(self, non_blocking=False, device=None):
+        self.device_id = current.device if device is None else device
+        self.is_spoilt = False
         self.ptr = 2**40 + id(self)  # too large for a C int, so that a missing argtype would show
         STREAMS[self.ptr] = self
         self.captured, self.clock, self.log, self.followed = None, 0, [], []
 
     def __enter__(self):
-        current.blocks.append(self)
-        return self.use()
+        current.blocks[self.device_id].append(self.use())
+        return self
 
     def __exit__(self, *error):
-        current.blocks.pop()
-        current.blocks[-1].use()  # as in CuPy, a stream that was only `use`d is forgotten
+        blocks = current.blocks[self.device_id]
+        blocks.pop()
+        current.streams[self.device_id] = blocks[-1]  # as in CuPy, one only `use`d is forgotten
 
     def use(self):
-        current.stream = self
+        if self.device_id != current.device:
+            raise RuntimeError("The device that the stream is created on does not match")
+        current.streams[self.device_id] = self
         return self
 
     def queue(self, name, cost, work):
+        if self.is_spoilt:
+            raise CUDADriverError("CUDA_ERROR_STREAM_CAPTURE_INVALIDATED")
         if self.captured is not None:
             self.captured.append((cost, work))
+            faults.while_capturing()
         else:
             self.log.append(name)
             self.clock += cost
@@ -82,11 +94,15 @@ class Stream:
         self.followed.append(event.stream)
 
     def begin_capture(self):
-        assert self is not DEFAULT_STREAM
+        if self in DEFAULT_STREAMS:
+            raise RuntimeError("cannot capture on the default (legacy) stream")
         self.captured = []
 
     def end_capture(self):
         graph, self.captured = Graph(self.captured), None
+        if self.is_spoilt:
+            self.is_spoilt = False
+            raise CUDARuntimeError(CAPTURE_INVALIDATED)
         return graph
 
 
@@ -110,21 +126,35 @@ class Event:
 
     def synchronize(self):
         assert self.stream
+        faults.check()
 
 
-DEFAULT_STREAM = Stream()
+DEFAULT_STREAMS = [Stream(device=0), Stream(device=1)]
 
 
 class Current(threading.local):
     def __init__(self):
-        self.device, self.stream, self.blocks = 0, DEFAULT_STREAM, [DEFAULT_STREAM]
+        self.device, self.streams = 0, list(DEFAULT_STREAMS)  # each GPU has its current stream
+        self.blocks = [[stream] for stream in DEFAULT_STREAMS]
 
 
-current = Current()
+class Faults:
+    """What a test can bring about. A new CuPy starts without any."""
+
+    def __init__(self):
+        self.sticky = None  # a status that every later wait reports, as after a stray access
+        self.while_capturing = lambda: None  # what other threads do, each time a node is captured
+
+    def check(self):
+        if self.sticky:
+            raise CUDARuntimeError(self.sticky)
+
+
+current, faults = Current(), Faults()
 
 
 def get_current_stream():
-    return current.stream
+    return current.streams[current.device]
 
 
 class Device:
@@ -139,7 +169,12 @@ class Device:
         current.device = self.before
 
     def synchronize(self):
-        assert get_current_stream().captured is None
+        faults.check()
+        here = [x for x in STREAMS.values() if x.device_id == self.id and x.captured is not None]
+        for stream in here:
+            stream.is_spoilt = True
+        if here:
+            raise CUDARuntimeError(CAPTURE_UNSUPPORTED)
 
 
 class Array:
@@ -158,15 +193,16 @@ class Array:
         return Array(self.cupy, self.host()[index])
 
     def host(self):
-        assert self.device.id == current.device, "the array is on another GPU"
+        if self.device.id != current.device:
+            raise ValueError("The device where the array resides is different from the current one")
         return self.cells
 
     def astype(self, dtype, copy=True):
         same = not copy and dtype == self.dtype
-        return self if same else self.cupy.asarray(self.host().astype(dtype))
+        return self if same else self.cupy.holding(self.host().astype(dtype))
 
     def copy(self, order="C"):
-        return self.cupy.asarray(self.host(), order)
+        return self.cupy.holding(self.host(), order)
 
     def item(self):
         return self.get().item()
@@ -176,6 +212,7 @@ class Array:
 
     def get(self):
         assert get_current_stream().captured is None
+        faults.check()
         self.cupy.downloads += 1
         return self.host().copy()
 
@@ -188,6 +225,8 @@ class RawKernel:
         self.types = ["*" if "*" in each else each.split()[0] for each in parameters]
 
     def compile(self):
+        if self.cupy.capability < (7, 5) and self.cupy.nvrtc >= (13, 0):
+            raise CompileException("nvrtc: error: invalid value for --gpu-architecture (-arch)")
         self.runtime = self.cupy.opencl
 
     def __call__(self, grid, block, arguments):
@@ -221,6 +260,9 @@ class CuPy(ModuleType):
         super().__init__("cupy")
         self.opencl = opencl
         self.downloads, self.largest_allocation, self.kernel_cost = 0, 2**30, 2
+        self.uploads, self.memory, self.capability, self.nvrtc = 0, 2**32, (9, 0), (13, 0)
+        self.faults = faults
+        faults.__init__()
         self.arrays, self.lock = weakref.WeakSet(), threading.RLock()
         self.RawKernel = partial(RawKernel, self)
         self.cuda = SimpleNamespace(
@@ -231,13 +273,18 @@ class CuPy(ModuleType):
             get_elapsed_time=lambda start, stop: stop.time - start.time,
             compiler=SimpleNamespace(CompileException=CompileException),
             driver=SimpleNamespace(CUDADriverError=CUDADriverError),
+            nvrtc=SimpleNamespace(getVersion=lambda: self.nvrtc),
             memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
             runtime=SimpleNamespace(
                 CUDARuntimeError=CUDARuntimeError,
                 driverGetVersion=lambda: 13000,
                 getDevice=lambda: current.device,
                 getDeviceCount=lambda: 2,
-                getDeviceProperties=lambda number: {"name": b"Stand-in %d" % number},
+                getDeviceProperties=lambda number: {
+                    "name": b"Stand-in %d" % number,
+                    "major": self.capability[0],
+                    "minor": self.capability[1],
+                },
             ),
         )
 
@@ -247,22 +294,25 @@ class CuPy(ModuleType):
             here = [x for x in self.arrays if x.device.id == current.device]
         return any(0 <= address - x.data.ptr <= x.cells.nbytes - size for x in here)
 
+    def used(self):
+        with self.lock:
+            return sum(x.cells.nbytes for x in self.arrays)
+
     def empty(self, shape, dtype):
         assert get_current_stream().captured is None
         cells = aligned_empty((shape,) if isinstance(shape, int) else shape, np.dtype(dtype))
-        if cells.nbytes > self.largest_allocation:
+        if cells.nbytes > min(self.largest_allocation, self.memory - self.used()):
             raise OutOfMemoryError(f"Out of memory allocating {cells.nbytes:,} bytes")
         cells.reshape(-1).view("uint8")[:] = 255  # NaN, in every float type
         return Array(self, cells)
 
-    def zeros(self, shape, dtype):
-        array = self.empty(shape, dtype)
-        array.cells[...] = 0
-        return array
-
     def asarray(self, x, order=None, blocking=False):
+        self.uploads += 1
+        return self.holding(x, order)
+
+    def holding(self, x, order=None):
         if order != "C" and x.flags.f_contiguous and not x.flags.c_contiguous:
-            return Array(self, self.asarray(x.T).cells.T)
+            return Array(self, self.holding(x.T).cells.T)
         array = self.empty(x.shape, x.dtype.newbyteorder("="))
         array.cells[...] = x
         return array

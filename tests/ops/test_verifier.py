@@ -88,6 +88,6 @@ def test_a_gradient_must_have_its_variables_shape(monkeypatch):
 def test_an_engine_that_does_not_fuse_is_caught(request, monkeypatch, module, device):
     if device == "opencl":
         request.getfixturevalue("opencl")
-    monkeypatch.setattr(module, "fused", lambda graph, _: graph)
+    monkeypatch.setattr(module, "fused", lambda graph, *_: graph)
     with pytest.raises(BrokenGraphError, match=r"after fusion: .* should be gone"):
         L.ActivationLayer(mode="Tanh").compile(device)(np.ones((2, 3), FLOAT))

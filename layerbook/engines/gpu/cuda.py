@@ -2,15 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from ctypes import byref, c_void_p
-from threading import Lock
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from layerbook.arrays import on_gpu
-from layerbook.engines.gpu.cudnn import ALIGNMENT, Cudnn
-from layerbook.engines.gpu.runtime import THREADS, Runtime, Work
+from layerbook.engines.gpu.runtime import THREADS, WORD, Runtime, Work
 from layerbook.errors import DeviceError
 from layerbook.ops.graph import DType, Shape
 
@@ -18,19 +15,24 @@ OPTIONS = ("--fmad=false",)
 _REPEATS, _ROUNDS = 4, 3
 
 
+class Timing(NamedTuple):
+    seconds: float
+    was_captured: bool  # if not, the time includes Python's
+
+
 class Cuda(Runtime):
     returns_numpy = False
+    most_parameter_bytes = 4096
 
-    def __init__(self, name: str, cupy: Any, cudnn: Cudnn, number: int) -> None:
+    def __init__(self, name: str, cupy: Any, number: int) -> None:
         super().__init__(name)
-        self.cupy, self.cudnn, self.number = cupy, cudnn, number
-        self._handle, self._handle_lock = c_void_p(), Lock()
-        with self.active():
-            cudnn.call("cudnnCreate", byref(self._handle))
+        self.cupy, self.number = cupy, number
+        properties = cupy.cuda.runtime.getDeviceProperties(number)
+        self.gpu = properties["name"].decode()
+        self.capability: tuple[int, int] = properties["major"], properties["minor"]
 
     def describe(self) -> str:
-        gpu = self.cupy.cuda.runtime.getDeviceProperties(self.number)["name"].decode()
-        return f"{gpu}, CuPy {self.cupy.__version__}, cuDNN {self.cudnn.version}"
+        return "{} (sm_{}{}), CuPy {}".format(self.gpu, *self.capability, self.cupy.__version__)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -53,12 +55,6 @@ class Cuda(Runtime):
         kernel.compile()
         return lambda groups, arguments: kernel((groups,), (THREADS,), arguments)
 
-    def call_cudnn(self, function: str, *arguments: Any) -> None:
-        with self._handle_lock:  # no two threads may use a handle at once
-            stream = self.cupy.cuda.get_current_stream()
-            self.cudnn.call("cudnnSetStream", self._handle, stream.ptr)
-            self.cudnn.call(function, self._handle, *arguments)
-
     def adopt(self, array: Any) -> Any:
         if not on_gpu(array):
             return array
@@ -73,7 +69,7 @@ class Cuda(Runtime):
     def to_device(self, array: Any) -> Any:
         if isinstance(array, np.ndarray):
             return self.cupy.asarray(array, order="C", blocking=True)
-        suits = array.flags.c_contiguous and array.data.ptr % ALIGNMENT == 0
+        suits = array.flags.c_contiguous and array.data.ptr % WORD == 0
         return array if suits else array.copy("C")
 
     def empty(self, shape: Shape, dtype: DType) -> Any:
@@ -98,18 +94,23 @@ class Cuda(Runtime):
         # be using the caller's. Restore it by hand, since leaving `with stream` would forget a
         # stream that the caller chose with `use`.
         callers = self.cupy.cuda.get_current_stream()
-        stream = self.cupy.cuda.Stream(non_blocking=True)
-        stream.begin_capture()
         try:
-            stream.use()
-            work()
-        finally:
-            callers.use()
-            graph = stream.end_capture()
+            with self.active():
+                stream = self.cupy.cuda.Stream(non_blocking=True)
+                stream.begin_capture()
+                try:
+                    stream.use()
+                    work()
+                finally:
+                    callers.use()
+                    graph = stream.end_capture()
+        except DeviceError:
+            # Any thread that waits for the whole device spoils a capture. Nothing has run.
+            return work
         replay: Work = graph.launch
         return replay
 
-    def seconds(self, work: Work) -> float:
+    def timing(self, work: Work) -> Timing:
         """The GPU time of some work, measured on a CUDA graph to exclude Python's overhead."""
 
         def repeated() -> None:
@@ -124,4 +125,4 @@ class Cuda(Runtime):
             stop.record(cuda.get_current_stream())
             stop.synchronize()
             times.append(float(cuda.get_elapsed_time(start, stop)))
-        return min(times) / _REPEATS / 1000
+        return Timing(min(times) / _REPEATS / 1000, replay is not repeated)

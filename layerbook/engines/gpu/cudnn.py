@@ -3,7 +3,7 @@
 import ctypes
 import weakref
 from contextlib import suppress
-from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_double, c_int, c_size_t, c_void_p
 from enum import IntEnum
 from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
@@ -14,7 +14,10 @@ from layerbook.ops.graph import DOUBLE, FLOAT, HALF
 
 MOST_ELEMENTS = 2**31 - 1  # in one tensor
 MOST_SAMPLES = 65535  # descriptors accept more, but pooling then fails
-ALIGNMENT = 16  # in bytes, which its fastest kernels need
+
+
+class CudnnError(DeviceError):
+    """A call of cuDNN failed. Our kernels may still work."""
 
 
 class CudnnEnum(IntEnum):
@@ -29,6 +32,8 @@ class CudnnEnum(IntEnum):
     CROSS_CORRELATION = 1
     TENSOR_OP_MATH = 1  # which for float32 means TF32
     FMA_MATH = 3
+    ACTIVATION_RELU = 1
+    ACTIVATION_IDENTITY = 5
 
 
 DATA_TYPES = {FLOAT: 0, DOUBLE: 1, HALF: 2}
@@ -45,7 +50,15 @@ ALGORITHMS = {
     "BackwardFilter": {"BWD_FILTER_ALGO_1": 1},
 }
 
-_KINDS = "Tensor", "Filter", "Pooling", "Convolution"
+# Each kind of descriptor, and the function that sets one for any number of axes.
+_KINDS = {
+    "Tensor": "cudnnSetTensorNdDescriptorEx",
+    "Filter": "cudnnSetFilterNdDescriptor",
+    "Pooling": "cudnnSetPoolingNdDescriptor",
+    "Convolution": "cudnnSetConvolutionNdDescriptor",
+    "Activation": "cudnnSetActivationDescriptor",
+}
+_INTS = POINTER(c_int)
 _CONVOLVE = [*[c_void_p] * 7, c_int, c_void_p, c_size_t, *[c_void_p] * 3]
 _MEASURE = [*[c_void_p] * 5, c_int, POINTER(c_size_t)]
 
@@ -59,15 +72,17 @@ SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "cudnnSetStream": (c_int, [c_void_p, c_void_p]),
     **{f"cudnnCreate{kind}Descriptor": (c_int, [POINTER(c_void_p)]) for kind in _KINDS},
     **{f"cudnnDestroy{kind}Descriptor": (c_int, [c_void_p]) for kind in _KINDS},
-    "cudnnSetTensor4dDescriptor": (c_int, [c_void_p, *[c_int] * 6]),
-    "cudnnSetFilter4dDescriptor": (c_int, [c_void_p, *[c_int] * 6]),
-    "cudnnSetPooling2dDescriptor": (c_int, [c_void_p, *[c_int] * 8]),
-    "cudnnSetConvolution2dDescriptor": (c_int, [c_void_p, *[c_int] * 8]),
+    _KINDS["Tensor"]: (c_int, [c_void_p, *[c_int] * 3, _INTS]),
+    _KINDS["Filter"]: (c_int, [c_void_p, *[c_int] * 3, _INTS]),
+    _KINDS["Pooling"]: (c_int, [c_void_p, *[c_int] * 3, *[_INTS] * 3]),
+    _KINDS["Convolution"]: (c_int, [c_void_p, c_int, *[_INTS] * 3, c_int, c_int]),
+    _KINDS["Activation"]: (c_int, [c_void_p, c_int, c_int, c_double]),
     "cudnnSetConvolutionGroupCount": (c_int, [c_void_p, c_int]),
     "cudnnSetConvolutionMathType": (c_int, [c_void_p, c_int]),
     "cudnnPoolingForward": (c_int, [c_void_p] * 8),
     "cudnnPoolingBackward": (c_int, [c_void_p] * 12),
     **{f"cudnnConvolution{way}": (c_int, _CONVOLVE) for way in ALGORITHMS},
+    "cudnnConvolutionBiasActivationForward": (c_int, [*_CONVOLVE, *[c_void_p] * 5]),
     **{f"cudnnGetConvolution{way}WorkspaceSize": (c_int, _MEASURE) for way in ALGORITHMS},
 }
 
@@ -103,23 +118,26 @@ class Cudnn:
         ctypes.CDLL(str(min(beside, default=name)))
 
     @property
-    def version(self) -> str:
+    def version(self) -> tuple[int, int, int]:
         number = self._functions["cudnnGetVersion"]()
-        return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
+        return number // 10000, number // 100 % 100, number % 100
+
+    def __str__(self) -> str:
+        return "cuDNN {}.{}.{}".format(*self.version)
 
     def call(self, name: str, *arguments: Any) -> None:
         if status := self._functions[name](*arguments):
             detail = ctypes.create_string_buffer(500)
             self._functions["cudnnGetLastErrorString"](detail, len(detail))
             words = b"%s %s" % (self._functions["cudnnGetErrorString"](status), detail.value)
-            raise DeviceError(f"{name} failed: {words.decode(errors='replace').strip()}")
+            raise CudnnError(f"{name} failed: {words.decode(errors='replace').strip()}")
 
-    def descriptor(self, kind: str, *settings: int) -> c_void_p:
+    def descriptor(self, kind: str, *settings: int | tuple[int, ...]) -> c_void_p:
         """A descriptor that is destroyed with the object returned. It lives in host memory."""
         descriptor = c_void_p()
         self.call(f"cudnnCreate{kind}Descriptor", byref(descriptor))
         destroy = self._functions[f"cudnnDestroy{kind}Descriptor"]
         weakref.finalize(descriptor, destroy, descriptor.value).atexit = False
-        rank = 4 if kind in ("Tensor", "Filter") else 2
-        self.call(f"cudnnSet{kind}{rank}dDescriptor", descriptor, *settings)
+        given = ((c_int * len(x))(*x) if isinstance(x, tuple) else x for x in settings)
+        self.call(_KINDS[kind], descriptor, *given)
         return descriptor

@@ -1,7 +1,9 @@
 """The GPU engine, and the plans that it makes."""
 
+import logging
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
 from threading import Lock
 from typing import Any
@@ -10,10 +12,14 @@ import numpy as np
 
 from layerbook.engines import Plan
 from layerbook.engines.buffers import ABSOLUTE, ARENA, Block, Buffer, arrange
+from layerbook.engines.gpu.calls import CudnnCall
+from layerbook.engines.gpu.cudnn import CudnnError
 from layerbook.engines.gpu.library import Library
 from layerbook.engines.gpu.planner import PER_CALL, Planner
 from layerbook.engines.gpu.rewrites import kernels_only
-from layerbook.engines.gpu.runtime import Command, Runtime, Work, sequenced
+from layerbook.engines.gpu.runtime import Command, OutOfGpuMemoryError, Runtime, Work, sequenced
+from layerbook.errors import DeviceError
+from layerbook.ops.fusion import LONGEST
 from layerbook.ops.graph import Graph
 
 _BYTE = np.dtype("uint8")
@@ -25,14 +31,15 @@ class GpuEngine:
 
     transposes_filters = False
 
-    def __init__(self, runtime: Runtime, library: Library | None = None) -> None:
+    def __init__(self, runtime: Runtime, library: Library | None = None, note: str = "") -> None:
+        self.note = note  # why there is no library, if one was wanted
         self.runtime, self.library, self.name = runtime, library, runtime.name
         self.returns_numpy = runtime.returns_numpy
         self.lock = Lock()
         self.arena: Any = None
         self.room = -1
-        # Plans with addresses in the arena.
-        self.bound: weakref.WeakSet[GpuPlan] = weakref.WeakSet()
+        # Those with addresses in the arena.
+        self.bound: weakref.WeakSet[Schedule] = weakref.WeakSet()
         self.last_event: Any = None  # recorded after the latest call
 
     def adopt(self, array: Any) -> Any:
@@ -58,25 +65,79 @@ class GpuEngine:
 
 
 class GpuPlan:
-    """A graph's commands, split into segments.
+    """A graph's schedule. If that fails in cuDNN, another with only our kernels replaces it."""
+
+    def __init__(self, engine: GpuEngine, graph: Graph, forward: "GpuPlan | None") -> None:
+        self._engine, self._graph = engine, graph
+        self._saved = forward._graph.saved if forward else ()
+        self._stored = forward.schedule.results[len(forward._graph.outputs) :] if forward else []
+        self._is_state = graph.learns and forward is not None  # its outputs stay on the device
+        self.schedule: Schedule = self._scheduled(engine.library)
+
+    def _scheduled(self, library: Library | None) -> "Schedule":
+        engine, stored = self._engine, self._stored
+        accepts = library.accepts if library else lambda *_: False
+        # Each operand of a fused expression is a parameter of its kernel, and those are limited.
+        for longest in LONGEST, LONGEST // 4, 1:
+            types, layouts = [x.dtype for x in stored], [x.strides for x in stored]
+            graph = kernels_only(self._graph, accepts, self._saved, types, longest)
+            planner = Planner(graph, layouts, library, longest)
+            needed = max((step.parameter_bytes for step in planner.steps), default=0)
+            if needed <= engine.runtime.most_parameter_bytes:
+                return Schedule(engine, planner, len(graph.outputs), self._is_state)
+        raise DeviceError(
+            f"a kernel needs {needed} bytes of parameters, and {engine.name} allows "
+            f"{engine.runtime.most_parameter_bytes}; use arrays with fewer axes"
+        )
+
+    @property
+    def steps(self) -> list[Command]:
+        return self.schedule.steps
+
+    @property
+    def traffic(self) -> int:
+        """The bytes that a call moves, if each step moves each of its buffers once."""
+        buffers = (x for step in self.steps for x in step.buffers)
+        return sum(min(x.size * x.dtype.itemsize, x.block.size) for x in buffers)
+
+    def __str__(self) -> str:
+        schedule = self.schedule
+        width, rows = max(map(len, schedule.origins), default=0), []
+        for i, (origin, step) in enumerate(zip(schedule.origins, schedule.steps)):
+            rows += [f"{origin:<{width}}  {step.name}"]
+            rows += [f"{'':<{width}}    {note}" for note in schedule.notes.get(i, ())]
+        return "\n".join(filter(None, [self._engine.note, *rows]))
+
+    def __call__(self, arrays: Sequence[Any]) -> list[Any]:
+        schedule, library = self.schedule, self._engine.library
+        try:
+            return schedule(arrays)
+        except (CudnnError, OutOfGpuMemoryError) as error:
+            if not library or not schedule.cudnn_calls:
+                raise
+            fits = isinstance(error, CudnnError)
+            reason = str(error) if fits else "with its copies and workspace, the plan did not fit"
+        with self._engine.runtime.active():
+            ours = self._scheduled(replace(library, refusal=reason))
+        results = ours(arrays)
+        self.schedule = ours
+        logging.getLogger("layerbook").warning("layerbook: not using cuDNN, since %s", reason)
+        return results
+
+
+class Schedule:
+    """Commands, split into segments, and the memory that they use.
 
     Commands that touch an input or a result are launched afresh on each call, so that inputs need
     no copy and results are new arrays. The segments between them are replayed as CUDA graphs.
     """
 
-    def __init__(self, engine: GpuEngine, graph: Graph, forward: "GpuPlan | None") -> None:
-        self._engine, self._outputs, self._saved = engine, len(graph.outputs), graph.saved
-        stays = graph.learns and forward is not None
-        self._as_output = engine.runtime.as_state if stays else engine.runtime.as_output
-        library = engine.library
-        saved = forward._saved if forward else ()
-        stored = forward._results[forward._outputs :] if forward else []
-        accepts = library.accepts if library else lambda *_: False
-        graph = kernels_only(graph, accepts, saved, [x.dtype for x in stored])
-        planner = Planner(graph, [x.strides for x in stored], library)
-        self._inputs = planner.inputs
-        self._results: list[Buffer] = planner.results
-        self.steps, self._origins = planner.steps, planner.origins
+    def __init__(self, engine: GpuEngine, planner: Planner, outputs: int, is_state: bool) -> None:
+        self._as_output = engine.runtime.as_state if is_state else engine.runtime.as_output
+        self._engine, self._outputs, self._inputs = engine, outputs, planner.inputs
+        self.results: list[Buffer] = planner.results
+        self.steps, self.origins, self.notes = planner.steps, planner.origins, planner.notes
+        self.cudnn_calls = sum(isinstance(step, CudnnCall) for step in self.steps)
 
         blocks: dict[Block, None] = {}
         for i, step in enumerate(self.steps):
@@ -92,19 +153,12 @@ class GpuPlan:
         self._replays: dict[int, Work] = {}
         weakref.finalize(self, engine.synchronize).atexit = False
 
-    def __str__(self) -> str:
-        width = max(map(len, self._origins), default=0)
-        rows = (
-            f"{origin:<{width}}  {step.name}" for origin, step in zip(self._origins, self.steps)
-        )
-        return "\n".join(rows)
-
     def __call__(self, arrays: Sequence[Any]) -> list[Any]:
         engine, runtime = self._engine, self._engine.runtime
         with runtime.active():
             inputs = [runtime.to_device(array) for array in arrays]
-            results = [runtime.empty(x.shape, x.dtype) for x in self._results]
-            given = zip([*self._inputs, *self._results], [*inputs, *results], strict=True)
+            results = [runtime.empty(x.shape, x.dtype) for x in self.results]
+            given = zip([*self._inputs, *self.results], [*inputs, *results], strict=True)
             with engine.lock:
                 engine.reserve(self._size)
                 if engine.last_event is not None:
@@ -113,7 +167,7 @@ class GpuPlan:
                     self._queue({x.block: (memory, 0) for x, memory in given})
                 finally:
                     engine.last_event = runtime.record_event()
-            for i, x in enumerate(self._results[: self._outputs]):
+            for i, x in enumerate(self.results[: self._outputs]):
                 results[i] = self._as_output(results[i], x.shape, x.dtype)
         return results
 

@@ -153,6 +153,6 @@ def _sum(
         Buffer.new((parts, *shape), epilogue.dtype),
         FusedExpression((epilogue.dtype.name,)),
     )
-    return launch(GpuEpilogue.plain(sums)) + epilogue.after(
-        lambda out: loops.reduce("Sum", plain, [sums], sums.shape, out), epilogue.dtype
-    )
+    out, rest = epilogue.following(epilogue.dtype)
+    summing = loops.reduce("Sum", plain, [sums], sums.shape, out)
+    return launch(GpuEpilogue.plain(sums)) + summing + rest

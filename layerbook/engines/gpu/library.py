@@ -1,198 +1,114 @@
-"""Autotuning: uses cuDNN wherever it can run an op, unless our kernel is timed faster."""
+"""Chooses between cuDNN and our kernels: the fastest candidate that gives our kernels' values."""
 
 import hashlib
-import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
-from math import inf
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
 
-import numpy as np
-
-from layerbook.engines.buffers import ABSOLUTE, Buffer, channels_last
 from layerbook.engines.cache import cache_folder
-from layerbook.engines.constants import constant_array
-from layerbook.engines.gpu import checks, loops
-from layerbook.engines.gpu.calls import (
-    DIRECTIONS,
-    CudnnCall,
-    CudnnCalls,
-    Pooling,
-    as_convolution,
-    as_pooling,
-)
-from layerbook.engines.gpu.cuda import Cuda
-from layerbook.engines.gpu.cudnn import (
-    ALGORITHMS,
-    ALIGNMENT,
-    MOST_ELEMENTS,
-    MOST_SAMPLES,
-    CudnnEnum,
-)
-from layerbook.engines.gpu.loops import GpuEpilogue
-from layerbook.engines.gpu.runtime import Command, sequenced
-from layerbook.engines.gpu.windows import LONG_SUM
+from layerbook.engines.gpu.calls import as_convolution, as_pooling
+from layerbook.engines.gpu.candidates import Candidate, Task, candidates, wants_channels_last
+from layerbook.engines.gpu.cudnn import MOST_ELEMENTS, MOST_SAMPLES
+from layerbook.engines.gpu.handles import Handles
+from layerbook.engines.gpu.runtime import Command, OutOfGpuMemoryError
+from layerbook.engines.gpu.trials import Trial
 from layerbook.errors import DeviceError
-from layerbook.ops.elementwise import cast
-from layerbook.ops.graph import FLOAT, HALF, DType, Op, Value
-from layerbook.ops.movement import transpose
+from layerbook.ops.graph import Op, Value
+from layerbook.ops.linear import MatMul
 
-_CHOICES = "timed", "always", "never"
-_MARGIN = 0.97  # a candidate must take under this share of the best time so far
-_MOST_WORKSPACE = 2**30
+_OURS = "our kernels"
+_MARGIN = 0.97  # a candidate must take under this share of the time of one that is preferred
 
-_chosen: dict[str, str] = {}
+_timings: dict[str, dict[str, float]] = {}  # by task: the seconds of each candidate
 
 
 @dataclass(frozen=True)
 class Library:
-    """Chooses between cuDNN and our kernels.
-
-    `passes(kind, dtype, last)` says whether cuDNN passes a self-test from `checks`. cuDNN has
-    different kernels for each dtype and layout, so each combination is tested on first use.
-    """
-
-    runtime: Cuda
-    passes: Callable[[str, DType, bool], bool] = lambda *_: True
-    choice: str = "required"  # only the probe uses this: a failing cuDNN call must raise
+    handles: Handles
+    timed: bool = True  # or else the first candidate that is right is taken
     tf32: bool = False
-
-    def configured(self) -> "Library":
-        choice = os.environ.get("LAYERBOOK_CUDNN", "").strip().lower() or "timed"
-        tf32 = os.environ.get("LAYERBOOK_TF32", "").strip() or "0"
-        if choice not in _CHOICES:
-            raise DeviceError(f"LAYERBOOK_CUDNN must be timed, always or never, got {choice!r:.40}")
-        if tf32 not in ("0", "1"):
-            raise DeviceError(f"LAYERBOOK_TF32 must be 0 or 1, got {tf32!r:.40}")
-        return replace(self, choice=choice, tf32=tf32 == "1")
-
-    @property
-    def failed_checks(self) -> list[str]:
-        return sorted(kind for kind in checks.OPEN if not self.passes(kind, FLOAT, False))
+    refusal: str = ""  # if set, why every op takes our kernels, in the layouts made for cuDNN
 
     def accepts(self, op: Op, x: Value) -> bool:
-        if self.choice == "never" or x.dtype.kind != "f" or not 0 < x.size <= MOST_ELEMENTS:
+        """Whether cuDNN can express an op, whose first input is x."""
+        if x.dtype.kind != "f" or not 0 < x.size <= MOST_ELEMENTS:
             return False
-        pooling = as_pooling(op)
-        fits = x.shape[0] <= MOST_SAMPLES if pooling else as_convolution(op) is not None
-        return fits and self.passes(_kind(pooling), np.result_type(x.dtype, FLOAT), False)
+        if as_pooling(op):
+            return x.shape[0] <= MOST_SAMPLES
+        return isinstance(op, MatMul) or as_convolution(op) is not None
 
     def wants_channels_last(self, inputs: Sequence[Value]) -> bool:
-        """Tensor Core convolutions need channels-last inputs."""
-        types = {x.dtype for x in inputs}
-        return types == {HALF} or (self.tf32 and types == {FLOAT})
+        return wants_channels_last(inputs, self.tf32)
 
-    def best(
+    def best(self, task: Task) -> tuple[list[Command], list[str]]:
+        """The commands for a task, and a note on each candidate that was skipped."""
+        ours = task.ours(task.epilogue)
+        largest = max(x.size for x in (*task.arrays, task.epilogue.out))
+        if not self.accepts(task.op, task.inputs[0]) or largest > MOST_ELEMENTS:
+            return ours, []
+        if self.refusal:
+            return ours, [f"skipped cuDNN: {self.refusal}"]
+        runtime, skipped = self.handles.runtime, dict[str, str]()
+        found = {name: cache(x) for name, x in candidates(task, self.handles, self.tf32).items()}
+        if not found:
+            return ours, []
+        trial, steps = Trial(runtime, task, self.tf32), ours
+        ranked = self._ranked(trial, ours, found, skipped) if self.timed else list(found)
+        for name in ranked[: ranked.index(_OURS)] if _OURS in ranked else ranked:
+            with _skipping(name, skipped):
+                if difference := trial.difference(built := found[name]()):
+                    raise DeviceError(difference)
+                steps = built.call + built.rest
+                break
+        if skipped:  # a failure that broke CUDA for good shows now, while "auto" can take the CPU
+            runtime.synchronize(runtime.record_event())
+        return steps, [f"skipped {name}: {reason}" for name, reason in skipped.items()]
+
+    def _ranked(
         self,
-        op: Op,
-        inputs: Sequence[Value],
-        arrays: Sequence[Buffer],
-        epilogue: GpuEpilogue,
+        trial: Trial,
         ours: list[Command],
-    ) -> list[Command]:
-        if not self.accepts(op, inputs[0]):
-            return ours
-        candidates = list(self._candidates(op, inputs, arrays, epilogue))
-        if self.choice == "required":
-            return candidates[0] if candidates else ours
-        if self.choice == "always":
-            return next((steps for steps in candidates if self._seconds(steps, False) < inf), ours)
-        return self._fastest([*candidates, ours]) if candidates else ours
+        found: Mapping[str, Candidate],
+        skipped: dict[str, str],
+    ) -> list[str]:
+        """The candidates that run, and our kernels, fastest first.
 
-    def _candidates(
-        self, op: Op, inputs: Sequence[Value], arrays: Sequence[Buffer], epilogue: GpuEpilogue
-    ) -> Iterator[list[Command]]:
-        pooling, out = as_pooling(op), epilogue.out
-        kind, halves = _kind(pooling), all(x.dtype == HALF for x in arrays)
-        # Given half inputs, cuDNN writes only half. That is usable only if it loses nothing: the
-        # result must not be rounded before a bias or an alpha is applied.
-        half = halves and (kind.endswith("maxima") or loops.only_rounds(epilogue.expression, 0))
-        largest = max(*arrays, out, key=lambda x: x.size)
-        last = largest.order[-1] == 1 if pooling else self.wants_channels_last(inputs)
-        calls = CudnnCalls(self.runtime, HALF if half else epilogue.dtype, last)
-        if not self.passes(kind, calls.dtype, last):
-            return
-        order = channels_last(len(out.shape)) if last else list(range(len(out.shape)))
-        copies: list[Command] = []
-        given = [_dense(*each, calls.dtype, order, copies) for each in zip(inputs, arrays)]
-        makers: list[Callable[[Buffer], CudnnCall]]
-        if pooling:
-            makers = [partial(calls.pool, pooling, given)]
-        else:
-            algorithms = ALGORITHMS[DIRECTIONS[type(op)]].items()
-            tf32 = self.tf32 or halves  # TF32 holds every half exactly
-            makers = [partial(calls.convolve, op, each, tf32, given) for each in algorithms]
-        for make in makers:
-            with suppress(DeviceError):
-                steps = epilogue.after(lambda y, make=make: [make(y)], calls.dtype, order)  # type: ignore[misc]
-                if all(x.dtype != np.uint8 or x.size <= _MOST_WORKSPACE for x in steps[0].buffers):
-                    yield copies + steps
-
-    def _fastest(self, candidates: Sequence[list[Command]]) -> list[Command]:
-        """Time the candidates once and save the winner on disk.
-
-        They round differently, so choosing again on each run would make results vary.
+        They round differently, so times are kept on disk, or results would vary from run to run.
+        A failure is never kept, since it may pass.
         """
-        signatures = [[step.signature for step in steps] for steps in candidates]
-        key = hashlib.sha256(repr((self.runtime.describe(), signatures)).encode()).hexdigest()
-        path = cache_folder() / "choices" / key
-        numbered = {str(i): way for i, way in enumerate(candidates)}
-        with suppress(OSError, ValueError):
-            if key not in _chosen and (text := path.read_text()) in numbered:
-                _chosen[key] = text
-        if key not in _chosen:
-            best, least = len(candidates) - 1, inf
-            for i, steps in enumerate(candidates):
-                if (seconds := self._seconds(steps, True)) < least * _MARGIN:
-                    best, least = i, seconds
+        machine = self.handles.runtime.describe(), self.handles.cudnn.version, self.tf32
+        what = repr((machine, trial.task.op, [step.signature for step in ours]))
+        path = cache_folder() / "timings" / hashlib.sha256(what.encode()).hexdigest()
+        stored: dict[str, float] = {}
+        with suppress(OSError, ValueError, TypeError, AttributeError):
+            stored = {name: float(n) for name, n in json.loads(path.read_text()).items()}
+        seconds, fresh = _timings.setdefault(path.name, dict(stored)), dict[str, float]()
+        for name in [*found, _OURS]:
+            if name not in seconds:
+                with _skipping(name, skipped):
+                    built = found[name]() if name in found else None
+                    timing = trial.timing(built.call + built.rest if built else ours)
+                    seconds.setdefault(name, timing.seconds)
+                    fresh |= {name: seconds[name]} if timing.was_captured else {}
+        if fresh:
             with suppress(OSError):
-                text = _chosen.setdefault(key, str(best))
                 path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_text(text)
-        return numbered[_chosen[key]]
-
-    def _seconds(self, steps: Sequence[Command], timed: bool) -> float:
-        """Run commands on zeros. Infinite if cuDNN refuses, which it may do only at run time."""
-        runtime, zeros = self.runtime, self.runtime.cupy.zeros
-        places = {
-            block: (
-                runtime.to_device(block.owner)
-                if block.base == ABSOLUTE
-                else zeros(block.size, "uint8"),
-                0,
-            )
-            for block in {x.block for step in steps for x in step.buffers}
-        }
-        work = sequenced(steps, runtime, places)
-        try:
-            work()
-            return runtime.seconds(work) if timed else 0
-        except DeviceError:
-            return inf
+                path.write_text(json.dumps(fresh | stored))
+        left, ranked = [name for name in [*found, _OURS] if name in seconds], []
+        while left:
+            least = min(seconds[name] for name in left)
+            ranked.append(next((x for x in left if seconds[x] * _MARGIN <= least), left[0]))
+            left.remove(ranked[-1])
+        return ranked
 
 
-def _kind(pooling: Pooling | None) -> str:
-    """The name of the self-test that covers this pooling, or a convolution if it is None."""
-    if pooling is None:
-        return "convolution"
-    if pooling.mode == CudnnEnum.POOLING_MAX_DETERMINISTIC:
-        whole = all(axis.whole for axis in pooling.axes)
-        return "ties" if pooling.backward else "band maxima" if whole else "maxima"
-    return (
-        "spreading" if pooling.backward else "long sums" if pooling.elements > LONG_SUM else "sums"
-    )
-
-
-def _dense(
-    value: Value, x: Buffer, dtype: DType, order: list[int], copies: list[Command]
-) -> Buffer:
-    """An input made dense and aligned for cuDNN. Any copy needed is appended to `copies`."""
-    if x.dtype == dtype and x.is_dense(order) and x.start * dtype.itemsize % ALIGNMENT == 0:
-        return x
-    if value.constant:
-        array = constant_array(transpose(cast(value, dtype), order))
-        return Buffer.of(array).transposed(np.argsort(order).tolist())
-    out = Buffer.new(x.shape, dtype, order)
-    copies += loops.copy(x, out)
-    return out
+@contextmanager
+def _skipping(name: str, skipped: dict[str, str]) -> Iterator[None]:
+    try:
+        yield
+    except OutOfGpuMemoryError:
+        skipped[name] = "it does not fit in the GPU's free memory"
+    except DeviceError as error:
+        skipped[name] = " ".join(str(error).split())

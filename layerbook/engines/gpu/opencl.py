@@ -46,6 +46,7 @@ class OpenCl(Runtime):
     def __init__(self, name: str, cl: Any, device: Any) -> None:
         super().__init__(name)
         self.cl, self.device = cl, device
+        self.most_parameter_bytes = device.max_parameter_size
         self._context = cl.Context([device])
         self._queue = cl.CommandQueue(self._context)
         exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT

@@ -3,44 +3,58 @@
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import replace
-from functools import cache, partial
 from importlib import import_module
 from threading import Lock
 from typing import Any, TypeVar
 
-from layerbook.engines.gpu import checks
+import numpy as np
+
+from layerbook.arrays import to_host
 from layerbook.engines.gpu.cuda import Cuda
 from layerbook.engines.gpu.cudnn import Cudnn
 from layerbook.engines.gpu.driver import has_driver
 from layerbook.engines.gpu.engine import GpuEngine
+from layerbook.engines.gpu.handles import Handles
 from layerbook.engines.gpu.library import Library
 from layerbook.engines.gpu.opencl import OpenCl, ranked_devices
-from layerbook.engines.gpu.runtime import AFTER_FORK
+from layerbook.engines.gpu.runtime import AFTER_FORK, Runtime
 from layerbook.errors import DeviceError
-from layerbook.ops.graph import FLOAT
+from layerbook.ops.graph import FLOAT, Graph, placeholder
+from layerbook.ops.pooling import Pool
+from layerbook.ops.windows import Sliding
 
 T = TypeVar("T")
 
 _INSTALL = "install layerbook[cuda13], or layerbook[cuda12] for a CUDA 12 driver"
 _INITIALIZATION_ERROR, _INSUFFICIENT_DRIVER, _NO_DEVICE = 3, 35, 100  # of cudaError_t
+_TURING = 7, 5  # the least compute capability for CUDA 13, and for cuDNN from 9.11
 
 _locks: dict[int, Lock] = {}  # by process id: a fork could inherit a held lock
 _verdicts: dict[tuple[Any, ...], Any] = {}  # each probe's result or error message
 _users: dict[str, int] = {}  # the process that first used each package
 
 
-def cuda_library(number: int | None = None) -> Library:
-    """A GPU, by default the caller's current one, with cuDNN. Raises with the reason."""
+def cuda_runtime(number: int | None = None) -> Cuda:
+    """A GPU, by default the caller's current one. Raises with the reason if it is no use."""
     cupy = _once("CuPy", _started_cupy)
     if number is None:
         return _once("CuPy", _cuda, cupy, "cuda", cupy.cuda.runtime.getDevice())
     return _once("CuPy", _cuda, cupy, f"cuda:{number}", number)
 
 
-def cuda_engine(number: int | None = None) -> GpuEngine:
-    library = cuda_library(number).configured()
-    return GpuEngine(library.runtime, library)
+def cudnn_handles(runtime: Cuda) -> Handles:
+    """cuDNN on a GPU. Raises with the reason if it is no use."""
+    return _once("cuDNN", _cudnn, runtime)
+
+
+def cuda_engine(number: int | None = None, cudnn: str = "timed", tf32: bool = False) -> GpuEngine:
+    runtime = cuda_runtime(number)
+    if cudnn == "never":
+        return GpuEngine(runtime)
+    try:
+        return GpuEngine(runtime, Library(cudnn_handles(runtime), cudnn == "timed", tf32))
+    except DeviceError as error:
+        return GpuEngine(runtime, note=f"cuDNN is not used: {error}")
 
 
 def opencl_devices() -> list[Any]:
@@ -89,22 +103,28 @@ def _opencl_devices() -> list[Any]:
 
 
 def _opencl(name: str, device: Any) -> OpenCl:
-    runtime = OpenCl(name, import_module("pyopencl"), device)
-    checks.require("a kernel", GpuEngine(runtime))
+    _try_a_kernel(runtime := OpenCl(name, import_module("pyopencl"), device))
     return runtime
 
 
-def _cuda(cupy: Any, name: str, number: int) -> Library:
+def _cuda(cupy: Any, name: str, number: int) -> Cuda:
     if number >= (count := cupy.cuda.runtime.getDeviceCount()):
         raise DeviceError(f"there is no such device; the last is cuda:{count - 1}")
-    library = Library(Cuda(name, cupy, _cudnn(), number))
-    checks.require("a kernel", GpuEngine(library.runtime))
-    engine = GpuEngine(library.runtime, library)
-    passes = cache(partial(checks.passes, engine))
-    for kind in checks.OPEN:  # first, so that the last check shows if one of these broke CUDA
-        passes(kind, FLOAT, False)
-    checks.require("a cuDNN pooling", engine)
-    return replace(library, passes=passes)
+    runtime = Cuda(name, cupy, number)
+    if runtime.capability < _TURING and cupy.cuda.nvrtc.getVersion()[0] >= 13:
+        raise DeviceError(
+            f"{runtime.gpu} is too old for CUDA 13, which starts at sm_75; install "
+            'layerbook[cuda12] and "nvidia-cudnn-cu12<9.11" in its place'
+        )
+    _try_a_kernel(runtime)
+    return runtime
+
+
+def _try_a_kernel(runtime: Runtime) -> None:
+    x = placeholder((1, 1, 5), FLOAT)
+    plan = GpuEngine(runtime).prepare(Graph((x,), (Pool("Avg", (Sliding.fit(5, 2, 1),))(x),)))
+    if to_host(plan([np.array([[[1, 3, 7, 9, 2]]], FLOAT)])[0]).tolist() != [[[2, 5, 8, 5.5]]]:
+        raise DeviceError("a kernel gave wrong values")
 
 
 def _started_cupy() -> Any:
@@ -145,13 +165,18 @@ def _check_driver(cupy: Any) -> None:
         raise DeviceError(f"the NVIDIA driver finds no device{hint}")
 
 
-def _cudnn() -> Cudnn:
+def _cudnn(runtime: Cuda) -> Handles:
     try:
         cudnn = Cudnn()
         cudnn.load_cublas()
     except (OSError, AttributeError) as error:
         raise DeviceError(f"cuDNN 9 does not load ({error}); {_INSTALL}") from error
-    return cudnn
+    if runtime.capability < _TURING and cudnn.version >= (9, 11):
+        raise DeviceError(
+            f'{runtime.gpu} is too old for {cudnn}; install "nvidia-cudnn-cu12<9.11", which is the '
+            "last for GPUs before sm_75"
+        )
+    return Handles(runtime, cudnn)
 
 
 def _gist(error: Exception) -> str:

@@ -8,8 +8,9 @@ from typing import TypeAlias
 from layerbook.engines.gpu.gemm import Convolving
 from layerbook.engines.gpu.loops import only_rounds
 from layerbook.engines.gpu.windows import Regions
+from layerbook.ops.attention import Attention
 from layerbook.ops.elementwise import Broadcast, Cast, Function, cast, full
-from layerbook.ops.fusion import Fused, FusedExpression, Instruction, fused, is_fusible
+from layerbook.ops.fusion import LONGEST, Fused, FusedExpression, Instruction, fused, is_fusible
 from layerbook.ops.graph import (
     FLOAT,
     HALF,
@@ -26,7 +27,7 @@ from layerbook.ops.graph import (
 )
 from layerbook.ops.indexing import Gather, Indexing, Scatter
 from layerbook.ops.linear import MatMul
-from layerbook.ops.movement import Concat, View
+from layerbook.ops.movement import Concat, Reshape, Transpose, View
 from layerbook.ops.passes import deduplicated, expanded, substituted
 from layerbook.ops.pooling import ArgPool, ArgPoolInRegions, Pool
 from layerbook.ops.reduction import Reduce
@@ -58,26 +59,39 @@ class MaxGradient(Op):
         return inputs[1].shape, inputs[0].dtype
 
 
-_TAKES_EPILOGUE = Convolving | MatMul | Pool | Gather | Unpool | MaxGradient
+_TAKES_EPILOGUE = Convolving | MatMul | Attention | Pool | Gather | Unpool | MaxGradient
+
+
+class _Native:
+    """The composites that have a kernel here."""
+
+    def __contains__(self, op: object) -> bool:
+        return isinstance(op, Attention)
 
 
 def kernels_only(
-    graph: Graph, accepts: Accepts, saved: Sequence[Value], stored: Sequence[DType]
+    graph: Graph,
+    accepts: Accepts = lambda op, x: False,
+    saved: Sequence[Value] = (),
+    stored: Sequence[DType] = (),
+    longest: int = LONGEST,
 ) -> Graph:
     """Run all the GPU's passes.
 
     For a backward graph, `saved` are the forward values that its first inputs stand for, and
-    `stored` are the dtypes in which the forward plan really saves them.
+    `stored` are the dtypes in which the forward plan really saves them. `longest` bounds the
+    instructions of a fused expression.
     """
-    graph = deduplicated(expanded(graph))
+    graph = deduplicated(expanded(graph, _Native()))
     adapted = _reading_maxima(_saving_maxima(graph, accepts), accepts, saved)
     graph = verified("cuDNN's max gradients", graph, adapted, keeps=["outputs"])
-    graph = without_volumes(graph)
+    graph = without_volumes(graph, stays=lambda y: bool(y.inputs) and accepts(y.op, y.inputs[0]))
     chosen = graph.rewritten(partial(_choose, accepts, dict(zip(graph.inputs, saved))))
-    graph = deduplicated(expanded(verified("kernel selection", graph, chosen)))
+    graph = deduplicated(expanded(verified("kernel selection", graph, chosen), _Native()))
     checked = partial(verified, reads_half=True)
     graph = checked("reading half", graph, _in_half(graph, stored), keeps=["outputs"])
-    graph = checked("fusion", graph, fused(graph, _takes_epilogue), removes=is_fusible)
+    graph = checked("parting epilogues", graph, _epilogues_apart(graph))
+    graph = checked("fusion", graph, fused(graph, _takes_epilogue, longest), removes=is_fusible)
     return checked("storing half", graph, _rounded_at_once(graph))
 
 
@@ -94,6 +108,8 @@ def _choose(accepts: Accepts, sources: Mapping[Value, Value], value: Value) -> V
         return full(value.shape, 0, value.dtype)
     x = inputs[0]
     match op:
+        case Attention() if not all(each.size for each in inputs):
+            return substituted(op.definition(*inputs), inputs, partial(_choose, accepts, sources))
         case Pool() if op.whole and not accepts(op, x):
             simpler = op.definition(x)
             assert simpler is not None
@@ -185,7 +201,7 @@ def _reading_half(value: Value) -> Value | None:
     op = value.op
     narrow = tuple(map(_narrow, value.inputs))
     if narrow == value.inputs:
-        return None
+        return _rounded_before_views(value.inputs[0]) if op == Cast(HALF) else None
     if isinstance(op, Cast) and op.dtype == HALF:
         return narrow[0]
     if isinstance(op, View | Broadcast | Concat) and all(x.dtype == HALF for x in narrow):
@@ -196,6 +212,41 @@ def _reading_half(value: Value) -> Value | None:
     elif value.constant:
         return None
     return Value(op, narrow, value.shape, value.dtype)
+
+
+def _rounded_before_views(x: Value) -> Value | None:
+    """Attention's heads are merged before they are rounded. Let its kernel round them."""
+    if isinstance(x.op, Attention) and x.dtype == FLOAT:
+        return cast(x, HALF)
+    if (
+        isinstance(x.op, Reshape | Transpose)
+        and (y := _rounded_before_views(x.inputs[0])) is not None
+    ):
+        return Value(x.op, (y,), x.shape, HALF)
+    return None
+
+
+def _epilogues_apart(graph: Graph) -> Graph:
+    """Where the epilogues of two kernels meet, as in a residual sum, end all of them but one.
+
+    Otherwise one kernel would store its bare result, and the other apply both normalisations, which
+    cuDNN cannot. A view ends a fused expression.
+    """
+    users, results = readers(graph.values), set(graph.results)
+    open_ends: set[Value] = set()  # kernels' results, and the elementwise ops that alone follow
+    new: dict[Value, Value] = {}
+    for old in graph.computed:
+        met = [x for x in dict.fromkeys(old.inputs) if x in open_ends and x.shape == old.shape]
+        met = met if isinstance(old.op, Function | Cast) else []
+        for x in met[1:]:
+            if isinstance(x.op, Function | Cast):
+                with made_by(x.origin):
+                    new[x] = cast(Reshape(x.shape)(_narrow(new[x])), x.dtype)
+        new[old] = rebuilt(old, new)
+        is_open = len(users[old]) == 1 and old not in results
+        if is_open and (met or isinstance(old.op, _TAKES_EPILOGUE)):
+            open_ends.add(old)
+    return graph.replaced(new)
 
 
 def _rounded_at_once(graph: Graph) -> Graph:

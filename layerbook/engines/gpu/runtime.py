@@ -14,6 +14,7 @@ from layerbook.errors import DeviceError
 from layerbook.ops.graph import Array, DType, Shape
 
 THREADS = 256  # per thread block (OpenCL work-group); every GPU allows this many
+WORD = 16  # the bytes of a GPU's widest load or store, to which arrays are aligned
 AFTER_FORK = (
     "a GPU does not work in a process forked after it was first used; "
     'start workers with the "spawn" method, or use device="cpu" in them'
@@ -21,6 +22,10 @@ AFTER_FORK = (
 
 Addresses: TypeAlias = Mapping[Block, tuple[Any, int]]  # device memory, and an offset in bytes
 Work: TypeAlias = Callable[[], None]
+
+
+class OutOfGpuMemoryError(DeviceError):
+    """An allocation failed. The device still works."""
 
 
 class Command(Protocol):
@@ -35,6 +40,10 @@ class Command(Protocol):
     @property
     def signature(self) -> object:
         """An autotuning key: all that its speed depends on, with a `repr` that is stable."""
+
+    @property
+    def parameter_bytes(self) -> int:
+        """The size of the parameters of the largest of our kernels in it."""
 
     def bound(self, runtime: Any, places: Addresses) -> Work: ...
 
@@ -61,6 +70,7 @@ class Runtime(ABC):
     """One device in one process. Call its methods, except `adopt`, only inside `active()`."""
 
     returns_numpy: bool  # what `as_output` gives: a NumPy array, or else a CuPy array
+    most_parameter_bytes: int  # of one kernel
 
     def __init__(self, name: str) -> None:
         self.name, self._process = name, os.getpid()
@@ -77,7 +87,7 @@ class Runtime(ABC):
 
     def out_of_memory(self, error: Exception) -> DeviceError:
         advice = 'use a smaller batch, or device="cpu"'
-        return DeviceError(f"{self.name} is out of memory; {advice}. {error}")
+        return OutOfGpuMemoryError(f"{self.name} is out of memory; {advice}. {error}")
 
     def resident(self, constant: Array) -> Resident:
         """A constant's device copy, shared by every plan that reads it."""

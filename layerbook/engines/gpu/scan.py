@@ -30,6 +30,10 @@ class Repeat:
     def signature(self) -> object:
         return self.steps, [step.signature for step in self.body]
 
+    @property
+    def parameter_bytes(self) -> int:
+        return max((step.parameter_bytes for step in self.body), default=0)
+
     def bound(self, runtime: Runtime, places: Addresses) -> Work:
         own = {x.block: places[x.block] for x in self.buffers}
 

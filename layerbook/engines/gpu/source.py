@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from layerbook.engines.buffers import Buffer, merged
+from layerbook.engines.buffers import Buffer, merged, round_up
 from layerbook.engines.gpu.runtime import THREADS, Addresses, Runtime
 from layerbook.ops.fusion import FusedExpression
 from layerbook.ops.graph import FLOAT, HALF, DType, Shape
@@ -83,6 +83,13 @@ class Launch:
     def signature(self) -> object:
         return self.source, self.numbers
 
+    @property
+    def parameter_bytes(self) -> int:
+        total = 16 * len(self.buffers)  # a pointer, and a start
+        for number in self.numbers:
+            total = round_up(total, number.itemsize) + number.itemsize
+        return total
+
     def bound(self, runtime: Runtime, places: Addresses) -> Callable[[], None]:
         arrays: list[Any] = []
         for x in self.buffers:
@@ -98,6 +105,7 @@ class Kernel:
         self.macros: dict[str, object] = {"THREADS": THREADS, **dict.fromkeys(flags, 1), **macros}
         self.arrays: dict[str, Buffer] = {}
         self.numbers: dict[str, int | np.generic] = {}  # a plain int is an index
+        self.lanes = 1  # the neighbouring elements that a thread takes at once
 
     def array(self, name: str, x: Buffer) -> None:
         """Defines LOAD_name(index) and, for the array named "out", STORE_out(index, value)."""
@@ -128,14 +136,21 @@ class Kernel:
         self.numbers[f"{name}_shift"] = np.uint32(shift)
 
     def walk(
-        self, name: str, shape: Shape, strides: Mapping[str, Sequence[int]], axes: Sequence[int]
+        self,
+        name: str,
+        shape: Shape,
+        strides: Mapping[str, Sequence[int]],
+        axes: Sequence[int],
+        lanes: int = 1,
     ) -> int:
         """Defines WALK_name(i), which unravels a flat index i over these axes.
 
         It declares name_array, the offset in each array. Returns the index count, also name_count.
+        With `lanes`, an index stands for so many elements, and the offsets are those of the first.
         """
         loops = merged((shape[i], tuple(each[i] for each in strides.values())) for i in axes)
         loops = loops or [(1, (0,) * len(strides))]
+        loops[-1] = loops[-1][0] // lanes, tuple(step * lanes for step in loops[-1][1])
         code = [f"I {name}{len(loops) - 1} = (i);"]
         for i in range(len(loops) - 1, 0, -1):
             self.divisor(length := f"{name}_length{i}", loops[i][0])
@@ -151,7 +166,7 @@ class Kernel:
                 total = " + ".join(f"{name}{i} * {key}" for i, key in terms.items()) or "0"
             code += [f"const I {name}_{array} = {total};"]
         self.macros[f"WALK_{name}(i)"] = " ".join(code)
-        self.numbers[f"{name}_count"] = count = prod(shape[i] for i in axes)
+        self.numbers[f"{name}_count"] = count = prod(shape[i] for i in axes) // lanes
         return count
 
     def expression(
@@ -185,6 +200,7 @@ class Kernel:
         parameters += [f"{TYPES[n.dtype.name]} {key}" for key, n in numbers.items()]
         macros = {
             **({"WIDE": 1} if wide else {}),
+            **({"LANES": self.lanes} if self.lanes > 1 else {}),
             **self.macros,
             "PARAMETERS": ", ".join(parameters),
             "START": " ".join(f"{key} += {key}_start;" for key in self.arrays),

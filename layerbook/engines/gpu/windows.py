@@ -1,23 +1,24 @@
 """Launches of pooling kernels, which read their windows from tables. 1-D input is one row."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
 import numpy as np
 
-from layerbook.engines.buffers import Buffer
-from layerbook.engines.gpu import loops
+from layerbook.engines.buffers import Buffer, round_up
+from layerbook.engines.gpu import loops, vectors
 from layerbook.engines.gpu.loops import GpuEpilogue, view
 from layerbook.engines.gpu.runtime import Command
 from layerbook.engines.gpu.source import TYPES, Kernel, Operand, code
 from layerbook.ops.fusion import FusedExpression
 from layerbook.ops.graph import INDEX, Array, DType, Shape
 from layerbook.ops.pooling import DRAW_RANGE, SCALED_MODES, ArgPool, Pool, safe_range
-from layerbook.ops.windows import Runs, Windows, down_and_across
+from layerbook.ops.windows import Runs, Sliding, Windows, down_and_across
 
 LONG_SUM = 1024  # more float32 elements than this, added one by one, can miss the tolerance
 _SMALL = 3  # windows up to this size on each side are unrolled
+_LONGEST_SPAN = 64  # elements of a row that a thread keeps in registers
 
 
 @dataclass(frozen=True)
@@ -67,17 +68,47 @@ def _launch(
     tables: dict[str, Operand],
     planes: dict[str, Buffer],
     epilogue: GpuEpilogue,
+    across: Windows | None = None,
     **strides: Shape,
 ) -> list[Command]:
-    """`tables` are indexed by output element, and `planes` by the elements of its window."""
+    """`tables` are indexed by output element, and `planes` by the elements of its window.
+
+    `across` are the windows along a row, if the kernel may take several of them at once.
+    """
     epilogue = epilogue.split(planar(epilogue.out.shape))
-    strides |= kernel.operands(tables, epilogue.out.shape)
+    out, pitches = epilogue.out, {}
+    strides |= kernel.operands(tables, out.shape)
     for key, x in planes.items():
-        kernel.array(key, x)
-        sample, channel, row, column = view(x, planar(x.shape)).strides
+        kernel.array(key, x := view(x, planar(x.shape)))
+        sample, channel, row, column = x.broadcast(x.shape).strides
         kernel.numbers.update({f"{key}_row": row, f"{key}_column": column})
-        strides[key] = sample, channel, 0, 0
-    return loops.for_each(name, code("window", name.split()[0]), kernel, strides, epilogue)
+        strides[key], pitches[key] = (sample, channel, 0, 0), (row, column)
+    if isinstance(across, Sliding):
+        strides["span"] = 0, 0, 0, across.stride
+
+    def widen(strides: Mapping[str, Sequence[int]]) -> None:
+        lanes = vectors.widen(kernel, out.shape, out.order, strides, pitches)
+        is_shared = not any(lanes.steps.get(key) for key in ("tops", "lefts"))
+        if is_shared and lanes.packed.issuperset(planes):
+            kernel.macros["SHARED_WINDOW"] = 1
+        elif isinstance(across, Sliding) and lanes.width > 1 and lanes.steps["span"]:
+            _along_rows(kernel, across)
+
+    return loops.for_each(name, code("window", name.split()[0]), kernel, strides, epilogue, widen)
+
+
+def _along_rows(kernel: Kernel, across: Sliding) -> None:
+    """Let lanes that are neighbouring windows read their row in whole words, if it has them."""
+    x, lanes = kernel.arrays["x"], kernel.lanes
+    *outer, column = x.broadcast(x.shape).strides
+    skipped = -across.before % lanes
+    span = round_up(skipped + (lanes - 1) * across.stride + across.span, lanes)
+    in_words = across.length % lanes == 0 and vectors.is_aligned(x, lanes, *outer)
+    if column == 1 and in_words and span <= _LONGEST_SPAN:
+        vectors.fetching(kernel, "x")
+        kernel.macros.update(STRIDE=across.stride, DILATION=across.dilation, TAPS=across.size)
+        kernel.macros.update(SKIPPED=skipped, SPAN=span)
+        kernel.numbers.update(span_before=across.before + skipped, row_length=across.length)
 
 
 def _give_safe_range(kernel: Kernel, dtype: DType) -> None:
@@ -90,7 +121,8 @@ def pool(op: Pool, x: Buffer, epilogue: GpuEpilogue) -> list[Command]:
     dtype = epilogue.dtype
     if op.whole and op.mode != "MaxAbs":
         plain = FusedExpression((dtype.name,))
-        return epilogue.after(lambda out: loops.reduce(op.mode, plain, [x], x.shape, out), dtype)
+        out, rest = epilogue.following(dtype)
+        return loops.reduce(op.mode, plain, [x], x.shape, out) + rest
     axes = down_and_across(op.windows)
     runs = [axis.runs() for axis in axes]
     long = prod(int(run.sizes.max()) for run in runs) > LONG_SUM
@@ -105,7 +137,7 @@ def pool(op: Pool, x: Buffer, epilogue: GpuEpilogue) -> list[Command]:
             kernel.macros["WEIGHTED"] = 1
             weights = np.ones((axis.count, run.sizes.max())) if run.weights is None else run.weights
             tables[f"{name}_weights"] = _table(weights, i, dtype)
-    return _launch(f"pool {op.mode.lower()}", kernel, tables, {"x": x}, epilogue)
+    return _launch(f"pool {op.mode.lower()}", kernel, tables, {"x": x}, epilogue, axes[1])
 
 
 def _arg_pool_kernel(mode: str, x: Buffer) -> Kernel:
@@ -122,7 +154,8 @@ def arg_pool(op: ArgPool, x: Buffer, draws: Sequence[Buffer], out: Buffer) -> li
         working = np.result_type(x.dtype, np.float32)
         kernel.numbers.update(draw_range=DRAW_RANGE, least_share=np.finfo(working).tiny)
         _give_safe_range(kernel, working)
-    return _launch(f"argpool {op.mode.lower()}", kernel, tables, {"x": x}, GpuEpilogue.plain(out))
+    name, epilogue = f"argpool {op.mode.lower()}", GpuEpilogue.plain(out)
+    return _launch(name, kernel, tables, {"x": x}, epilogue, op.windows[-1])
 
 
 def arg_pool_in_regions(

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from layerbook import DeviceError, devices
-from layerbook.engines.gpu import library, probe
+from layerbook.engines.gpu import library, probe, vectors
 from layerbook.engines.gpu.driver import has_driver
 from tests.helpers.standin_cudnn import Libraries
 from tests.helpers.standin_cupy import CuPy
@@ -29,7 +29,7 @@ def standin(cudnn_wheel, opencl, monkeypatch, tmp_path):
     kept = {key: found for key, found in probe._verdicts.items() if "opencl" in key[0].__name__}
     monkeypatch.setattr(probe, "_verdicts", kept)
     monkeypatch.setattr(probe, "_users", {})
-    monkeypatch.setattr(library, "_chosen", {})
+    monkeypatch.setattr(library, "_timings", {})
     monkeypatch.setattr(library, "cache_folder", lambda: tmp_path)
     has_driver.cache_clear()
     devices._say_once.cache_clear()
@@ -39,9 +39,15 @@ def standin(cudnn_wheel, opencl, monkeypatch, tmp_path):
 
 
 @pytest.fixture
+def small_vectors(monkeypatch):
+    """Lets kernels take lanes however small their arrays are."""
+    monkeypatch.setattr(vectors, "LEAST_ELEMENTS", 0)
+
+
+@pytest.fixture
 def real_cupy():
     try:
-        return probe.cuda_library().runtime.cupy
+        return probe.cuda_runtime().cupy
     except DeviceError as error:
         if has_driver() and "cupy" in sys.modules and sys.modules["cupy"].is_available():
             raise  # a GPU that fails the probe is a finding

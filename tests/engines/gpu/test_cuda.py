@@ -1,7 +1,10 @@
 """The engine on CUDA. Tests that take `cupy` run on the stand-in, and again on any GPU."""
 
 import os
+import pickle
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from threading import Thread
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,11 +17,14 @@ from layerbook.engines.gpu.probe import cuda_engine
 from layerbook.ops.graph import FLOAT, Graph, placeholder
 from layerbook.ops.pooling import Pool
 from layerbook.ops.windows import Sliding
+from layerbook.program import Call
 from tests.cases import CASES
 from tests.cases.case import Case
-from tests.helpers.checks import assert_close, assert_engines_agree
+from tests.helpers.checks import assert_close, assert_engines_agree, outputs
 from tests.helpers.gpu_samples import DTYPES, SAMPLES, check, plans, small_network, step_names
+from tests.helpers.standin_cupy import CUDARuntimeError, RawKernel
 
+PLAIN = "cuDNN convolution fwd algo implicit precomp gemm"
 IMAGES = np.random.default_rng(0).normal(size=(2, 3, 6, 8)).astype(np.float32)
 WINDOWED = (
     L.PoolingLayer,
@@ -207,6 +213,22 @@ def test_cudnn_runs_what_it_can_express_and_the_plan_says_so(standin, layer, cal
     assert [name[6:] for name in names if name.startswith("cuDNN ")] == calls
 
 
+@pytest.mark.parametrize("precision", DTYPES)
+def test_cudnn_takes_3d_windows_whole(standin, monkeypatch, precision):
+    monkeypatch.setenv("LAYERBOOK_CUDNN", "always")
+    layers = [
+        L.ConvolutionLayer(bands=4, window=(3, 2, 3), stride=(2, 1, 1), padding=1, bias=False),
+        L.PoolingLayer(),
+        L.PoolingLayer(mode="Avg", window=(1, 2, 2), stride=1),
+    ]
+    case = Case(L.PipelineNetwork(layers=layers, precision=precision), (2, 3, 4, 4, 6))
+    inputs = case.inputs(DTYPES[precision])
+    assert_engines_agree(case.layer, inputs, "cuda")
+    found = plans(case.layer.compile("cuda"), *inputs, gradients=True)
+    assert [plan.schedule.cudnn_calls for plan in found] == [3, 4]
+    assert {len(call.out.shape) for call in standin.cudnn.calls} == {5}
+
+
 def test_a_network_is_replayed_on_the_callers_stream_with_no_copy_to_the_host(standin):
     cupy, run = standin.cupy, small_network().compile("cuda")
     with cupy.cuda.Stream() as first:
@@ -215,7 +237,7 @@ def test_a_network_is_replayed_on_the_callers_stream_with_no_copy_to_the_host(st
     with cupy.cuda.Stream() as second:
         y = run(x)
     assert isinstance(y, cupy.ndarray) and cupy.downloads == 0
-    assert second.log == ["kernel", "graph", "PoolingForward"]
+    assert second.log == ["ConvolutionBiasActivationForward", "graph", "PoolingForward"]
     assert second.followed == [first]  # they share the arena
 
 
@@ -228,64 +250,90 @@ def test_other_libraries_arrays_go_in_without_a_copy(standin):
     assert_close(run(foreign).get(), L.PoolingLayer().compile("reference")(IMAGES))
 
 
-def test_the_fastest_way_is_taken_and_remembered_between_processes(standin):
-    def taken(x):
-        return step_names(CONVOLUTION.compile("cuda"), x)
-
-    standin.cudnn.costs = {1: 1.5}
-    assert taken(IMAGES) == ["cuDNN convolution fwd algo implicit gemm"]
-    standin.cupy.kernel_cost = 0.5
-    assert taken(IMAGES[:1]) == ["convolution"]
-    library._chosen.clear()
-    assert taken(IMAGES) == ["cuDNN convolution fwd algo implicit gemm"]
-
-
-@pytest.mark.parametrize("choice", ["timed", "always"])
-@pytest.mark.parametrize("call", ["ConvolutionForward", "GetConvolutionForwardWorkspaceSize"])
-def test_what_cudnn_does_not_support_is_ours(standin, monkeypatch, call, choice):
-    monkeypatch.setenv("LAYERBOOK_CUDNN", choice)
-    run = CONVOLUTION.compile("cuda")
-    standin.cudnn.status[f"cudnn{call}"] = 3000
-    assert step_names(run, IMAGES) == ["convolution"]
+def test_no_case_needs_the_host_but_to_count_failed_checks(standin, monkeypatch):
+    """An index out of range must raise, so the count of those is read. Seeds go the other way."""
+    cupy = standin.cupy
+    cuda_engine(cudnn="never")  # the probe needs real values; the rest are checked on OpenCL
+    monkeypatch.setattr(RawKernel, "run", lambda *arguments: None)
+    monkeypatch.setattr(cupy.ndarray, "item", lambda failures: failures.get().size * 0)
+    for case in filter(lambda case: case.shapes, CASES):
+        run, given = case.layer.compile("cuda", cudnn="never"), case.inputs(np.float32)
+        call = Call(tuple((x.shape, x.dtype) for x in given), bool(case.options), gradients=True)
+        trace, inputs = run.prepared(call).program.trace, [cupy.asarray(x) for x in given]
+        cupy.uploads = cupy.downloads = 0
+        y, backward = run.vjp(*inputs, **case.options)
+        gradients = backward(*outputs(y))
+        assert all(isinstance(x, cupy.ndarray) for x in (*outputs(y), *gradients.inputs)), case
+        assert (cupy.uploads, cupy.downloads) == (len(trace.streams), len(trace.checks)), case
 
 
 @pytest.mark.parametrize(
     ("precision", "tf32", "math", "band_stride"),
-    [("Float", "", 3, 24), ("Float", "1", 1, 1), ("Double", "1", 3, 24), ("Half", "0", 1, 1)],
+    [("Float", None, 3, 24), ("Float", True, 1, 1), ("Double", True, 3, 24), ("Half", False, 1, 1)],
 )
-def test_tensor_cores_serve_half_and_tf32(standin, monkeypatch, precision, tf32, math, band_stride):
-    monkeypatch.setenv("LAYERBOOK_TF32", tf32)
-    monkeypatch.setenv("LAYERBOOK_CUDNN", "always")
-    plans(CONVOLUTION.compile("cuda", precision=precision), IMAGES.astype(DTYPES[precision]))
+def test_tensor_cores_serve_half_and_tf32(standin, precision, tf32, math, band_stride):
+    run = CONVOLUTION.compile("cuda", precision=precision, cudnn="always", tf32=tf32)
+    assert step_names(run, IMAGES.astype(DTYPES[precision])).count(PLAIN) == 1
     call = standin.cudnn.calls[-1]
-    assert (call.math, call.out.dtype, call.out.strides[1]) == (
-        math,
-        DTYPES[precision],
-        band_stride,
-    )
+    expected = math, DTYPES[precision], band_stride
+    assert (call.math, call.out.dtype, call.out.strides[1]) == expected
 
 
-@pytest.mark.parametrize(("bias", "dtype"), [(False, np.float16), (None, np.float32)])
-def test_half_stays_on_tensor_cores_before_a_bias_or_a_batch_norm(
-    standin, monkeypatch, bias, dtype
-):
-    monkeypatch.setenv("LAYERBOOK_CUDNN", "always")
-    layers = [L.ConvolutionLayer(bands=4, window=3, bias=bias), L.BatchNormalizationLayer()]
-    network = Case(L.PipelineNetwork(layers=layers, precision="Half"), IMAGES.shape).layer
-    assert_agrees(network, IMAGES.astype(np.float16))
-    call = standin.cudnn.calls[-1]
-    assert (call.math, call.out.dtype, call.out.strides[1]) == (1, dtype, 1)
-
-
-def test_the_settings(standin, monkeypatch):
+def test_arguments_outweigh_the_environment_and_survive_pickling(standin, monkeypatch):
     monkeypatch.setenv("LAYERBOOK_CUDNN", "Never")
+    monkeypatch.setenv("LAYERBOOK_TF32", "1")
     assert step_names(CONVOLUTION.compile("cuda"), IMAGES) == ["convolution"]
+    for tf32, math in (None, 1), (False, 3):
+        run = pickle.loads(pickle.dumps(CONVOLUTION.compile("auto", cudnn="always", tf32=tf32)))
+        assert PLAIN in step_names(run, IMAGES) and standin.cudnn.calls[-1].math == math
+
+
+def test_settings_that_are_refused(standin, monkeypatch):
+    with pytest.raises(
+        lb.LayerbookError, match='cudnn must be "timed", "always" or "never", got F'
+    ):
+        CONVOLUTION.compile("cpu", cudnn=False)
+    with pytest.raises(lb.LayerbookError, match="tf32 must be True or False, got '0'"):
+        CONVOLUTION.compile("cuda", tf32="0")
     monkeypatch.setenv("LAYERBOOK_TF32", "yes")
     with pytest.raises(lb.DeviceError, match="LAYERBOOK_TF32 must be 0 or 1, got 'yes'"):
         CONVOLUTION.compile("cuda")
     monkeypatch.setenv("LAYERBOOK_CUDNN", "often")
     with pytest.raises(lb.DeviceError, match="LAYERBOOK_CUDNN must be timed, always or never"):
         CONVOLUTION.compile("cuda")
+
+
+def test_a_wait_for_the_device_in_another_thread_only_costs_the_capture(standin):
+    cupy, network = standin.cupy, small_network()
+
+    def wait():
+        with suppress(CUDARuntimeError):
+            cupy.cuda.Device().synchronize()
+
+    run, expected = network.compile("auto"), network.compile("reference")(IMAGES)
+    cupy.faults.while_capturing = wait  # in timing the candidates, and in the first call
+    with cupy.cuda.Stream() as stream:
+        for _ in range(2):
+            assert_close(run(IMAGES), expected)
+        assert cupy.cuda.get_current_stream() is stream
+    assert run.device == "cuda" and "graph" not in stream.log and PLAIN in str(*plans(run, IMAGES))
+    assert not (library.cache_folder() / "timings").exists()  # they include Python's time
+
+
+def test_a_handle_is_not_shared_with_a_capture_and_outlives_its_thread(standin):
+    first, second = (small_network().compile("cuda", cudnn="always") for _ in range(2))
+    expected, results = second(IMAGES), []
+
+    def interrupt():
+        standin.cupy.faults.while_capturing = lambda: None
+        for _ in range(3):
+            thread = Thread(target=lambda: results.append(second(IMAGES)))
+            thread.start()
+            thread.join()
+
+    standin.cupy.faults.while_capturing = interrupt
+    np.testing.assert_array_equal([first(IMAGES), *results], [expected] * 4)
+    assert len(standin.cudnn.handles) == 2
 
 
 def test_a_numbered_gpu_and_the_current_one(standin):
@@ -295,7 +343,7 @@ def test_a_numbered_gpu_and_the_current_one(standin):
     with cupy.cuda.Device(1):
         x = cupy.asarray((IMAGES * 9).astype(np.int32))
         assert layer.compile("cuda")(x).device.id == 1
-    assert second(x).device.id == 1
+    assert second(x).device.id == 1  # converted to floats on its own GPU, while 0 is current
     assert_agrees(layer, IMAGES, "cuda:1")
     assert cupy.cuda.runtime.getDevice() == 0
     with pytest.raises(lb.DeviceError, match="input is on cuda:1, but the layer runs on cuda:0"):
@@ -312,14 +360,4 @@ def test_out_of_memory_is_an_error_after_which_the_model_works(standin, planned)
     standin.cupy.largest_allocation = large.nbytes
     with pytest.raises(lb.DeviceError, match="cuda is out of memory; use a smaller batch"):
         run(large)
-    np.testing.assert_array_equal(run(IMAGES), expected)
-
-
-def test_a_cudnn_failure_is_an_error_after_which_the_model_works(standin):
-    run = L.PoolingLayer().compile("cuda")
-    expected = run(IMAGES)
-    standin.cudnn.status["cudnnPoolingForward"] = 5000
-    with pytest.raises(lb.DeviceError, match="cudnnPoolingForward failed: CUDNN_STATUS_EXECUTION"):
-        run(IMAGES)
-    standin.cudnn.status.clear()
     np.testing.assert_array_equal(run(IMAGES), expected)

@@ -25,6 +25,7 @@ def library(cudnn_wheel):
 
 def c_type(declared, headers):
     base, pointer = re.match(r"(?:const )?(\w+) ?(\*?)", declared.strip()).groups()
+    pointer = pointer or declared.endswith("[]")
     if pointer and base in ("char", "void"):
         return ctypes.c_char_p if base == "char" else ctypes.c_void_p
     if base == "cudaStream_t" or re.search(rf"typedef struct \w+ \*{base}\b", headers):
@@ -32,7 +33,7 @@ def c_type(declared, headers):
     elif re.search(rf"typedef enum {{[^}}]*}} {base}\b", headers):
         kind = ctypes.c_int
     else:
-        kind = {"void": None, "int": ctypes.c_int, "size_t": ctypes.c_size_t}[base]
+        kind = None if base == "void" else getattr(ctypes, f"c_{base}")
     return ctypes.POINTER(kind) if pointer else kind
 
 
@@ -58,24 +59,24 @@ def test_constants_match_the_headers(headers):
 
 
 def test_version(library, cudnn_wheel):
-    assert cudnn_wheel.version.startswith(f"{library.version}.")
+    assert f"cuDNN {cudnn_wheel.version}".startswith(f"{library}.")
 
 
 def test_a_failure_names_the_call_and_the_status(library):
-    with pytest.raises(DeviceError, match="cudnnSetTensor4dDescriptor failed: CUDNN_STATUS_BAD_P"):
-        library.descriptor("Tensor", 0, 0, 0, 1, 1, 1)
+    with pytest.raises(DeviceError, match="NdDescriptorEx failed: CUDNN_STATUS_BAD_P"):
+        library.descriptor("Tensor", 0, 0, 4, (0, 1, 1, 1))
 
 
 def test_the_element_limit_is_the_librarys(library):
-    library.descriptor("Tensor", 0, 0, 1, 1, 1, cudnn.MOST_ELEMENTS)
+    library.descriptor("Tensor", 0, 0, 4, (1, 1, 1, cudnn.MOST_ELEMENTS))
     with pytest.raises(DeviceError, match="NOT_SUPPORTED"):
-        library.descriptor("Tensor", 0, 0, 2, 1, 1, (cudnn.MOST_ELEMENTS + 1) // 2)
+        library.descriptor("Tensor", 0, 0, 4, (2, 1, 1, (cudnn.MOST_ELEMENTS + 1) // 2))
 
 
 def test_a_descriptor_is_destroyed_with_its_object(cudnn_wheel):
     library, destroyed = Cudnn(), []
     library._functions["cudnnDestroyTensorDescriptor"] = destroyed.append
-    descriptor = library.descriptor("Tensor", 0, 0, 1, 1, 1, 1)
+    descriptor = library.descriptor("Tensor", 0, 0, 4, (1, 1, 1, 1))
     address = descriptor.value
     assert destroyed == []
     del descriptor

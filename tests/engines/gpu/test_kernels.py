@@ -14,12 +14,22 @@ from layerbook import DeviceError
 from layerbook import layers as L
 from layerbook.engines.buffers import Buffer
 from layerbook.engines.gpu import cuda, loops, probe, source
-from layerbook.engines.gpu.engine import GpuPlan
+from layerbook.engines.gpu.engine import Schedule
 from layerbook.ops.elementwise import Function
 from layerbook.ops.fusion import FusedExpression, Instruction
 from layerbook.ops.graph import FUNCTIONS
-from tests.cases import CASES
-from tests.helpers.gpu_samples import DTYPES, SAMPLES, check, plans
+from tests.cases import CASES, functions, general
+from tests.cases.case import Case
+from tests.helpers.gpu_samples import (
+    DTYPES,
+    PADDED_MAX,
+    SAMPLES,
+    VECTOR_SAMPLES,
+    channels_last,
+    check,
+    launches,
+    plans,
+)
 from tests.helpers.wheels import wheel
 
 BYTE = np.dtype("uint8")
@@ -39,8 +49,12 @@ def oclgrind(monkeypatch, capfd):
         empty = plan._engine.runtime.empty
         return {block: (empty((block.size,), BYTE), 0) for block in plan._temporary}
 
-    monkeypatch.setattr(GpuPlan, "_in_arena", apart)
-    return SimpleNamespace(name=f"opencl:{number}", findings=lambda: capfd.readouterr().err)
+    monkeypatch.setattr(Schedule, "_in_arena", apart)
+    return SimpleNamespace(
+        name=f"opencl:{number}",
+        runtime=probe.opencl_engine(number).runtime,
+        findings=lambda: capfd.readouterr().err,
+    )
 
 
 @pytest.mark.parametrize("precision", DTYPES)
@@ -50,9 +64,39 @@ def test_no_kernel_races_or_strays(oclgrind, name, precision):
     assert oclgrind.findings() == ""
 
 
-@pytest.mark.parametrize("precision", ["Double", "Half"])
-@pytest.mark.parametrize("case", {type(c.architecture): c for c in CASES}.values(), ids=repr)
-def test_every_layer_in_the_other_precisions(oclgrind, case, precision):
+@pytest.mark.parametrize("precision", DTYPES)
+@pytest.mark.parametrize("name", VECTOR_SAMPLES)
+def test_no_vector_strays_or_is_misaligned(oclgrind, small_vectors, name, precision):
+    check(VECTOR_SAMPLES[name], precision, oclgrind.name)
+    assert oclgrind.findings() == ""
+
+
+@pytest.mark.parametrize("units", [3, 4])
+def test_a_loop_takes_vectors_only_if_each_step_is_aligned(oclgrind, small_vectors, units):
+    case = Case(L.RecurrentLayer(mode="RNN", units=units), (4 if units == 4 else 2, 3, 2))
+    check(case, "Float", oclgrind.name)
+    assert oclgrind.findings() == ""
+
+
+def in_other_precisions():
+    """One case of each layer in Double and in Half, and the rest in either. PoCL has Float.
+
+    The other 2-D convolutions are left to the samples, since a simulator takes a minute over them.
+    """
+    both, found = {type(case.architecture): case for case in CASES}.values(), []
+    for i, case in enumerate(CASES):
+        is_slow = case in general.CASES and "Convolution" in repr(case)
+        either = [] if is_slow else ["Half" if i % 2 else "Double"]
+        found += [(case, name) for name in (["Double", "Half"] if case in both else either)]
+    return found
+
+
+@pytest.mark.parametrize(("case", "precision"), in_other_precisions(), ids=str)
+def test_every_case_in_the_other_precisions(oclgrind, monkeypatch, case, precision):
+    if (
+        case in functions.INTEGER_CASES
+    ):  # Oclgrind lacks llvm.abs, which its own optimiser would call
+        monkeypatch.setattr(oclgrind.runtime, "_options", ["-w", "-cl-opt-disable"])
     check(case, precision, oclgrind.name)
     assert oclgrind.findings() == ""
 
@@ -74,7 +118,7 @@ def sources(cases, precision):
         inputs, training = case.inputs(DTYPES[precision]), bool(case.options)
         for gradients in False, True:
             for plan in plans(run, *inputs, training=training, gradients=gradients):
-                found |= {step.source for step in plan.steps}
+                found |= {step.source for step in launches(plan.steps)}
     return found
 
 
@@ -85,6 +129,12 @@ def test_the_samples_reach_every_kernel_and_branch(opencl):
         assert any(end in text for text in found), file.name
     for flag in "SMALL", "WEIGHTED", "OVERWRITE", "SPACED", "Max", "MaxAbs", "Avg", "Positive":
         assert any(f"#define {flag} " in text for text in found), flag
+
+
+def test_the_vector_samples_reach_every_way_of_taking_lanes(opencl, small_vectors):
+    heads = [text.partition("//")[0] for text in sources(VECTOR_SAMPLES.values(), "Half")]
+    for macro in "SHARED_WINDOW 1", "STRIDE 2", "OUTPUTS 1", "OUTPUTS 8", "WEIGHTED 1":
+        assert any(f"#define {macro}\n" in x and "#define LANES " in x for x in heads), macro
 
 
 def test_every_primitive_has_its_c():
@@ -114,20 +164,62 @@ def assert_compiles(nvrtc, text, architecture):
     nvrtc.nvrtcGetProgramLogSize(program, byref(size))
     nvrtc.nvrtcGetProgramLog(program, log := ctypes.create_string_buffer(size.value))
     nvrtc.nvrtcGetCUBINSize(program, byref(size))
-    assert (status, log.value.decode()) == (0, "") and size.value > 0
+    assert (status, log.value.decode()) == (0, "")
+    assert size.value > 0 or architecture.startswith("compute")
     nvrtc.nvrtcGetPTXSize(program, byref(size))
     nvrtc.nvrtcGetPTX(program, ptx := ctypes.create_string_buffer(size.value))
     nvrtc.nvrtcDestroyProgram(byref(program))
     return ptx.value.decode()
 
 
+def together(texts):
+    """Many kernels as one program, since starting NVRTC costs more than most kernels do."""
+    parts = []
+    for i, text in enumerate(sorted(texts)):
+        names = {"run", *re.findall(r"#define (\w+)", text)}
+        parts += [f"namespace n{i} {{\n#define run run{i}\n", text]
+        parts += [*(f"#undef {name}\n" for name in names), "}\n"]
+    return "".join(parts)
+
+
 @pytest.mark.parametrize(
-    ("precision", "architecture"),
-    [("Float", "sm_80"), ("Float", "sm_90"), ("Half", "sm_90"), ("Double", "sm_80")],
+    ("precision", "architecture"), [("Float", "sm_90"), ("Half", "sm_90"), ("Double", "sm_80")]
 )
 def test_nvrtc_compiles_every_kernel(opencl, nvrtc, precision, architecture):
-    for text in sources(SAMPLES.values(), precision):
-        assert_compiles(nvrtc, text, architecture)
+    assert_compiles(nvrtc, together(sources(SAMPLES.values(), precision)), architecture)
+
+
+def test_nvrtc_compiles_the_kernels_of_every_case(opencl, nvrtc):
+    texts = sources(CASES, "Float")
+    assert assert_compiles(nvrtc, together(texts), "compute_90").count(".entry run") == len(texts)
+
+
+@pytest.mark.parametrize("precision", ["Float", "Half"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(L.SumLayer(), (4, 8, 16, 16), (4, 8, 16, 16)),
+        Case(L.ActivationLayer(mode="ReLU"), (1, 2**18 + 3)),
+        Case(L.PoolingLayer(mode="Avg"), (4, 8, 32, 32)),
+        Case(PADDED_MAX, (4, 8, 32, 32)),
+        channels_last(
+            L.PipelineNetwork(layers=[PADDED_MAX, L.BandReducerLayer()]), (4, 16, 16, 32)
+        ),
+        Case(L.BandReducerLayer(mode="Avg"), (4, 8, 16, 16)),
+    ],
+    ids=["sum", "odd length", "average", "max", "channels last", "global"],
+)
+def test_elementwise_and_pooling_kernels_move_16_bytes_at_a_time(opencl, nvrtc, case, precision):
+    (plan,) = plans(
+        case.layer.compile("opencl", precision=precision), *case.inputs(DTYPES[precision])
+    )
+    ptx = assert_compiles(nvrtc, plan.steps[0].source, "sm_90")
+    moves = set(re.findall(r"(ld|st)\.global(?:\.nc)?\.(\S+)", ptx))
+    words = {(way, kind) for way, kind in moves if re.fullmatch(r"v4\.\w32|v2\.\w64", kind)}
+    assert "ld" in dict(words) and ".local" not in ptx
+    # The others are tables, a reduction's result, and the edge of a word that a window needs.
+    assert {kind for _, kind in moves - words} <= {"u32", "f32", "v2.u16"}
+    assert "st" in dict(words) or plan.steps[0].name.startswith("reduce")
 
 
 def test_cuda_rounds_each_step_that_leads_to_a_position(opencl, nvrtc):
@@ -136,6 +228,10 @@ def test_cuda_rounds_each_step_that_leads_to_a_position(opencl, nvrtc):
     ptx = "".join(assert_compiles(nvrtc, text, "sm_90") for text in texts)
     used = set(re.findall(r"\s((?:add|sub|mul|div|fma|mad)\.\w+)\S*\.f32", ptx))
     assert used == {"add.rn", "sub.rn", "mul.rn", "div.rn"}
+
+
+def test_nvrtc_compiles_every_way_of_taking_lanes(opencl, nvrtc, small_vectors):
+    assert_compiles(nvrtc, together(sources(VECTOR_SAMPLES.values(), "Half")), "sm_75")
 
 
 def test_nvrtc_compiles_wide_indices(opencl, nvrtc, monkeypatch):

@@ -11,16 +11,16 @@ from layerbook import layers as L
 from tests.cases import CASES
 from tests.helpers import strategies
 from tests.helpers.checks import assert_close, assert_engines_agree
-from tests.helpers.gpu_samples import DTYPES, SAMPLES, check
+from tests.helpers.gpu_samples import DTYPES, SAMPLES, VECTOR_SAMPLES, check
 
 SCRIPTS = Path(__file__).parents[3] / "benchmarks/gpu"
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", DTYPES)
-def test_samples_without_cudnn(real_cupy, monkeypatch, precision):
+def test_samples_without_cudnn(real_cupy, monkeypatch, small_vectors, precision):
     monkeypatch.setenv("LAYERBOOK_CUDNN", "never")
-    for case in SAMPLES.values():
+    for case in *SAMPLES.values(), *VECTOR_SAMPLES.values():
         check(case, precision, "cuda")
 
 
@@ -65,6 +65,8 @@ def test_the_behaviour_script(standin, tmp_path, capsys):
     saved = np.load(tmp_path / "saved.npz")
     assert saved["dx of overlapping ties, mode 3, NHWC"][0, 1, :, 0].tolist() == [5, 7, 0]
     assert saved["convolution error, float64"] < 1e-14
+    relu = saved["fused ReLU of NaN, inf, -inf and 8, float16"].ravel()
+    np.testing.assert_array_equal(relu, [np.nan, np.inf, 0, 8])
     assert "batch 65536: cudnnPoolingForward failed" in capsys.readouterr().out
 
 
@@ -72,9 +74,9 @@ def test_the_speed_script_whose_twins_must_agree_with_us(standin, monkeypatch, t
     pytest.importorskip("torch")
     monkeypatch.setenv("LAYERBOOK_CUDNN", "always")
     script = runpy.run_path(str(SCRIPTS / "speed.py"))
-    del script["PRECISIONS"]["Half"]
+    del script["PRECISIONS"]["Half"], script["PRECISIONS"]["TF32"]
     bench = script["Bench"](tmp_path, "cpu", duration=0)
     bench.pooling((2, 3, 8, 8))
-    bench.networks("resnet18", [1], side=8)
-    assert capsys.readouterr().out.count(", Float |") == 6
-    assert "cuDNN convolution" in (tmp_path / "plan of batch 1, Float.txt").read_text()
+    bench.networks("resnet18", script["untrained"]("resnet18"), [1], side=8)
+    assert capsys.readouterr().out.count(", Float |") == 6 and bench.wrong == []
+    assert "cuDNN convolution" in (tmp_path / "plan of resnet18, batch 1, Float.txt").read_text()

@@ -19,7 +19,16 @@ from tests.cases import CASES
 from tests.cases.case import Case
 from tests.helpers import strategies
 from tests.helpers.checks import assert_close, assert_engines_agree
-from tests.helpers.gpu_samples import SAMPLES, check, plans, small_network, step_names
+from tests.helpers.gpu_samples import (
+    DTYPES,
+    SAMPLES,
+    VECTOR_SAMPLES,
+    check,
+    launches,
+    plans,
+    small_network,
+    step_names,
+)
 from tests.helpers.zoo import from_hub, prepared, relative_error
 
 pytestmark = pytest.mark.usefixtures("opencl")
@@ -86,6 +95,71 @@ def test_a_product_of_several_tiles_and_parts():
     check(Case(L.MatMulLayer(), (2, 70, 530), (2, 530, 67)), "Float", "opencl")
 
 
+@pytest.mark.parametrize("name", VECTOR_SAMPLES)
+def test_vectors_with_ties_nan_and_infinities(small_vectors, name):
+    case, rng = VECTOR_SAMPLES[name], np.random.default_rng(0)
+    inputs = [
+        rng.choice(np.float32([0, 1, 1, 2, -3] * 4 + [np.nan, -np.inf]), x) for x in case.shapes
+    ]
+    assert_engines_agree(case.layer, inputs, "opencl", **case.options)
+
+
+def test_a_length_that_vectors_do_not_fill():
+    run, x = (
+        L.ActivationLayer(mode="ReLU").compile("opencl"),
+        np.sin(np.arange(2**18 + 3, dtype="f")),
+    )
+    np.testing.assert_array_equal(run(x[None])[0], np.maximum(x, 0))
+    assert len(step_names(run, x[None])) == 2
+
+
+@pytest.mark.parametrize(
+    ("precision", "queries", "keys", "depth", "width", "causal"),
+    [
+        ("Float", 70, 140, 20, 24, True),
+        ("Float", 1, 3000, 8, 8, False),
+        ("Half", 20, 70, 8, 150, False),
+        ("Double", 40, 33, 17, 3, True),
+    ],
+)
+def test_attention_is_one_kernel_that_keeps_no_scores(
+    precision, queries, keys, depth, width, causal
+):
+    layer = L.AttentionLayer(
+        mode="Separate", heads=None, mask="Keys", causal=causal, precision=precision
+    )
+    rng, dtype = np.random.default_rng(0), DTYPES[precision]
+    shapes = (queries, depth), (keys, depth), (keys, width)
+    inputs = [rng.normal(size=(3, 2, *shape)).astype(dtype) for shape in shapes]
+    inputs[0][0, 0, 0, 0], inputs[1][0, 1, 0, 0] = np.nan, np.inf
+    inputs.append(np.arange(keys) >= np.array([[0], [keys - 3], [keys]]))  # all, the last, and none
+    run = layer.compile("opencl")
+    assert_close(run(*inputs), layer.compile("reference")(*inputs))
+    (plan,) = plans(run, *inputs)
+    names = [step.name.partition(",")[0] for step in plan.steps]
+    assert names.count("attention") == 1 and not {"product", "reduce sum"} & {*names}
+
+
+def test_heads_are_split_and_merged_with_no_copy():
+    layer = L.AttentionLayer(heads=2, qkv=24, output=6, precision="Half")
+    run = Case(layer, (3, 5, 8)).layer.compile("opencl")
+    names = step_names(run, np.ones((3, 5, 8), np.float16))
+    assert [name.partition(",")[0] for name in names] == ["product", "attention", "product"]
+
+
+def test_an_expression_with_too_many_operands_for_one_kernel_is_cut(opencl, monkeypatch):
+    monkeypatch.setattr(opencl, "most_parameter_bytes", 1024)  # all that OpenCL guarantees
+    run, inputs = L.SumLayer().compile("opencl"), [IMAGES + i for i in range(64)]
+    assert_close(run(*inputs), sum(inputs))
+    sizes = [step.parameter_bytes for step in launches(plans(run, *inputs)[0].steps)]
+    assert 1 < len(sizes) < 8 and max(sizes) <= 1024
+    monkeypatch.setattr(opencl, "most_parameter_bytes", 40)
+    with pytest.raises(
+        lb.DeviceError, match=r"needs \d+ bytes of parameters, and opencl allows 40"
+    ):
+        run(IMAGES, IMAGES)
+
+
 def test_a_new_size_or_alpha_compiles_nothing(opencl):
     L.PoolingLayer(mode="Avg", alpha=2.0).compile("opencl")(IMAGES)
     built = opencl.kernel.cache_info().misses
@@ -113,13 +187,13 @@ def test_half_is_stored_in_half_and_a_block_is_one_kernel_for_each_convolution()
 def test_half_is_saved_in_half():
     layer = Case(L.ConvolutionLayer(bands=3, window=3, precision="Half"), IMAGES.shape).layer
     forward, _ = plans(layer.compile("opencl"), IMAGES.astype(np.float16), gradients=True)
-    assert [x.dtype.name for x in forward._results] == ["float16", "float16"]
+    assert [x.dtype.name for x in forward.schedule.results] == ["float16", "float16"]
 
 
 def test_plans_share_their_weights():
     run = Case(L.FullyConnectedLayer(outputs=3), (2, 5)).layer.compile("opencl")
     (one,), (two,) = (plans(run, np.ones((n, 5), np.float32)) for n in (1, 2))
-    memories = [{x.memory for x in plan._constants.values()} for plan in (one, two)]
+    memories = [{x.memory for x in plan.schedule._constants.values()} for plan in (one, two)]
     assert memories[0] == memories[1] and len(memories[0]) == 2
 
 

@@ -11,11 +11,11 @@ from typer.testing import CliRunner
 
 import layerbook as lb
 from layerbook import devices
+from layerbook.cli import self_test
 from layerbook.cli.devices import app
 from layerbook.engines.gpu import cudnn
-from layerbook.layers import BandReducerLayer, PipelineNetwork, PoolingLayer, TransposeLayer
-from tests.helpers import standin_cudnn
-from tests.helpers.checks import assert_engines_agree
+from layerbook.layers import PoolingLayer
+from tests.helpers.gpu_samples import plans
 from tests.helpers.standin_cupy import CUDARuntimeError, RawKernel
 
 
@@ -33,6 +33,12 @@ def assert_falls_back(reason):
     rows = listing()
     assert reason in str(caught.value) and reason in rows["cuda"]
     assert rows["auto"] == "cpu, the compatibility layer"
+
+
+def assert_runs_without_cudnn(reason):
+    run, x = PoolingLayer().compile("auto"), np.array([[[1.0, 2.0]]])
+    assert run(x).tolist() == [[[2.0]]] and run.device == "cuda"
+    assert reason in str(*plans(run, x)) and reason in listing()["cuda:0"]
 
 
 def raising(error):
@@ -53,8 +59,10 @@ def test_a_working_machine(standin):
     assert [engine.name for engine in devices.engines(None, None)] == ["cuda", "cpu"]
     rows = listing()
     assert list(rows)[:4] == ["cpu", "cuda:0", "cuda:1", "opencl:0"]
-    assert rows["cuda:1"].startswith("Stand-in 1, CuPy 14.0.0, cuDNN 9.")
-    assert rows["auto"] == "cuda" and "our kernels" not in rows["cuda:0"]
+    assert rows["cuda:1"].startswith(
+        "Stand-in 1 (sm_90), CuPy 14.0.0, driver for CUDA 13.0, cuDNN 9."
+    )
+    assert rows["auto"] == "cuda" and "our own kernels" not in rows["cuda:0"]
 
 
 def test_the_probe_runs_once_however_many_ask(standin):
@@ -107,18 +115,34 @@ def test_cuda_does_not_start(standin, monkeypatch, status, reason):
 
 def test_no_cudnn(standin, monkeypatch, tmp_path):
     monkeypatch.setattr(cudnn, "_folder", lambda: tmp_path)
-    assert_falls_back("cuDNN 9 does not load")
+    assert_runs_without_cudnn("cuDNN 9 does not load")
 
 
 def test_no_cublas_without_which_cudnn_would_abort(standin):
     standin.cudnn.missing = "libcublasLt"
-    assert_falls_back("cuDNN 9 does not load (libcublasLt.so.1")
+    assert_runs_without_cudnn("cuDNN 9 does not load (libcublasLt.so.1")
     assert standin.cudnn.handles == []
 
 
 def test_cudnn_does_not_start(standin):
     standin.cudnn.status["cudnnCreate"] = 1001
-    assert_falls_back("cudnnCreate failed: CUDNN_STATUS_NOT_INITIALIZED")
+    assert_runs_without_cudnn("cudnnCreate failed: CUDNN_STATUS_NOT_INITIALIZED")
+
+
+def test_never_does_not_even_load_cudnn(standin, caplog):
+    run = PoolingLayer().compile("cuda", cudnn="never")
+    assert run(np.array([[[1.0, 2.0]]])).tolist() == [[[2.0]]]
+    assert not hasattr(standin.cudnn, "real") and not caplog.messages
+
+
+def test_volta_with_cuda_13(standin):
+    standin.cupy.capability = 7, 0
+    assert_falls_back('too old for CUDA 13, which starts at sm_75; install layerbook[cuda12] and "')
+
+
+def test_volta_with_a_recent_cudnn(standin):
+    standin.cupy.capability, standin.cupy.nvrtc = (7, 0), (12, 9)
+    assert_runs_without_cudnn('; install "nvidia-cudnn-cu12<9.11"')
 
 
 def test_kernels_do_not_compile(standin):
@@ -131,70 +155,34 @@ def test_a_kernel_gives_wrong_values(standin, monkeypatch):
     assert_falls_back("a kernel gave wrong values")
 
 
-def test_pooling_gives_wrong_values(standin, monkeypatch):
-    monkeypatch.setattr(standin_cudnn, "pool", lambda *arguments: 0)
-    assert_falls_back("a cuDNN pooling gave wrong values")
-
-
-def test_pooling_fails(standin):
-    standin.cudnn.status["cudnnPoolingForward"] = 5000
-    assert_falls_back("cudnnPoolingForward failed: CUDNN_STATUS_EXECUTION")
-
-
-def test_a_convolution_that_breaks_cuda_for_good(standin):
-    def crash(*arguments):
-        standin.cudnn.status["cudnnPoolingForward"] = 5000
-        return 5000
-
-    standin.cudnn.cudnnConvolutionForward = crash
-    assert_falls_back("CUDNN_STATUS_EXECUTION")
-
-
-def test_auto_says_once_why_it_took_the_cpu(standin, caplog):
-    standin.cudnn.status["cudnnCreate"] = 1001
+@pytest.mark.parametrize(
+    ("missing", "told"), [("libcublasLt", 'cudnn="never" takes'), (None, "Running on the CPU")]
+)
+def test_auto_says_once_what_it_does_without(standin, caplog, missing, told):
+    standin.cudnn.missing = missing
+    standin.cupy.largest_allocation *= bool(missing)
     for _ in range(2):
         PoolingLayer().compile("auto")
     (message,) = caplog.messages
-    assert "cudnnCreate failed" in message and "Running on the CPU" in message
+    assert told in message
 
 
-@pytest.mark.parametrize(
-    ("quirk", "doubts"),
-    [
-        ("starts from the lowest number", "band maxima, maxima, ties"),
-        ("ignores NaN", "band maxima, maxima, ties"),
-        ("takes the last tie", "ties"),
-        ("adds one by one", "long sums"),
-    ],
-)
-def test_our_kernels_replace_cudnn_where_it_differs(standin, quirk, doubts):
-    standin.cudnn.quirks.add(quirk)
-    ties = np.float32([[[1, 1, -np.inf, -np.inf, 2, np.nan]]])
-    assert_engines_agree(PoolingLayer(), [ties], "cuda")
-    assert_engines_agree(
-        BandReducerLayer(mode="Avg"), [np.full((1, 1, 300, 300), 0.1, "f")], "cuda"
-    )
-    assert listing()["cuda:0"].endswith(f"our kernels replace cuDNN for {doubts}")
+def test_the_self_test(standin, command):
+    status, report, _ = command("devices", "--check", "--device", "cuda:1")
+    assert status == 0 and report.endswith("\n10 of 10 checks passed\n")
+    assert f"numpy {np.__version__}" in report and "Stand-in 1 (sm_90)" in report
+    assert report.count("cuDNN call") == 10 and "skipped" not in report
 
 
-@pytest.mark.parametrize(
-    ("quirk", "quirky", "dtype"),
-    [
-        ("ignores NaN", "float64", "float64"),
-        ("ignores NaN", "float16", "float16"),
-        ("adds in half", "float16", "float16"),
-        ("starts from the lowest number", "bands last", "float32"),
-        ("takes the last tie", "bands last", "float32"),
-    ],
-)
-def test_each_type_and_layout_is_checked_for_itself(standin, monkeypatch, quirk, quirky, dtype):
-    monkeypatch.setenv("LAYERBOOK_CUDNN", "always")
-    standin.cudnn.quirks, standin.cudnn.quirky = {quirk}, quirky
-    x = np.array([6e4, 6e4, -np.inf, -np.inf, 2, np.nan], dtype).repeat(2).reshape(1, 6, 2)
-    for mode in "Max", "Avg":
-        layers = [TransposeLayer(axes=(0, 2, 1)), PoolingLayer(mode=mode)]
-        assert_engines_agree(PipelineNetwork(layers=layers), [x], "cuda")
-    assert "our kernels" not in listing()["cuda:0"]
+def test_the_self_test_reports_what_was_skipped_and_what_is_wrong(standin, monkeypatch, command):
+    monkeypatch.setattr(self_test, "checks", lambda every=self_test.checks: every()[2:3])
+    standin.cudnn.quirks.add("ignores NaN")
+    status, report, _ = command("devices", "--check", "--device", "cuda")
+    assert status == 0 and "skipped cuDNN pooling forward: on NaN and infinities" in report
+    monkeypatch.setattr(RawKernel, "run", lambda *arguments: None)
+    standin.cudnn.status["cudnnSetStream"] = 5000
+    status, report, _ = command("devices", "--check", "--device", "cuda")
+    assert status == 1 and report.count(" FAILED ") == 2 and "0 of 2 checks passed" in report
 
 
 def test_a_full_gpu(standin):

@@ -1,47 +1,46 @@
-// Reduces one window to `value`. The pooling mode is defined as a macro.
+// Reduces each window to a `value`. The pooling mode is defined as a macro.
+T values[LANES] = {0};
 #if defined(Max) || defined(MaxAbs)
   #ifdef Max
-    const T least = -INFINITY;
-  #else
-    const T least = 0;
+    EACH_LANE value = -INFINITY;
   #endif
-  T value = least;
-  EACH_ELEMENT {
-    const T v = INSIDE ? ELEMENT_OF(x) : least;
-    if (BEATS(SCORE(v), SCORE(value))) value = v;
-  }
+  EACH_ELEMENT(if (BEATS(SCORE(v), SCORE(value))) value = v;)
 #elif defined(Positive) || defined(Abs) || defined(L2)
-  T chances = 0, sum = 0;
-  EACH_ELEMENT if (INSIDE) chances += SCORE(ELEMENT_OF(x)), sum += ELEMENT_OF(x);
-  const T scale = RESCALING(chances == 0 ? fabs(sum) : chances);
-  TOTAL weighted = 0, total = 0, plain = 0;
-  EACH_ELEMENT if (INSIDE) {
-    const T v = ELEMENT_OF(x) * scale, chance = SCORE(v);
+  T chances[LANES] = {0}, sum[LANES] = {0}, scale[LANES];
+  EACH_ELEMENT(chances[lane] += SCORE(v); sum[lane] += v;)
+  EACH_LANE scale[lane] = RESCALING(chances[lane] == 0 ? fabs(sum[lane]) : chances[lane]);
   #ifdef Abs
-    weighted += chance * v;
+    #define WEIGHED scaled
   #else
-    weighted += chance * chance;
+    #define WEIGHED chance
   #endif
-    total += chance, plain += v;
-  }
+  TOTAL weighted[LANES] = {0}, total[LANES] = {0}, plain[LANES] = {0};
+  EACH_ELEMENT(
+    const T scaled = v * scale[lane];
+    const T chance = SCORE(scaled);
+    weighted[lane] += chance * WEIGHED;
+    total[lane] += chance;
+    plain[lane] += scaled;
+  )
+  EACH_LANE {
   #ifdef L2
-    const T value = sqrt(weighted) / scale;
+    value = sqrt(weighted[lane]) / scale[lane];
   #else
-    const T value = (total == 0 ? plain / (rows * columns) : weighted / total) / scale;
-  #endif
-#else
-  TOTAL total = 0;
-  EACH_ELEMENT {
-  #ifdef WEIGHTED
-    if (INSIDE)
-      total += ELEMENT_OF(x) * (row_weights[element_row_weights + r]
-                             * column_weights[element_column_weights + c]);
-  #else
-    total += INSIDE ? ELEMENT_OF(x) : 0;
+    const TOTAL mean = plain[lane] / (READ_heights * READ_widths);
+    value = (total[lane] == 0 ? mean : weighted[lane] / total[lane]) / scale[lane];
   #endif
   }
-  #ifdef Avg
-    total /= (TOTAL)READ_row_divisors * READ_column_divisors;
+#else
+  TOTAL total[LANES] = {0};
+  #ifdef WEIGHTED
+    EACH_ELEMENT(
+      total[lane] += v * (row_weights[AT(row_weights) + r] * column_weights[AT(column_weights) + c]);
+    )
+  #else
+    EACH_ELEMENT(total[lane] += v;)
   #endif
-  const T value = total;
+  #ifdef Avg
+    EACH_LANE total[lane] /= (TOTAL)READ_row_divisors * READ_column_divisors;
+  #endif
+  EACH_LANE value = total[lane];
 #endif

@@ -1,9 +1,8 @@
 // Unpooling as a gather, so that it needs no atomics: each output element visits the pooling
 // windows that contain it, and takes the values of those that selected it.
-T value = 0;
-EACH_ELEMENT if (INSIDE && ELEMENT_OF(picked) == element_position)
+T values[LANES] = {0};
 #ifdef OVERWRITE
-  value = ELEMENT_OF(x);
+  EACH_ELEMENT(if (PICKED == AT(position)) value = v;)
 #else
-  value += ELEMENT_OF(x);
+  EACH_ELEMENT(if (PICKED == AT(position)) value += v;)
 #endif
