@@ -15,7 +15,7 @@ from layerbook.engines.gpu.candidates import Built, Task
 from layerbook.engines.gpu.cuda import Cuda, Timing
 from layerbook.engines.gpu.loops import GpuEpilogue
 from layerbook.engines.gpu.rewrites import MaxGradient
-from layerbook.engines.gpu.runtime import Command, sequenced
+from layerbook.engines.gpu.runtime import Command, Resident, sequenced
 from layerbook.ops.elementwise import equal, where
 from layerbook.ops.fusion import FusedExpression
 from layerbook.ops.graph import DOUBLE, FLOAT, HALF, Array, DType, Value, placeholder
@@ -53,6 +53,7 @@ class Trial:
         # The gradient of a maximum takes dy, x and y. Its main input is x.
         is_second = isinstance(task.op, MaxGradient)
         self.main = task.arrays[1].block if is_second else next(iter(self.inputs))
+        self._constants: list[Resident] = []  # held, so that each is copied to the GPU once
         self.data = [RANDOM, _NOT_FINITE]
         if pooling:
             in_half = _FOR_HALF_SUMS * (task.arrays[0].dtype == HALF)
@@ -74,9 +75,7 @@ class Trial:
         steps = [*built.twin, *loops.copy(dtype.type(nan), built.written), *built.call]
         measuring, results = _comparison(built.written, built.expected)
         for data in self.data:
-            with self.runtime.active():
-                self._run(steps + measuring, places := self._filled(data))
-                gap, largest = (to_host(places[x.block][0]).view(x.dtype).item() for x in results)
+            gap, largest = self._numbers(steps + measuring, data, results)
             if not gap < inf:
                 return f"on {data.name}, its NaN or infinities are not where our kernel's are"
             if gap > tolerance * largest:
@@ -84,11 +83,17 @@ class Trial:
                 return f"on {data.name}, it differs from our kernel by {share}"
         return None
 
+    def _numbers(self, steps: Sequence[Command], data: Data, results: list[Buffer]) -> list[float]:
+        with self.runtime.active():
+            self._run(steps, places := self._filled(data))
+            return [to_host(places[x.block][0]).view(x.dtype).item() for x in results]
+
     def _run(self, steps: Sequence[Command], places: dict[Block, tuple[Any, int]]) -> None:
         """Gives each block that has no place yet an array of its own, and queues the steps."""
         for block in {x.block for step in steps for x in step.buffers} - places.keys():
             if block.base == ABSOLUTE:
-                places[block] = self.runtime.to_device(block.owner), 0
+                self._constants.append(self.runtime.resident(block.owner))
+                places[block] = self._constants[-1].memory, 0
             else:
                 places[block] = self._empty(block.size), 0
         sequenced(steps, self.runtime, places)()

@@ -19,7 +19,8 @@ from layerbook.ops.elementwise import Function
 from layerbook.ops.fusion import FusedExpression, Instruction
 from layerbook.ops.graph import FUNCTIONS
 from tests.cases import CASES, functions, general
-from tests.cases.case import Case
+from tests.cases.case import Case, Fixed
+from tests.helpers.checks import assert_close
 from tests.helpers.gpu_samples import (
     DTYPES,
     PADDED_MAX,
@@ -71,11 +72,16 @@ def test_no_vector_strays_or_is_misaligned(oclgrind, small_vectors, name, precis
     assert oclgrind.findings() == ""
 
 
-@pytest.mark.parametrize("units", [3, 4])
-def test_a_loop_takes_vectors_only_if_each_step_is_aligned(oclgrind, small_vectors, units):
-    case = Case(L.RecurrentLayer(mode="RNN", units=units), (4 if units == 4 else 2, 3, 2))
-    check(case, "Float", oclgrind.name)
+@pytest.mark.parametrize(("lengths", "is_aligned"), [([], True), ([Fixed([3, 1, 2])], False)])
+def test_a_loop_takes_vectors_only_if_each_step_is_aligned(
+    oclgrind, small_vectors, lengths, is_aligned
+):
+    case = Case(L.RecurrentLayer(mode="LSTM", units=4), (3, 3, 2), *lengths)
+    run, inputs = case.layer.compile(oclgrind.name), case.inputs(np.float32)
+    assert_close(run(*inputs), case.layer.compile("reference")(*inputs))
     assert oclgrind.findings() == ""
+    (loop,) = (step for step in plans(run, *inputs)[0].steps if step.name.startswith("scan"))
+    assert any(step.source.startswith("#define LANES") for step in loop.body) == is_aligned
 
 
 def in_other_precisions():

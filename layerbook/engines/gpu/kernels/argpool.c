@@ -4,7 +4,10 @@ EACH_LANE value = READ_tops * width + READ_lefts;
 #if defined(Max) || defined(MaxAbs)
   T best[LANES];
   EACH_LANE best[lane] = -INFINITY;
-  EACH_ELEMENT(if (BEATS(SCORE(v), best[lane])) { best[lane] = SCORE(v); value = ROW * width + COLUMN; })
+  EACH_ELEMENT(if (BEATS(SCORE(v), best[lane])) {
+    best[lane] = SCORE(v);
+    value = ROW * width + COLUMN;
+  })
 #else
   T total[LANES] = {0}, running[LANES] = {0}, scale[LANES], share[LANES];
   int seen[LANES] = {0}, found[LANES] = {0}, rescales = 0;

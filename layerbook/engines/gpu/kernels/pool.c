@@ -34,7 +34,8 @@ T values[LANES] = {0};
   TOTAL total[LANES] = {0};
   #ifdef WEIGHTED
     EACH_ELEMENT(
-      total[lane] += v * (row_weights[AT(row_weights) + r] * column_weights[AT(column_weights) + c]);
+      const T weight = row_weights[AT(row_weights) + r] * column_weights[AT(column_weights) + c];
+      total[lane] += v * weight;
     )
   #else
     EACH_ELEMENT(total[lane] += v;)

@@ -73,8 +73,8 @@ typedef unsigned short u16;
   #define DIVIDE(n, d) ((I)((HIGH_WORD((unsigned)(n), d##_magic) + (unsigned)(n)) >> d##_shift))
 #endif
 
-// A thread may take LANES neighbouring elements at once (see vectors.py). A kernel defines FIRST, the
-// offset of the first lane in an array. FETCH and PUT move all the lanes, in words of 16 bytes.
+// A thread may take LANES neighbouring elements at once (see vectors.py). A kernel defines FIRST,
+// the offset of the first lane in an array. FETCH and PUT move all the lanes, in words of 16 bytes.
 #ifdef LANES
   #define IN_LANE(array) (FIRST(array) + lane * STEP_##array)
 #else

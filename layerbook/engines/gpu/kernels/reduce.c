@@ -1,6 +1,6 @@
-// Reduces a fused expression. `workers` threads share each vector of outputs, and a thread block has
-// `width` of those. A long reduction is split into parts of `chunk` items, each with its own partial
-// output. The lanes are either OUTPUTS outputs, or items of a single one.
+// Reduces a fused expression. `workers` threads share each vector of outputs, and a thread block
+// has `width` of those. A long reduction is split into parts of `chunk` items, each with its own
+// partial output. The lanes are either OUTPUTS outputs, or items of a single one.
 #define FIRST(array) (kept_##array + item_##array)
 #define AT(array) IN_LANE(array)
 #define EACH_OUTPUT UNROLL for (int lane = 0; lane < OUTPUTS; lane++)
@@ -37,7 +37,8 @@ KERNEL run(PARAMETERS) {
   EACH_OUTPUT totals[lane][THREAD] = total[lane];
   BARRIER();
   if (worker < 16) EACH_OUTPUT {
-    for (int i = 16; worker + i < workers; i += 16) JOIN(total[lane], totals[lane][THREAD + i * apart]);
+    for (int i = 16; worker + i < workers; i += 16)
+      JOIN(total[lane], totals[lane][THREAD + i * apart]);
     totals[lane][THREAD] = total[lane];
   }
   BARRIER();

@@ -1,8 +1,9 @@
 // An output element's window: `rows` by `columns` elements of x, starting at (`top`, `left`).
-// EACH_ELEMENT(statement) runs a statement for each lane and each element `v` of that lane's window,
-// row by row. The element lies at (ROW, COLUMN), and a body leaves its results in `values`.
+// EACH_ELEMENT(statement) runs a statement for each lane and each element `v` of its window, row by
+// row. The element lies at (ROW, COLUMN), and a body leaves its results in `values`.
 #define value values[lane]
-#define WINDOW const I top = READ_tops, left = READ_lefts, rows = READ_heights, columns = READ_widths;
+#define WINDOW \
+  const I top = READ_tops, left = READ_lefts, rows = READ_heights, columns = READ_widths;
 #define ROW (top + r * row_step)
 #define PLACE(x) (ROW * x##_row + COLUMN * x##_column)
 #ifdef SMALL  // a fixed trip count lets all of a window's loads start together
