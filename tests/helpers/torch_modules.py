@@ -1,6 +1,10 @@
 """Comparing a converted model with the PyTorch module that it came from."""
 
 import numpy as np
+import pytest
+
+pytest.importorskip("torch")
+
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree

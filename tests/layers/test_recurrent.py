@@ -5,6 +5,9 @@ import tracemalloc
 import numpy as np
 import pydantic
 import pytest
+
+pytest.importorskip("torch")
+
 import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 

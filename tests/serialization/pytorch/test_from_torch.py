@@ -6,6 +6,9 @@ from collections import namedtuple
 
 import numpy as np
 import pytest
+
+pytest.importorskip("torch")
+
 import torch
 from torch import nn
 from torch.export import Dim
