@@ -41,7 +41,7 @@ class TrainConfig(Record):
     flip: bool = True
     """Whether photos are mirrored at random. Not for writing, or wherever left and right matter."""
     crop: bool = True
-    """Whether a random part of each photo is taken, of at least half its area."""
+    """Whether, every other time, a random part of a photo is taken: at least half its area."""
     features: Name | None = None
     """The layer whose output the new head takes. By default, what the old head took."""
     preprocessing: Preprocessing | None = None

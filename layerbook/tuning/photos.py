@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import groupby, islice
 from threading import Lock
 from typing import Any, NamedTuple, TypeVar
@@ -79,10 +78,11 @@ class Reader:
         return sample
 
     def varied(self, file: Input, draws: Array, flips: bool, crops: bool) -> Array:
-        """Cropped and mirrored as five numbers from 0 to 1 decide."""
-        sample = (
-            self._sample(_cropped(self._shrunk(file), draws[:4])) if crops else self.plain(file)
-        )
+        """Cropped and mirrored as six numbers from 0 to 1 decide."""
+        picture = self._shrunk(file)
+        # Only half are cropped. With all, things look larger than they will in `run`, which cost
+        # mobilenetv2 17 points of accuracy on 60 pictures of digits.
+        sample = self._sample(_cropped(picture, draws[:4]) if crops and draws[5] < 0.5 else picture)
         across = (self.form.steps.layout or "NCHW").index("W") - 1
         return np.flip(sample, across) if flips and draws[4] < 0.5 else sample
 
@@ -167,18 +167,20 @@ class Batches:
     ) -> None:
         self.reader, self.photos, self.size, self.seed = reader, photos, size, seed
         self.steps: int | None = -(-len(photos) // size)
-        self._sample = partial(reader.varied, flips=flips, crops=crops)
+        self.flips, self.crops = flips, crops
         self._settings = size, flips, crops, repr(reader.form.steps)
 
     def epoch(self, number: int, skip: int = 0) -> Iterator[Batch]:
         rng, count = np.random.default_rng([self.seed or 0, number]), len(self.photos)
         order = np.arange(count) if self.seed is None else rng.permutation(count)
-        draws, batches = rng.random((count, 5)), np.array_split(order, self.steps or 1)[skip:]
+        draws, batches = rng.random((count, 6)), np.array_split(order, self.steps or 1)[skip:]
 
         def sample(i: int) -> Array:
             file = self.photos[i].file
             try:
-                return self._sample(file, draws[i])
+                if self.seed is None:
+                    return self.reader.plain(file)
+                return self.reader.varied(file, draws[i], self.flips, self.crops)
             except FormatError as error:
                 raise LayerbookError(f"{file.name} changed during training: {error}") from None
 

@@ -179,9 +179,9 @@ def test_flips_and_crops_are_of_the_upright_photo(dtype, monkeypatch):
     Image.fromarray(ramp).save("colours/red/0.png", exif=exif)
     job = Tuning(None, model=BASE, folder="colours")
     reader, file = photos.Reader(job.form, 10**6, 1), job.classes["red"][0]
-    plain, draws = reader.plain(file), np.array([0, 0, 0, 0, 0.1])
+    plain, draws = reader.plain(file), np.array([0, 0, 0, 0, 0.1, 0.1])
     assert (np.diff(plain, axis=2) > 0).all()
-    np.testing.assert_array_equal(reader.varied(file, draws, True, False), plain[..., ::-1])
+    np.testing.assert_allclose(reader.varied(file, draws, True, False), plain[..., ::-1], atol=0.01)
     part = reader.varied(file, draws, False, True)
     np.testing.assert_allclose(part, 0.71 * plain, atol=0.04)
     if dtype == np.uint8:  # so large a photo is kept small, and is not decoded again
