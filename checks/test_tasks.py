@@ -44,6 +44,15 @@ def upright(path):
     return ImageOps.exif_transpose(Image.open(path)).convert("RGB")
 
 
+def test_an_embedder_that_was_saved_with_its_pretraining_head():
+    name = "sentence-transformers/all-mpnet-base-v2"
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(TEXTS[0], return_tensors="pt")
+    with torch.no_grad():
+        mean = transformers.AutoModel.from_pretrained(name)(**tokens).last_hidden_state[0].mean(0)
+    found = pretrained.fetch(f"transformers:{name}").network().predict(TEXTS[0])
+    assert np.allclose(found, mean / mean.norm(), atol=1e-5)
+
+
 @pytest.mark.parametrize("source", ["detr-resnet50", "transformers:facebook/detr-resnet-50"])
 def test_detr(source, photos):
     model = pretrained.fetch(source).network() if ":" in source else source

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -58,6 +59,8 @@ def evaluate(
     if output:
         confusion.check_name(chosen_output(model, None, output, overwrite))
     scorer = Scorer(**given)
+    if output:
+        scorer.job.check_unread(os.path.expanduser(output))
     follow(scorer.job, scorer.add)
     result = scorer.result()
     if unlabelled := len(result.errors) - scorer.job.report.failed:

@@ -25,11 +25,6 @@ def follow(job: Job, take: Callable[[list[Row]], None] | None = None) -> None:
     warnings.filterwarnings("ignore", module="PIL")  # of odd tags and sizes, which rows cover
     if passed := [printable(name) for name in job.report.passed_over]:
         report(f"passed over, as hidden or of another kind: {listing(passed, 5)}")
-    if job.guesses_preprocessing:
-        scaled = (
-            "only scaled to 0-1" if job.predictor.intake.steps.divisor == 255 else "left at 0-255"
-        )
-        report(f"the model states no preprocessing, so pixels are {scaled}")
     if job.report.outdated:
         results = counted(job.report.outdated, "earlier result")
         report(f"not keeping {results}: changed since, or with no record of how they were made")

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
@@ -18,6 +18,7 @@ from layerbook.inference.outputs import (
     Output,
     check_layout,
     check_output,
+    has_record,
     own_files,
     picture_folder,
     rows_file,
@@ -75,7 +76,10 @@ class Job:
         path = given and rows_file(given)
         if path and path == given:
             check_output(path, config)
-        matches = files.search(config.inputs, folder, own_files(path) if path else [])
+        # A file among the inputs is passed over as an earlier output, unless that would lose it.
+        is_ours = path and (not config.overwrite or has_record(path))
+        written = own_files(path)[0 if is_ours else 1 :] if path else []
+        matches = files.search(config.inputs, folder, written)
         if not isinstance(model, Layer):
             model = load(os.path.expanduser(config.model))
         predictor = Predictor(model, config, keeps_checksums=bool(path)).compiled_on(device, config)
@@ -87,7 +91,9 @@ class Job:
         self.predictor = predictor = predictor.settled(
             sources.usual, sources.count, sources.is_free
         )
-        check_layout(given, predictor.layout)
+        check_layout(given, predictor.layout, predictor.follows_length)
+        for file in own_files(path) if path else ():
+            self.check_unread(file)
         if config.draw:
             layout = predictor.decoder.layout
             predictor.decoder.layout = layout._replace(fields=(*layout.fields, "output"))
@@ -135,10 +141,15 @@ class Job:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @property
-    def guesses_preprocessing(self) -> bool:
-        """Whether there are images, and neither the model nor the config says how to scale them."""
-        return self.sources.has_images and not self.predictor.intake.states_steps
+    def check_unread(self, path: str | Path) -> None:
+        """Refuse to write over a file that the job reads."""
+        config = self.config
+        named = [config.model, config.tokenizer, config.labels, *self.sources.columns]
+        read = [*named, *(file.path for file in self.sources.files())]
+        for name in read if os.path.exists(path) else ():
+            with suppress(OSError):
+                if isinstance(name, str) and os.path.samefile(os.path.expanduser(name), path):
+                    raise LayerbookError(f"{path} is read by this job; choose another output")
 
     def batches(self) -> Iterator[list[Row]]:
         """The rows that are still to do, in order. Each batch is in the output file by then."""

@@ -162,7 +162,12 @@ def picture_folder(output: Path | None, task: tasks.Task | None, config: RunConf
     return output if is_folder else output.with_suffix("")
 
 
-def check_layout(output: Path | None, layout: Layout) -> None:
+def check_layout(output: Path | None, layout: Layout, follows_length: bool) -> None:
+    if output and follows_length and output.suffix.lower() != ".jsonl":
+        raise LayerbookError(
+            f"{output}: the model gives values for each token, and this file's rows have one size; "
+            "write .jsonl, or pool them with --task Embed"
+        )
     if output and _is_array(output) and (layout.parts or layout.fields != ("values",)):
         remedy = "name one output with features" if layout.parts else "ask for raw values"
         held = "several outputs" if layout.parts else "this task's rows"
@@ -173,6 +178,11 @@ def own_files(path: Path) -> list[Path]:
     """Every file that a job with this output may write."""
     files = [path, *([_names_of(path)] if _is_array(path) else []), _record_of(path)]
     return files + [draft_of(file) for file in files]
+
+
+def has_record(path: Path) -> bool:
+    """Whether a job wrote this output."""
+    return _record_of(path).is_file()
 
 
 def check_output(path: Path, config: RunConfig) -> None:

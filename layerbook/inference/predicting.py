@@ -54,9 +54,9 @@ class _Kept:
                 **(self._settled if len(self._settled) < _MOST_KEPT else {}),
                 key: found,
             }
-            doubts = [predictor.intake.image_input.doubt] if is_photo else []
+            doubts = predictor.intake.notes_on_images() if is_photo else []
             for note in doubts + ([] if found.layout.top_k else found.decoder.notes):
-                if note and note not in self._told:
+                if note not in self._told:
                     self._told.add(note)
                     log_note("predict", note)
         return found
@@ -126,17 +126,36 @@ def _kept(model: Layer | CompiledLayer, fields: dict[str, Any]) -> _Kept:
 
 def _items(inputs: Any, intake: Intake) -> tuple[Sequence[Any], bool]:
     """The inputs, and whether they came as several."""
+    if hasattr(inputs, "columns"):
+        return _rows_of_frame(inputs, intake), True
+    if hasattr(inputs, "to_numpy"):  # a column of a data frame, or a row by its columns' names
+        keys = getattr(inputs, "index", [0])
+        is_row = intake.columns and not intake.text and all(isinstance(key, str) for key in keys)
+        inputs = dict(inputs) if is_row else inputs.to_numpy().tolist()
     if isinstance(inputs, np.ndarray):
         shape = intake.ports[0].shape
         has_rows = inputs.ndim == 2 and len(shape or ()) == 2 and not intake.takes_media
         is_list = has_rows or (inputs.dtype.kind in "OU" and inputs.ndim == 1)
-    elif isinstance(inputs, tuple) and intake.text:
-        is_list = len(inputs) != 2  # which is a pair
+    elif isinstance(inputs, tuple) and intake.text and [*map(type, inputs)] == [str, str]:
+        raise LayerbookError("give two texts as [a, b], or one pair of texts as [(a, b)]")
     elif isinstance(inputs, list | tuple):
-        is_list = not inputs or not all(isinstance(x, int | float | np.number) for x in inputs)
+        is_list = not any(isinstance(x, int | float | np.number) for x in inputs)
+        is_list = is_list or bool(intake.text) or intake.takes_images
     else:
         is_list = isinstance(inputs, Iterator) and not hasattr(inputs, "read")
     return (list(inputs) if is_list else [inputs]), is_list
+
+
+def _rows_of_frame(frame: Any, intake: Intake) -> list[Any]:
+    """Of a pandas or Polars frame: by name if the model has names, and otherwise in order."""
+    names, rows = [*map(str, frame.columns)], np.asarray(frame, object).tolist()
+    if intake.columns:
+        return [dict(zip(names, row)) for row in rows]
+    if (intake.text or intake.takes_images) and names[1:]:
+        raise LayerbookError(f"give one of the frame's columns, which are {listing(names, 12)}")
+    if intake.names[1:] and not intake.text:
+        return [dict(zip(names, row)) for row in rows]
+    return [row[0] if intake.text or isinstance(row[0], str) else row for row in rows]
 
 
 def _samples(items: Sequence[Any], is_list: bool, intake: Intake) -> Iterator[Sample]:
@@ -184,6 +203,8 @@ def _content(item: Any, intake: Intake) -> Any:
         raise FormatError(
             f"needs a path, bytes, a Pillow image, pixels or numbers, got a {type(item).__name__}"
         )
+    if not isinstance(item, np.ndarray) and any(x is None for x in item):
+        raise FormatError("needs numbers, and one of them is None")
     values = numeric(item, "the input")
     if intake.audio:
         if values.dtype.kind != "f" or values.ndim != 1:

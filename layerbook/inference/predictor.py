@@ -79,7 +79,13 @@ class Predictor:
         vars(other).update(vars(self))
         names, steps = program.output_names, self.intake.steps
         outputs = Outputs(
-            names, program.outputs, program.trace, self.labels, self.config.top_k, steps
+            names,
+            program.outputs,
+            program.trace,
+            self.labels,
+            self.config.top_k,
+            steps,
+            bool(self.taps),
         )
         other.decoder = tasks.decoder_for(self.task, outputs, prefers_classes)
         other.batches, other.window = self._batches(usual, count, is_free)
@@ -88,6 +94,13 @@ class Predictor:
     @property
     def layout(self) -> Layout:
         return self.decoder.layout
+
+    @property
+    def follows_length(self) -> bool:
+        """Whether the shape of a row's values depends on the length of its text."""
+        if not self.intake.text or self.batches.usual != self.text_kind():
+            return False
+        return not self._is_pooled()
 
     def notes(self, count: int) -> Iterator[str]:
         """The defaults that stand in for what the model neither states nor proves."""
@@ -152,10 +165,13 @@ class Predictor:
         size = size if size > 1 and self._takes_batch(usual, size) else 1
         if not (text := self.intake.text) or usual != self.text_kind():
             return Batches(usual, size), size
-        gives = ([y.shape for y in self.check(kind).outputs] for kind in (usual, self.text_kind(7)))
-        is_pooled = isinstance(self.task, Embed) or eq(*gives)
+        is_pooled = self._is_pooled()
         window = 1 if size == 1 else max(size, _WINDOW) if is_pooled else _SHORT_WINDOW
         return Batches(usual, size, text, is_pooled and text.may_pad), window
+
+    def _is_pooled(self) -> bool:
+        gives = ([y.shape for y in self.check(self.text_kind(n)).outputs] for n in (8, 7))
+        return isinstance(self.task, Embed) or eq(*gives)
 
     def _takes_batch(self, kind: Kind, size: int) -> bool:
         batch = tuple(((size, *shape[1:]) if shape else (), dtype) for shape, dtype in kind)

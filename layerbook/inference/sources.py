@@ -42,6 +42,7 @@ class Sources:
         self._label_column = label_column
         self._predictor, self._intake, self._config = predictor, predictor.intake, config
         self._versions: dict[str, Version] = {}
+        self._column_names: list[str] = []
         self.notes: list[str] = []
         self.columns: dict[str, Columns] = {}
         """By the path of each table."""
@@ -64,8 +65,8 @@ class Sources:
             self.has_sounds and not has_length
         )
         """Whether the next sample may be of any size."""
-        if self.has_images and intake.image_input.doubt:
-            self.notes.append(intake.image_input.doubt)
+        if self.has_images:
+            self.notes += intake.notes_on_images()
         if intake.usual_rate:
             self.notes.append(
                 f'the model states no "audio" rate, so recordings keep theirs, {intake.usual_rate}'
@@ -103,12 +104,13 @@ class Sources:
                 yield self._arrays(file)
                 return
             self.columns[file.path] = columns = Columns(
-                file, self._intake, self._config, self._label_column
+                file, self._intake, self._config, self._label_column, self._column_names
             )
         except (FormatError, ShapeError) as error:
             yield Source(file._replace(problem=str(error)))
             return
         self.notes += columns.notes
+        self._column_names = self._column_names or columns.names
         if columns.holds != "paths":
             yield Source(file, columns.count, columns.inputs)
         elif folder:
@@ -180,7 +182,7 @@ class Sources:
         if content is None:
             with reading.opened(item.path) as file:
                 content = intake.decode(file, item.suffix)
-        if isinstance(content, Picture) and not intake.text:
+        if isinstance(content, Picture):
             # Only the shape is needed here, so a deep image's unclear white must not fail it.
             return kind_of(intake.of_picture(content, intake.steps.replace(white=255.0)).arrays)
         if isinstance(content, sounds.Sound) and not (intake.audio and intake.audio.rate):

@@ -68,6 +68,9 @@ def _module(name: str) -> tuple[Any, bool]:
     """With the head that the checkpoint was saved with, and whether it was saved without pooler."""
     stated, _ = transformers.PreTrainedConfig.get_config_dict(name)
     (architecture, *_) = stated.get("architectures") or ["AutoModel"]
+    # sentence-transformers drops a head that was left over from pretraining.
+    if re.search("For[A-Z]|LMHead", architecture) and tasks.embedding(name):
+        architecture = "AutoModel"
     kind = getattr(transformers, architecture, None)
     is_model = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
     if "auto_map" in stated and not (

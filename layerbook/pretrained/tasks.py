@@ -32,10 +32,10 @@ def task(name: str, module: Any, scores: str | None) -> tasks.Task | None:
         return tasks.Segment()
     if head.endswith("ForDepthEstimation"):
         return tasks.Image(levels="Stretch", size="Original")
-    return _embedding(name)
+    return embedding(name)
 
 
-def _embedding(name: str) -> tasks.Embed | None:
+def embedding(name: str) -> tasks.Embed | None:
     """None if there is a step that Embed lacks, such as a dense layer after the pooling."""
     steps = {step["type"].rpartition(".")[2]: step["path"] for step in _json(name, "modules.json")}
     if "Pooling" not in steps or steps.keys() - {"Transformer", "Pooling", "Normalize"}:

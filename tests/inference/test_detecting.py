@@ -118,6 +118,11 @@ def test_yolo_metadata_gives_the_names_the_task_and_the_letterbox():
     # Fitted into 80 x 40, this lies from 20 to 60 across.
     boxes = lb.load("yolo.onnx").predict(Image.new("RGB", (400, 400)))
     assert found(boxes) == [("cat", 0.9, (0, 150, 100, 250)), ("a dog's", 0.7, (0, 150, 100, 250))]
+    onnx.helper.set_model_props(file, names | {"task": "classify"})
+    onnx.save(file, "yolo.onnx")
+    assert lb.load("yolo.onnx").preprocessing == lb.layers.Preprocessing(
+        resize=(40, 80), crop=(40, 80)
+    )
     onnx.helper.set_model_props(file, {"names": "__import__('os').abort()"})
     onnx.save(file, "yolo.onnx")
     assert lb.load("yolo.onnx").labels is None

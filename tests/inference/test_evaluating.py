@@ -44,6 +44,8 @@ def test_the_command(command):
     colours = {colour for _, colour in Image.open("matrix.png").getcolors(2**16)}
     assert {(94, 158, 201), (237, 161, 162)} <= colours  # for 2 of 3 right, and 1 of 3 wrong
     assert "matrix.png exists" in command("eval", "model.json", "set", "-o", "matrix.png")[2]
+    photo = next(Path("set").glob("*/*.png"))
+    assert "is read by" in command("eval", "model.json", "set", "-o", photo, "--overwrite")[2]
     assert ["blue", "red", 1] in json.loads(command("eval", "model.json", "set", "--json")[1])[
         "confusion"
     ]

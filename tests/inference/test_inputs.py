@@ -7,6 +7,7 @@ import wave
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 from PIL import Image
 
@@ -243,3 +244,82 @@ def test_heic_is_turned_upright_once(monkeypatch):
 def test_mistakes_in_a_task(task, message):
     with pytest.raises(lb.LayerbookError, match=message):
         rows_of(task=task)
+
+
+def test_further_tables_are_read_by_the_names_of_the_first():
+    for name, text in enumerate(["a,b\n1,2", "id,B,a\n9,2,1", "1,2", "x,y\n2,1"]):
+        Path(f"{name}.csv").write_text(text)
+    *good, bad = rows_of(model=PAIR, inputs="*.csv")
+    assert [row.values.tolist() for row in good] == [[1, 2]] * 3
+    assert "first table's columns, but there is no column a" in bad.error
+
+
+def test_columns_that_name_only_some_inputs_are_not_taken_by_position():
+    with pytest.raises(lb.LayerbookError, match="none is price"):
+        rows_for("count,cost\n1,2\n", BOTH)
+
+
+def test_numbers_between_spaces_and_columns_by_number():
+    np.savetxt("in.txt", NUMBERS)
+    assert [row.values.tolist() for row in rows_of(model=PAIR, inputs="in.txt")] == NUMBERS
+    rows = rows_for("-2,x,1234.5\n1.5,y,0.25", header=False, column=["3", "1"])
+    assert [row.values.tolist() for row in rows] == NUMBERS
+
+
+def test_a_missing_value_keeps_its_row_and_blank_rows_are_reported():
+    Path("in.csv").write_text('a\n1\n""\n\n3\n\n')
+    report = run(**job(model=SAME.replace(input_shape=(1,)), inputs="in.csv"))
+    first, missing, last = report.rows
+    assert (first.values, last.values) == (1, 3) and "line 3" in missing.error
+    assert "in.csv has 1 blank row, which the results' numbers leave out" in report.notes
+
+
+@pytest.mark.parametrize(
+    ("output", "settings"),
+    [
+        ("data/b.csv", {"inputs": "data"}),
+        ("names.csv", {"inputs": "data", "labels": "names.csv", "task": "Classify"}),
+        ("x.npy", {"inputs": "list.txt"}),
+    ],
+)
+def test_overwrite_spares_what_the_job_reads(output, settings):
+    Path("data").mkdir(), Path("names.csv").write_text("p\nq"), Path("list.txt").write_text("x.npy")
+    Path("data/a.csv").write_text("a,b\n1,2"), Path("data/b.csv").write_text("a,b\n3,4")
+    np.save("x.npy", np.float32(NUMBERS))
+    before = Path(output).read_bytes()
+    with pytest.raises(lb.LayerbookError, match="is read by this job"):
+        rows_of(model=PAIR, output=output, overwrite=True, **settings)
+    assert Path(output).read_bytes() == before
+
+
+def test_an_earlier_output_among_the_tables_is_replaced():
+    Path("data").mkdir(), Path("data/a.csv").write_text("a,b\n1,2")
+    for _ in range(2):
+        assert (
+            run(**job(model=PAIR, inputs="data", output="data/out.csv", overwrite=True)).done == 1
+        )
+
+
+def test_predict_takes_data_frames():
+    frame = pandas.DataFrame({"price": [2.0, 3.0], "count": [8, 3]})
+    named = PAIR.replace(columns=["count", "price"])
+    assert np.array_equal(PAIR.predict(frame), [[2, 8], [3, 3]])
+    assert np.array_equal(named.predict(frame), [[8, 2], [3, 3]])
+    assert named.predict(frame.iloc[0]).tolist() == [8, 2]
+    assert [row["root"] for row in BOTH.predict(frame)] == [4, 3]
+    paths = pandas.Series(["photos/2.png", "photos/0.png"])
+    assert [best.label for (best,) in COLOURS.predict(paths, 1)] == ["blue", "red"]
+    with pytest.raises(lb.LayerbookError, match="one of them is None"):
+        PAIR.predict([1, None])
+
+
+def test_unstated_preprocessing_is_noted(caplog):
+    note = "the model states no preprocessing, so pixels are only scaled to 0-1"
+    assert note in run(**job(model=PASSING, inputs="photos/0.png")).notes
+    PASSING.compile().predict("photos/0.png")
+    assert note in caplog.text
+
+
+def test_embed_refuses_scores_unless_they_are_named():
+    with pytest.raises(lb.LayerbookError, match="is no embedding"):
+        rows_of(task="Embed")

@@ -12,7 +12,7 @@ import layerbook as lb
 from layerbook import layers as L
 from layerbook.inference import run
 from tests.helpers.jobs import folder, job, paint  # noqa: F401
-from tests.helpers.tasks import PASSING, phone_photo
+from tests.helpers.tasks import PASSING, fixed_outputs, phone_photo
 
 BOX = 120, 70, 170, 120
 SEGMENTER = PASSING.replace(task="Segment")  # A pixel's class is its strongest band.
@@ -147,3 +147,9 @@ def test_a_file_that_no_job_wrote_goes_only_on_request():
 def test_pictures_need_a_folder(output):
     with pytest.raises(lb.LayerbookError, match="name a folder"):
         run(**job(model=SEGMENTER, output=output))
+
+
+def test_a_detectors_boxes_are_not_taken_for_a_map():
+    boxes = fixed_outputs(boxes=np.ones((1, 39, 21))).replace(labels=["a", "b", "c"])
+    with pytest.raises(lb.LayerbookError, match="a score for each label"):
+        boxes.predict("photos/0.png", task="Segment")

@@ -203,3 +203,27 @@ def test_a_file_that_changes_gives_errors_and_every_row():
     work = Job(**job(model=SHARES, inputs="in.csv"))
     Path("in.csv").write_text("id,text\n1,bad\n")
     assert ["changed" in row.error for rows in work.batches() for row in rows] == [True] * 3
+
+
+def test_quotes_that_are_left_bare_between_tabs_are_text():
+    rows = rows_for('id\ttext\n1\t"good\n2\tbad"\n3\t"film" good\n', "in.tsv")
+    assert [row.text for row in rows] == ['"good', 'bad"', '"film" good']
+    rows = rows_for('id\ttext\n1\t"good\nfilm"\n2\t"""bad"""\n', "in.tsv")
+    assert [row.text for row in rows] == ["good\nfilm", '"bad"']
+
+
+def test_messages_name_the_cause():
+    with pytest.raises(lb.LayerbookError, match=r"from a file named \.txt"):
+        rows_for("good film", "in.md")
+    with pytest.raises(lb.LayerbookError, match="has no tokenizer"):
+        rows_for("good film\nbad\n", "in.txt", SHARES.replace(tokenizer=None))
+    with pytest.raises(lb.LayerbookError, match="values for each token"):
+        rows_for(CSV, model=words(), output="out.npy")
+    with pytest.raises(lb.LayerbookError, match="--column; it has 1, 2"):
+        rows_for("1,good\n", header=False)
+
+
+def test_two_texts_in_a_tuple_are_not_taken_for_a_pair():
+    with pytest.raises(lb.LayerbookError, match="one pair of texts"):
+        SHARES.predict(("good", "film"))
+    assert len(SHARES.predict([("good", "film")])) == 1

@@ -68,6 +68,12 @@ class Intake:
         is_fixed = all(s is not None and all(isinstance(n, int) for n in s[1:]) for s in shapes)
         return sum(prod(shape[1:]) for shape in shapes) if is_fixed else None
 
+    def notes_on_images(self) -> list[str]:
+        """The defaults that stand in for what neither the model nor the settings state."""
+        scaled = "only scaled to 0-1" if self.steps.divisor == 255 else "left at 0-255"
+        unstated = f"the model states no preprocessing, so pixels are {scaled}"
+        return [*filter(None, [self.image_input.doubt, None if self.states_steps else unstated])]
+
     def wanted(self) -> list[tuple[str, tuple[str, ...]]]:
         """What to take from a folder: the first of these kinds of file that it has."""
         archives = ".npz files", (".npz",)
@@ -131,6 +137,8 @@ class Intake:
 
     def decode(self, file: IO[bytes], suffix: str = "") -> Picture | sounds.Sound:
         """By its content. The suffix only chooses the message for a file that is neither."""
+        if self.text:
+            raise FormatError("the model takes text, from a file named .txt, .csv or .tsv")
         start = file.read(12)
         file.seek(0)
         if sounds.is_sound(start) or suffix in sounds.SUFFIXES or (self.audio and start):
@@ -139,8 +147,6 @@ class Intake:
 
     def of_content(self, content: Any) -> Sample:
         """A picture, a sound, a text or a pair, a list of numbers, or a call's arrays by name."""
-        if isinstance(content, Picture | sounds.Sound) and self.text:
-            raise FormatError("the model takes text, from a .txt file or a table")
         if isinstance(content, Picture):
             return self.of_picture(content, self.steps)
         if isinstance(content, sounds.Sound):

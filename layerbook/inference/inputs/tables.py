@@ -19,6 +19,7 @@ MOST_CHARACTERS = 2**24  # in a line or a cell
 _DELIMITERS = "\t;|,"  # A comma comes last, since it may also be a decimal mark.
 _NO_DELIMITER = "\0"  # for a single column, in which Excel leaves other locales' delimiters bare
 _FIRST_ROWS = 30  # from which the delimiter and the header are found
+_WELL_QUOTED = re.compile(r'[^"]*|"(?:[^"]|"")*"')
 _UNDECODED = re.compile("[\udc80-\udcff\0]")
 
 
@@ -26,6 +27,7 @@ class Cells(NamedTuple):
     line: int
     """Where the row begins, from 1."""
     cells: list[str]
+    """Empty for a blank row."""
 
 
 def lines(path: str, encoding: str | None) -> Iterator[str]:
@@ -65,16 +67,21 @@ class Table:
     names: tuple[str, ...] = ()
     """Of the columns. Empty if there is no header."""
     has_title: bool = False
+    has_quoting: bool = True
 
     @classmethod
-    def open(cls, path: str, encoding: str | None, wanted: Sequence[str] = ()) -> Self:
+    def open(
+        cls, path: str, encoding: str | None, wanted: Sequence[str] = (), delimiter: str = ""
+    ) -> Self:
         """Split so that a row near the top has the wanted names, or else into even rows.
 
         The header is still among its rows: see `with_header`.
         """
+        if _has_bare_quotes(lines(path, encoding)):
+            return cls(path, encoding, "\t", has_quoting=False)._sampled(False)
         top = next(filled_lines(path, encoding), "")
         stated = re.fullmatch(r'"?sep=(.?)"?', top)  # as Excel reads it
-        delimiters = [stated[1] or "\t"] if stated else [*_DELIMITERS, _NO_DELIMITER]
+        delimiters = [stated[1] or "\t"] if stated else delimiter or _DELIMITERS + _NO_DELIMITER
         readings = [cls(path, encoding, each)._sampled(bool(stated)) for each in delimiters]
         if named := [found for each in readings if wanted and (found := each._headed_by(wanted))]:
             return max(reversed(named), key=lambda table: len(table.first[0].cells))
@@ -91,7 +98,12 @@ class Table:
         return max((i + 1 for cells in rows for i, cell in enumerate(cells) if cell), default=0)
 
     def column(self, name: str) -> int:
-        """Its position. Letter case and spacing count only if they tell two columns apart."""
+        """Its position. Letter case and spacing count only if they tell two columns apart.
+
+        Without a header, the columns' names are their numbers, from 1.
+        """
+        if not self.names:
+            return replace(self, names=self._numbers()).column(name)
         alike = [i for i, own in enumerate(self.names) if plain(own) == plain(name)]
         found = [i for i in alike if self.names[i] == name] or alike
         if len(found) == 1:
@@ -102,25 +114,36 @@ class Table:
         raise FormatError(f"there is no column {name:.80}{hint}")
 
     def listed(self) -> str:
-        return listing([f"{name:.40}" for name in self.names if name], 12)
+        return listing([f"{name:.40}" for name in self.names or self._numbers() if name], 12)
+
+    def _numbers(self) -> tuple[str, ...]:
+        return tuple(str(i + 1) for i in range(max(self.width, 1)))
 
     def rows(self) -> Iterator[Cells]:
-        """Those that are not blank, each with a cell for every column."""
+        """Each that is not blank has a cell for every column."""
         start, width = self.first[0].line if self.first else None, self.width
         for row in self._rows(strict=True) if start else ():
             if start and row.line >= start:
-                row.cells.extend([""] * (width - len(row.cells)))
+                row.cells.extend([""] * (width - len(row.cells)) if row.cells else ())
                 yield row
 
     def _rows(self, strict: bool) -> Iterator[Cells]:
         csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
-        text = lines(self.path, self.encoding)
-        reader = csv.reader(text, delimiter=self.delimiter, skipinitialspace=True, strict=strict)
+        last = ""
+        reader = csv.reader(
+            (last := text for text in lines(self.path, self.encoding)),
+            delimiter=self.delimiter,
+            quoting=csv.QUOTE_MINIMAL if self.has_quoting else csv.QUOTE_NONE,
+            skipinitialspace=True,
+            strict=strict,
+        )
         line = 1
         try:
             for row in reader:
-                if any(cells := [cell.strip() for cell in row]):
-                    yield Cells(line, cells)
+                cells = [cell.strip() for cell in row]
+                # In a single column, this is how writers tell a missing value from a blank row.
+                is_missing = strict and last.strip() == '""'
+                yield Cells(line, cells if any(cells) or is_missing else [])
                 line = reader.line_num + 1
         except csv.Error as error:
             raise FormatError(
@@ -128,7 +151,8 @@ class Table:
             ) from None
 
     def _sampled(self, skip_one: bool) -> Self:
-        return replace(self, first=tuple(islice(self._rows(strict=False), skip_one, _FIRST_ROWS)))
+        filled = (row for row in self._rows(strict=False) if row.cells)
+        return replace(self, first=tuple(islice(filled, skip_one, _FIRST_ROWS)))
 
     def _headed_by(self, wanted: Sequence[str]) -> Self | None:
         """From the row that has these names, if only a title's narrower rows come before it."""
@@ -156,6 +180,20 @@ class Table:
         # What looks like a title may be the start of a single column, with a comma further down.
         is_doubtful = self.has_title and (share < 0.9 or len(widths) < 2)
         return 0.4 if is_doubtful else share
+
+
+def _has_bare_quotes(text: Iterator[str]) -> bool:
+    """Whether each line is a row of as many tabs, and a quote stands where quoting leaves none.
+
+    Many programs write tabs with no quoting, and a quote would then swallow the rows below it.
+    """
+    tabs, is_bare = 0, False
+    for line in (line for line in text if not line.isspace()):
+        if not (tabs := tabs or line.count("\t")) or line.count("\t") != tabs:
+            return False
+        if not is_bare and '"' in line:
+            is_bare = not all(_WELL_QUOTED.fullmatch(cell.strip()) for cell in line.split("\t"))
+    return is_bare
 
 
 def plain(name: str) -> str:

@@ -25,6 +25,8 @@ class Outputs(NamedTuple):
     labels: tuple[str, ...] | None
     top_k: int | None
     steps: Preprocessing
+    are_chosen: bool
+    """Whether the task or the settings name these outputs."""
 
     def position(self, name: str) -> int:
         if name not in self.names:

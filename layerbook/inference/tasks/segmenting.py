@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from PIL import Image
 
-from layerbook.errors import FormatError
+from layerbook.errors import FormatError, ShapeError
 from layerbook.inference.images import Geometry
 from layerbook.inference.images.drawing import PALETTE
 from layerbook.inference.rows import Row
@@ -27,6 +27,11 @@ class Segmenter(MapDecoder):
         self.labels, self._has_indices = outputs.labels, not is_float(outputs.values[0].dtype)
         if self._bands > 1:
             check_label_count(self.labels, self._bands)
+        elif not self._has_indices and len(self.labels or ()) > 2:
+            raise ShapeError(
+                f"Segment needs a score for each label at each pixel, got {outputs.described()}; "
+                "a detector's masks for each object are not decoded"
+            )
         self._level = task.threshold
         if self._bands == 1 and self.scores not in ("Probabilities", "Values"):
             with np.errstate(divide="ignore"):

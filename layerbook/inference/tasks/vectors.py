@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from layerbook.errors import FormatError, ShapeError
+from layerbook.errors import FormatError, LayerbookError, ShapeError
 from layerbook.inference.rows import Layout, Row
 from layerbook.inference.samples import Sample
 from layerbook.inference.tasks.decoder import Decoder, Outputs
 from layerbook.layers import tasks
+from layerbook.layers.ending import Meaning
 from layerbook.ops.graph import DOUBLE, FLOAT, Array
 
 
@@ -33,6 +34,12 @@ class Embedder(Decoder):
     def __init__(self, task: tasks.Embed, outputs: Outputs) -> None:
         super().__init__(task, outputs)
         self._task, y = task, self._first(outputs)
+        is_head = outputs.labels or Meaning.of(outputs.trace).scores or "logits" in outputs.names[0]
+        if is_head and not outputs.are_chosen:
+            raise LayerbookError(
+                "this model's output scores classes or words, and is no embedding; name an earlier "
+                "layer with --features, which `layerbook show` helps to choose"
+            )
         features = self._places(np.broadcast_to(0, y.shape[1:])).shape[1]
         self.layout = Layout(("values",), 0, (features,), np.result_type(y.dtype, FLOAT))
         if y.ndim > 2 and "pooling" not in task.model_fields_set:
