@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from layerbook import Layer, ops
+from layerbook import Layer, Trainer, ops
 from layerbook import layers as L
 from layerbook.engines.gpu.scan import Repeat
 from layerbook.ops.graph import constant
@@ -11,7 +11,7 @@ from layerbook.ops.types import BOOL, INT64
 from layerbook.program import Call
 from tests.cases.case import Case, Fixed
 from tests.cases.indexing import top_k
-from tests.helpers.checks import assert_engines_agree
+from tests.helpers.checks import TOLERANCE, assert_close, assert_engines_agree
 
 DTYPES = {"Double": np.float64, "Float": np.float32, "Half": np.float16}
 IMAGES = (2, 3, 5, 6)
@@ -117,3 +117,30 @@ def small_network():
         L.BandReducerLayer(mode="Avg"),
     ]
     return Case(L.PipelineNetwork(layers=layers), (2, 3, 6, 8)).layer
+
+
+BATCH = np.random.default_rng(0).normal(size=(4, 2, 4, 4)).astype(np.float32), np.arange(4) % 3
+
+
+def trainer(device, precision="Float"):
+    """With every part of an update: Adam's moments, clipping, decay and running statistics."""
+    layers = [
+        L.ConvolutionLayer(bands=2, window=3, padding=1, bias=False),
+        L.BatchNormalizationLayer(),
+        L.PoolingLayer(),
+        L.DropoutLayer(),
+        L.FullyConnectedLayer(outputs=3),
+    ]
+    model = Case(L.PipelineNetwork(layers=layers, precision=precision), BATCH[0].shape).layer
+    return Trainer(model, learning_rate=0.02, weight_decay=0.1, clip_norm=0.5, device=device)
+
+
+def assert_trains_alike(device, precision="Float"):
+    ours, expected = trainer(device, precision), trainer("reference", precision)
+    tolerance = TOLERANCE[np.dtype(DTYPES[precision]).name]
+    for _ in range(2):
+        np.testing.assert_allclose(ours.step(*BATCH), expected.step(*BATCH), tolerance)
+    weights = ours.weights()
+    for key, values in expected.weights().items():
+        assert_close(weights[key], values, tolerance)
+    return ours

@@ -71,7 +71,6 @@ class GpuPlan:
         self._engine, self._graph = engine, graph
         self._saved = forward._graph.saved if forward else ()
         self._stored = forward.schedule.results[len(forward._graph.outputs) :] if forward else []
-        self._is_state = graph.learns and forward is not None  # its outputs stay on the device
         self.schedule: Schedule = self._scheduled(engine.library)
 
     def _scheduled(self, library: Library | None) -> "Schedule":
@@ -84,7 +83,7 @@ class GpuPlan:
             planner = Planner(graph, layouts, library, longest)
             needed = max((step.parameter_bytes for step in planner.steps), default=0)
             if needed <= engine.runtime.most_parameter_bytes:
-                return Schedule(engine, planner, len(graph.outputs), self._is_state)
+                return Schedule(engine, planner, len(graph.outputs), self._graph.learns)
         raise DeviceError(
             f"a kernel needs {needed} bytes of parameters, and {engine.name} allows "
             f"{engine.runtime.most_parameter_bytes}; use arrays with fewer axes"
@@ -109,6 +108,15 @@ class GpuPlan:
         return "\n".join(filter(None, [self._engine.note, *rows]))
 
     def __call__(self, arrays: Sequence[Any]) -> list[Any]:
+        # For cuDNN's max gradients a schedule saves more arrays than its graph does. Callers count
+        # on one for each value, so the last of those is then a tuple of the rest.
+        results = self._run([x for each in arrays for x in _as_tuple(each)])
+        count = len(self._graph.results)
+        if len(results) > count:
+            results[count - 1 :] = [tuple(results[count - 1 :])]
+        return results
+
+    def _run(self, arrays: Sequence[Any]) -> list[Any]:
         schedule, library = self.schedule, self._engine.library
         try:
             return schedule(arrays)
@@ -195,6 +203,10 @@ class Schedule:
 
     def _in_arena(self) -> dict[Block, tuple[Any, int]]:
         return {block: (self._engine.arena, block.offset) for block in self._temporary}
+
+
+def _as_tuple(arrays: Any) -> tuple[Any, ...]:
+    return arrays if type(arrays) is tuple else (arrays,)
 
 
 def _is_fixed(step: Command) -> bool:

@@ -39,6 +39,9 @@ class DeviceArray:
     def astype(self, dtype: DType, copy: bool) -> Any:
         return self if dtype == self.dtype else np.asarray(self, dtype)
 
+    def item(self) -> Any:
+        return np.asarray(self).item()
+
 
 class OpenCl(Runtime):
     returns_numpy = True

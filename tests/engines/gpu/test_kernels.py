@@ -22,14 +22,17 @@ from tests.cases import CASES, functions, general
 from tests.cases.case import Case, Fixed
 from tests.helpers.checks import assert_close
 from tests.helpers.gpu_samples import (
+    BATCH,
     DTYPES,
     PADDED_MAX,
     SAMPLES,
     VECTOR_SAMPLES,
+    assert_trains_alike,
     channels_last,
     check,
     launches,
     plans,
+    trainer,
 )
 from tests.helpers.wheels import wheel
 
@@ -82,6 +85,11 @@ def test_a_loop_takes_vectors_only_if_each_step_is_aligned(
     assert oclgrind.findings() == ""
     (loop,) = (step for step in plans(run, *inputs)[0].steps if step.name.startswith("scan"))
     assert any(step.source.startswith("#define LANES") for step in loop.body) == is_aligned
+
+
+def test_no_kernel_of_a_training_step_races_or_strays(oclgrind):
+    assert_trains_alike(oclgrind.name, "Half")
+    assert oclgrind.findings() == ""
 
 
 def in_other_precisions():
@@ -198,6 +206,13 @@ def test_nvrtc_compiles_every_kernel(opencl, nvrtc, precision, architecture):
 def test_nvrtc_compiles_the_kernels_of_every_case(opencl, nvrtc):
     texts = sources(CASES, "Float")
     assert assert_compiles(nvrtc, together(texts), "compute_90").count(".entry run") == len(texts)
+
+
+def test_nvrtc_compiles_the_kernels_of_a_training_step(opencl, nvrtc, monkeypatch):
+    texts, kernel = set(), opencl.kernel
+    monkeypatch.setattr(opencl, "kernel", lambda text: texts.add(text) or kernel(text))
+    trainer("opencl").step(*BATCH)
+    assert assert_compiles(nvrtc, together(texts), "compute_90").count(".entry run") > 10
 
 
 @pytest.mark.parametrize("precision", ["Float", "Half"])
