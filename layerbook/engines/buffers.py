@@ -173,13 +173,13 @@ def merged(loops: Iterable[Loop]) -> list[Loop]:
     return result
 
 
-def arrange(blocks: Iterable[Block]) -> int:
+def arrange(blocks: Iterable[Block], alignment: int = ALIGNMENT) -> int:
     """Assign offsets so that blocks that are live together never overlap. Returns the size."""
     live: list[tuple[int, int, int]] = []  # (start, stop, last step), sorted by start
     total = 0
     for block in sorted(blocks, key=lambda block: (block.first, -block.size)):
         live = [entry for entry in live if entry[2] >= block.first]
-        size, block.offset = round_up(block.size, ALIGNMENT), 0
+        size, block.offset = round_up(block.size, alignment), 0
         for start, stop, _ in live:  # first fit: low addresses are likeliest to be cached
             if start - block.offset >= size:
                 break

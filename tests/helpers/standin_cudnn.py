@@ -140,6 +140,7 @@ class Libraries:
         assert (y.shape,) == sizes and axes == rank - 2 and x.address != y.address
         assert mode == 1 and TYPES[computed] == np.result_type(x.dtype, np.float32)
         assert size == self.workspace * algorithm and (not size or self.cupy.holds(workspace, size))
+        assert not size or workspace % 256 == 0, "cuBLASLt, which cuDNN may call, needs this"
         (groups,) = self._read("cudnnGetConvolutionGroupCount", convolution, "i")
         (math,) = self._read("cudnnGetConvolutionMathType", convolution, "i")
         table = positions(x.shape, y.shape, w.shape[2:], *settings)

@@ -12,11 +12,10 @@ import re
 import threading
 import weakref
 from functools import partial
+from math import prod
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
-
-from layerbook.engines.buffers import aligned_empty
 
 
 class CUDARuntimeError(RuntimeError):
@@ -300,11 +299,12 @@ class CuPy(ModuleType):
 
     def empty(self, shape, dtype):
         assert get_current_stream().captured is None
-        cells = aligned_empty((shape,) if isinstance(shape, int) else shape, np.dtype(dtype))
-        if cells.nbytes > min(self.largest_allocation, self.memory - self.used()):
-            raise OutOfMemoryError(f"Out of memory allocating {cells.nbytes:,} bytes")
-        cells.reshape(-1).view("uint8")[:] = 255  # NaN, in every float type
-        return Array(self, cells)
+        size = prod(shape) * np.dtype(dtype).itemsize
+        if size > min(self.largest_allocation, self.memory - self.used()):
+            raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes")
+        memory = np.full(size + 256, 255, "uint8")  # NaN, in every float type
+        start = -memory.ctypes.data % 256  # as cudaMalloc aligns it
+        return Array(self, memory[start : start + size].view(dtype).reshape(shape))
 
     def asarray(self, x, order=None, blocking=False):
         self.uploads += 1

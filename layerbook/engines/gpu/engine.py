@@ -23,6 +23,9 @@ from layerbook.ops.fusion import LONGEST
 from layerbook.ops.graph import Graph
 
 _BYTE = np.dtype("uint8")
+# That of cudaMalloc, and so of the arrays on which a cuDNN call was verified. cuBLASLt, which cuDNN
+# may call, needs it of a workspace.
+_ALIGNMENT = 256
 _WORTH_CAPTURING = 3  # the fewest consecutive commands to capture as a CUDA graph
 
 
@@ -153,7 +156,7 @@ class Schedule:
                 block.first, block.last = block.first if block in blocks else i, i
                 blocks[block] = None
         self._temporary = [block for block in blocks if block.base == ARENA]
-        self._size = arrange(self._temporary)
+        self._size = arrange(self._temporary, _ALIGNMENT)
         resident = engine.runtime.resident
         self._constants = {b: resident(b.owner) for b in blocks if b.base == ABSOLUTE}
         self._segments = [(fixed, list(steps)) for fixed, steps in groupby(self.steps, _is_fixed)]
