@@ -127,6 +127,17 @@ class Backward(NamedTuple):
         return self.prepared.adopted(given, outputs)
 
 
+class _Settings(NamedTuple):
+    """The arguments of `compile`, in order."""
+
+    device: str | None
+    threads: int | None
+    precision: str | None
+    outputs: Sequence[str] | None
+    cudnn: str | None
+    tf32: bool | None
+
+
 class CompiledLayer:
     """A layer on a device. Safe to call from many threads at once, and after a fork."""
 
@@ -141,7 +152,7 @@ class CompiledLayer:
         tf32: bool | None = None,
     ) -> None:
         self.layer = layer
-        self._settings = device, threads, precision, outputs, cudnn, tf32
+        self._settings = _Settings(device, threads, precision, outputs, cudnn, tf32)
         self._engines = devices.engines(
             device, int(threads) if isinstance(threads, np.integer) else threads, cudnn, tf32
         )
@@ -209,8 +220,8 @@ class CompiledLayer:
 
     def like(self, layer: Layer, outputs: Sequence[str]) -> "CompiledLayer":
         """Another layer with these settings, and with other outputs if any are named."""
-        *first, own = self._settings[:4]
-        return CompiledLayer(layer, *first, outputs or own, *self._settings[4:])  # type: ignore[arg-type,call-arg]
+        settings = self._settings._replace(outputs=outputs) if outputs else self._settings
+        return CompiledLayer(layer, *settings)
 
     def vjp(
         self,

@@ -1,5 +1,6 @@
 """The engine on CUDA. Tests that take `cupy` run on the stand-in, and again on any GPU."""
 
+import inspect
 import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -286,6 +287,16 @@ def test_arguments_outweigh_the_environment_and_survive_pickling(standin, monkey
     for tf32, math in (None, 1), (False, 3):
         run = pickle.loads(pickle.dumps(CONVOLUTION.compile("auto", cudnn="always", tf32=tf32)))
         assert PLAIN in step_names(run, IMAGES) and standin.cudnn.calls[-1].math == math
+
+
+def test_like_carries_every_argument_of_compile(standin):
+    given = {"device": "cuda:1", "threads": 1, "precision": "Half", "outputs": ["a"]}
+    given |= {"cudnn": "always", "tf32": True}
+    assert ["self", *given] == [*inspect.signature(lb.Layer.compile).parameters]
+    network = L.PipelineNetwork(layers=[CONVOLUTION.replace(name="a"), L.PoolingLayer(name="b")])
+    run = network.compile(**given)
+    assert run.like(network, [])._settings._asdict() == given
+    assert run.like(network, ["b"])._settings._asdict() == given | {"outputs": ["b"]}
 
 
 def test_settings_that_are_refused(standin, monkeypatch):
