@@ -5,6 +5,8 @@ import logging
 import os
 import re
 import shlex
+import subprocess
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,18 +37,20 @@ def replace_model(
             spare = packed_name(path.stem, source.sha256[16:])
             text, companions[spare], name = _renamed(text, name, spare), companions.pop(name), spare
         new = {each for each in companions if not path.with_name(each).exists()}
-        is_watched = in_git and path.exists()
+        is_replaced = path.exists()
         disk.commit(path, text, companions)
         if outdated and outdated.file != name and _is_ours_alone(outdated, path, in_git):
             unwanted = outdated.file
             if in_git and name in new:
                 disk.commit(path, _renamed(text, name, unwanted), {unwanted: companions[name]})
+                companions[unwanted] = companions.pop(name)
                 new, unwanted = new - {name}, name
             with suppress(OSError):  # the save has succeeded
                 path.with_name(unwanted).unlink()
-    for each in sorted(new) if is_watched else ():
+    to_add = _untracked(path, companions) if in_git and companions else []
+    for each in sorted(new if is_replaced else ()) if to_add is None else to_add:
         logging.getLogger("layerbook").warning(
-            "%s now needs a new file; before you commit, run: git add %s",
+            "%s needs a file that git does not have; before you commit, run: git add %s",
             printable(path.name),
             printable(shlex.quote(str(path.with_name(each)))),
         )
@@ -54,6 +58,23 @@ def replace_model(
 
 def _is_in_git(path: Path) -> bool:
     return any(os.path.exists(folder / ".git") for folder in Path(os.path.realpath(path)).parents)
+
+
+def _untracked(path: Path, companions: Collection[str]) -> list[str] | None:
+    """The files that a commit of this model would leave behind. None if git cannot be asked.
+
+    Git is asked because a file may be left from an earlier save, and still not have been added.
+    """
+    # A repository's fsmonitor is a program of its choice, which a save should not start.
+    words = ["git", "--literal-pathspecs", "-c", "core.fsmonitor=false", "ls-files", "-ztco"]
+    words += ["--exclude-standard", "--", path.name, *companions]
+    try:
+        found = subprocess.run(words, cwd=path.parent, capture_output=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    states = {entry[2:]: entry[0] for entry in os.fsdecode(found).split("\0") if entry}
+    is_tracked = states.get(path.name, "?") != "?"
+    return [name for name in companions if is_tracked and states.get(name) == "?"]
 
 
 def _renamed(text: bytes, name: str, other: str) -> bytes:

@@ -325,3 +325,12 @@ def test_a_model_under_git_survives_retraining(tmp_path, caplog):
         assert lb.load(saved(folder, model(seed))) == model(seed)
         assert lb.load(folder / "copy.json") == model(1)
         assert caplog.text.strip().endswith(f"git add {weights_of(path)}")
+        caplog.clear()  # and is told again, until it has been added
+
+    git(folder, "add", "."), path.unlink()
+    saved(folder, model(3))
+    assert caplog.text.strip().endswith(f"git add {weights_of(path)}")
+    caplog.clear()
+    for seed in 1, 2:  # a model that git does not track is none of its business
+        lb.save(model(seed), folder / "draft.json")
+    assert not caplog.text
