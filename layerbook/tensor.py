@@ -65,6 +65,8 @@ class Tensor(NDArrayOperatorsMixin):
         return np.array(self._array, dtype, copy=copy)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if method == "at" and inputs[0] is self:  # NumPy's own ignores that an array is read-only
+            self[inputs[1]] = inputs[2:]
         if "out" in options:
             options["out"] = tuple(map(_unwrapped, options["out"]))
         return getattr(ufunc, method)(*map(_unwrapped, inputs), **options)
@@ -86,12 +88,18 @@ class Tensor(NDArrayOperatorsMixin):
     def __iter__(self) -> Iterator[Any]:
         return iter(self._array)
 
+    def __contains__(self, number: Any) -> bool:
+        return number in self._array
+
     def __bool__(self) -> bool:
         """True whatever it holds, so that `if layer.bias` asks whether there is one."""
         return True
 
     def __float__(self) -> float:
         return float(self._array)
+
+    def __int__(self) -> int:
+        return int(self._array)
 
     def __ne__(self, other: object) -> Any:
         equal = self.__eq__(other)

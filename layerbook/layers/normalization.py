@@ -11,6 +11,7 @@ from layerbook.layers.fields import Axes, Count, OptionalWeight, Weight
 from layerbook.layers.lowering import Scope
 from layerbook.ops import Value, normalization
 from layerbook.ops.movement import axes_of, axis_of
+from layerbook.tensor import Tensor
 
 Epsilon: TypeAlias = Annotated[float, Field(ge=0)]
 _AFFINE = "weight", "bias"
@@ -53,6 +54,14 @@ class BatchNormalizationLayer(_Normalizing):
     bias: Weight = None
     running_mean: Weight = None
     running_var: Weight = None
+
+    def stated_shapes(self) -> dict[str, tuple[int | None, ...]]:
+        held = {
+            name: x for name in self.weight_fields() if isinstance(x := getattr(self, name), Tensor)
+        }
+        # All have one value for each band, so the odd one out is wrong.
+        lengths = [x.shape[:1] for x in held.values()]
+        return dict.fromkeys(held, max(lengths, key=lengths.count, default=()))
 
     def lower(self, scope: Scope, x: Value) -> Value:
         bands = (x.shape[axis_of(x, 1)],)

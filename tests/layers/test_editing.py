@@ -152,7 +152,16 @@ def test_weights_are_read_only_arrays():
         weight *= 2
     with pytest.raises(ValueError, match="read-only"):
         weight[0] = 0
-    assert MODEL.with_parameters({"fc.weight": weight * 1}) == MODEL
+    with pytest.raises(ValueError, match="read-only"):
+        np.add.at(weight, 0, 1)
+    assert array[1, 1] in weight and 99 not in weight and int(lb.Tensor(3)) == 3
+    assert MODEL.with_parameters({"fc.weight": array}) == MODEL
+
+
+def test_a_batch_normalisation_refuses_a_weight_of_another_length():
+    norm = L.BatchNormalizationLayer().initialized(input_shape=(4,))
+    with pytest.raises(lb.ShapeError, match=r"weight has shape \(3,\), but .*\(4\)"):
+        norm.replace(weight=np.ones(3))
 
 
 @pytest.mark.parametrize(
