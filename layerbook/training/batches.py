@@ -110,6 +110,11 @@ class Samples:
         for chosen in np.array_split(order, self.steps or 1)[skip:]:
             yield self.data.mapped(lambda x: x[chosen])  # noqa: B023
 
+    def first(self) -> Batch:
+        """The first batch as it is without shuffling, which uses up no order."""
+        size = -(-self.data.size // (self.steps or 1))
+        return self.data.mapped(lambda x: x[:size])
+
     def digest(self) -> str:
         return digest_of([*self.data.inputs, *self.data.target_arrays])
 
@@ -132,6 +137,10 @@ class Stream:
 
     def epoch(self, number: int, skip: int = 0) -> Iterator[Batch]:
         items = self.batches if isinstance(self.batches, Iterable) else self.batches(number)
+        if not isinstance(items, Iterable):
+            raise LayerbookError(
+                f"{self.what} needs its function to give batches, and it gave {items!r:.40}"
+            )
         before = (number - 1) * (self._most or 0) - self._taken if self.runs_once else 0
         seen = 0
         for seen, item in enumerate(islice(items, before, self._most and before + self._most), 1):

@@ -1,7 +1,8 @@
 """`fit`: a user's data and settings, made into a run."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from copy import deepcopy
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -11,7 +12,7 @@ from layerbook.layers.fields import Count, Record
 from layerbook.layers.problems import validated
 from layerbook.training.batches import Samples, Source, Stream, as_batch
 from layerbook.training.history import Epoch
-from layerbook.training.loop import Run
+from layerbook.training.loop import Run, of_validation
 from layerbook.training.optimizers import Optimizer, Schedule
 from layerbook.training.trainer import Model, Trainer, require_layer
 
@@ -85,6 +86,8 @@ def fit(
         raise LayerbookError(
             f"history needs a list to fill, as lb.History() is; got {history!r:.40}"
         )
+    if not (on_epoch is None or callable(on_epoch)):
+        raise LayerbookError(f"on_epoch needs a function, got {on_epoch!r:.40}")
     data, epochs = _training_data(model, inputs, targets, settings)
     names = {*Optimizer.model_fields, "loss", "loss_weights", "device", "threads"} - {"steps"}
     steps = epochs * data.steps if data.steps else None
@@ -93,7 +96,9 @@ def fit(
     if isinstance(data, Samples):  # all the targets have their say in the choice of the loss
         trainer.begin(data.data, settings.batch_size)
         if isinstance(held_out, Samples):
-            trainer.check(held_out.data, "validation")
+            with of_validation():  # now, or a mistake would cost the first epoch
+                trainer.check(held_out.data)
+                trainer.score(held_out.first())
     run = Run(trainer, data, held_out, epochs, settings.patience, keeps_best)
     if checkpoint is not None:
         order = settings.model_dump(include={"batch_size", "steps_per_epoch", "shuffle"})
@@ -126,9 +131,10 @@ def _validation_data(model: Any, given: Any, settings: _Settings) -> Source | No
         return None
     is_pair = isinstance(given, tuple | list) and len(given) == 2
     if is_pair and (isinstance(given, tuple) or hasattr(given[0], "shape")):
-        try:
+        with of_validation():
             return Samples(as_batch(model, *given), settings.batch_size, None)
-        except LayerbookError as error:
-            raise type(error)(f"validation: {error}") from None
-    # An iterator could be read for only one epoch, so its batches are kept.
-    return Stream(model, list(given) if hasattr(given, "__next__") else given, None, "validation")
+    if isinstance(given, Iterator):
+        # It could be read for only one epoch, so its batches are kept: as copies, since a
+        # generator may fill the same arrays each time.
+        given = [*map(deepcopy, given)]
+    return Stream(model, given, None, "validation")

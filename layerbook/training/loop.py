@@ -117,10 +117,20 @@ class Run(Generic[Model]):
     def _validated(self, data: Source, number: int) -> Score:
         loss, right, samples, accuracy = 0.0, 0.0, 0, None
         for batch in data.epoch(number):
-            mean, accuracy = self.trainer.score(batch)
+            with of_validation():
+                mean, accuracy = self.trainer.score(batch)
             loss, right = loss + mean * batch.size, right + (accuracy or 0) * batch.size
             samples += batch.size
         return Score(loss / samples, None if accuracy is None else right / samples)
+
+
+@contextmanager
+def of_validation() -> Iterator[None]:
+    """Says which data an error is about."""
+    try:
+        yield
+    except LayerbookError as error:
+        raise type(error)(f"validation: {error}") from None
 
 
 @contextmanager

@@ -51,6 +51,8 @@ class Optimizer(Record):
         share: Any = 1.0
         if function:
             share = function(done)
+            if getattr(share, "shape", None) == ():  # as np.where gives
+                share = share.item()
             if not (isinstance(share, Real) and isfinite(share) and float(share) >= 0):
                 raise LayerbookError(
                     f"schedule must give a number from 0 up, and gave {share!r:.40} for step {done}"

@@ -168,13 +168,10 @@ class Trainer(Generic[Model]):
         order = self._orders.get(weight_key(key))
         return to_host(array).transpose(restoring(order)) if order else to_host(array)
 
-    def check(self, batch: Batch, what: str) -> None:
+    def check(self, batch: Batch) -> None:
         """Raise now if these targets would be refused later."""
         assert self._losses is not None
-        try:
-            self._losses.targets(batch)
-        except LayerbookError as error:
-            raise LayerbookError(f"{what}: {error}") from None
+        self._losses.targets(batch)
 
     def _forward(self, batch: Batch, learns: bool) -> tuple[Prepared, list[Array], list[Any]]:
         if self._losses is None:

@@ -241,3 +241,26 @@ def test_a_task_that_training_contradicts_is_restated():
     model = small().replace(task="Classify")
     assert lb.fit(model, X, X[:, :3], epochs=1, **ON).task == lb.tasks.Values()
     assert lb.fit(model, X, X[:, :3] > 2, epochs=1, **ON).task == lb.tasks.MultiLabel()
+
+
+def test_a_generator_of_validation_batches_may_reuse_its_arrays():
+    def refilled():
+        x, y = np.empty_like(X[:8]), np.empty_like(CLASSES[:8])
+        for x[:], y[:] in BATCHES:
+            yield x, y
+
+    found, expected = lb.History(), lb.History()
+    lb.fit(small(), BATCHES, epochs=2, validation=refilled(), history=found, **ON)
+    lb.fit(small(), BATCHES, epochs=2, validation=BATCHES, history=expected, **ON)
+    assert found == expected
+
+
+def test_validation_samples_of_the_wrong_shape_are_refused_before_any_step(monkeypatch):
+    monkeypatch.delattr(lb.Trainer, "learn")
+    with pytest.raises(lb.ShapeError, match=r"^validation: "):
+        lb.fit(small(), X, CLASSES, validation=(X[:, :3], CLASSES), **ON)
+
+
+def test_a_schedule_may_give_an_array_of_one_number():
+    trainer = lb.Trainer(small(), learning_rate=1, schedule=lambda n: np.where(n < 2, 1, 0.5))
+    assert [trainer.rate_at(n) for n in (1, 2)] == [1, 0.5]
