@@ -1,6 +1,7 @@
 """Taking a model's last layer off, and putting on a new one for other classes."""
 
 from collections.abc import Iterable, Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +33,8 @@ class Backbone(NamedTuple):
     """It gives a sample's features, in any shape."""
     head: str
     """The path for the new head, which is the old one's if there was one."""
-    replaces: bool
+    size: int
+    """The number of a sample's features."""
 
 
 def backbone_of(model: L.Layer, sample: Shape, features: str | None, is_nhwc: bool) -> Backbone:
@@ -59,7 +61,8 @@ def backbone_of(model: L.Layer, sample: Shape, features: str | None, is_nhwc: bo
     pooling = None if flattens else _pooling(trace.outputs[0], task, is_nhwc)
     network = appended(network, [pooling.replace(name=unused(network, "pool"))] if pooling else [])
     name = head if head and not head.isdecimal() else "classifier"
-    return Backbone(network, unused(network, name), head is not None)
+    size = prod(_lowered(network, sample).outputs[0].shape[1:])
+    return Backbone(network, unused(network, name), size)
 
 
 def _lowered(model: L.Layer, sample: Shape) -> Trace:
@@ -131,6 +134,10 @@ class Scaling(NamedTuple):
 
     mean: Array
     spread: float
+
+    @classmethod
+    def none(cls, features: int) -> "Scaling":
+        return cls(np.zeros(features), 1.0)
 
     @classmethod
     def of(cls, features: Iterable[Array]) -> "Scaling":

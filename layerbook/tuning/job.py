@@ -6,10 +6,12 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
+from layerbook import devices
 from layerbook import layers as L
 from layerbook.engines.cores import cores, within_quota
 from layerbook.errors import LayerbookError, listing, suggestion
@@ -71,6 +73,8 @@ class Tuning:
             raise LayerbookError("epochs and whole_epochs are both 0, so nothing would be trained")
         if config.patience and not config.validation:
             raise LayerbookError("patience needs photos that are held out, and validation is 0")
+        if config.whole_learning_rate and not config.whole_epochs:
+            raise LayerbookError("whole_learning_rate is for whole_epochs, and there are none")
         _check_outputs(config)
         self.classes = _classes(config.folder)
         self.labels = tuple(self.classes)
@@ -80,7 +84,13 @@ class Tuning:
         steps = self.form.steps
         sample = steps.sample_shape(*steps.size or ())
         backbone = heads.backbone_of(self.source, sample, config.features, steps.layout == "NHWC")
-        self.is_untrained = bool(Tree(backbone.model).missing())
+        tree = Tree(backbone.model)
+        missing = tree.missing()
+        self.is_untrained = bool(missing) and not tree.tensors()
+        # Layers that lack weights among others that have them are as new as the head.
+        holders = dict.fromkeys(tree.holders[key] for key in missing)
+        self.blank = [path for path in holders if path not in tree.frozen]
+        self.has_frozen = not tree.frozen.isdisjoint(tree.holders.values())
         self.backbone = backbone._replace(model=backbone.model.initialized(config.seed, sample))
 
     def _validation_classes(self) -> dict[str, list[Input]]:
@@ -95,10 +105,14 @@ class Tuning:
     def run(self, say: Callable[[str], object], shows_bar: bool) -> L.Layer:
         """Train, and write what was asked for. `say` is given each line of the job's report."""
         config, backbone = self.config, self.backbone
+        devices.engines(config.device, config.threads)  # a wrong one shows before photos are read
         if config.checkpoint:
             checkpoints.file_in(config.checkpoint)
-        for note in self.notes:
-            logging.getLogger("layerbook").warning(note)
+        notes = [*photos.passed_over(config.folder, self.classes)]
+        if isinstance(config.validation, str):
+            notes += photos.passed_over(config.validation, self.others)
+        for note in *notes, *self.notes:
+            _warn(note)
         threads = min(config.threads or within_quota(cores()), _MOST_DECODERS)
         reader = photos.Reader(self.form, config.max_pixels, threads)
         learnt, held = self._split(reader, shows_bar)
@@ -108,16 +122,16 @@ class Tuning:
         )
         data = Batches(reader, learnt, config.batch_size, config.seed, config.flip, config.crop)
         validation = Batches(reader, held, config.batch_size) if held else None
-        features = backbone.model.compile(config.device, config.threads)
-        spread = Batches(reader, learnt, 1, config.seed).epoch(0)
-        scaling = heads.Scaling.of(features(*b.inputs) for b in islice(spread, _SCALING_PHOTOS))
-        del features, spread
+        scaling = self._scaling(Batches(reader, learnt, 1, config.seed))
         model: L.Layer = scaling.with_head(backbone, len(self.labels))
+        if config.output:
+            _check_saving(scaling.folded(backbone, model), config.output)
+        patience = config.patience if held else None
         for stage, epochs, rate in self._stages():
-            what = _STAGES[stage].format(head=printable(backbone.head))
+            what = _STAGES[stage].format(head=printable(listing([*self.blank, backbone.head])))
             say(f"training {what}, at a learning rate of {rate:g}")
             trainer = self._trainer(self._prepared(model, stage), epochs * (data.steps or 1), rate)
-            run = Run(trainer, data, validation, epochs, config.patience, keeps_best=bool(held))
+            run = Run(trainer, data, validation, epochs, patience, keeps_best=bool(held))
             model = self._better(model, stage, run, say, shows_bar)
         trained = self._described(scaling.folded(backbone, model), len(learnt), len(held))
         say(f"kept {self.best}")
@@ -129,7 +143,7 @@ class Tuning:
 
     def _split(self, reader: photos.Reader, shows_bar: bool) -> tuple[list[Photo], list[Photo]]:
         def skip(file: Input, why: str) -> None:
-            logging.getLogger("layerbook").warning(printable(f"skipped {file.name}: {why}"))
+            _warn(f"skipped {file.name}: {why}")
 
         def read(classes: Mapping[str, Sequence[Input]]) -> Iterator[Photo]:
             numbers = {name: i for i, name in enumerate(self.labels)}
@@ -141,14 +155,51 @@ class Tuning:
         total = sum(map(len, [*self.classes.values(), *self.others.values()]))
         with progress_bar(shows_bar, "reading photos", total) as show:
             found, others = list(read(self.classes)), list(read(self.others))
-        present = {photo.label for photo in found}
-        if empty := [name for i, name in enumerate(self.labels) if i not in present]:
-            raise LayerbookError(f"no photo could be read in {listing(empty)}")
-        share = 0.0 if isinstance(self.config.validation, str) else self.config.validation
-        learnt, held = photos.split(found, share, self.config.seed)
+        self._require_each_class(found, "no photo could be read in")
         if self.others and not others:
             raise LayerbookError(f"no photo could be read in {self.config.validation}")
-        return learnt, others or held
+        if twice := photos.in_several_classes(found):
+            names = [" = ".join(photo.file.name for photo in same) for same in twice]
+            _warn(f"the same photo is in several classes: {listing(names, 3)}")
+        if isinstance(share := self.config.validation, str):
+            # It would flatter the accuracy, and favour the epoch that has learnt it by heart.
+            digests = {photo.digest for photo in others}
+            learnt = [photo for photo in found if photo.digest not in digests]
+            self._require_each_class(learnt, f"{share} is held out, and has every photo of")
+            if shared := [photo.file.name for photo in found if photo.digest in digests]:
+                _warn(f"not learnt from, since {share} has them too: {listing(shared, 3)}")
+            return learnt, others
+        learnt, held = photos.split(found, share, self.config.seed)
+        if share and not held:
+            _warn("no class has a photo to spare, so none is held out and the last epoch is kept")
+        return learnt, held
+
+    def _require_each_class(self, some: Sequence[Photo], problem: str) -> None:
+        present = {photo.label for photo in some}
+        if empty := [name for i, name in enumerate(self.labels) if i not in present]:
+            raise LayerbookError(f"{problem} {listing(empty)}")
+
+    def _scaling(self, samples: Batches) -> heads.Scaling:
+        """A checkpoint keeps it, since another device or processor would find other last bits."""
+        config, model = self.config, self.backbone.model
+        if self.blank:  # random features say nothing of what training will make of them
+            return heads.Scaling.none(self.backbone.size)
+        folder = config.checkpoint and Path(config.checkpoint, "scaling")
+        identity = {}
+        if folder:
+            identity = {"model": checkpoints.digest_of_model(model), "photos": samples.digest()}
+            identity["seed"] = str(config.seed)
+            if saved := checkpoints.read(folder, identity):
+                return heads.Scaling(saved.arrays["scaling"]["mean"], saved.progress["spread"])
+        features = model.compile(config.device, config.threads)
+        batches = islice(samples.epoch(0), _SCALING_PHOTOS)
+        mean, spread = scaling = heads.Scaling.of(features(*batch.inputs) for batch in batches)
+        if folder:
+            arrays = {"scaling": {"mean": mean}}
+            checkpoints.write(
+                folder, checkpoints.Snapshot(identity, {"spread": spread}, arrays, None)
+            )
+        return scaling
 
     def _stages(self) -> list[tuple[str, int, float]]:
         """Each one's name, epochs and learning rate."""
@@ -165,7 +216,7 @@ class Tuning:
     def _prepared(self, trained: L.Layer, stage: str) -> L.Layer:
         """The model with the layers frozen that a stage leaves as they are."""
         if stage == "head":
-            return trained.freeze().unfreeze(self.backbone.head)
+            return trained.freeze().unfreeze(*self.blank, self.backbone.head)
         # A few photos at a time give worse statistics than those which the model came with.
         layers = Tree(trained).layers.items()
         norms = [path for path, x in layers if isinstance(x, L.BatchNormalizationLayer)]
@@ -213,6 +264,10 @@ class Tuning:
         origin = shown(source.name or Path(config.model).stem)
         folder = shown(Path(os.path.abspath(os.path.expanduser(config.folder))).name)
         how = _DONE[self._stage].format(origin=origin)
+        if self._stage == "head" and self.blank:
+            how = _DONE["blank"].format(origin=origin, layers=listing(self.blank))
+        elif self._stage != "head" and self.has_frozen:
+            how += " but for its frozen layers,"
         text = (
             f"{how} on {counted(learnt, 'photo')} in {len(self.labels):,} classes, from {folder}."
         )
@@ -221,11 +276,11 @@ class Tuning:
             text += f" It got {right:,} of {held:,} held-out photos right, which chose its epoch."
         if getattr(source, "description", None) and not self.is_untrained:
             text += f" Of {origin}: {source.description}"  # type: ignore[attr-defined]
+        verb = "Built" if self.is_untrained else "Fine-tuned"
         return model.replace(
             name=shown(Path(config.output).stem) if config.output else f"{origin}-{folder}",
             description=text,
-            source=model.source
-            and f"{'Built' if self.is_untrained else 'Fine-tuned'} from {model.source}",
+            source=model.source and f"{verb} from {model.source.removeprefix(f'{verb} from ')}",
             task=tasks.Classify(),
             scores="Logits",
             labels=self.labels,
@@ -240,6 +295,7 @@ _STAGES = {
 }
 _DONE = {
     "head": "{origin} with a new last layer, which alone was trained",
+    "blank": "{origin} with a new last layer and {layers}, which alone were trained",
     "whole": "{origin} with a new last layer, fine-tuned throughout",
     "scratch": "The layers of {origin}, trained from random weights",
 }
@@ -268,6 +324,20 @@ def _check_outputs(config: TrainConfig) -> None:
             raise LayerbookError(f"{name}: needs to be a file in a folder that can be written to")
         if path.exists() and path.stat().st_size and not config.overwrite:
             raise LayerbookError(f"{name} exists; use --overwrite to replace it")
+
+
+def _check_saving(model: L.Layer, output: str) -> None:
+    """A rehearsal, since a layer that cannot be written would otherwise cost the whole run."""
+    path = Path(output).expanduser()
+    with TemporaryDirectory(prefix=".layerbook-", dir=path.parent) as folder:
+        try:
+            save(model, trial := Path(folder, path.name))
+        except LayerbookError as error:
+            raise LayerbookError(str(error).replace(str(trial), output)) from None
+
+
+def _warn(line: str) -> None:
+    logging.getLogger("layerbook").warning(printable(line))
 
 
 def _classes(folder: str) -> dict[str, list[Input]]:

@@ -1,18 +1,19 @@
 """Labelled photos as batches: read when they are needed, split, and flipped and cropped."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
+from pathlib import Path
 from threading import Lock
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import xxhash
 
-from layerbook.errors import FormatError, LayerbookError
-from layerbook.inference import images
+from layerbook.errors import FormatError, LayerbookError, listing
+from layerbook.inference import files, images
 from layerbook.inference.files import Input
 from layerbook.inference.images.picture import DeepPixels, Picture
 from layerbook.layers.image_input import ImageInput
@@ -23,9 +24,7 @@ Item = TypeVar("Item")
 Made = TypeVar("Made")
 
 _LEAST_SIDE = 0.71  # of a crop, as a share of the photo's: half the area if both sides have it
-_KEPT_BYTES = (
-    96 << 20
-)  # of small copies of large photos, which take far longer to decode than to use
+_KEPT_BYTES = 96 << 20  # of small copies of large photos, which are slow to decode
 
 
 class Photo(NamedTuple):
@@ -125,15 +124,34 @@ def _cropped(picture: Picture, draws: Array) -> Picture:
     return replace(picture, pixels=pixels.crop((left, top, right, bottom)))
 
 
+def passed_over(folder: str, classes: Container[str]) -> Iterator[str]:
+    """Notes on what a folder has beside its photos, so that no class goes missing unseen."""
+    root = Path(folder).expanduser()
+    found = files.search([str(root)], Path())
+    if others := files.chosen(found, [("images", images.SUFFIXES)])[1]:
+        yield f"passed over, as hidden or of another kind: {listing(others, 5)}"
+    names = sorted(files.shown(each.name) for each in root.iterdir() if each.is_dir())
+    if empty := [name for name in names if name not in classes and not name.startswith(".")]:
+        yield f"{folder} has no photos in {listing(empty)}"
+
+
 def readable(
     reader: Reader, classes: Mapping[int, Sequence[Input]], skip: Callable[[Input, str], None]
 ) -> Iterator[Photo | None]:
     """Each file as a photo; or None, once `skip` has been told why not."""
-    files = [(file, label) for label, some in classes.items() for file in some]
-    for (file, label), found in zip(files, reader.each(reader.checked, (f for f, _ in files), 0)):
+    pairs = [(file, label) for label, some in classes.items() for file in some]
+    for (file, label), found in zip(pairs, reader.each(reader.checked, (f for f, _ in pairs), 0)):
         if isinstance(found, str):
             skip(file, found)
         yield None if isinstance(found, str) else Photo(file, label, found)
+
+
+def in_several_classes(photos: Iterable[Photo]) -> list[list[Photo]]:
+    """For each photo that is, one of its copies from each class."""
+    copies: dict[int, dict[int, Photo]] = {}
+    for photo in photos:
+        copies.setdefault(photo.digest, {}).setdefault(photo.label, photo)
+    return [[*same.values()] for same in copies.values() if len(same) > 1]
 
 
 def split(photos: Sequence[Photo], share: float, seed: int) -> tuple[list[Photo], list[Photo]]:

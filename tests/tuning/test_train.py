@@ -12,7 +12,7 @@ import layerbook as lb
 from layerbook import layers as L
 from layerbook.inference import images, preprocess
 from layerbook.training import loop
-from layerbook.tuning import Tuning, photos
+from layerbook.tuning import Tuning, heads, photos
 from tests.cases.general import conv
 from tests.helpers.jobs import LABELS, paint
 
@@ -71,6 +71,65 @@ def test_bad_photos_are_named_and_change_nothing(caplog):
     assert "skipped colours/red/bad\\x1b.png: not an image" in caplog.text
 
 
+def test_what_is_left_out_or_contradicts_itself_is_named(caplog):
+    Path("colours/pink").mkdir(), Path("colours/pink/raw.cr2").write_text("raw")
+    shutil.copy("colours/red/0.png", "colours/blue/copy.png")
+    assert train(epochs=1).labels == ("blue", "green", "red")
+    assert "of another kind: colours/pink/raw.cr2" in caplog.text
+    assert "colours has no photos in pink" in caplog.text
+    assert "several classes: colours/blue/copy.png = colours/red/0.png" in caplog.text
+
+
+def test_a_photo_that_is_held_out_is_not_learnt_from(caplog):
+    shutil.copy("colours/red/0.png", "unseen/red/copy.png")
+    model = train(validation="unseen")
+    assert "since unseen has them too: colours/red/0.png" in caplog.text
+    Path("colours/red/0.png").unlink()
+    assert model == train(validation="unseen") and "on 14 photos" in model.description
+
+
+def test_patience_is_idle_where_no_photo_can_be_held_out(caplog):
+    lb.train(BASE, "unseen", epochs=4, patience=1, progress=False, history=(history := []))
+    assert len(history) == 4 and "none is held out" in caplog.text
+
+
+def test_layers_that_lack_weights_are_trained_with_the_head_and_the_rest_are_kept():
+    source = BASE.with_layers({"norm": conv(6, 1)})
+    model = train(source)
+    assert model["conv"] == BASE["conv"] and model["norm"] != source.initialized()["norm"]
+    assert model.description.startswith("base with a new last layer and norm, which alone were")
+
+
+def test_random_features_do_not_set_the_scale_of_those_that_are_trained():
+    # Until it has seen a batch, this normalisation passes on features that barely vary.
+    source = L.PipelineNetwork(
+        layers=[conv(6, 3, alpha=1e-4), BODY[1], POOL, FC], preprocessing=STEPS
+    )
+    train(source, history=(history := []))
+    assert max(epoch.loss for epoch in history) < np.log(3) * 1.01
+
+
+def test_a_model_that_is_tuned_again_names_its_source_once():
+    assert train(train(epochs=1), epochs=1).source == "Fine-tuned from there"
+
+
+def test_a_model_that_cannot_be_written_is_refused_before_it_is_trained():
+    class Unregistered(lb.Layer):
+        def lower(self, scope, x):
+            return x
+
+    with pytest.raises(lb.LayerbookError, match=r"^out\.json: Unregistered could not be loaded"):
+        train(BASE.with_layers({"norm": Unregistered()}), output="out.json", history=(epochs := []))
+    assert not epochs and not [*Path().glob(".*")]
+
+
+def test_a_checkpoint_goes_on_where_the_features_differ_in_their_last_bits(monkeypatch):
+    expected, of = train(checkpoint="state"), heads.Scaling.of
+    monkeypatch.setattr(heads.Scaling, "of", lambda rows: of(x * (1 + 1e-6) for x in rows))
+    assert train(checkpoint="state") == expected
+    assert train(checkpoint="state", whole_epochs=1)["conv"] != BASE["conv"]
+
+
 def test_a_config_has_paths_of_its_own_and_flags_take_its_place(command):
     Path("jobs").mkdir()
     fields = {"model": "../base.json", "folder": "../colours", "output": "out.json", "epochs": 9}
@@ -83,7 +142,7 @@ def test_a_config_has_paths_of_its_own_and_flags_take_its_place(command):
 
 
 def test_the_best_epoch_of_either_stage_is_kept_and_scores_as_was_said():
-    shutil.copy("colours/red/0.png", "unseen/blue/1.png")  # so that growing sure costs
+    paint("unseen/blue/1.png", LABELS.index("red"), level=250)  # so that growing sure costs
     history = lb.History()
     model = train(
         validation="unseen", epochs=8, whole_epochs=2, learning_rate=0.01, history=history
@@ -204,6 +263,8 @@ def test_flips_and_crops_are_of_the_upright_photo(dtype, monkeypatch):
         ("base.json colours -o out.json --curves c.pdf", ".png or .svg"),
         ("base.json colours -o out.json --validation 20", "a share from 0 and below 1"),
         ("base.json colours -o out.json --validation splits/val", "colours has no class a"),
+        ("base.json colours -o out.json --validation colours", "has every photo of blue, green"),
+        ("base.json colours -o out.json --whole-learning-rate 1", "there are none"),
         ("base.json colours -o out.json --epochs 0", "nothing would be trained"),
         ("base.json colours -o out.json --features nrom", "did you mean norm"),
         ("table.json colours -o out.json", "takes one image"),
