@@ -124,6 +124,8 @@ class Tuning:
         validation = Batches(reader, held, config.batch_size) if held else None
         scaling = self._scaling(Batches(reader, learnt, 1, config.seed))
         model: L.Layer = scaling.with_head(backbone, len(self.labels))
+        for stage, _, rate in self._stages():  # a later stage's refusal would cost the first
+            self._trainer(self._prepared(model, stage), 1, rate)
         if config.output:
             _check_saving(scaling.folded(backbone, model), config.output)
         patience = config.patience if held else None

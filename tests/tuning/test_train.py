@@ -123,6 +123,16 @@ def test_a_model_that_cannot_be_written_is_refused_before_it_is_trained():
     assert not epochs and not [*Path().glob(".*")]
 
 
+def test_int8_weights_take_a_new_head_and_are_refused_whole_epochs_at_once():
+    weight = np.int8(100 * BASE["conv.weight"])
+    narrow = BASE["conv"].replace(weight=weight, weight_scale=np.full(6, 0.01, np.float32))
+    source = BASE.with_layers({"conv": narrow})
+    assert train(source, epochs=1)["conv"] == narrow
+    with pytest.raises(lb.WeightsError, match="stored as int8"):
+        train(source, whole_epochs=1, history=(epochs := []))
+    assert not epochs
+
+
 def test_a_checkpoint_goes_on_where_the_features_differ_in_their_last_bits(monkeypatch):
     expected, of = train(checkpoint="state"), heads.Scaling.of
     monkeypatch.setattr(heads.Scaling, "of", lambda rows: of(x * (1 + 1e-6) for x in rows))
