@@ -1,13 +1,12 @@
 """Users' arrays on their way in and out. CuPy is recognised without being imported."""
 
 import sys
-from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from layerbook.errors import LayerbookError
+from layerbook.errors import DeviceError, LayerbookError
 from layerbook.ops.graph import Array
 from layerbook.ops.types import DType, is_float
 
@@ -28,8 +27,14 @@ def to_host(array: Any) -> Array:
 
 def converted(array: Any, dtype: DType) -> Any:
     """The array in this type, on the device where it is."""
-    with array.device if on_gpu(array) else nullcontext():
+    if not on_gpu(array):
         return array.astype(dtype, copy=False)
+    try:
+        with array.device:
+            return array.astype(dtype, copy=False)
+    except MemoryError as error:  # CuPy's own
+        name = f"cuda:{array.device.id}"
+        raise DeviceError(f"{name} is out of memory; use a smaller batch. {error}") from error
 
 
 def like_inputs(array: Any, gpu: bool) -> Any:

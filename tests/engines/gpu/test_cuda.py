@@ -15,6 +15,7 @@ import layerbook as lb
 from layerbook import layers as L
 from layerbook.engines.gpu import library
 from layerbook.engines.gpu.probe import cuda_engine
+from layerbook.engines.gpu.trials import Trial
 from layerbook.ops.graph import FLOAT, Graph, placeholder
 from layerbook.ops.pooling import Pool
 from layerbook.ops.windows import Sliding
@@ -40,12 +41,6 @@ CONVOLUTION = Case(L.ConvolutionLayer(bands=4, window=3, bias=False), IMAGES.sha
 
 def assert_agrees(layer, x, device="cuda"):
     assert_close(layer.compile(device)(x), layer.compile("reference")(x))
-
-
-def test_every_windowed_case_agrees_with_reference(cupy):
-    for case in CASES:
-        if isinstance(case.architecture, WINDOWED):
-            assert_engines_agree(case.layer, case.inputs(np.float32), "cuda", **case.options)
 
 
 @pytest.mark.parametrize("precision", ["Double", "Half"])
@@ -187,6 +182,15 @@ def test_after_a_fork_cuda_gives_the_remedy_and_auto_takes_the_cpu(cupy):
 
 
 # What only the stand-in can see, or bring about
+
+
+def test_every_windowed_case_agrees_with_reference_unverified(standin, monkeypatch):
+    """A trial would hide a mistake in how we call cuDNN, by taking our kernel in its place."""
+    monkeypatch.setenv("LAYERBOOK_CUDNN", "always")
+    monkeypatch.setattr(Trial, "difference", lambda *arguments: None)
+    for case in CASES:
+        if isinstance(case.architecture, WINDOWED):
+            assert_engines_agree(case.layer, case.inputs(np.float32), "cuda", **case.options)
 
 
 @pytest.mark.parametrize(
@@ -372,3 +376,11 @@ def test_out_of_memory_is_an_error_after_which_the_model_works(standin, planned)
     with pytest.raises(lb.DeviceError, match="cuda is out of memory; use a smaller batch"):
         run(large)
     np.testing.assert_array_equal(run(IMAGES), expected)
+
+
+def test_out_of_memory_in_converting_an_input(standin):
+    run = L.PoolingLayer().compile("cuda", cudnn="never")
+    x = standin.cupy.asarray(np.ones(IMAGES.shape, np.uint8))
+    standin.cupy.largest_allocation = IMAGES.size
+    with pytest.raises(lb.DeviceError, match="cuda:0 is out of memory; use a smaller batch"):
+        run(x)

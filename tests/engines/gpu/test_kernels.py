@@ -166,8 +166,12 @@ def nvrtc():
 
 
 def assert_compiles(nvrtc, text, architecture):
-    """To machine code, and with nothing to warn of but an unused name. Gives the PTX."""
+    """With nothing to warn of but an unused name. Gives the PTX.
+
+    For "sm_", it goes on to machine code. "compute_" is not optimised, which is ten times quicker.
+    """
     words = [*CUPY_OPTIONS, *cuda.OPTIONS, f"-arch={architecture}", "-diag-suppress=177"]
+    words += ["--Ofast-compile=max"] * architecture.startswith("compute")
     options, program, size = (
         (c_char_p * len(words))(*map(os.fsencode, words)),
         c_void_p(),
@@ -257,8 +261,18 @@ def test_nvrtc_compiles_every_way_of_taking_lanes(opencl, nvrtc, small_vectors):
 
 def test_nvrtc_compiles_wide_indices(opencl, nvrtc, monkeypatch):
     monkeypatch.setattr(source, "NARROW", 1)
-    for text in sources([SAMPLES[name] for name in ("max", "tiles", "thin", "anywhere")], "Float"):
-        assert_compiles(nvrtc, text, "sm_90")
+    assert_compiles(nvrtc, together(sources(SAMPLES.values(), "Float")), "compute_90")
+
+
+@pytest.mark.parametrize("precision", ["Float", "Double"])
+def test_attentions_largest_tile_fits_the_shared_memory_of_every_gpu(opencl, nvrtc, precision):
+    layer = L.AttentionLayer(mode="Separate", heads=None, precision=precision)
+    (plan,) = plans(layer.compile("opencl"), *[np.ones((1, 1, 300, 300), DTYPES[precision])] * 3)
+    (step,) = plan.steps
+    sizes = re.findall(
+        r"\.shared .*\.b8 \S+\[(\d+)\]", assert_compiles(nvrtc, step.source, "sm_75")
+    )
+    assert 0 < sum(map(int, sizes)) <= 32 * 1024  # all that OpenCL guarantees
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

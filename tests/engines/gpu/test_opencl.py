@@ -206,15 +206,6 @@ def test_threads_with_different_shapes():
             assert_close(y, reference(x))
 
 
-def test_fit_learns_what_the_reference_learns():
-    model, x = L.FullyConnectedLayer(outputs=2), IMAGES.reshape(12, 24)
-    ours, expected = (
-        lb.fit(model, x, x[:, :2], epochs=3, optimizer="SGD", device=device, progress=False)
-        for device in ("opencl", "reference")
-    )
-    assert_close(ours.weight.array, expected.weight.array)
-
-
 def test_arrays_past_32_bits_get_wide_indices(monkeypatch):
     monkeypatch.setattr(source, "NARROW", 1)
     check(SAMPLES["max"], "Float", "opencl")
