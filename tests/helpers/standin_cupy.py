@@ -206,9 +206,6 @@ class Array:
     def item(self):
         return self.get().item()
 
-    def any(self):
-        return self.get().any()
-
     def get(self):
         assert get_current_stream().captured is None
         faults.check()

@@ -136,8 +136,8 @@ def _started_cupy() -> Any:
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
             problems.append(f"CuPy is not installed ({_INSTALL})")
-        else:
-            problems.append(f"CuPy is broken ({_gist(error)})")
+        else:  # CuPy wraps the reason in a page of advice
+            problems.append(f"CuPy is broken ({_gist(error.__cause__ or error)})")
     if problems:
         raise DeviceError(", and ".join(problems))
     _check_driver(cupy)
@@ -179,7 +179,7 @@ def _cudnn(runtime: Cuda) -> Handles:
     return Handles(runtime, cudnn)
 
 
-def _gist(error: Exception) -> str:
+def _gist(error: BaseException) -> str:
     """An error's text on one line, without the separator lines that CuPy adds."""
     words = " ".join(word for word in str(error).split() if word.strip("=-"))
     return f"{type(error).__name__}: {words:.400}"

@@ -269,9 +269,8 @@ def test_attentions_largest_tile_fits_the_shared_memory_of_every_gpu(opencl, nvr
     layer = L.AttentionLayer(mode="Separate", heads=None, precision=precision)
     (plan,) = plans(layer.compile("opencl"), *[np.ones((1, 1, 300, 300), DTYPES[precision])] * 3)
     (step,) = plan.steps
-    sizes = re.findall(
-        r"\.shared .*\.b8 \S+\[(\d+)\]", assert_compiles(nvrtc, step.source, "sm_75")
-    )
+    ptx = assert_compiles(nvrtc, step.source, "sm_75")
+    sizes = re.findall(r"\.shared .*\.b8 \S+\[(\d+)\]", ptx)
     assert 0 < sum(map(int, sizes)) <= 32 * 1024  # all that OpenCL guarantees
 
 

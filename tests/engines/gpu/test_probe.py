@@ -80,6 +80,7 @@ def test_no_cupy(standin, monkeypatch):
     ("source", "reason"),
     [
         (r"raise ImportError('\n====\nno libcudart\n====')", "(ImportError: no libcudart)"),
+        ("raise ImportError('advice ' * 99) from OSError('no nvrtc')", "(OSError: no nvrtc)"),
         ("import cupy_backends_that_are_missing", "(ModuleNotFoundError: No module named 'cupy_b"),
         ("raise RuntimeError('two CuPys')", "(RuntimeError: two CuPys)"),
         ("", "(AttributeError: module 'cupy' has no attribute 'cuda')"),
