@@ -121,6 +121,13 @@ CHUNK_WORDS, PACKED_HEAD = 4, 4 * PAIRED_ROWS
 LIFT = 2.0**32  # scales inputs up during packing, so that none underflows before normalising
 # The 2-norms of int16 operands. With what rounding adds to them, their product is below 2 ** 31.
 INPUT_NORM, WEIGHT_NORM = 32_700, 65_000
+# Paired int16 adds an input to a weight, so their largest values together must fit in 16 bits.
+MOST_PAIRED_INPUT, MOST_PAIRED_WEIGHT = 20_400, 12_300
+# The terms in a pass, by their bits. Of more, int16 would keep fewer bits than float16 does.
+MOST_TERMS = {16: 768, 8: 1024}
+PAIRED_SLACK = 32  # words of zeros after a packed pixel, into which the sum of its pairs may read
+# Fixed, since a register for each row's address makes the paired kernel a sixth slower.
+PAIRED_PITCH = MOST_TERMS[16] // 2 + PAIRED_SLACK | 16
 SPREAD_UNIT = 16
 
 
@@ -132,7 +139,7 @@ class Gemm(NamedTuple):
 
     a: Pixels
     # Where each term of the reduction (K) axis is, relative to the pixel; this indirection lets
-    # the GEMM run convolutions without im2col.
+    # the GEMM run convolutions without im2col. Integers are packed in order, and need none.
     offsets: WordPointer
     passes: int
     starts: WordPointer  # where each pass (a cache block of the K axis) starts in `offsets`

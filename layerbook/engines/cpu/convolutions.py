@@ -22,7 +22,7 @@ from layerbook.engines.cpu.gemm import (
     plain,
 )
 from layerbook.engines.cpu.ops import Convolve, Tiles
-from layerbook.engines.cpu.packing import TILE_BITS, best_variant, variant_width
+from layerbook.engines.cpu.packing import best_variant, variant_width
 from layerbook.engines.cpu.schedule import WORK_ITEMS_PER_THREAD, KernelCall, Schedule
 from layerbook.engines.cpu.variants import PLAIN, Variant
 from layerbook.ops.graph import FLOAT, INDEX, Shape
@@ -79,8 +79,8 @@ def _load_alternatives(
     depth: int, channels: int, epilogue: Epilogue, fixed: bool, bits: int
 ) -> None:
     """Compile every 3x3 algorithm now, so that a new image size never triggers compilation."""
-    for taps, tail, least in (9, epilogue, bits), (1, Epilogue(plain(FLOAT)), max(bits, TILE_BITS)):
-        variant = best_variant(taps, depth, channels, least, True) if fixed else PLAIN
+    for taps, tail in (9, epilogue), (1, Epilogue(plain(FLOAT))):
+        variant = best_variant(taps, depth, channels, bits, True, taps == 1) if fixed else PLAIN
         width = variant_width(variant, channels)
         library.address("gemm.gemm", width, variant, tail.expression, tail.kinds)
     for size in 2, 4:

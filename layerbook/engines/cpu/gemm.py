@@ -201,7 +201,7 @@ def gemm_call(
 class _Passes(NamedTuple):
     """Where each term of a sum is, and where in that list each pass starts and the last ends."""
 
-    offsets: Buffer
+    offsets: Buffer | int
     starts: list[int]
 
 
@@ -214,9 +214,8 @@ class _Tables(NamedTuple):
     pitch: int
 
     @classmethod
-    def of(cls, passes: list[Array], chunks: Array, counts: Iterable[int], pitch: int) -> "_Tables":
-        joined = _Passes(_words(np.concatenate(passes)), [0, *accumulate(map(len, passes))])
-        return cls(joined, np.column_stack([chunks[:, 0], chunks]), [0, *accumulate(counts)], pitch)
+    def of(cls, passes: _Passes, chunks: Array, counts: Iterable[int], pitch: int) -> "_Tables":
+        return cls(passes, np.column_stack([chunks[:, 0], chunks]), [0, *accumulate(counts)], pitch)
 
     def chunks_in(self, offsets: Array) -> Buffer:
         chunks = self.chunks.copy()
@@ -231,7 +230,8 @@ def _pair_tables(terms: Terms) -> _Tables:
     pitch = at.PACKED_HEAD // at.PAIRED_ROWS + len(terms.passes[0]) * at.CHUNK
     steps = map(terms.steps, terms.passes)
     passes = [chunk * at.PAIRED_ROWS * at.CHUNK + lane for chunk, lane, _ in steps]
-    return _Tables.of(passes, chunks, map(len, terms.passes), pitch)
+    joined = _Passes(_words(np.concatenate(passes)), [0, *accumulate(map(len, passes))])
+    return _Tables.of(joined, chunks, map(len, terms.passes), pitch)
 
 
 @lru_cache(256)
@@ -239,9 +239,9 @@ def _integer_tables(runs: Runs) -> _Tables:
     words = [*map(runs.words, runs.passes)]
     # The last store of a run may reach a vector past its end. An odd number of cache lines keeps
     # the pixels of a tile in different cache sets.
-    pitch = round_up(max(words) + 8, 16) | 16
-    chunks = np.concatenate(runs.passes)
-    return _Tables.of([*map(np.arange, words)], chunks, map(len, runs.passes), pitch)
+    pitch = at.PAIRED_PITCH if runs.variant.is_paired else round_up(max(words) + 8, 16) | 16
+    steps = _Passes(0, [0, *accumulate(n // runs.variant.words for n in words)])
+    return _Tables.of(steps, np.concatenate(runs.passes), map(len, runs.passes), pitch)
 
 
 def _for_pairs(
@@ -264,7 +264,7 @@ def _for_pairs(
 def _for_integers(
     schedule: Schedule, integers: Integers, b: Weights, offsets: Array, block: int
 ) -> tuple[_Passes, at.Packing]:
-    """Each pass's offsets into a packed pixel, and the arguments for packing one."""
+    """Each pass's steps, and the arguments for packing one."""
     tables = _integer_tables(integers.runs)
     return tables.passes, at.Packing(
         factors=b.operand,

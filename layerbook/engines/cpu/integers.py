@@ -8,6 +8,9 @@ weights one of WEIGHT_NORM, so by Cauchy-Schwarz their int32 sum cannot overflow
 exact as float16 while the inputs that an output ignores are not the only large ones. A pixel where
 they might be, or that is not finite, is multiplied in floats.
 
+On Zen 5, int16 also takes Winograd's inner product, as `pairing.py` does for floats. In integers it
+is exact, even where a sum wraps around on the way, so it needs no guard of its own.
+
 For Int8, the weights are those of the layer, and a pixel's inputs span 255 steps that include 0.
 """
 
@@ -19,14 +22,19 @@ import numpy as np
 
 from layerbook.engines.buffers import aligned_empty, round_up
 from layerbook.engines.cpu import balancing
-from layerbook.engines.cpu.arguments import SPREAD_UNIT, WEIGHT_NORM, WORD
+from layerbook.engines.cpu.arguments import (
+    MOST_PAIRED_WEIGHT,
+    MOST_TERMS,
+    SPREAD_UNIT,
+    WEIGHT_NORM,
+    WORD,
+)
 from layerbook.engines.cpu.fast_paths import has_whole_column
 from layerbook.engines.cpu.variants import Variant
 from layerbook.ops.graph import FLOAT, Array
 
-# Terms in a pass. Of more, int16 would keep fewer bits than float16 does.
-_MOST_TERMS = {16: 768, 8: 1024}
 _IGNORED = 2.0**-10  # relative to an output's typical weight; one in 1,300 trained ones is smaller
+_LEAST_HALF = 2.0**-24
 
 
 @dataclass(frozen=True)
@@ -40,20 +48,21 @@ class Runs:
     @cached_property
     def passes(self) -> list[Array]:
         """For each run in each pass: its first term, its length, and its place among the packed."""
-        most = _MOST_TERMS[self.variant.bits]
+        most = MOST_TERMS[self.variant.bits]
         longest = round_up(ceil(self.channels / ceil(self.channels / most)), 16)
         tap, channel = np.mgrid[: self.taps, : self.channels : longest].reshape(2, -1)
         runs = np.stack(
             [tap * self.channels + channel, np.minimum(self.channels - channel, longest)], 1
         )
-        found = []
-        for some in np.array_split(runs, ceil(len(runs) / max(most // runs[0, 1], 1))):
+        found, together = [], most // round_up(runs[0, 1], self.variant.terms)
+        for some in np.array_split(runs, ceil(len(runs) / together)):
             padded = -(-some[:, 1] // self.variant.terms) * self.variant.terms
             found.append(np.column_stack([some, np.cumsum(padded) - padded]))
         return found
 
     def words(self, runs: Array) -> int:
-        return ceil(int(runs[-1, 1:].sum()) / self.variant.terms)
+        """Of a pass, padded to whole steps."""
+        return round_up(ceil(int(runs[-1, 1:].sum()) / self.variant.terms), self.variant.words)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +71,8 @@ class Integers:
     factors: Array
     """(groups, taps, channels): the scale taken out of each weight row, to apply to inputs."""
     panels: Array
-    """(groups, panels, rows, width) words. Each pass ends in its columns' scales and sums."""
+    """(groups, panels, rows, width) words. Each pass ends in its columns' scales, and then in their
+    sums or, if paired, in the sums of their pairs' products."""
     least_spreads: Array
     """For each group: the least 1-norm / 2-norm of a pixel that is rounded, times SPREAD_UNIT."""
 
@@ -97,6 +107,7 @@ def in_integers(weights: Array, variant: Variant, width: int, bits: int) -> Inte
             with np.errstate(all="ignore"):
                 if bits > 8 and has_whole_column(b):
                     return None
+                _drop_dead(b, largest)
                 factors[group] = balancing.sizes(b)[0]
                 b *= balancing.inverse(factors[group])[:, None]
         for each in runs.passes:
@@ -105,7 +116,9 @@ def in_integers(weights: Array, variant: Variant, width: int, bits: int) -> Inte
                 taken[place : place + length] = b[first : first + length]
             scales = largest / np.float32(127)
             if variant.bits == 16:
-                scales, ignored = _measured(taken)
+                scales, ignored = _measured(
+                    taken, MOST_PAIRED_WEIGHT if variant.is_paired else 32767
+                )
                 ignored *= bits > 8
                 if balancing.is_pruned(ignored, len(taken)):
                     return None
@@ -118,13 +131,19 @@ def in_integers(weights: Array, variant: Variant, width: int, bits: int) -> Inte
     return Integers(runs, factors.reshape(groups, taps, channels), panels, least_spreads)
 
 
-def _measured(b: Array) -> tuple[Array, int]:
+def _drop_dead(b: Array, largest: Array) -> None:
+    """Zero the rows and columns that float16 would. Their noise makes a layer look pruned."""
+    least = min(_LEAST_HALF / 2, largest.max() * _LEAST_HALF)
+    b[np.maximum(b.max(1), -b.min(1)) < least] = b[:, largest < least] = 0
+
+
+def _measured(b: Array, most: int) -> tuple[Array, int]:
     """Each column's scale for int16, and the most rows in use that one of them ignores."""
     size = np.abs(b)
     norms, is_live = np.sqrt(np.einsum("ij,ij->j", b, b, dtype=float)), size.any(1)
     small = np.count_nonzero(size < (norms * _IGNORED / sqrt(len(b))).astype(FLOAT), 0)
     ignored = max(int(small.max()) - int(np.count_nonzero(~is_live)), 0)
-    return np.maximum(size.max(0) / 32767, norms / WEIGHT_NORM).astype(FLOAT), ignored
+    return np.maximum(size.max(0) / most, norms / WEIGHT_NORM).astype(FLOAT), ignored
 
 
 def _packed(b: Array, scales: Array, variant: Variant) -> tuple[Array, Array]:
@@ -136,4 +155,7 @@ def _packed(b: Array, scales: Array, variant: Variant) -> tuple[Array, Array]:
         whole = np.where(whole == 0, np.sign(b), whole)
     values = whole.astype(f"i{variant.bits // 8}").reshape(-1, variant.terms, b.shape[1])
     words = np.ascontiguousarray(values.swapaxes(1, 2)).view(FLOAT)
+    if variant.is_paired:
+        extra = np.einsum("wtc,wtc->c", values[::3], values[1::3], dtype=np.int64).astype(np.int32)
+        return words, np.stack([scales.astype(FLOAT), extra.view(FLOAT)])
     return words, np.array([scales, whole.sum(0)], FLOAT)

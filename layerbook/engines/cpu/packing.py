@@ -17,13 +17,15 @@ from layerbook.engines.cpu.integers import in_integers
 from layerbook.engines.cpu.ops import Algorithm, Product, Scaled
 from layerbook.engines.cpu.pairing import paired
 from layerbook.engines.cpu.relaxing import needed_bits
-from layerbook.engines.cpu.variants import PAIRED, PLAIN, Variant, narrowest
+from layerbook.engines.cpu.variants import PAIRED, PLAIN, Variant, narrow_variants
 from layerbook.ops.elementwise import broadcast, cast
 from layerbook.ops.graph import DOUBLE, FLOAT, Array, DType, Shape, Value, constant
 from layerbook.ops.linear import MatMul
 from layerbook.ops.movement import pad, reshape, transpose
 
 TILE_BITS = 16  # Winograd's transforms magnify rounding errors too much for fewer
+# Of fewer int16 terms, the largest are too large to be added, and would be rounded more coarsely.
+_LEAST_PAIRED_IN_TILES = 192
 _MOST_PAIRED = 1 << 23  # weights; a larger layer is memory-bound, so pairing gains nothing
 
 
@@ -65,45 +67,49 @@ def in_panels(b: Value) -> Value:
     return transpose(reshape(b, (*b.shape[:3], b.shape[3] // width, width)), (0, 3, 1, 2, 4))
 
 
-def best_variant(taps: int, channels: int, columns: int, bits: int, may_pair: bool) -> Variant:
+def best_variant(
+    taps: int, channels: int, columns: int, bits: int, may_pair: bool, for_tiles: bool = False
+) -> Variant:
     """For constant weights in float32, the variant that takes the fewest cycles for a pixel.
 
     The number of pixels is ignored, so that a new image size never needs a new kernel.
     """
-    lanes, narrow = target.lanes(FLOAT), narrowest(bits)
+    lanes = target.lanes(FLOAT)
     vectors = _panel_cost(columns, panel_width(columns, FLOAT), FLOAT) / lanes
     cycles = {PLAIN: vectors * taps * channels / 2}
     if may_pair and target.SPARE_ADDERS and taps * channels * columns <= _MOST_PAIRED:
         packing = 12 * taps * ceil(channels / CHUNK) + 20
         terms = 3 * taps * ceil(channels / 3)
         cycles[PAIRED] = ceil(columns / PAIRED_WIDTH) * (PAIRED.cost * terms + 3) + packing
-    if narrow != PLAIN:
-        packing, terms = (
-            3 * taps * ceil(channels / lanes) + 6,
-            taps * round_up(channels, narrow.terms),
-        )
-        cycles[narrow] = vectors * (narrow.cost * terms / 2 + 1) + packing
+    for narrow in narrow_variants(max(bits, TILE_BITS) if for_tiles else bits):
+        terms = round_up(taps * round_up(channels, narrow.terms), narrow.terms * narrow.words)
+        packing = 3 * taps * ceil(channels / lanes) + 6
+        if not narrow.is_paired:
+            cycles[narrow] = vectors * (narrow.cost * terms / 2 + 1) + packing
+        elif not for_tiles or channels >= _LEAST_PAIRED_IN_TILES:
+            panels = ceil(columns / PAIRED_WIDTH)
+            cycles[narrow] = panels * (narrow.cost * terms + 5) + 1.3 * packing + 8
     return min(cycles, key=cycles.__getitem__)
 
 
 def variant_width(variant: Variant, columns: int) -> int:
-    return PAIRED_WIDTH if variant == PAIRED else panel_width(columns, FLOAT)
+    return PAIRED_WIDTH if variant.is_paired else panel_width(columns, FLOAT)
 
 
 def packed_weights(
-    b: Value, bits: int, may_pair: bool, least_bits: int = 8
+    b: Value, bits: int, may_pair: bool, for_tiles: bool = False
 ) -> tuple[Value, Scaled | None]:
     """Pack (groups, taps, channels, columns) as (panels, None) or as (factors, scaled weights)."""
-    if b.constant and b.dtype == FLOAT:
-        _, taps, channels, columns = b.shape
-        variant = best_variant(taps, channels, columns, max(bits, least_bits), may_pair)
-        scaled = None
-        if variant.instruction:
-            scaled = derived(b, in_integers, variant, variant_width(variant, columns), bits)
-            variant = best_variant(taps, channels, columns, 32, may_pair)
-        if found := scaled or (derived(b, paired) if variant == PAIRED else None):
-            return constant(found.factors), found
-    return in_panels(b), None
+    if not b.constant or b.dtype != FLOAT:
+        return in_panels(b), None
+    _, taps, channels, columns = b.shape
+    scaled: Scaled | None = None
+    variant = best_variant(taps, channels, columns, bits, may_pair, for_tiles)
+    if variant.instruction:
+        scaled = derived(b, in_integers, variant, variant_width(variant, columns), bits)
+    if not scaled and best_variant(taps, channels, columns, 32, may_pair) == PAIRED:
+        scaled = derived(b, paired)
+    return (constant(scaled.factors), scaled) if scaled else (in_panels(b), None)
 
 
 def packed_tiles(b: Value, algorithm: Algorithm, bits: int) -> tuple[Value, Scaled | None]:
@@ -114,7 +120,7 @@ def packed_tiles(b: Value, algorithm: Algorithm, bits: int) -> tuple[Value, Scal
         # In float32 the last bits would depend on how many threads NumPy's BLAS has.
         taps = cast(reshape(b, (9, b.size // 9)), DOUBLE)
         tiles = cast(MatMul()(cast(transform, DOUBLE), taps), FLOAT)
-        return packed_weights(reshape(tiles, (elements, 1, *b.shape[2:])), bits, True, TILE_BITS)
+        return packed_weights(reshape(tiles, (elements, 1, *b.shape[2:])), bits, True, True)
     # Packed first, while they are smaller. A row of a panel is then one panel of the transform's.
     _, panels, _, channels, width = (packed := in_panels(b)).shape
     rows = reshape(transpose(packed, (0, 1, 3, 2, 4)), (1, panels * channels, 1, 9, width))

@@ -25,9 +25,15 @@ class Variant(NamedTuple):
         """Of the sum, in a word."""
         return 32 // self.bits
 
+    @property
+    def is_paired(self) -> bool:
+        """Whether two words of each step's three share a multiplication: see `pairing.py`."""
+        return self.words == 3
+
 
 PLAIN = Variant("", 32, target.TILE_ROWS, 1, 1, 0, 1)
 PAIRED = Variant("paired", 32, PAIRED_ROWS, 3, 3, 2, 0.73)
+PAIRED_INT16 = Variant("paired int16", 16, PAIRED_ROWS, 3, 3, 2, 0.37, "vpdpwssd")
 
 
 def _integers(bits: int, cost: float, instruction: str) -> Variant:
@@ -39,11 +45,18 @@ def _integers(bits: int, cost: float, instruction: str) -> Variant:
 _INTEGERS = [
     (_integers(8, 0.25, "vpdpbusd"), target.VNNI),
     (_integers(8, 0.25, "sdot"), target.DOT_PRODUCT),
+    (PAIRED_INT16, target.VNNI and target.SPARE_ADDERS),
     (_integers(16, 0.5, "vpdpwssd"), target.VNNI),
     (_integers(16, 0.6, "vpmaddwd"), target.AVX2 and not target.AVX512),
 ]
 
 
+def narrow_variants(bits: int) -> list[Variant]:
+    """Those of integers with the fewest bits that are at least this many, the fastest first."""
+    found = [each for each, is_here in _INTEGERS if is_here and each.bits >= bits]
+    return [each for each in found if each.bits == found[0].bits]
+
+
 def narrowest(bits: int) -> Variant:
-    """The fastest variant whose operands have at least this many bits. It may be the plain one."""
-    return next((each for each, is_here in _INTEGERS if is_here and each.bits >= bits), PLAIN)
+    """The fastest variant for wide products whose operands need this many bits."""
+    return next(iter(narrow_variants(bits)), PLAIN)

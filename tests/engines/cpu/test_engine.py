@@ -280,7 +280,7 @@ for precision, bits, tolerance in ("Half", 16, 1e-3), ("Int8", 8, 2e-2):
     layer = L.FullyConnectedLayer(outputs=100, bias=False).initialized(0, (1100,))
     if target.CONVERTS_HALF:
         layer = layer.replace(precision=precision)
-        assert steps(layer, x)[0].startswith(narrowest(bits).name)
+        assert narrowest(bits).name in steps(layer, x)[0]
         assert_close(layer(x), layer.compile("reference")(x), tolerance)
 """
 NARROWER = (

@@ -40,7 +40,7 @@ def test_convolutions_of_every_shape(precision, bands, fields):
     layer = L.ConvolutionLayer(bands=122, bias=False, precision=precision, **fields)
     layer = layer.initialized(0, x.shape[1:])
     variant = narrowest(BITS[precision] if bands > 3 else 16)
-    assert any(step.startswith(f"{variant.name} conv".strip()) for step in steps(layer, x))
+    assert any(f"int{variant.bits} conv".replace("int32 ", "") in step for step in steps(layer, x))
     exact, rounded = (layer.compile("reference", precision=p)(x) for p in ("Double", precision))
     if precision == "Half":  # no further from the truth than rounding to float16 is
         assert relative(layer.compile("cpu")(x), exact) <= 1.1 * relative(rounded, exact)
@@ -87,6 +87,26 @@ def test_sums_cannot_overflow(precision):
     x = np.float32([[1.0], [-300], [1e-3]]) * np.ones(2048, "f")
     y = product(weight, precision)(x)
     np.testing.assert_allclose(y, x @ weight.T, 5e-3)
+
+
+@pytest.mark.parametrize("terms", [193, 200, 768, 1000])
+def test_the_largest_input_and_weight_can_be_added_wherever_they_are(terms):
+    """Pairs add an input to its neighbour's weight, and both may be all of their 2-norms."""
+    peaks = 40 * np.eye(terms, dtype="f")
+    weight, x = (images(terms, terms) / 4 + peaks for _ in range(2))
+    for sign in 1, -1:
+        layer = product(sign * weight, "Half")
+        assert "int16" in steps(layer, x)[0] or narrowest(16).bits == 32
+        assert_close(layer(x), (sign * x @ weight.T).astype(np.float16), 1e-3)
+
+
+def test_channels_that_died_in_training_do_not_cost_a_layer_its_integers():
+    weight, x = images(128, 256) / 16, images(9, 256)
+    weight[:, :40] *= 1e-12
+    weight[:9, 40:] *= 1e-17
+    layer = product(weight, "Half")
+    assert "int16" in steps(layer, x)[0] or narrowest(16).bits == 32
+    assert_close(layer(x), (x @ weight.T).astype(np.float16), 1e-3)
 
 
 def test_whole_weights_keep_exact_sums():
@@ -140,5 +160,5 @@ def test_int8_keeps_winograd_s_tiles_though_rounding_makes_weights_zero():
     weight, x = RNG.standard_normal((64, 64, 3, 3), np.float32) ** 3, images(2, 64, 28, 28)
     layer = convolution(weight, precision="Int8")
     if narrowest(16).cost < 2.5 * narrowest(8).cost:  # else the direct sum may be the faster
-        assert any(step.startswith("int16 winograd") for step in steps(layer, x))
+        assert any("int16 winograd" in step for step in steps(layer, x))
     assert relative(layer.compile("cpu")(x), layer.compile("reference")(x).astype(float)) < 0.01

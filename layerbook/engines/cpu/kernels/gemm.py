@@ -30,17 +30,19 @@ def _locate(m: Any, start: int, count: int, room: int) -> None:
     line, x = start // m.out.pixels.width, start % m.out.pixels.width
     image, y = line // m.out.pixels.height, line % m.out.pixels.height
     a, out, side_input = m.a, m.out.pixels, m.out.side_input
-    for i in range(count):
-        m.places[PLACES * i] = image * a.image + y * a.row + x * a.column
-        m.places[PLACES * i + 1] = image * out.image + y * out.row + x * out.column
-        m.places[PLACES * i + 2] = (
-            image * side_input.image + y * side_input.row + x * side_input.column
-        )
-        x += 1
-        if x == m.out.pixels.width:
-            x, y = 0, y + 1
-            if y == m.out.pixels.height:
-                y, image = 0, image + 1
+    places, left = m.places, count
+    while left:
+        run = min(left, out.width - x)  # along one row, where each offset grows evenly
+        source = image * a.image + y * a.row + x * a.column
+        result = image * out.image + y * out.row + x * out.column
+        side = image * side_input.image + y * side_input.row + x * side_input.column
+        for _ in range(run):
+            places[0], places[1], places[2] = source, result, side
+            source, result, side = source + a.column, result + out.column, side + side_input.column
+            places = places + PLACES
+        left, x, y = left - run, 0, y + 1
+        if y == out.height:
+            y, image = 0, image + 1
     for i in range(PLACES * count, PLACES * room):
         m.places[i] = m.places[i - PLACES]
 
@@ -70,9 +72,10 @@ def _method(variant: Variant) -> _Method:
     if variant == PAIRED:
         return _Method(pairing.pack, pairing.tile, pairing.step, pairing.settled)
     if variant.instruction:
-        step = partial(_step, integers.INSTRUCTIONS[variant.instruction][0])
-        settled = partial(integers.settled, variant)
-        return _Method(integers.packer(variant), integers.tile, step, settled)
+        add = integers.INSTRUCTIONS[variant.instruction][0]
+        step = partial(integers.paired_step if variant.is_paired else _step, add)
+        tile, settled = partial(integers.tile, variant), partial(integers.settled, variant)
+        return _Method(integers.packer(variant), tile, step, settled)
     nothing, step = inline(lambda m, a, group, number, count: None), partial(_step, _fma)
     return _Method(nothing, _rows_of, step, lambda sums, tile, trailer: sums)
 
@@ -83,7 +86,7 @@ def _fma(total: Vector, a: Vector, b: Vector) -> Vector:
 
 @cache
 def _accumulator(method: Callable[..., Any], variant: Variant, width: int, rows: int) -> Any:
-    terms, lines = variant.words, variant.prefetches
+    terms, lines, in_order = variant.words, variant.prefetches, bool(variant.instruction)
 
     @traced
     def step(sums: Any, tile: Any, k: Vector, b: Pointer, ahead: Pointer, pace: Vector) -> Any:
@@ -96,7 +99,7 @@ def _accumulator(method: Callable[..., Any], variant: Variant, width: int, rows:
         sums: Any, tile: Any, offsets: Any, steps: int, b: Any, ahead: Any, pace: int
     ) -> Any:
         for k in range(steps):
-            sums = step(sums, tile, offsets[k], b, ahead, pace)
+            sums = step(sums, tile, k * terms if in_order else offsets[k], b, ahead, pace)
             b, ahead = b + terms * width, ahead + lines * pace
         return sums
 
@@ -120,7 +123,7 @@ def gemm(
     read, line = reader(Gemm, dtype), _LINE // dtype.itemsize
     lanes = _LINE // dtype.itemsize if paired else target.lanes(dtype)
     height, terms, trailer, prepare = variant.rows, variant.words, variant.trailer, method.prepare
-    tile_at, lines = traced(method.tile), variant.prefetches
+    tile_at, lines = traced(lambda m, a, top: method.tile(m, a, top)), variant.prefetches
     settled = traced(lambda sums, tile, trailer: method.settled(sums, tile, trailer))
     full_tile, four_rows, two_rows = (
         _accumulator(method.step, variant, width, n) for n in (height, 4, 2)

@@ -1,11 +1,13 @@
 """The inner loop of the integer GEMMs. `cpu.integers` explains the method and packs the weights.
 
 A packed tile is a header, with each pixel's scale, zero point and flag, and then the pixels' words.
+In the paired variant, the sum of the products of a pixel's pairs takes the zero point's place.
 Words and sums are carried as floats, so that one kernel serves every variant.
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,10 @@ from layerbook.engines.cpu import target
 from layerbook.engines.cpu.arguments import (
     CHUNK_WORDS,
     INPUT_NORM,
+    MOST_PAIRED_INPUT,
     PACKED_HEAD,
+    PAIRED_PITCH,
+    PAIRED_SLACK,
     PLACES,
     SPREAD_UNIT,
 )
@@ -28,6 +33,7 @@ from layerbook.engines.cpu.kernels.vectors import (
     concatenated,
     every,
     folded_to,
+    lane_numbers,
     llvm_type,
     splat,
     where,
@@ -35,20 +41,20 @@ from layerbook.engines.cpu.kernels.vectors import (
 from layerbook.engines.cpu.variants import Variant
 from layerbook.ops.graph import BITS, FLOAT, INDEX
 
-_LANES, _ROWS, _SLOTS = target.lanes(FLOAT), target.TILE_ROWS, 8
+_LANES, _SLOTS = target.lanes(FLOAT), 8
+_LAG = 2  # rows between a pair and its single, which would otherwise wait for it
 _SCALE, _ZERO, _IN_FLOATS, _INVERSE = range(0, PACKED_HEAD, _SLOTS)  # offsets in a tile's header
 _MAGIC = 1.5 * 2**23  # adding it rounds to a whole number, which the low bits then hold
 
 
 def _vnni(name: str) -> Callable[[Vector, Vector, Vector], Vector]:
     def apply(total: Vector, a: Vector, b: Vector) -> Vector:
-        # As assembly, since LLVM's releases name these intrinsics differently.
+        # As assembly, since LLVM's releases name these intrinsics differently. It claims side
+        # effects, or LLVM would reorder a paired step until its operands spill.
         text, r = (name, "v") if target.AVX512 else (f"{{vex}} {name}", "x")
         signature = ir.FunctionType(total.value.type, [total.value.type] * 3)
         operands = [a.value, b.value, total.value]
-        code = builder.get().asm(
-            signature, f"{text} $2, $1, $0", f"={r},{r},{r},0", operands, False
-        )
+        code = builder.get().asm(signature, f"{text} $2, $1, $0", f"={r},{r},{r},0", operands, True)
         return total.with_value(code)
 
     return apply
@@ -86,7 +92,7 @@ def _larger(a: Vector, b: Vector) -> Vector:
 
 def _across(step: Callable[[Vector, Vector], Vector], rows: Any) -> Vector:
     """Each row's reduction, in one vector of _SLOTS lanes."""
-    return folded_to(_SLOTS, step, concatenated([*rows, *rows[: _SLOTS - _ROWS]]))
+    return folded_to(_SLOTS, step, concatenated([*rows, *rows[: _SLOTS - len(rows)]]))
 
 
 class _Norms:
@@ -101,11 +107,27 @@ class _Norms:
     @staticmethod
     def grid(sizes: Any, least_spread: Vector, _: int) -> tuple[Vector, Vector, Vector]:
         """Each pixel's step and zero point, and whether it can be rounded to those."""
-        squares, total = (_across(Vector.__add__, each) for each in zip(*sizes))
+        squares, total = (_across(Vector.__add__, each) for each in [*zip(*sizes)][:2])
         norm = squares.llvm_call("sqrt")
         is_spread = total * SPREAD_UNIT >= norm * least_spread
         fits = (squares > 1e-30) & (squares < 1e37) & is_spread
         return norm * (1 / INPUT_NORM), norm.filled(0), fits | total.equals(0)
+
+
+class _NormsAndPeaks:
+    """Measures a pixel for paired int16, whose largest value must leave room for a weight."""
+
+    first = FLOAT, FLOAT, FLOAT
+
+    @staticmethod
+    def added(sizes: Any, x: Vector) -> Any:
+        return *_Norms.added(sizes, x), _larger(abs(x), sizes[2])
+
+    @staticmethod
+    def grid(sizes: Any, least_spread: Vector, _: int) -> tuple[Vector, Vector, Vector]:
+        step, zero, fits = _Norms.grid(sizes, least_spread, 0)
+        peak = _across(_larger, [each[2] for each in sizes])
+        return _larger(peak * (1 / MOST_PAIRED_INPUT), step), zero, fits
 
 
 class _Ranges:
@@ -129,20 +151,27 @@ class _Ranges:
         return step, zero, fits | span.equals(0)
 
 
-def tile(m: Any, a: Pointer, top: Vector) -> tuple[Pointer, ...]:
+def tile(variant: Variant, m: Any, a: Pointer, top: Vector) -> tuple[Pointer, ...]:
     """The words of each of a tile's pixels, and then its header."""
-    head: Pointer = m.packing.packed + top * (m.packing.pitch + _SLOTS)
-    return *(head + m.packing.pitch * r + PACKED_HEAD for r in range(_ROWS)), head
+    pitch = PAIRED_PITCH if variant.is_paired else m.packing.pitch
+    head: Pointer = m.packing.packed + top * (pitch + _SLOTS)
+    return *(head + (pitch * r + PACKED_HEAD) for r in range(variant.rows)), head
 
 
 @cache
 def packer(variant: Variant) -> Any:
     """Numba code that packs one pass of a block's pixels."""
-    measure: Any = _Norms if variant.bits == 16 else _Ranges
-    narrow, tile_at = np.dtype(f"i{variant.bits // 8}"), traced(tile)
-    nothing = traced(lambda: (tuple(splat(0, dtype, _LANES) for dtype in measure.first),) * _ROWS)
+    measure: Any = (
+        _NormsAndPeaks if variant.is_paired else _Norms if variant.bits == 16 else _Ranges
+    )
+    narrow, rows, is_paired = np.dtype(f"i{variant.bits // 8}"), variant.rows, variant.is_paired
+    tile_at, total_pairs = (
+        traced(lambda m, a, top: tile(variant, m, a, top)),
+        _pair_totaller(variant),
+    )
+    nothing = traced(lambda: (tuple(splat(0, dtype, _LANES) for dtype in measure.first),) * rows)
     pixels_at = traced(
-        lambda m, a, top: tuple(a + m.places[(top + r) * PLACES] for r in range(_ROWS))
+        lambda m, a, top: tuple(a + m.places[(top + r) * PLACES] for r in range(rows))
     )
 
     def inputs(
@@ -184,7 +213,7 @@ def packer(variant: Variant) -> Any:
                 splat(head[_INVERSE + r], FLOAT, _LANES),
                 splat(head[_ZERO + r] + _MAGIC if variant.bits == 8 else _MAGIC, FLOAT, _LANES),
             )
-            for r in range(_ROWS)
+            for r in range(rows)
         )
 
     (measure_whole, measure_rest), (round_whole, round_rest) = (
@@ -195,7 +224,7 @@ def packer(variant: Variant) -> Any:
     def pack(m: Any, a: Any, group: int, number: int, count: int) -> None:
         p = m.packing
         factors = p.factors + group * p.group
-        for top in range(0, count, _ROWS):
+        for top in range(0, count, rows):
             pixels, out, sizes = pixels_at(m, a, top), tile_at(m, a, top), nothing()
             for i in range(p.passes[number], p.passes[number + 1]):
                 run, at = p.chunks + i * CHUNK_WORDS, 0
@@ -203,7 +232,7 @@ def packer(variant: Variant) -> Any:
                     sizes, at = measure_whole(sizes, pixels, factors, run, at), at + _LANES
                 if at < run[2]:
                     sizes = measure_rest(sizes, pixels, factors, run, at)
-            grids = settle(sizes, p.least_spreads[group], out[_ROWS])
+            grids = settle(sizes, p.least_spreads[group], out[-1])
             for i in range(p.passes[number], p.passes[number + 1]):
                 run, at = p.chunks + i * CHUNK_WORDS, 0
                 while at + _LANES <= run[2]:
@@ -211,12 +240,75 @@ def packer(variant: Variant) -> Any:
                     at += _LANES
                 if at < run[2]:
                     round_rest(grids, out, pixels, factors, run, at)
+            if is_paired:
+                last = p.chunks + (p.passes[number + 1] - 1) * CHUNK_WORDS
+                _pad(out, (last[2] + last[3] + 1) // 2)
+        if is_paired:  # later, since a load would wait for the narrower stores that it spans
+            for top in range(0, count, rows):
+                total_pairs(tile_at(m, a, top), 3 * (m.starts[number + 1] - m.starts[number]))
 
     return pack
 
 
+@traced
+def _pad(packed: Any, words: Vector) -> None:
+    for pixel in packed[:-1]:
+        (pixel + words).store(splat(0, FLOAT, PAIRED_SLACK))
+
+
+def _pair_totaller(variant: Variant) -> Any:
+    """Numba code that sums the products of each step's first two words, for a tile's pixels."""
+    add, stride = INSTRUCTIONS[variant.instruction][0], _LANES - _LANES % 3
+    zeros = traced(lambda: (splat(0, FLOAT, _LANES),) * variant.rows)
+
+    @traced
+    def added(totals: Any, packed: Any, at: Vector) -> Any:
+        pairs = ([(pixel + at + i).load(_LANES) for i in (0, 1)] for pixel in packed)
+        return tuple(add(total, *pair) for total, pair in zip(totals, pairs))
+
+    @traced
+    def store(totals: Any, packed: Any) -> None:
+        lanes = lane_numbers(_LANES)
+        is_first = reduce(or_, (lanes.equals(i) for i in range(0, stride, 3)))
+        own = [where(is_first, total.bits_as(INDEX), 0) for total in totals]
+        (packed[-1] + _ZERO).store(_across(Vector.__add__, own).bits_as(FLOAT))
+
+    @inline
+    def total_pairs(packed: Any, words: int) -> None:
+        totals = zeros()
+        for at in range(0, words, stride):
+            totals = added(totals, packed, at)
+        store(totals, packed)
+
+    return total_pairs
+
+
+def paired_step(add: Callable[..., Vector], sums: Any, packed: Any, k: Vector, b: Pointer) -> Any:
+    """Three words in two multiplications: (a0 + b1)(a1 + b0) + a2 b2."""
+    sums, width = list(sums), len(sums[0]) * _LANES
+    weights = [
+        [(b + (t * width + c)).load(_LANES) for t in range(3)] for c in range(0, width, _LANES)
+    ]
+
+    def word(r: int, t: int) -> Vector:
+        return splat((packed[r] + k)[t], FLOAT, _LANES)
+
+    def plus(x: Vector, y: Vector) -> Vector:
+        halves = builder.get().add(_parts(x, "i2"), _parts(y, "i2"))
+        return x.with_value(builder.get().bitcast(halves, x.value.type))
+
+    for r in range(len(sums) + _LAG):
+        if r < len(sums):
+            a0, a1 = word(r, 0), word(r, 1)
+            sums[r] = [add(y, plus(a0, w[1]), plus(a1, w[0])) for y, w in zip(sums[r], weights)]
+        if r >= _LAG:
+            a2 = word(r - _LAG, 2)
+            sums[r - _LAG] = [add(y, a2, w[2]) for y, w in zip(sums[r - _LAG], weights)]
+    return sums
+
+
 def settled(variant: Variant, sums: Any, packed: Any, trailer: Pointer) -> Any:
-    """Finish a pass: take the zero points out of the sums, and undo the scaling."""
+    """Finish a pass: take out what zero points or pairs added to the sums, and undo the scaling."""
     width = len(sums[0]) * _LANES
     scales, totals = (
         [(trailer + (start + column)).load(_LANES) for column in range(0, width, _LANES)]
@@ -224,13 +316,15 @@ def settled(variant: Variant, sums: Any, packed: Any, trailer: Pointer) -> Any:
     )
 
     def real(y: Vector, total: Vector, head: Pointer) -> Vector:
-        y = y.bits_as(INDEX).cast(FLOAT)
+        y = y.bits_as(INDEX)
+        if variant.is_paired:
+            y = y - total.bits_as(INDEX) - head[_ZERO].bits_as(INDEX)
+        y = y.cast(FLOAT)
         return (y - total * head[_ZERO] if variant.bits == 8 else y) * head[_SCALE]
 
     return tuple(
         tuple(
-            real(y, total, packed[_ROWS] + r) * scale
-            for y, scale, total in zip(row, scales, totals)
+            real(y, total, packed[-1] + r) * scale for y, scale, total in zip(row, scales, totals)
         )
         for r, row in enumerate(sums)
     )
@@ -239,13 +333,13 @@ def settled(variant: Variant, sums: Any, packed: Any, trailer: Pointer) -> Any:
 @traced
 def all_rounded(packed: Any) -> Vector:
     """1 if no pixel of a tile is left to `in_floats`, else 0."""
-    return every((packed[_ROWS] + _IN_FLOATS).load(_SLOTS).equals(0)).cast(INDEX)
+    return every((packed[-1] + _IN_FLOATS).load(_SLOTS).equals(0)).cast(INDEX)
 
 
 @cache
 def in_floats(variant: Variant, width: int) -> Any:
     """Numba code that multiplies the pixels of a tile that could not be rounded. Others get 0."""
-    bits, terms = variant.bits, variant.terms
+    bits, terms, rows, step_words = variant.bits, variant.terms, variant.rows, variant.words
     columns = range(0, width, _LANES)
     zeros = traced(lambda: (splat(0, FLOAT, _LANES),) * len(columns))
 
@@ -263,11 +357,11 @@ def in_floats(variant: Variant, width: int) -> Any:
 
     @inline
     def multiply(m: Any, a: Any, group: int, number: int, top: int, packed: Any, b: Any) -> None:
-        p, scales = m.packing, b + (m.starts[number + 1] - m.starts[number]) * width
-        for r in range(_ROWS):
+        p, scales = m.packing, b + (m.starts[number + 1] - m.starts[number]) * step_words * width
+        for r in range(rows):
             sums, x = zeros(), a + m.places[(top + r) * PLACES]
             for i in range(
-                p.passes[number], p.passes[number + 1] if packed[_ROWS][_IN_FLOATS + r] else 0
+                p.passes[number], p.passes[number + 1] if packed[-1][_IN_FLOATS + r] else 0
             ):
                 run = p.chunks + i * CHUNK_WORDS
                 for at in range(run[2]):
