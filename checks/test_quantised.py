@@ -39,7 +39,7 @@ def test_resnet18(layout, per_channel, shared, tmp_path):  # noqa: F811
     )
     network, x = lb.load(path), x[8:]
     assert steps(network).count("Convolution") == 20 and len(steps(network)) < 120
-    y, (plain,) = network.compile("cpu")(x), run_quantized(path, x)
+    y, (plain,) = network.compile("cpu")(x), run_quantized(path, x, optimised=layout != "QDQ")
     np.testing.assert_array_equal(saved_and_loaded(network, tmp_path).compile("cpu")(x), y)
     print("from ONNX Runtime:", distance(y, plain))
     if layout == "QDQ":
@@ -66,10 +66,10 @@ def test_minilm(tmp_path):
     for seed, shape in enumerate([(1, 8)] * 5 + [(2, 64), (3, 128), (4, 96)] * 3):
         ids = np.random.default_rng(seed).integers(1000, 20000, shape)
         inputs = ids, np.ones_like(ids), np.zeros_like(ids)
-        y, (expected,) = run(*inputs), run_quantized(path, *inputs)
+        y, (expected,) = run(*inputs), run_quantized(path, *inputs, optimised=True)
         np.testing.assert_array_equal(again(*inputs), y)
         ours.append(distance(y, expected))
-        own.append(distance(run_quantized(other, *inputs)[0], expected))
+        own.append(distance(run_quantized(other, *inputs, optimised=True)[0], expected))
     print("from ONNX Runtime:", np.array(ours), "and itself after a nudge:", np.array(own))
     # A short text has few values, so as a rule none of them rounds the other way.
     assert np.median(ours[:5]) < 1e-5 and max(ours) < 2 * max(own)

@@ -19,14 +19,17 @@ def quantize_statically(source, target, batches, layout, **options):
 
 
 def run_quantized(path, *inputs, optimised=False):
-    """Optimised, ONNX Runtime fuses nodes into integer kernels, which round differently."""
+    """Optimised, ONNX Runtime fuses QDQ nodes into integer kernels, which round differently.
+
+    A file that has integer products already needs the optimiser. Without it, their sums saturate
+    at 16 bits on x86 processors that lack VNNI.
+    """
     options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     options.graph_optimization_level = (
         levels.ORT_ENABLE_ALL if optimised else levels.ORT_DISABLE_ALL
     )
-    # Without this, its products saturate at 16 bits on x86 processors that lack VNNI.
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    options.add_session_config_entry("session.x64quantprecision", "1")  # no saturation
     session = onnxruntime.InferenceSession(str(path), options)
     names = [each.name for each in session.get_inputs()]
     return session.run(None, dict(zip(names, inputs, strict=True)))

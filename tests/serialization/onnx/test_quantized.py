@@ -165,7 +165,8 @@ def test_a_statically_quantised_network(layout, per_channel, floats, tmp_path):
     x, path = noise(8, 3, 8, 8), tmp_path / "model.onnx"
     options = {"per_channel": per_channel, "activation_type": QuantType.QUInt8}
     network = lb.load(quantize_statically(floats, path, [{"x": x}], layout, **options))
-    within_a_step(network.compile("reference")(x), run_quantized(path, x)[0])
+    (expected,) = run_quantized(path, x, optimised=layout == "QOperator")
+    within_a_step(network.compile("reference")(x), expected)
     assert_survives(network, tmp_path, x, check=within_a_step)
     assert steps(network).count("Convolution") == steps(network).count("FullyConnected") == 2
     if layout == "QDQ":
@@ -204,7 +205,7 @@ def test_a_quantised_text_model_has_ordinary_layers(is_dynamic, tmp_path):
     onnx.save(graph(text, 11, **weights), path := tmp_path / "model.onnx")
     quantize_dynamic(path, path, per_channel=True)
     network, ids = lb.load(path), np.array([[3, 19, 0, 7]])
-    assert_close(network.compile("reference")(ids), run_quantized(path, ids)[0])
+    assert_close(network.compile("reference")(ids), run_quantized(path, ids, optimised=True)[0])
     linear = ["FullyConnected", "FullyConnected", "Product"]
     assert steps(network) == ["Embedding", *["Activation", "DynamicFake"] * is_dynamic, *linear]
     assert network.signature.any_batch != is_dynamic  # a dynamic range is the whole batch's
