@@ -54,7 +54,7 @@ class _Kept:
                 **(self._settled if len(self._settled) < _MOST_KEPT else {}),
                 key: found,
             }
-            doubts = predictor.intake.notes_on_images() if is_photo else []
+            doubts = predictor.intake.image_input.notes() if is_photo else []
             for note in doubts + ([] if found.layout.top_k else found.decoder.notes):
                 if note not in self._told:
                     self._told.add(note)

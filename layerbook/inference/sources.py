@@ -66,7 +66,7 @@ class Sources:
         )
         """Whether the next sample may be of any size."""
         if self.has_images:
-            self.notes += intake.notes_on_images()
+            self.notes += intake.image_input.notes()
         if intake.usual_rate:
             self.notes.append(
                 f'the model states no "audio" rate, so recordings keep theirs, {intake.usual_rate}'

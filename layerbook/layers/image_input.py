@@ -34,8 +34,9 @@ class ImageInput(NamedTuple):
     steps: Preprocessing
     """Complete, except that `layout` is None for NCHW."""
     dtype: DType
-    doubt: str | None
-    """A note for the user, if the layout is only the default."""
+    is_stated: bool
+    """Whether the model or the user gave any preprocessing."""
+    layout_is_default: bool
 
     @classmethod
     def of(cls, model: Layer, changes: Preprocessing | None = None) -> Self:
@@ -69,11 +70,21 @@ class ImageInput(NamedTuple):
             raise FormatError(
                 *(f"preprocessing, with the model's own: {p}" for p in found)
             ) from None
-        doubt = (
-            "the model's input could have its channels first or last, so images go in as NCHW; "
-            'state "layout" in the preprocessing'
-        )
-        return cls(steps, dtype, doubt if layouts[1:] and port is not _ANY_IMAGE else None)
+        is_stated = bool(changes or stated_preprocessing(model))
+        return cls(steps, dtype, is_stated, len(layouts) > 1 and port is not _ANY_IMAGE)
+
+    def notes(self) -> list[str]:
+        """The defaults that stand in for what neither the model nor the user states."""
+        notes = []
+        if self.layout_is_default:
+            notes.append(
+                "the model's input could have its channels first or last, so images go in as NCHW; "
+                'state "layout" in the preprocessing'
+            )
+        if not self.is_stated:
+            scaled = "only scaled to 0-1" if self.steps.divisor == 255 else "left at 0-255"
+            notes.append(f"the model states no preprocessing, so pixels are {scaled}")
+        return notes
 
     def check(self) -> None:
         """Raise if the steps do not give what the model's layout and type can hold."""

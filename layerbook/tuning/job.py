@@ -367,10 +367,7 @@ def _image_input(model: L.Layer, config: TrainConfig) -> tuple[ImageInput, list[
             f"train needs a model that takes one image, and this takes {takes}; lb.fit trains any"
         )
     form = ImageInput.of(model, config.preprocessing)
-    notes = [form.doubt] if form.doubt else []
-    if not (config.preprocessing or stated_for_input(model, "preprocessing")):
-        scaled = "only scaled to 0-1" if form.steps.divisor == 255 else "left at 0-255"
-        notes.append(f"the model states no preprocessing, so pixels are {scaled}")
+    notes = form.notes()
     if not (steps := form.steps).size:
         side = steps.resize or steps.longest
         size = {"resize": side, "longest": None, "crop": side} if side else _USUAL_SIZE

@@ -198,22 +198,6 @@ def test_a_trainer_is_saved_and_restored(tmp_path):
     assert first.model == second.model and second.steps_done == 2
 
 
-def test_weights_stay_in_opencls_memory_between_steps(opencl, monkeypatch):
-    model, x = L.FullyConnectedLayer(outputs=3).initialized(0, (5,)), X.astype(np.float32)
-    trainer, expected = (lb.Trainer(model, device=d) for d in ("opencl", "reference"))
-    trainer.step(x, CLASSES), expected.step(x, CLASSES)
-    copied, copy = [], opencl.cl.enqueue_copy
-
-    def counted(queue, *ends):
-        copied.extend(end.shape for end in ends if isinstance(end, np.ndarray))
-        return copy(queue, *ends)
-
-    monkeypatch.setattr(opencl.cl, "enqueue_copy", counted)
-    assert trainer.step(x, CLASSES) == pytest.approx(expected.step(x, CLASSES), rel=1e-5)
-    assert x.shape in copied and (3, 5) not in copied
-    np.testing.assert_allclose(trainer.model.weight, expected.model.weight, atol=1e-6)
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

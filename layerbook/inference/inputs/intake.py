@@ -41,7 +41,6 @@ class Intake:
         self.names = tuple(port.name for port in self.ports)
         self.image_input = ImageInput.of(model, settings.preprocessing)
         self.steps = self.image_input.steps
-        self.states_steps = bool(settings.preprocessing or stated_for_input(model, "preprocessing"))
         self.audio: Audio | None = settings.over(stated_for_input(model, "audio"), settings.audio)
         self.columns: tuple[str, ...] = stated_for_input(model, "columns") or ()
         tokenizer = _tokenizer(stated_for_input(model, "tokenizer"), settings)
@@ -55,7 +54,7 @@ class Intake:
     @property
     def takes_images(self) -> bool:
         is_spatial = not self.ports[1:] and len(self.ports[0].shape or ()) == 4
-        return not (self.text or self.audio) and (self.states_steps or is_spatial)
+        return not (self.text or self.audio) and (self.image_input.is_stated or is_spatial)
 
     @property
     def takes_media(self) -> bool:
@@ -67,12 +66,6 @@ class Intake:
         shapes: list[Any] = [port.shape for port in self.ports]
         is_fixed = all(s is not None and all(isinstance(n, int) for n in s[1:]) for s in shapes)
         return sum(prod(shape[1:]) for shape in shapes) if is_fixed else None
-
-    def notes_on_images(self) -> list[str]:
-        """The defaults that stand in for what neither the model nor the settings state."""
-        scaled = "only scaled to 0-1" if self.steps.divisor == 255 else "left at 0-255"
-        unstated = f"the model states no preprocessing, so pixels are {scaled}"
-        return [*filter(None, [self.image_input.doubt, None if self.states_steps else unstated])]
 
     def wanted(self) -> list[tuple[str, tuple[str, ...]]]:
         """What to take from a folder: the first of these kinds of file that it has."""
