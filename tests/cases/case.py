@@ -17,19 +17,9 @@ class Case:
 
     positive: it needs inputs above 0. training: it is run in training mode.
     mixes_samples: a sample's output depends on the other samples or on its place among them.
-    many_kernels: it compiles so many that the CPU engine's check in Double is left out.
     """
 
-    def __init__(
-        self,
-        layer,
-        *shapes,
-        positive=False,
-        training=False,
-        mixes_samples=False,
-        many_kernels=False,
-    ):
-        self.many_kernels = many_kernels
+    def __init__(self, layer, *shapes, positive=False, training=False, mixes_samples=False):
         self.architecture, self.positive, self.given = layer, positive, shapes
         self.shapes = [np.shape(s.values) if isinstance(s, Fixed) else s for s in shapes]
         self.options = {"training": True, "seed": 5} if training else {}

@@ -15,11 +15,9 @@ def top_k(**fields):
 CASES = [
     Case(L.GatherLayer(indices=[[4, 0], [-1, 1]]), ROWS),
     Case(as_floats(L.ArgMaxLayer()), ROWS),
-    Case(
-        as_floats(L.ArgMaxLayer(mode="Min", ties="Last", keep_axis=True)), ROWS, many_kernels=True
-    ),
+    Case(as_floats(L.ArgMaxLayer(mode="Min", ties="Last", keep_axis=True)), ROWS),
     Case(top_k(k=2), ROWS),
-    Case(top_k(mode="Min", axis=1), (3, 5, 2), many_kernels=True),
+    Case(top_k(mode="Min", axis=1), (3, 5, 2)),
     Case(L.CumulativeSumLayer(), ROWS),
     Case(L.CumulativeSumLayer(exclusive=True, reverse=True), (3, 4, 2)),
 ]
@@ -29,15 +27,8 @@ INTEGER_CASES = [
     Case(L.GatherLayer(mode="Elements"), ROWS, PLACES),
     Case(L.GatherLayer(mode="Points", batch_axes=1), (3, 3, 5, 2), POINTS),
     *(
-        Case(L.ScatterLayer(reduction=r), ROWS, PLACES, (3, 3), many_kernels=True)
+        Case(L.ScatterLayer(reduction=r), ROWS, PLACES, (3, 3))
         for r in ("Replace", "Product", "Min")
     ),
-    Case(
-        L.ScatterLayer(mode="Points", reduction="Sum"),
-        ROWS,
-        POINTS,
-        (3,),
-        mixes_samples=True,
-        many_kernels=True,
-    ),
+    Case(L.ScatterLayer(mode="Points", reduction="Sum"), ROWS, POINTS, (3,), mixes_samples=True),
 ]

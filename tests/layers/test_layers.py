@@ -12,6 +12,7 @@ from layerbook.layers.fields import choices
 from layerbook.layers.tree import Tree
 from tests.cases import CASES
 from tests.helpers.checks import assert_close, assert_engines_agree, outputs
+from tests.helpers.sweeps import layer_class, sampled
 
 every_case = pytest.mark.parametrize("case", CASES, ids=repr)
 DTYPES = {"Double": np.float64, "Float": np.float32, "Half": np.float16}
@@ -92,19 +93,16 @@ def test_samples_are_independent(case, device):
             assert_close(y, expected[part])
 
 
-@pytest.mark.parametrize(
-    ("precision", "case"),
-    [
-        (p, case)
-        for case in CASES
-        for p in ("Double", "Float")
-        if p == "Float" or not case.many_kernels
-    ],
-    ids=str,
-)
-def test_cpu_agrees_with_reference(case, precision):
-    layer = case.layer.replace(precision=precision)
-    assert_engines_agree(layer, case.inputs(DTYPES[precision]), **case.options)
+@every_case
+def test_cpu_agrees_with_reference(case):
+    layer = case.layer.replace(precision="Float")
+    assert_engines_agree(layer, case.inputs(np.float32), **case.options)
+
+
+@pytest.mark.parametrize("case", sampled(CASES, layer_class), ids=repr)
+def test_cpu_agrees_with_reference_in_double(case):
+    layer = case.layer.replace(precision="Double")
+    assert_engines_agree(layer, case.inputs(np.float64), **case.options)
 
 
 @pytest.mark.parametrize("case", {type(c.architecture): c for c in CASES}.values(), ids=repr)

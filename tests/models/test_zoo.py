@@ -13,12 +13,13 @@ from huggingface_hub import constants
 import layerbook as lb
 from layerbook.serialization import hub
 from tests.helpers.model_files import edit, model, refusal, saved, weights_of
+from tests.helpers.sweeps import thorough
 from tests.helpers.zoo import from_hub, prepared, relative_error
 
 TIMMS = "efficientnet-b0", "mobilenetv2", "mobilenetv3-small", "resnet18", "resnet50", "vgg16"
 
 
-@pytest.fixture(scope="module", params=TIMMS)
+@pytest.fixture(scope="module", params=[thorough(x) if x == "vgg16" else x for x in TIMMS])
 def known(request, shared):
     """A zoo model, its input for the reference photo, and what timm gives."""
     network = from_hub(request.param)

@@ -1,6 +1,7 @@
 """The CPU engine agrees with the reference on random layers, shapes and awkward inputs."""
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis.strategies import integers
 
@@ -22,9 +23,16 @@ def check(seed, make, dtypes=("float32", "float32", "float64"), special=True):
     np.testing.assert_array_equal(x, before)
 
 
-@settings(max_examples=400)
+@settings(max_examples=100)
 @seeds
 def test_pooling(seed):
+    check(seed, random.pooling)
+
+
+@pytest.mark.thorough
+@settings(max_examples=600)
+@seeds
+def test_many_poolings(seed):
     check(seed, random.pooling)
 
 

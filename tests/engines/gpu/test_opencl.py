@@ -29,13 +29,14 @@ from tests.helpers.gpu_samples import (
     small_network,
     step_names,
 )
+from tests.helpers.sweeps import sampled
 from tests.helpers.zoo import from_hub, prepared, relative_error
 
 pytestmark = pytest.mark.usefixtures("opencl")
 IMAGES = np.random.default_rng(0).normal(size=(2, 3, 6, 8)).astype(np.float32)
 
 
-@pytest.mark.parametrize("case", CASES, ids=repr)
+@pytest.mark.parametrize("case", sampled(CASES), ids=repr)
 def test_every_case_agrees_with_reference(case):
     assert_engines_agree(case.layer, case.inputs(np.float32), "opencl", **case.options)
 

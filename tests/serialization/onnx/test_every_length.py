@@ -9,9 +9,11 @@ import layerbook as lb
 from layerbook import layers as L
 from tests.helpers.checks import assert_close
 from tests.helpers.onnx_files import assert_same, graph, loaded, noise, onnx, runtime
+from tests.helpers.sweeps import thorough
 
 LENGTHS = range(1, 301)
-SEEDS = *range(32), 182, 193, 351  # the last three make very long expressions
+# The first three make very long expressions.
+SEEDS = 182, 193, 351, *range(12), *map(thorough, range(12, 48))
 CHANNELS = 2
 PLACEMENTS = "Centre", "CentreUp", "Start", "End"
 ALIGNMENTS = "HalfPixel", "Corners", "Asymmetric", "HalfPixelCentred", "HalfPixelOrFirst"
