@@ -59,6 +59,10 @@ class Meaning(NamedTuple):
         is_proved = outweighs or (first is None and found.is_scaled_probability)
         return cls("Probabilities" if is_proved else first, stated, found)
 
+    @property
+    def scores_classes(self) -> bool:
+        return self.scores not in (None, "Values")
+
 
 def _unrounded(y: Value) -> Value:
     return _unrounded(y.inputs[0]) if isinstance(y.op, Cast) else y

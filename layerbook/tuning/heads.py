@@ -75,7 +75,7 @@ def _classifies(model: L.Layer, trace: Trace) -> bool:
     if task := task_of(model):
         return isinstance(task, tasks.Classify | tasks.MultiLabel)
     is_vector = class_count(trace.outputs[0].shape[1:]) > 0
-    return is_vector and bool(labels_of(model) or Meaning.of(trace).scores not in (None, "Values"))
+    return is_vector and bool(labels_of(model) or Meaning.of(trace).scores_classes)
 
 
 def _head_in(trace: Trace, is_classifier: bool) -> str | None:

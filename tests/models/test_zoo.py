@@ -17,6 +17,7 @@ from tests.helpers.sweeps import thorough
 from tests.helpers.zoo import from_hub, prepared, relative_error
 
 TIMMS = "efficientnet-b0", "mobilenetv2", "mobilenetv3-small", "resnet18", "resnet50", "vgg16"
+A_FINE_FILM = -0.04685, 0.002101, -0.008631, -0.024747  # how its embedding starts
 
 
 @pytest.fixture(scope="module", params=[thorough(x) if x == "vgg16" else x for x in TIMMS])
@@ -148,5 +149,13 @@ def test_a_model_in_a_downloaded_snapshot_loads_through_its_links(tmp_path, cach
 def test_minilm_gives_the_embedding_of_transformers_however_it_is_padded():
     ids = np.array([[101, 1037, 2986, 2143, 1012, 102, 0, 0]])  # "A fine film."
     (y,) = from_hub("minilm").compile("reference")({"input_ids": ids, "attention_mask": ids > 0})
-    assert y[:4] == pytest.approx([-0.04685, 0.002101, -0.008631, -0.024747], abs=1e-5)
+    assert y[:4] == pytest.approx(A_FINE_FILM, abs=1e-5)
     assert np.linalg.norm(y) == pytest.approx(1)
+
+
+def test_minilm_embeds_a_text_file_as_sentence_transformers_does(command, tmp_path):
+    from_hub("minilm")
+    (tmp_path / "lines.txt").write_text("A fine film.\n")
+    status, *_ = command("run", "minilm", tmp_path / "lines.txt", "-o", tmp_path / "vectors.npy")
+    (y,) = np.load(tmp_path / "vectors.npy")
+    assert status == 0 and y[:4] == pytest.approx(A_FINE_FILM, abs=1e-5)

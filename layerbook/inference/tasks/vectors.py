@@ -34,7 +34,8 @@ class Embedder(Decoder):
     def __init__(self, task: tasks.Embed, outputs: Outputs) -> None:
         super().__init__(task, outputs)
         self._task, y = task, self._first(outputs)
-        is_head = outputs.labels or Meaning.of(outputs.trace).scores or "logits" in outputs.names[0]
+        meaning = Meaning.of(outputs.trace)
+        is_head = outputs.labels or meaning.scores_classes or "logits" in outputs.names[0]
         if is_head and not outputs.are_chosen:
             raise LayerbookError(
                 "this model's output scores classes or words, and is no embedding; name an earlier "
