@@ -11,6 +11,7 @@ from layerbook.ops.graph import Array
 
 _BATCH_TOKENS = 2048
 _MOST_WASTED = 256  # tokens of padding, which take about as long as planning another shape
+_MOST_ROUNDED = 32  # tokens of padding that a call takes on, so that later calls may share its plan
 
 
 class Batches(NamedTuple):
@@ -60,16 +61,17 @@ class Batches(NamedTuple):
         waiting = sorted(lengths, key=lengths.__getitem__)
         while waiting:
             batch = [waiting.pop()]
-            length = self._padded(lengths[batch[0]])
+            length = lengths[batch[0]]
             size, wasted = min(max(_BATCH_TOKENS // length, 1), self.size), 0
             while waiting and len(batch) < size:
-                wasted += length - self._padded(lengths[waiting[-1]])
+                wasted += length - lengths[waiting[-1]]
                 if wasted > (_MOST_WASTED if self.pads else 0):
                     break
                 batch.append(waiting.pop())
-            yield batch, length
+            rounded = self._rounded(length)
+            yield batch, rounded if (rounded - length) * len(batch) <= _MOST_ROUNDED else length
 
-    def _padded(self, length: int) -> int:
+    def _rounded(self, length: int) -> int:
         """One of eight lengths in each doubling, or a multiple of 4 if those are closer."""
         if not (self.pads and self.text):
             return length
