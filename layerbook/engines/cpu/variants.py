@@ -36,8 +36,8 @@ PAIRED = Variant("paired", 32, PAIRED_ROWS, 3, 3, 2, 0.73)
 PAIRED_INT16 = Variant("paired int16", 16, PAIRED_ROWS, 3, 3, 2, 0.37, "vpdpwssd")
 
 
-def _integers(bits: int, cost: float, instruction: str) -> Variant:
-    return Variant(f"int{bits}", bits, target.TILE_ROWS, 1, 2, 2, cost, instruction)
+def _integers(bits: int, cost: float, instruction: str, rows: int = target.TILE_ROWS) -> Variant:
+    return Variant(f"int{bits}", bits, rows, 1, 2, 2, cost, instruction)
 
 
 # Each with whether this processor has it, and the fastest first. Without VNNI, AVX-512 and Arm
@@ -47,7 +47,8 @@ _INTEGERS = [
     (_integers(8, 0.25, "sdot"), target.DOT_PRODUCT),
     (PAIRED_INT16, target.VNNI and target.SPARE_ADDERS),
     (_integers(16, 0.5, "vpdpwssd"), target.VNNI),
-    (_integers(16, 0.6, "vpmaddwd"), target.AVX2 and not target.AVX512),
+    # Its products need a register before they are added. With six rows, sums spill to memory.
+    (_integers(16, 0.66, "vpmaddwd", rows=5), target.AVX2 and not target.AVX512),
 ]
 
 
