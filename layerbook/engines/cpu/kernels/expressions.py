@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from layerbook.engines.cpu import target
 from layerbook.engines.cpu.arguments import Destination
 from layerbook.engines.cpu.kernels.bridge import resolved, traced
 from layerbook.engines.cpu.kernels.mathematics import PRIMITIVES, cast
@@ -15,7 +16,9 @@ from layerbook.engines.cpu.kernels.vectors import Operand, Vector, concatenated,
 from layerbook.ops.fusion import FusedExpression
 from layerbook.ops.graph import DType
 
-_TOGETHER = 2  # vectors evaluated together; more would spill registers
+# Vectors evaluated together. With 32 registers, more would spill. With 16 they spill in any case,
+# and more of them hide the latency of a long expression.
+_TOGETHER = 6 if target.REGISTERS == 16 else 2
 
 
 def evaluate(expression: FusedExpression, inputs: Sequence[Vector]) -> Vector:

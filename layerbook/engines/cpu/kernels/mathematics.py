@@ -98,18 +98,22 @@ def expm1(x: Vector) -> Vector:
 
 
 def sigmoid(x: Vector) -> Vector:
-    if not target.AVX512 or x.dtype == DOUBLE or x.lanes < target.lanes(x.dtype):
-        return 1 / (1 + exp(-x))
-    return 1 / (1 + _rough_exp2(x * (-1 / math.log(2))))
+    return 1 / (1 + (exp(-x) if x.dtype == DOUBLE else _rough_exp2(x * (-1 / math.log(2)))))
 
 
 def _rough_exp2(x: Vector) -> Vector:
-    """2 ** x in float32, to 2e-7. With AVX-512 it takes half the instructions of `exp`."""
-    if not target.AVX512 or x.lanes < (lanes := target.lanes(x.dtype)):
-        return exp(x * math.log(2))
-    powers, series = split(x, lanes), [1, *_fitted(lambda f: (2**f - 1) / f, 0, 1, 4)]
-    e = _polynomial(concatenated([*map(_fraction, powers)]), series)
-    return concatenated([*map(_scaled, split(e, lanes), powers)])
+    """2 ** x in float32, to 2e-7, in half the instructions of `exp`. It may stop at 2 ** -125."""
+    if target.AVX512 and x.lanes >= (lanes := target.lanes(x.dtype)):
+        powers, series = split(x, lanes), [1, *_fitted(lambda f: (2**f - 1) / f, 0, 1, 4)]
+        e = _polynomial(concatenated([*map(_fraction, powers)]), series)
+        return concatenated([*map(_scaled, split(e, lanes), powers)])
+    # The sum's low bits are the exponent field of 2 ** (n - 1), for the whole n nearest to x. The
+    # series has the other factor of 2, so that results just short of overflow are finite.
+    x, magic = _clamped(x, -125, 128), x.filled(1.5 * 2**23 + 126)
+    shifted = x + magic
+    series = [2, *_fitted(lambda f: 2 * math.expm1(f * math.log(2)) / f, -0.5, 0.51, 4)]
+    power = (shifted.bits_as(INDEX) << 23).bits_as(FLOAT)
+    return _polynomial(x - (shifted - magic), series) * power
 
 
 def gelu(x: Vector) -> Vector:
