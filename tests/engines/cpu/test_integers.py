@@ -7,9 +7,8 @@ from hypothesis.strategies import integers
 
 from layerbook import layers as L
 from layerbook.engines.cpu.variants import narrowest
-from tests.engines.cpu.test_structured_data import case, convolution, convolve, doubles
 from tests.helpers.checks import assert_close
-from tests.helpers.cpu import RNG, before_a_hole, images, steps
+from tests.helpers.cpu import RNG, before_a_hole, case, convolution, images, steps
 
 BITS = {"Half": 16, "Int8": 8}
 
@@ -55,7 +54,10 @@ def test_half_is_accurate_to_the_size_of_each_result_s_own_terms(seed):
     """Rounding to float16 three times could err by 1.5e-3 of that."""
     _, x, weight = case(seed)
     x, weight = (each * (100 / max(abs(each).max(), 100)) for each in (x, weight))
-    exact, size = (convolve(*doubles(f(x), f(weight))).numpy() for f in (np.asarray, abs))
+    exact, size = (
+        convolution(f(weight)).compile("reference", precision="Double")(f(x))
+        for f in (np.asarray, abs)
+    )
     y = convolution(weight, precision="Half")(x)
     in_range = size < 6e4
     assert (abs(y - exact) <= 3e-3 * size + 6e-8)[in_range].all()

@@ -6,28 +6,11 @@ from hypothesis import given, settings
 from hypothesis.strategies import integers
 
 from layerbook import layers as L
-from tests.helpers import strategies as random
+from tests.helpers.cpu import case, convolution
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
 seeds = given(integers(0, 2**32))
-
-
-def case(seed):
-    """A generator, images, and weights that tiles or pairs could take."""
-    rng = np.random.default_rng(seed)
-    side = random.pick(rng, 3, 3, 1)
-    bands = random.pick(rng, *{3: (16, 20, 32, 128), 1: (128, 256)}[side])
-    plane = random.each_axis(rng, 2, 9, 14 if bands > 32 else 30)
-    x = random.structured_images(rng, (random.whole(rng, 1, 2), bands, *plane))
-    return rng, x, random.structured_weights(rng, (bands, bands, side, side))
-
-
-def convolution(weight, **fields):
-    side = weight.shape[-1]
-    return L.ConvolutionLayer(
-        bands=len(weight), window=side, padding=side // 2, weight=weight, bias=False, **fields
-    )
 
 
 def convolve(x, weight):
