@@ -80,7 +80,10 @@ def given(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) 
         stated = {} if dynamic_shapes is None else _stated(by_name, dynamic_shapes)
     except (TypeError, ValueError, RuntimeError) as error:
         what = "example inputs" if dynamic_shapes is None else "example inputs and dynamic_shapes"
-        raise FormatError(f"the {what} do not fit {type(module).__name__}: {error}") from error
+        is_packed = len(args) == 1 and isinstance(args[0], tuple)
+        hint = "; give each input by itself, as in from_torch(module, *inputs)" * is_packed
+        name = type(module).__name__
+        raise FormatError(f"the {what} do not fit {name}: {error}{hint}") from error
     example.free = [stated.get(id(x), {}) for x in example.tensors]
     return example
 

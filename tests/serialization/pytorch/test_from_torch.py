@@ -228,6 +228,7 @@ def test_a_failure_to_export_keeps_its_cause():
         ((torch.relu, torch.ones(1)), None, "needs a torch.nn.Module"),
         ((nn.ReLU(),), None, "example inputs"),
         ((nn.ReLU(), torch.ones(2), torch.ones(2)), None, "do not fit ReLU"),
+        ((nn.Bilinear(2, 2, 2), (torch.ones(2),) * 2), None, r"from_torch\(module, \*inputs\)"),
         ((nn.ReLU(), torch.ones(2)), {"x": {0: Dim.AUTO}}, "dynamic_shapes do not fit"),
         ((nn.ReLU(), torch.ones(2)), [{3: Dim.AUTO}], "no axis 3"),
         ((nn.Identity(), torch.ones((), dtype=torch.complex64)), None, "complex64"),
