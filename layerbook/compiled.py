@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -14,6 +15,7 @@ import numpy as np
 
 from layerbook import devices
 from layerbook.arrays import converted, like_inputs, numeric, on_gpu
+from layerbook.bucketing import Bucket, Bucketing
 from layerbook.engines import Engine, MeasuredPlan, Plan
 from layerbook.errors import DeviceError, LayerbookError, ShapeError, out_of_memory
 from layerbook.layers.base import Layer, conveniences
@@ -167,7 +169,9 @@ class CompiledLayer:
     def _forget_plans(self) -> None:
         self._engine = self._engines[0] if len(self._engines) == 1 else None
         self.prepared = PlanCache(partial(prepare, self.program, self._engines), Prepared.memory)
-        self._direct = lru_cache(LEAST_PLANS)(partial(_direct, self.prepared))
+        is_plain = self._engines[0].name == "reference"
+        bucketing = None if is_plain else Bucketing(self.layer, self.program)
+        self._route = lru_cache(LEAST_PLANS)(partial(_route, self.prepared, bucketing))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.layer, *self._settings)
@@ -199,11 +203,13 @@ class CompiledLayer:
         Several outputs are a tuple, which also takes their names.
         """
         if draws is None and len(inputs) == 1 and type(x := inputs[0]) is np.ndarray:
-            prepared, direct = self._direct(training, (x.shape, x.dtype))  # the quickest way there
-        elif draws is None and _ONLY_NUMPY(map(type, inputs)):
-            prepared, direct = self._direct(training, *map(_KIND, inputs))
+            prepared, direct, bucket = self._route(training, (x.shape, x.dtype))  # the quickest way
+        elif draws is None and _ONLY_NUMPY(map(type, inputs := self._in_order(inputs))):
+            prepared, direct, bucket = self._route(training, *map(_KIND, inputs))
         else:
             return self._run(inputs, training, seed, draws)[0]
+        if bucket:
+            return self._run_padded(inputs, bucket, prepared)
         if not direct:
             return self._run(inputs, training, seed, None, prepared=prepared)[0]
         self._engine = prepared.engine
@@ -240,6 +246,19 @@ class CompiledLayer:
         names = (inner,) if isinstance(inner, str) else tuple(dict.fromkeys(map(str, inner)))
         return self._run(inputs, training, seed, draws, gradients=True, inner=names)
 
+    def _in_order(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        if len(inputs) == 1 and isinstance(inputs[0], Mapping):
+            return in_order(inputs[0], self.layer.input_names(len(inputs[0])), "input")
+        return tuple(inputs)
+
+    def _run_padded(self, inputs: Sequence[Any], bucket: Bucket, prepared: Prepared) -> Any:
+        """Padding may have caused an error or a NaN, so those are left to the exact call."""
+        with suppress(LayerbookError):
+            y = self._run(bucket.padded(inputs), False, None, None, prepared=prepared)[0]
+            if real := bucket.cut(y if isinstance(y, Arrays) else [y]):
+                return Arrays.of(real, y.names) if isinstance(y, Arrays) else real[0]
+        return self._run(inputs, False, None, None)[0]
+
     def _run(
         self,
         inputs: Sequence[Any],
@@ -254,11 +273,9 @@ class CompiledLayer:
             draws = {}
         elif not isinstance(draws, Mapping):
             raise LayerbookError('draws needs the name of a layer for each array: {"name": array}')
-        if len(inputs) == 1 and isinstance(inputs[0], Mapping):
-            inputs = in_order(inputs[0], self.layer.input_names(len(inputs[0])), "input")
-        arrays, gpu = list(inputs), False
-        if not _ONLY_NUMPY(map(type, inputs)):  # the program checks the types of those
-            arrays = [numeric(x, f"input {i}") for i, x in enumerate(inputs)]
+        arrays, gpu = list(self._in_order(inputs)), False
+        if not _ONLY_NUMPY(map(type, arrays)):  # the program checks the types of those
+            arrays = [numeric(x, f"input {i}") for i, x in enumerate(arrays)]
             gpu = any(map(on_gpu, arrays))
         kinds = tuple(map(_KIND, arrays))
         call = Call(kinds, training, frozenset(draws), gradients, inner=inner)
@@ -297,15 +314,21 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_choose_again)
 
 
-def _direct(
-    planner: Callable[[Call], Prepared], training: bool, *kinds: tuple[Shape, DType]
-) -> tuple[Prepared, bool]:
-    """The plan for NumPy arrays, and whether they can go to it as they are, and its output back."""
+def _route(
+    planner: Callable[[Call], Prepared],
+    bucketing: Bucketing | None,
+    training: bool,
+    *kinds: tuple[Shape, DType],
+) -> tuple[Prepared, bool, Bucket | None]:
+    """The plan for NumPy arrays, whether they and its output pass as they are, and any padding."""
+    if bucketing and not training and (bucket := bucketing.bucket(kinds)):
+        with suppress(LayerbookError):  # the exact call's error names the user's own shapes
+            return planner(Call(bucket.kinds)), False, bucket
     prepared = planner(Call(kinds, training))
     program = prepared.program
     as_given = all(x.dtype == dtype for x, (_, dtype) in zip(program.data, kinds))
     plain = as_given and len(program.graph.outputs) == 1 and (training or not program.trace.streams)
-    return prepared, plain and prepared.engine.returns_numpy
+    return prepared, plain and prepared.engine.returns_numpy, None
 
 
 def _precision(name: str | None) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layerbook.arrays import numeric, to_host
+from layerbook.dims import are_numbers
 from layerbook.errors import LayerbookError, ShapeError, WeightsError, listing
 from layerbook.layers.fields import PRECISIONS
 from layerbook.layers.lowering import Trace
@@ -92,7 +93,8 @@ class Program:
             if not is_float(dtype)
         }
         is_inference = not (call.training or call.variable or call.draws or call.inner)
-        self.outputs = trace.lower(self.data, auto, CopyingScope if is_inference else None)
+        copies = is_inference and are_numbers(*(x.shape for x in self.data))
+        self.outputs = trace.lower(self.data, auto, CopyingScope if copies else None)
         trace.originals.clear()
         self.input_names = tree.root.input_names(len(self.data))
         self.output_names = tree.root.output_names(len(self.outputs))
