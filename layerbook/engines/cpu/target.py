@@ -2,7 +2,10 @@
 
 import os
 import platform
+from contextlib import suppress
+from typing import Any
 
+import numpy as np
 from llvmlite import binding
 
 from layerbook.engines.cores import cores as cores
@@ -19,10 +22,13 @@ _AVX512 = (*_AVX2, "avx512bw", "avx512dq", "avx512vl", "avx512f")
 
 
 def _host_features() -> dict[str, bool]:
-    try:
-        return dict(binding.get_host_cpu_features())
-    except RuntimeError:  # LLVM cannot detect them on some systems; the CPU name implies them
-        return {}
+    # LLVM does not report Arm's dot product on Linux. NumPy asks the system for it.
+    simd: Any = np.show_config("dicts").get("SIMD Extensions", {})
+    has_it = any("ASIMDDP" in simd.get(key, ()) for key in ("baseline", "found"))
+    features = {"dotprod": True} if has_it else {}
+    with suppress(RuntimeError):  # LLVM detects none on some systems; the CPU name implies them
+        features |= binding.get_host_cpu_features()
+    return features
 
 
 def _chosen_features(asked: str, host: dict[str, bool], generic: bool = False) -> dict[str, bool]:

@@ -304,6 +304,7 @@ def test_narrower_vectors():
         python("-c", NARROWER.format(size), NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
 
 
+@pytest.mark.skipif(not target.X86, reason="needs an x86 processor")
 def test_integers_with_avx_vnni():
     """A processor that lacks it takes the path without."""
     script = f"from tests.engines.cpu.test_engine import *{INTEGERS}"

@@ -161,6 +161,7 @@ def test_squares_reach_a_depthwise_convolution_unrounded():
 def test_int8_keeps_winograd_s_tiles_though_rounding_makes_weights_zero():
     weight, x = RNG.standard_normal((64, 64, 3, 3), np.float32) ** 3, images(2, 64, 28, 28)
     layer = convolution(weight, precision="Int8")
-    if narrowest(16).cost < 2.5 * narrowest(8).cost:  # else the direct sum may be the faster
+    # Otherwise there are no int16 tiles, or the direct sum may be the faster.
+    if narrowest(16).bits == 16 and narrowest(16).cost < 2.5 * narrowest(8).cost:
         assert any("int16 winograd" in step for step in steps(layer, x))
     assert relative(layer.compile("cpu")(x), layer.compile("reference")(x).astype(float)) < 0.01
