@@ -116,8 +116,8 @@ def _cropped(picture: Picture, draws: Array) -> Picture:
     pixels = picture.pixels
     size = np.array(pixels.samples.shape[1::-1] if isinstance(pixels, DeepPixels) else pixels.size)
     sides = np.ceil(size * (_LEAST_SIDE + (1 - _LEAST_SIDE) * draws[:2])).astype(int)
-    left, top = start = ((size - sides + 1) * draws[2:]).astype(int)
-    right, bottom = start + sides
+    start = ((size - sides + 1) * draws[2:]).astype(int)
+    left, top, right, bottom = map(int, (*start, *(start + sides)))  # Pillow refuses NumPy's ints
     if isinstance(pixels, DeepPixels):
         part = pixels.samples[top:bottom, left:right]
         return replace(picture, pixels=replace(pixels, samples=part))

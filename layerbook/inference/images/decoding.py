@@ -141,7 +141,9 @@ def _has_more_frames(image: Any, file: IO[bytes]) -> bool:
 def _from_image(image: Image.Image, max_pixels: int) -> Picture:
     """Until Pillow has loaded an image, all of its levels can still be read from its file."""
     check_size("has", image.width, image.height, max_pixels)
-    file = getattr(image, "fp", None) if getattr(image, "tile", None) else None
+    # Tiles are what Pillow has yet to read. An AVIF lists none, and drops its file once loaded.
+    unread = getattr(image, "tile", None) or image.format == "AVIF"
+    file = getattr(image, "fp", None) if unread else None
     tags = getattr(image, "tag_v2", None)
     if file and tags and (tiff.is_deep(tags) or tiff.is_volume(tags)):
         return tiff.read(file, max_pixels, image.tell())
