@@ -49,9 +49,10 @@ def convolve(
     epilogue: Epilogue,
 ) -> None:
     # The epilogue's full-size operands are dense and channels-last. Slicing this view at address 0
-    # gives each part's offset and strides within them.
+    # gives each part's offset and strides within them. They are floats even if `out` is narrower.
     strides = dense(out.shape, channels_last(len(out.shape)))
-    nowhere = Buffer(Block(0, at.ABSOLUTE), out.dtype, out.shape, strides)
+    operand_type = np.dtype(epilogue.expression.inputs[0])
+    nowhere = Buffer(Block(0, at.ABSOLUTE), operand_type, out.shape, strides)
     for part, (x, weights) in zip(op.parts, inputs):
         own, side_input = out, nowhere
         for axis, positions in enumerate(part.positions, 2):

@@ -150,6 +150,29 @@ def test_a_depthwise_convolution_reads_float16_from_the_product_before_it(bands,
     assert relative(np.nan_to_num(y), np.nan_to_num(expected)) < 1e-3
 
 
+@pytest.mark.parametrize(
+    "product",
+    [
+        L.ConvolutionLayer(name="product", bands=32, window=3, dilation=6, padding=6),
+        L.TransposedConvolutionLayer(name="product", bands=32, window=2, stride=2),
+    ],
+    ids=["dilated", "transposed"],
+)
+def test_a_convolution_in_parts_adds_its_residual_before_it_is_narrowed(product):
+    x = images(2, 32, 10, 10)
+    residual = images(*product.initialized(0, x.shape[1:])(x).shape)
+    depthwise = L.ConvolutionLayer(name="depthwise", bands=32, groups=32, window=3)
+    model = L.DAGNetwork(
+        inputs=["x", "residual"],
+        layers=[product, L.SumLayer(name="sum"), depthwise],
+        links={"product": ["x"], "sum": ["product", "residual"]},
+        precision="Half",
+        output_precision="Float",
+    ).initialized(0, [x.shape[1:], residual.shape[1:]])
+    y, expected = (model.compile(device)(x, residual) for device in ("cpu", "reference"))
+    assert relative(y, expected) < 1e-3
+
+
 def test_squares_reach_a_depthwise_convolution_unrounded():
     x = 1000 * images(1, 24, 9, 11)
     model = expansion("Square", 32).initialized(0, x.shape[1:])
