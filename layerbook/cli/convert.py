@@ -25,6 +25,7 @@ from layerbook.errors import LayerbookError
 from layerbook.layers.base import Layer
 from layerbook.layers.batching import stated_batch
 from layerbook.layers.shapes import FREE_LENGTH, example_shapes
+from layerbook.layers.tree import Tree
 from layerbook.ops.graph import Array
 from layerbook.ops.types import is_float
 from layerbook.serialization import load, save
@@ -69,6 +70,9 @@ def convert(
         trials = _trials(layer, original)
     save(layer, output)
     say(f"wrote {output}")
+    stated = {each.precision for each in Tree(layer).layers.values()}
+    if "Int8" in stated and output.lower().endswith(".onnx"):
+        report("note: its Int8 layers are written in floats, so the file is as large as Float's")
     if compare:
         converted = _Runner(output, load(output))
         gaps = [difference(converted(inputs), expected) for inputs, expected in trials]
@@ -82,6 +86,8 @@ def convert(
             report("layerbook ran both; install onnxruntime for an independent check")
         if not gap <= tolerance:
             report(f"error: that is more than the tolerance, {tolerance:g}")
+            if stated & {"Half", "Int8"}:
+                report("runtimes round Half and Int8 layers differently; set --tolerance for that")
             raise typer.Exit(1)
 
 

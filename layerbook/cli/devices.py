@@ -49,7 +49,7 @@ def devices(
             lambda number: probe.opencl_engine(number).runtime.describe(),
         ),
         "reference": "plain NumPy, slow; it defines what is right",
-        "auto": "cpu, the compatibility layer" if "cuda" in cudas else "cuda",
+        "auto": "cpu, since cuda is not available" if "cuda" in cudas else "cuda",
     }
     if (default := chosen(None)) != "auto":
         rows["default"] = f"{default}, from LAYERBOOK_DEVICE"

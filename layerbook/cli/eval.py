@@ -77,7 +77,9 @@ def _as_text(result: Evaluation) -> str:
     recall, support = result.recall, result.support
     names = [*recall] if len(recall) <= _MOST_CLASSES else sorted(recall, key=recall.__getitem__)
     classes = [(printable(n), f"{recall[n]:.1%}", f"{support[n]:,}") for n in names[:_MOST_CLASSES]]
-    totals = [("accuracy", f"{result.accuracy:.1%}"), ("top-5", f"{result.top5:.1%}")]
+    totals = [("accuracy", f"{result.accuracy:.1%}")]
+    if len(result.classes) > 5:
+        totals.append(("top-5", f"{result.top5:.1%}"))
     parts = [
         table([*totals, ("inputs", f"{result.count:,}")]),
         table([("class", "recall", "inputs"), *classes]),

@@ -124,7 +124,8 @@ class Pictures:
                         f"{path} is an input, and would be overwritten; choose another folder"
                     )
                 if not (config.overwrite or (config.resume and _is_ours(path))):
-                    finish = "" if config.resume else ", or --resume to finish the job"
+                    may_resume = config.output and not config.resume
+                    finish = ", or --resume to finish the job" if may_resume else ""
                     raise LayerbookError(f"{path} exists; use --overwrite to replace it{finish}")
 
 

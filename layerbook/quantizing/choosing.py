@@ -53,6 +53,7 @@ def quantize(
     error: float | None = None,
     device: str | None = None,
     report: Literal[False] = False,
+    **reading: Any,
 ) -> AnyLayer: ...
 @overload
 def quantize(
@@ -62,6 +63,7 @@ def quantize(
     error: float | None = None,
     device: str | None = None,
     report: Literal[True],
+    **reading: Any,
 ) -> tuple[AnyLayer, Report]: ...
 def quantize(
     model: AnyLayer,
@@ -70,6 +72,7 @@ def quantize(
     error: float | None = None,
     device: str | None = None,
     report: bool = False,
+    **reading: Any,
 ) -> AnyLayer | tuple[AnyLayer, Report]:
     """A smaller and faster copy of a model: Int8 in the layers that can take it, and else Half.
 
@@ -77,7 +80,8 @@ def quantize(
     takes (files, folders and globs). On other inputs of their kind, a classifier's best class is
     Float's with a chance of `agreement`, 0.97 by default. Any other output is within a relative
     `error` of Float's, 0.03 by default. If even Half is too coarse, the model stays as it is, with
-    a warning. With `report`, the result is the model and a Report.
+    a warning. With `report`, the result is the model and a Report. Further settings are a job's
+    for reading files, such as `column`.
     """
     if not isinstance(model, Layer):
         raise LayerbookError(f"quantize needs a layer, such as lb.load gives; got {model!r:.40}")
@@ -87,7 +91,7 @@ def quantize(
             raise LayerbookError(f"{name} must be above 0 and at most 1, got {bound!r:.40}")
     require_finite(model.check().parameters())
     with np.errstate(all="ignore"):  # NaN and infinities are judged, and break their promise
-        search = _Search(model, samples, agreement, error, device)
+        search = _Search(model, samples, agreement, error, device, reading)
         small, run, found = search.best()
     result: Any = small
     return (result, search.report(small, run, found)) if report else result
@@ -101,11 +105,12 @@ class _Search:
         agreement: float | None,
         error: float | None,
         device: str | None,
+        reading: Mapping[str, Any],
     ) -> None:
         self.original, self.device, self.agreement = model, device, agreement or AGREEMENT
         self.model = storing.in_float(model)
         self.tree, self.run = Tree(self.model), self._compiled(self.model)
-        samples = samples_of(self.model, given, device)
+        samples = samples_of(self.model, given, device, reading)
         self.first = next(iter(samples))
         program = graphs.prepared_for(self.run, self.first).program
         self.promises = promises_for(program, agreement, error)

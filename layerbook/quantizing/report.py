@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from layerbook.text import counted, rounded
 
+_FEW_SAMPLES = 6  # that were judged, which is as many as 8 given ones leave
+
 
 @dataclass(frozen=True)
 class Report:
@@ -41,6 +43,8 @@ class Report:
             lines["agreement"] = f"{self.agreement:.1%} with Float {on}; {expected}"
         if self.error is not None:
             lines["error"] = f"{self.error:.2g} of the output's length, {on}"
+        if self.samples < _FEW_SAMPLES:
+            lines["note"] = "so few samples say little of other inputs; give 30 to 100"
         lines["speed"] = (
             f"{self.speedup:.2f}x Float's: {self.seconds * 1e3:.3g} ms a call against "
             f"{self.float_seconds * 1e3:.3g} ms, on {self.device}"

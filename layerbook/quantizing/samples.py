@@ -1,5 +1,6 @@
 """Sample inputs, from arrays or from files, as calls that are read one at a time."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +8,7 @@ from functools import partial
 from typing import Any, Self, TypeAlias
 
 from layerbook.arrays import numeric, to_host
-from layerbook.errors import FormatError, LayerbookError, ShapeError
+from layerbook.errors import FormatError, LayerbookError, ShapeError, suggestion
 from layerbook.inference import Job
 from layerbook.inference.files import Input
 from layerbook.inference.inputs.intake import Intake
@@ -18,10 +19,15 @@ from layerbook.layers.batching import Batching
 from layerbook.naming import in_order
 from layerbook.ops.graph import FLOAT, Array
 from layerbook.ops.types import is_float
+from layerbook.text import printable
 
 Inputs: TypeAlias = tuple[Array, ...]  # of one call
 
 MOST_SAMPLES = 1000  # more would take longer, and hardly change the choice
+_READING = (
+    *("column", "header", "decimal", "encoding"),
+    *("preprocessing", "max_pixels", "audio", "tokenizer", "max_tokens"),
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,9 @@ class Samples:
         return replace(self, sources=taken), replace(self, sources=others)
 
 
-def samples_of(model: Layer, given: Sequence[Any], device: str | None) -> Samples:
+def samples_of(
+    model: Layer, given: Sequence[Any], device: str | None, reading: Mapping[str, Any]
+) -> Samples:
     """From the arguments that follow the model in `quantize`."""
     if len(given) == 1 and isinstance(given[0], list | tuple | Iterator):
         items = list(given[0])
@@ -58,8 +66,14 @@ def samples_of(model: Layer, given: Sequence[Any], device: str | None) -> Sample
             given = items
     if not given:
         raise LayerbookError("quantize needs samples: arrays, a dict of them, or files and folders")
-    if all(isinstance(item, str | os.PathLike) for item in given):
-        return _from_files(model, given, device)
+    are_files = all(isinstance(item, str | os.PathLike) for item in given)
+    for name in reading:
+        if name not in _READING:
+            raise LayerbookError(f"quantize has no setting {name}{suggestion(name, _READING)}")
+        if not are_files:
+            raise LayerbookError(f"{name} says how files are read, and these samples are arrays")
+    if are_files:
+        return _from_files(model, given, device, reading)
     are_inputs = len(given) in model.input_counts() and not isinstance(given[0], Mapping)
     calls = [_arrays(model, call) for call in ([tuple(given)] if are_inputs else given)]
     sources = [(call, rows) for call in calls for rows in _rows(model, call)]
@@ -91,10 +105,14 @@ def _rows(model: Layer, call: Inputs) -> Sequence[slice | None]:
     return [slice(start, start + size) for start in range(0, count, size)]
 
 
-def _from_files(model: Layer, paths: Sequence[Any], device: str | None) -> Samples:
+def _from_files(
+    model: Layer, paths: Sequence[Any], device: str | None, reading: Mapping[str, Any]
+) -> Samples:
     """As a job reads them. A file that it would give an error row is passed over with a warning."""
-    job = Job(model=model, inputs=paths, raw=True, device=device)
+    job = Job(model=model, inputs=paths, raw=True, device=device, **reading)
     intake = job.predictor.intake
+    for note in job.sources.notes:
+        logging.getLogger("layerbook").warning("layerbook: %s", printable(note))
     chosen = {i * job.sources.count // MOST_SAMPLES for i in range(MOST_SAMPLES)}
     usable = []
     for item in (item for i, item in enumerate(job.sources.inputs()) if i in chosen):

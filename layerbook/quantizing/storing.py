@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from layerbook.errors import LayerbookError
 from layerbook.layers import Layer
 from layerbook.layers.tree import AnyLayer, Tree, transformed
 from layerbook.ops.graph import FLOAT, HALF, Array
 from layerbook.ops.types import is_float
-from layerbook.quantizing.graphs import by_output
 from layerbook.tensor import Tensor
 
 _WIDE = "Float", "Double"
@@ -22,18 +22,17 @@ def in_float(model: AnyLayer) -> AnyLayer:
     tree = Tree(model)
 
     def changes(path: str, layer: Layer) -> dict[str, Any]:
+        if "weight_scale" in layer.weight_fields():  # nothing shows how near it is to the original
+            raise LayerbookError("the model is already quantised; give the one it was made from")
         fields: dict[str, Any] = {}
         if tree.parents[path] is None:
             fields = {"precision": "Float", "output_precision": None}
         elif layer.precision != "Auto" and (layer.is_container or layer.precision not in _WIDE):
             fields = {"precision": "Auto"}
         for field, held in _tensors(layer).items():
-            if field == "weight" and (scale := tree.scale_of(tree.key(path, field))):
-                weight = by_output(layer, held.array).T * tree.weights[scale].array.astype(FLOAT)
-                fields[field] = Tensor(by_output(layer, weight.T))
-            elif is_float(held.dtype) and held.dtype != FLOAT and layer.precision != "Double":
+            if is_float(held.dtype) and held.dtype != FLOAT and layer.precision != "Double":
                 fields[field] = Tensor(held.array.astype(FLOAT))
-        return fields | ({"weight_scale": False} if "weight_scale" in layer.weight_fields() else {})
+        return fields
 
     return transformed(model, changes)
 

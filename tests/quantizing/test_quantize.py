@@ -72,6 +72,7 @@ def test_the_file_runs_on_every_device_and_exports(quantized, tmp_path, opencl, 
         assert y.dtype == np.float32 and distance(y, model(x)) < 0.03
     lb.save(model, tmp_path / "model.json")
     assert "Int8" in command("show", path)[1]
+    assert "written in floats" in command("convert", path, tmp_path / "again.onnx")[2]
     assert "Int8" in command("diff", tmp_path / "model.json", path)[1]
 
 
@@ -135,7 +136,8 @@ def test_stated_precisions_sharing_and_keys_survive():
     assert [*report.precisions.values()] == ["Float", "Half", "Half", "Int8"]
     assert {*small.parameters()} - {*model.parameters()} == {"twice.weight_scale"}
     assert distance(lb.from_json(small.to_json())(x), model(x)) < 0.03
-    assert distance(lb.quantize(small, x)(x), small(x)) < 0.01
+    with pytest.raises(lb.LayerbookError, match="already quantised"):
+        lb.quantize(small, x)
 
 
 def test_attention_with_named_inputs_of_several_lengths():
@@ -200,6 +202,21 @@ def test_the_command_reads_files_as_a_job_does(command, tmp_path, caplog):
     assert lb.load(tmp_path / "small.json").predict(DIGITS / "seven.png")[0].label == "7"
     assert "--overwrite" in command(*arguments)[2]
     assert command("run", "digits", DIGITS, "--precision", "int8")[0] == 0
+    assert "only a .json" in command("quantize", "digits", DIGITS, "-o", tmp_path / "a.onnx")[2]
+
+
+def test_the_command_reads_the_columns_that_are_named(command, tmp_path):
+    model, table = network(dense("a"), input_shape=(2,), scores="Values"), tmp_path / "in.csv"
+    lb.save(model, path := tmp_path / "model.json")
+    table.write_text("name;a;b\nx;1,5;2\ny;3;-4\n")
+    columns = "--column", "a", "--column", "b"
+    status, output, _ = command("quantize", path, table, *columns, "-o", tmp_path / "small.json")
+    assert status == 0 and "so few samples" in output
+
+
+def test_samples_of_a_model_that_states_no_preprocessing_get_a_warning(caplog):
+    lb.quantize(lb.load("digits").replace(preprocessing=None), DIGITS)
+    assert "states no preprocessing" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -213,6 +230,8 @@ def test_the_command_reads_files_as_a_job_does(command, tmp_path, caplog):
         (normal(4, 32), {"agreement": 97}, "at most 1, got 97"),
         (normal(4, 32), {"error": 0}, "above 0"),
         (normal(4, 32), {"agreement": 0.99}, "gives values"),
+        (normal(4, 32), {"colum": "a"}, "did you mean column"),
+        (normal(4, 32), {"column": "a"}, "these samples are arrays"),
     ],
 )
 def test_bad_arguments_are_refused(quantized, samples, options, message):

@@ -11,6 +11,7 @@ from llvmlite import binding
 from layerbook.engines.cores import cores as cores
 from layerbook.engines.cores import within_quota
 from layerbook.ops.graph import DType
+from layerbook.text import counted
 
 X86 = platform.machine().lower() in ("x86_64", "amd64")
 
@@ -91,4 +92,4 @@ def lanes(dtype: DType) -> int:
 
 def describe() -> str:
     vectors = "AVX-512" if AVX512 else "AVX2" if AVX2 else "SSE" if X86 else "NEON"
-    return f"{NAME}, {vectors}, {within_quota(cores())} cores"
+    return f"{NAME}, {vectors}, {counted(within_quota(cores()), 'core')}"

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from layerbook.errors import LayerbookError
 
 if find_spec("onnx") is None:
-    raise LayerbookError("ONNX files need the onnx package: install layerbook's [onnx] extra")
+    raise LayerbookError('ONNX files need an extra: pip install "layerbook[onnx]"')
 
 from layerbook.serialization.onnx.reading import read
 from layerbook.serialization.onnx.writing import to_bytes

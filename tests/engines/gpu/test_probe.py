@@ -32,7 +32,7 @@ def assert_falls_back(reason):
         layer.compile("cuda")
     rows = listing()
     assert reason in str(caught.value) and reason in rows["cuda"]
-    assert rows["auto"] == "cpu, the compatibility layer"
+    assert rows["auto"] == "cpu, since cuda is not available"
 
 
 def assert_runs_without_cudnn(reason):
