@@ -24,7 +24,8 @@ from layerbook.ops.linear import MatMul
 from layerbook.ops.movement import pad, reshape, transpose
 
 TILE_BITS = 16  # Winograd's transforms magnify rounding errors too much for fewer
-# Of fewer int16 terms, the largest are too large to be added, and would be rounded more coarsely.
+# Of fewer int16 terms, the largest are too large to be added, and would be rounded more coarsely
+# than Half allows.
 _LEAST_PAIRED_IN_TILES = 192
 _MOST_PAIRED = 1 << 23  # weights; a larger layer is memory-bound, so pairing gains nothing
 
@@ -86,7 +87,7 @@ def best_variant(
         packing = 3 * taps * ceil(channels / lanes) + 6
         if not narrow.is_paired:
             cycles[narrow] = vectors * (narrow.cost * terms / 2 + 1) + packing
-        elif not for_tiles or channels >= _LEAST_PAIRED_IN_TILES:
+        elif not for_tiles or channels >= _LEAST_PAIRED_IN_TILES or bits < TILE_BITS:
             panels = ceil(columns / PAIRED_WIDTH)
             cycles[narrow] = panels * (narrow.cost * terms + 5) + 1.3 * packing + 8
     return min(cycles, key=cycles.__getitem__)
