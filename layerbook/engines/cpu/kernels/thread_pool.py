@@ -28,6 +28,7 @@ from layerbook.engines.cpu.kernels.vectors import Vector, builder, call
 
 # A yield gives a busy neighbour the core for milliseconds. So the first comes only after a wait
 # that is longer than most work items, which suggests that the awaited thread is not running.
+# Yielding far sooner loses a third beside busy processes, and far later a tenth beside our own.
 _SPINS_BEFORE_YIELD, _SPINS_PER_YIELD = 4096, 256
 _SPINS_AWAKE = 16384  # under a millisecond, which spans the gap between calls
 _PATIENCE = 64  # spins before a thread of a team does the work that another has not begun
