@@ -1,6 +1,5 @@
 """Sample inputs, from arrays or from files, as calls that are read one at a time."""
 
-import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +18,6 @@ from layerbook.layers.batching import Batching
 from layerbook.naming import in_order
 from layerbook.ops.graph import FLOAT, Array
 from layerbook.ops.types import is_float
-from layerbook.text import printable
 
 Inputs: TypeAlias = tuple[Array, ...]  # of one call
 
@@ -112,7 +110,7 @@ def _from_files(
     job = Job(model=model, inputs=paths, raw=True, device=device, **reading)
     intake = job.predictor.intake
     for note in job.sources.notes:
-        logging.getLogger("layerbook").warning("layerbook: %s", printable(note))
+        log_note("quantize", note)
     chosen = {i * job.sources.count // MOST_SAMPLES for i in range(MOST_SAMPLES)}
     usable = []
     for item in (item for i, item in enumerate(job.sources.inputs()) if i in chosen):
